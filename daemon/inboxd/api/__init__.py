@@ -1,0 +1,1 @@
+"""The calls that `inboxd` exports and the command line is built on."""

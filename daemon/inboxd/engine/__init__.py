@@ -1,0 +1,1 @@
+"""The way of a message: watch, scan, journal, dispatch, mark read."""

@@ -1,0 +1,1 @@
+"""Who has been given what: one SQLite file that every inboxd process shares."""

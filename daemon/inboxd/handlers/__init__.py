@@ -1,0 +1,1 @@
+"""What a delivery runs: a callback, a command, a notification or a nudge."""

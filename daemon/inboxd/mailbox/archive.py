@@ -1,0 +1,75 @@
+"""The archive: `TEAM/archive/MEMBER.jsonl`, a line for each entry that compaction moved out."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from inboxd.mailbox import files, lookup
+from inboxd.mailbox.document import decode_entry
+from inboxd.values.address import Inbox
+from inboxd.values.entry import Entry, fingerprint
+
+_STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|\s+', re.DOTALL)
+_ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
+
+
+class Archived(NamedTuple):
+    id: str
+    seen_at: float
+    entry: Entry
+
+
+def path_of(inbox: Inbox) -> str:
+    return f"{inbox.team_folder}/archive/{inbox.member}.jsonl"
+
+
+def archives_in(root: str, team: str) -> list[Inbox]:
+    names = lookup.visible_names(f"{root}/{team}/archive")
+    return [Inbox(root, team, name[:-6]) for name in names if name.endswith(".jsonl")]
+
+
+def line_for(message_id: str, seen_at: float, source: bytes) -> bytes:
+    """The entry goes in as it was written, less its line breaks, so that no number is respelt."""
+    text = source.decode("utf-8", "surrogatepass")
+    entry = _STRING_OR_SPACE.sub(lambda found: (found[1] or "").translate(_ESCAPES), text)
+    head = f'{{"id":"{message_id}","seen_at":{json.dumps(seen_at)},"entry":'
+    return f"{head}{entry}}}\n".encode("utf-8", "backslashreplace")
+
+
+def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
+    """Append durably. The caller holds the inbox's lock."""
+    path = path_of(inbox)
+    with files.naming(path, "write"):
+        files.make_folder(os.path.dirname(path))
+        descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
+        try:
+            size = os.fstat(descriptor).st_size
+            if not size:
+                files.copy_access(descriptor, like)
+                files.sync_folder(path)
+            elif os.pread(descriptor, 1, size - 1) != b"\n":  # a crash cut the last line short
+                lines = b"\n" + lines
+            files.write_all(descriptor, lines)
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def read(inbox: Inbox) -> Iterator[Archived]:
+    """Each archived message once, though a crash may have left its line twice or cut short."""
+    path, seen = path_of(inbox), set()
+    if not os.path.isfile(path):
+        return
+    with files.naming(path, "read"), open(path, "rb") as file:
+        for line in file:
+            try:
+                record = decode_entry(line)
+                archived = Archived(str(record["id"]), float(record["seen_at"]), record["entry"])
+                fingerprint(archived.entry)
+            except (ValueError, KeyError, TypeError, RecursionError):
+                continue
+            if archived[:2] not in seen:
+                seen.add(archived[:2])
+                yield archived

@@ -1,0 +1,203 @@
+"""An inbox file's bytes, split into entries.
+
+Knowing where each entry lies lets a write leave every other byte alone, and lets the next parse
+skip what has not changed.
+"""
+
+import json
+import re
+from bisect import bisect_left
+from dataclasses import dataclass, field
+
+from inboxd.values.cancel import checkpoint
+from inboxd.values.entry import Entry, NotAMessageError, fingerprint, is_read
+from inboxd.values.jsontext import DECODER, detect_encoding, is_deeper_than
+
+_SPACE = re.compile(rb"[ \t\r\n]*")
+_AFTER_ENTRY = re.compile(rb"[ \t\r\n]*(?:(,)[ \t\r\n]*)?")
+_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|([\[{]+)|([\]}]+)', re.DOTALL)
+NO_MESSAGE = b""
+
+
+class ParseError(ValueError):
+    """The file is not a JSON array. The text says where, and never quotes the file."""
+
+
+@dataclass
+class Document:
+    """The lists run in step, with one item an entry. Never changed once parsed."""
+
+    data: bytes  # UTF-8, whatever the file is in
+    bom: bytes = b""
+    codec: str = "utf-8"
+    starts: list[int] = field(default_factory=list)
+    ends: list[int] = field(default_factory=list)
+    fingerprints: list[bytes] = field(default_factory=list)
+    flags: bytearray = field(default_factory=bytearray)  # 1 for read
+    problems: dict[int, str] = field(default_factory=dict)  # entries that are no message
+
+    def source(self, index: int) -> bytes:
+        return self.data[self.starts[index] : self.ends[index]]
+
+    def entry(self, index: int) -> Entry:
+        return decode_entry(self.source(index))
+
+    def unread(self) -> list[int]:
+        return [i for i, read in enumerate(self.flags) if not read and i not in self.problems]
+
+    def starts_with(self, other: "Document") -> bool:
+        """Whether the same messages come first here, whatever their flags."""
+        return self.fingerprints[: len(other.fingerprints)] == other.fingerprints
+
+    def encode(self, data: bytes) -> bytes:
+        """Edited `data` in the file's own encoding."""
+        if self.codec != "utf-8":
+            data = data.decode("utf-8", "surrogatepass").encode(self.codec, "surrogatepass")
+        return self.bom + data
+
+
+def decode_entry(source: bytes) -> Entry:
+    entry: Entry = DECODER.raw_decode(source.decode("utf-8", "surrogatepass"))[0]
+    return entry
+
+
+def to_utf8(raw: bytes, errors: str = "surrogatepass") -> Document:
+    """A document with no entries yet."""
+    bom, codec = detect_encoding(raw)
+    data = raw[len(bom) :]
+    if codec != "utf-8":
+        try:
+            data = data.decode(codec, errors).encode("utf-8", "surrogatepass")
+        except UnicodeError:
+            raise ParseError(f"it is not whole {codec.upper()} text") from None
+    return Document(data, bom, codec)
+
+
+def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Document:
+    """`previous`, an earlier parse with the same `max_depth`, only ever saves time."""
+    document = to_utf8(raw)
+    data = document.data
+    if previous is None or (previous.bom, previous.codec) != (document.bom, document.codec):
+        previous = Document(b"")
+    elif previous.data == data:
+        return previous
+    _keep_prefix(document, previous)
+    if document.ends:
+        position, more = _after_entry(data, document.ends[-1])
+    else:
+        position = _skip_space(data, 0)
+        if position == len(data):
+            return document
+        if data[position : position + 1] != b"[":
+            raise _error(data, position, "it is not a JSON array")
+        position = _skip_space(data, position + 1)
+        more = data[position : position + 1] != b"]"
+    position = _read_entries(document, previous, position, max_depth) if more else position
+    if data[position : position + 1] != b"]":
+        raise _error(data, position, "expected , or ]")
+    if (position := _skip_space(data, position + 1)) != len(data):
+        raise _error(data, position, "there is more after the array")
+    return document
+
+
+def _keep_prefix(document: Document, previous: Document) -> None:
+    # Strictly before the first difference, since a number may have grown a digit.
+    kept = bisect_left(previous.ends, _common_length(document.data, previous.data))
+    document.starts = previous.starts[:kept]
+    document.ends = previous.ends[:kept]
+    document.fingerprints = previous.fingerprints[:kept]
+    document.flags = previous.flags[:kept]
+    document.problems = {i: problem for i, problem in previous.problems.items() if i < kept}
+
+
+def _common_length(new: bytes, old: bytes) -> int:
+    view, length = memoryview(old), 0
+    for chunk in (1 << 18, 1 << 12, 1 << 6, 1):
+        while length + chunk <= len(old) and new.startswith(view[length : length + chunk], length):
+            length += chunk
+    return length
+
+
+def _read_entries(document: Document, previous: Document, position: int, max_depth: int) -> int:
+    data, old = document.data, memoryview(previous.data)
+    # In Latin-1 a character is a byte, so the decoder's offsets are the file's.
+    offset, text = position, data[position:].decode("latin-1")
+    index, known, more = len(document.ends), len(previous.ends), True
+    while more:
+        if (
+            index < known
+            and previous.fingerprints[index]
+            and data.startswith(old[previous.starts[index] : previous.ends[index]], position)
+        ):
+            end = position + previous.ends[index] - previous.starts[index]
+            document.fingerprints.append(previous.fingerprints[index])
+            document.flags.append(previous.flags[index])
+        else:
+            end = _read_entry(document, text, offset, position, max_depth)
+        document.starts.append(position)
+        document.ends.append(end)
+        position, more = _after_entry(data, end)
+        index += 1
+        if not index % 1024:
+            checkpoint()
+    return position
+
+
+def _read_entry(document: Document, text: str, offset: int, start: int, max_depth: int) -> int:
+    """Note what the entry at `start` is, and return where it ends."""
+    too_deep = False
+    try:
+        value, end = DECODER.raw_decode(text, start - offset)
+    except json.JSONDecodeError as error:
+        cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
+        raise _error(document.data, offset + error.pos, cause) from None
+    except RecursionError:
+        value, end, too_deep = None, end_of_brackets(text, start - offset), True
+    source = document.data[start : offset + end]
+    try:
+        if too_deep or (
+            len(source) > 2 * max_depth
+            and isinstance(value, dict)
+            and is_deeper_than(value, max_depth)
+        ):
+            raise NotAMessageError(f"it nests deeper than {max_depth} (max_depth in the config)")
+        if not source.isascii():
+            value = decode_entry(source)
+        identity, read = fingerprint(value), is_read(value)
+    except (NotAMessageError, UnicodeError) as error:
+        problem = "its text is not UTF-8" if isinstance(error, UnicodeError) else str(error)
+        document.problems[len(document.flags)] = problem
+        identity, read = NO_MESSAGE, False
+    document.fingerprints.append(identity)
+    document.flags.append(read)
+    return offset + end
+
+
+def end_of_brackets(text: str, start: int) -> int:
+    """The end of a value that is too deep to decode, or of the text if it never closes."""
+    depth = 0
+    for token in _STRING_OR_BRACKET.finditer(text, start):
+        depth += len(token[1] or "") - len(token[2] or "")
+        if depth <= 0:
+            return token.end() + depth
+    return len(text)
+
+
+def _skip_space(data: bytes, position: int) -> int:
+    return _SPACE.match(data, position).end()  # type: ignore[union-attr]
+
+
+def _after_entry(data: bytes, end: int) -> tuple[int, bool]:
+    found = _AFTER_ENTRY.match(data, end)
+    assert found
+    return found.end(), found.lastindex is not None
+
+
+def _error(data: bytes, position: int, cause: str) -> ParseError:
+    if position >= len(data):
+        cause = "it is cut short"
+    elif data[position : position + 1] in (b"]", b"}") and data[:position].rstrip()[-1:] == b",":
+        cause = "a comma before the closing bracket"
+    line = data.count(b"\n", 0, position) + 1
+    column = position - data.rfind(b"\n", 0, position)
+    return ParseError(f"not a valid inbox: {cause} (line {line}, column {column})")

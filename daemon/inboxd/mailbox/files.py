@@ -1,0 +1,176 @@
+"""Reading a shared file without blocking, and replacing one without showing half of it."""
+
+import errno
+import os
+import stat
+import time
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import TypeVar
+
+from inboxd.mailbox.lock import DirectoryLock
+from inboxd.values.cancel import pause
+from inboxd.values.errors import DamagedError, FileError, UnsettledError
+
+T = TypeVar("T")
+Stamp = tuple[int, int, int, int]
+
+# A file this young may be in mid-write. It is also the coarsest tick of any file system's clock.
+SETTLE = 2.0
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
+
+
+def stamp_of(status: os.stat_result) -> Stamp:
+    # ctime, because a writer can put mtime back.
+    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def settled_stamp(status: os.stat_result) -> Stamp | None:
+    """A stamp that any later change will alter, or None if a change could share its tick."""
+    return stamp_of(status) if abs(time.time() - status.st_ctime) > SETTLE else None
+
+
+def is_young(status: os.stat_result) -> bool:
+    return abs(time.time() - status.st_mtime) < SETTLE
+
+
+def unparsable(path: str, status: os.stat_result, cause: object) -> FileError:
+    return (UnsettledError if is_young(status) else DamagedError)(f"{path}: {cause}")
+
+
+def is_absent(error: OSError) -> bool:
+    return error.errno in _ABSENT
+
+
+@contextmanager
+def naming(path: str, verb: str) -> Iterator[None]:
+    """Turns the system's errors into ours."""
+    try:
+        yield
+    except BlockingIOError:
+        raise UnsettledError(f"{path}: another program holds a lease on it") from None
+    except OSError as error:
+        raise FileError(f"cannot {verb} {path}: {error.strerror or error}") from error
+
+
+def read_file(path: str, max_bytes: int) -> tuple[bytes, os.stat_result] | None:
+    """The content and status of a regular file, or None if `path` is not one."""
+    with naming(path, "read"):
+        try:
+            if not stat.S_ISREG(os.stat(path).st_mode):
+                return None
+            descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+        except OSError as error:
+            if is_absent(error):
+                return None
+            raise
+        try:
+            return read_descriptor(descriptor, path, max_bytes)
+        finally:
+            os.close(descriptor)
+
+
+def read_descriptor(descriptor: int, path: str, max_bytes: int) -> tuple[bytes, os.stat_result]:
+    status = os.fstat(descriptor)
+    if status.st_size > max_bytes:
+        raise FileError(
+            f"{path}: {status.st_size:,} bytes is over the limit of {max_bytes:,}"
+            " (max_inbox_bytes in the config)"
+        )
+    raw = os.read(descriptor, status.st_size)
+    while len(raw) < status.st_size and (more := os.read(descriptor, status.st_size - len(raw))):
+        raw += more
+    after = os.fstat(descriptor)
+    if (after.st_size, after.st_mtime_ns) != (len(raw), status.st_mtime_ns):
+        raise UnsettledError(f"{path}: it changed while it was read")
+    return raw, status
+
+
+def when_settled(action: Callable[[], T], patience: float = SETTLE + 0.5) -> T:
+    """Repeat `action` while another program is in its way."""
+    deadline = time.monotonic() + patience
+    delay = 0.001
+    while True:
+        try:
+            return action()
+        except UnsettledError:
+            if time.monotonic() >= deadline:
+                raise
+        pause(delay)
+        delay = min(delay * 1.5, 0.05)
+
+
+def write_all(descriptor: int, data: bytes | memoryview) -> None:
+    view = memoryview(data)
+    while view:
+        view = view[os.write(descriptor, view) :]
+
+
+def temp_path_of(real_path: str) -> str:
+    # One name a file: the lock guards it, and the next write clears what a crash left.
+    folder, name = os.path.split(real_path)
+    return f"{folder}/.inboxd-{zlib.crc32(os.fsencode(name)):08x}.tmp"
+
+
+def copy_access(descriptor: int, like: os.stat_result) -> None:
+    for owner in ((like.st_uid, -1), (-1, like.st_gid)):
+        with suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, *owner)
+    os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
+
+
+def replace_file(lock: DirectoryLock, raw: bytes, old: os.stat_result | None) -> None:
+    """Put `raw` in the locked file, provided that it is still as `old` found it.
+
+    Call `sync_folder` once the lock is released, to make the rename durable.
+    """
+    path = lock.lock_file.removesuffix(".lock")
+    temp = temp_path_of(path)
+    with suppress(FileNotFoundError):
+        os.unlink(temp)
+    descriptor = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    try:
+        if old:
+            copy_access(descriptor, old)
+        write_all(descriptor, raw)
+        os.fsync(descriptor)
+        lock.confirm()
+        _require_unchanged(path, old)
+        os.rename(temp, path)
+    except BaseException:
+        with suppress(OSError):
+            if os.path.samestat(os.fstat(descriptor), os.lstat(temp)):  # not a successor's
+                os.unlink(temp)
+        raise
+    finally:
+        os.close(descriptor)
+
+
+def _require_unchanged(path: str, old: os.stat_result | None) -> None:
+    """The last moment to notice a writer that takes no lock."""
+    try:
+        now = os.stat(path)
+    except FileNotFoundError:
+        now = None
+    if now and not stat.S_ISREG(now.st_mode):
+        raise FileError(f"{path} is not a regular file")
+    if (now and stamp_of(now)) != (old and stamp_of(old)):
+        raise UnsettledError(f"{path}: a program that takes no lock keeps rewriting it")
+
+
+def sync_folder(path: str) -> None:
+    """Make the name of the file at `path` durable."""
+    with suppress(OSError):  # the write is visible, so an error now would invite a duplicate
+        descriptor = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+def make_folder(path: str) -> None:
+    """One level only, so that a team that has gone is never made again."""
+    with suppress(FileExistsError):
+        os.mkdir(path)
+        sync_folder(path)

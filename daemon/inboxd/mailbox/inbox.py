@@ -1,0 +1,160 @@
+"""Reading one inbox, appending to it and marking its messages read."""
+
+import os
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from inboxd.mailbox import edits, files
+from inboxd.mailbox.document import Document, ParseError, parse
+from inboxd.mailbox.lease import leased
+from inboxd.mailbox.lock import PATIENCE, locked
+from inboxd.mailbox.settings import Limits
+from inboxd.values.address import Inbox
+from inboxd.values.errors import RefusedError, TeamNotFoundError, UnsettledError
+
+RECENT_INBOXES = 32
+RECENT_BYTES = 32 << 20
+
+# The latest parses, oldest first. `parse` checks them against the bytes, so none can be stale.
+_recent: dict[tuple[str, int], Document] = {}
+_recent_lock = threading.Lock()
+
+
+class Snapshot(NamedTuple):
+    document: Document
+    status: os.stat_result | None  # None if there is no file
+
+
+def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> Snapshot:
+    key = path, limits.max_depth
+    try:
+        document = parse(raw, limits.max_depth, _recent.get(key))
+    except ParseError as error:
+        raise files.unparsable(path, status, error) from None
+    if not document.ends and not document.data.strip() and files.is_young(status):
+        raise UnsettledError(f"{path}: it is empty, and may be in mid-write")
+    with _recent_lock:
+        _recent.pop(key, None)
+        _recent[key] = document
+        while len(_recent) > RECENT_INBOXES or (
+            len(_recent) > 1 and sum(len(kept.data) for kept in _recent.values()) > RECENT_BYTES
+        ):
+            del _recent[next(iter(_recent))]
+    return Snapshot(document, status)
+
+
+def load(inbox: Inbox, limits: Limits) -> Snapshot:
+    """The inbox as it is now. Takes no lock, so a stuck one never hides mail."""
+    found = files.read_file(inbox.path, limits.max_inbox_bytes)
+    return _snapshot(inbox.path, *found, limits) if found else Snapshot(Document(b""), None)
+
+
+def load_settled(inbox: Inbox, limits: Limits) -> Snapshot:
+    return files.when_settled(lambda: load(inbox, limits))
+
+
+def _rewrite(
+    inbox: Inbox, limits: Limits, change: Callable[[Snapshot], bytes | None], patience: float
+) -> None:
+    def attempt() -> None:
+        load(inbox, limits)  # the slow part of the parse happens outside the lock
+        with files.naming(inbox.path, "write"):
+            try:
+                files.make_folder(os.path.dirname(inbox.path))
+                with locked(inbox.path, patience) as lock:
+                    snapshot = load(inbox, limits)
+                    if (data := change(snapshot)) is not None:
+                        files.replace_file(lock, snapshot.document.encode(data), snapshot.status)
+            except FileNotFoundError:
+                if not os.path.isdir(inbox.team_folder):
+                    raise TeamNotFoundError(f"team {inbox.team!r} is gone") from None
+                raise
+
+    files.when_settled(attempt, patience)
+    files.sync_folder(inbox.path)
+
+
+def append(inbox: Inbox, source: bytes, limits: Limits) -> None:
+    def change(snapshot: Snapshot) -> bytes:
+        data = edits.appended(snapshot.document, source)
+        if len(data) > limits.max_inbox_bytes:
+            raise RefusedError(
+                f"{inbox.path} would pass the limit of {limits.max_inbox_bytes:,} bytes"
+                f" (max_inbox_bytes in the config); try `inboxd compact {inbox}`"
+            )
+        return data
+
+    _rewrite(inbox, limits, change, PATIENCE)
+
+
+def create(inbox: Inbox, limits: Limits, patience: float = PATIENCE) -> None:
+    """Make an empty inbox, unless there is one."""
+    if not os.path.lexists(inbox.path):
+        _rewrite(inbox, limits, lambda snapshot: None if snapshot.status else b"[]", patience)
+
+
+def relocate(seen: Document, indexes: Sequence[int], now: Document) -> list[int]:
+    """Where entries of `seen` are in `now`. One that could be taken for its twin is left out."""
+    if now.starts_with(seen) and now.flags.startswith(seen.flags):
+        return list(indexes)
+    before, after = _by_fingerprint(seen), _by_fingerprint(now)
+    moved = {}
+    for fingerprint in {seen.fingerprints[index] for index in indexes}:
+        old, new = before[fingerprint], after[fingerprint]
+        if [seen.flags[i] for i in old] == [now.flags[i] for i in new[: len(old)]]:
+            moved.update(zip(old, new, strict=False))
+    return [moved[index] for index in indexes if index in moved]
+
+
+def _by_fingerprint(document: Document) -> dict[bytes, list[int]]:
+    positions = defaultdict(list)
+    for index, fingerprint in enumerate(document.fingerprints):
+        positions[fingerprint].append(index)
+    return positions
+
+
+def mark_read(
+    inbox: Inbox, seen: Document, indexes: Sequence[int], limits: Limits, *, lease: bool = True
+) -> None:
+    """One try at setting the flags of entries in `seen`, in place where that is safe.
+
+    Raises LockBusyError or UnsettledError rather than wait.
+    """
+    planned = seen.encode(edits.marked_read(seen, indexes))
+
+    def marked(now: Document) -> bytes:
+        if now is seen:
+            return planned
+        return now.encode(edits.marked_read(now, relocate(seen, indexes, now)))
+
+    with files.naming(inbox.path, "write"), locked(inbox.path, 0) as lock:
+        if lease:
+            with leased(inbox.path) as descriptor:
+                if descriptor is not None:
+                    raw, status = files.read_descriptor(
+                        descriptor, inbox.path, limits.max_inbox_bytes
+                    )
+                    new = marked(_snapshot(inbox.path, raw, status, limits).document)
+                    if len(new) == len(raw):
+                        lock.confirm()
+                        _overwrite(descriptor, raw, new)
+                        return
+        snapshot = load(inbox, limits)
+        if snapshot.status:
+            files.replace_file(lock, marked(snapshot.document), snapshot.status)
+    files.sync_folder(inbox.path)
+
+
+def _overwrite(descriptor: int, old: bytes, new: bytes) -> None:
+    """Write the blocks that differ, in one call, so that a kill cannot fall between two."""
+    view, block = memoryview(new), 4096
+    changed = [
+        start
+        for start in range(0, len(new), block)
+        if not old.startswith(view[start : start + block], start)
+    ]
+    if changed:
+        os.lseek(descriptor, changed[0], os.SEEK_SET)
+        files.write_all(descriptor, view[changed[0] : changed[-1] + block])

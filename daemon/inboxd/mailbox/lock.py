@@ -1,0 +1,209 @@
+"""The lock that every write holds. It excludes npm's proper-lockfile and the flock users."""
+
+import fcntl
+import os
+import random
+import stat
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import BaseFileLock, Timeout
+
+from inboxd.values.cancel import pause
+from inboxd.values.errors import FileError, UnsettledError
+
+STALE_AFTER = 10.0
+PATIENCE = 15.0  # outlasts a dead holder, whose mtime may lie 1 s ahead
+_REFRESH_EVERY = 1.0
+_FOLDER = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
+
+# When this process may next take each lock that it has just held.
+_rest_until: dict[str, float] = {}
+
+
+class LockBusyError(FileError):
+    """Somebody else kept the lock for as long as we waited."""
+
+
+class DirectoryLock(BaseFileLock):
+    """proper-lockfile's lock: an empty directory whose mtime its holder keeps fresh.
+
+    We hold the directory open. That pins its inode number, so a successor's directory at the
+    same path can never be taken for ours.
+    """
+
+    def _acquire(self) -> None:
+        if self._make() or (remove_if_stale(self.lock_file) and self._make()):
+            with suppress(FileNotFoundError):  # a Node contender took it for the stale one
+                self._context.lock_file_fd = os.open(self.lock_file, _FOLDER)
+
+    def _make(self) -> bool:
+        try:
+            os.mkdir(self.lock_file)
+        except FileExistsError:
+            return False
+        return True
+
+    def _release(self) -> None:
+        descriptor = self.descriptor
+        self._context.lock_file_fd = None
+        try:
+            if _is_at(descriptor, self.lock_file):
+                with suppress(FileNotFoundError):
+                    os.rmdir(self.lock_file)
+        finally:
+            os.close(descriptor)
+
+    @property
+    def descriptor(self) -> int:
+        assert self._context.lock_file_fd is not None
+        return self._context.lock_file_fd
+
+    def confirm(self) -> None:
+        """Call just before a write shows: a holder that was stopped may have lost the lock."""
+        if not _is_at(self.descriptor, self.lock_file):
+            raise UnsettledError(f"{self.lock_file}: another program took the lock over")
+
+
+def _is_at(descriptor: int, path: str) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), os.lstat(path))
+    except FileNotFoundError:
+        return False
+
+
+def _try_flock(descriptor: int) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        return False
+    except OSError:
+        pass  # this file system has no flock, so nobody holds one
+    return True
+
+
+def is_stale(status: os.stat_result) -> bool:
+    return time.time() - status.st_mtime > STALE_AFTER
+
+
+def remove_if_stale(lock_path: str, *, regular_file: bool = False) -> bool:
+    """Remove a lock that nobody holds. Of two that try at once, only one removes anything."""
+    flags = os.O_RDONLY | os.O_NOFOLLOW | os.O_NONBLOCK if regular_file else _FOLDER
+    try:
+        descriptor = os.open(lock_path, flags)
+    except OSError:
+        return False
+    try:
+        stale = is_stale(os.fstat(descriptor))
+        if stale and _try_flock(descriptor) and _is_at(descriptor, lock_path):
+            (os.unlink if regular_file else os.rmdir)(lock_path)
+            return True
+    except OSError:
+        pass  # gone meanwhile, or not empty; whoever waits for it will name it
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def lock_path_of(path: str) -> str:
+    return os.path.realpath(path) + ".lock"
+
+
+def _flock_paths(path: str) -> list[str]:
+    """The lock files of the flock conventions, where somebody has made them."""
+    candidates = (f"{os.path.dirname(path)}/.lock", path.removesuffix(".json") + ".lock")
+    return [candidate for candidate in candidates if os.path.isfile(candidate)]
+
+
+def _try_all(lock: DirectoryLock, flock_paths: list[str], flocks: list[int]) -> str | None:
+    """Take every lock or none, so that waiting for one never holds up the users of another.
+
+    Returns the path that was in the way, if any.
+    """
+    for flock_path in flock_paths:
+        with suppress(FileNotFoundError):
+            flocks.append(os.open(flock_path, os.O_RDONLY | os.O_NONBLOCK))
+            if not _try_flock(flocks[-1]):
+                return flock_path
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        return lock.lock_file
+    return None
+
+
+def _release_flocks(flocks: list[int]) -> None:
+    while flocks:
+        with suppress(OSError):  # closing is not enough if a forked child shares it
+            fcntl.flock(flocks[-1], fcntl.LOCK_UN)
+        os.close(flocks.pop())
+
+
+def _busy(obstacle: str, path: str) -> LockBusyError:
+    with suppress(OSError):
+        if obstacle == lock_path_of(path) and not stat.S_ISDIR(os.lstat(obstacle).st_mode):
+            return LockBusyError(
+                f"{obstacle} is a regular file, which blocks every writer;"
+                " `inboxd doctor --fix` removes it if nobody holds it"
+            )
+    return LockBusyError(f"{obstacle} is held by another program")
+
+
+@contextmanager
+def _refreshed(lock: DirectoryLock) -> Iterator[None]:
+    released = threading.Event()
+
+    def refresh() -> None:
+        while not released.wait(_REFRESH_EVERY):
+            with suppress(OSError):
+                os.utime(lock.descriptor)
+
+    thread = threading.Thread(target=refresh, name="inboxd lock", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        released.set()
+        thread.join()
+
+
+def _rest(lock_path: str, held: float, contended: bool) -> None:
+    """Leave the lock free most of the time, since Claude Code gives up after 11 tries."""
+    now = time.monotonic()
+    for other, until in list(_rest_until.items()):
+        if until < now:
+            _rest_until.pop(other, None)
+    _rest_until[lock_path] = now + min(held * (20 if contended else 4), 0.5)
+
+
+@contextmanager
+def locked(path: str, patience: float = PATIENCE, *, flock: bool = True) -> Iterator[DirectoryLock]:
+    """Hold the locks on `path`. With no patience there is one try, and no rest before it.
+
+    Inboxes share a flock, so whoever locks several at once must ask for it only once.
+    """
+    lock = DirectoryLock(lock_path_of(path), thread_local=False)
+    flocks: list[int] = []
+    contended = False
+    if patience:
+        pause(min(patience, _rest_until.get(lock.lock_file, 0) - time.monotonic()))
+    deadline = time.monotonic() + patience
+    try:
+        while obstacle := _try_all(lock, _flock_paths(path) if flock else [], flocks):
+            _release_flocks(flocks)
+            if time.monotonic() >= deadline:
+                raise _busy(obstacle, path)
+            contended = True
+            pause(random.uniform(0.002, 0.012))
+        taken = time.monotonic()
+        try:
+            with _refreshed(lock):
+                yield lock
+        finally:
+            lock.release()
+            if patience:
+                _rest(lock.lock_file, time.monotonic() - taken, contended)
+    finally:
+        _release_flocks(flocks)

@@ -1,0 +1,169 @@
+"""A team's roster in either layout: reading it, joining it and leaving it."""
+
+import json
+import os
+import time
+from collections.abc import Callable
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from inboxd.mailbox import files
+from inboxd.mailbox.lock import PATIENCE, locked
+from inboxd.values.address import Inbox, agent_cli_file_name
+from inboxd.values.errors import RefusedError
+from inboxd.values.jsontext import decode_text, encode_json
+
+CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
+FILE_NAMES = {CLAUDE_CODE: "config.json", AGENT_CLI: "team.json"}
+_MAX_BYTES = 16 << 20
+
+
+class Roster(NamedTuple):
+    layout: str | None = None  # None if the team has no roster
+    name: str | None = None
+    leader: str | None = None
+    members: tuple[str, ...] = ()
+    run_by_claude: frozenset[str] = frozenset()
+
+    def file_name(self, member: str) -> str:
+        return agent_cli_file_name(member) if self.layout == AGENT_CLI else member
+
+    def lists(self, file_name: str) -> bool:
+        return any(file_name in (member, self.file_name(member)) for member in self.members)
+
+
+def _find(team_folder: str) -> tuple[str, str] | None:
+    for layout, name in FILE_NAMES.items():
+        if os.path.isfile(path := f"{team_folder}/{name}"):
+            return layout, path
+    return None
+
+
+def _decode(raw: bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(decode_text(raw))
+    except RecursionError:
+        raise ValueError("it nests too deep") from None
+    if not isinstance(value, dict) or not isinstance(value.get("members", []), list):
+        raise ValueError('it is not an object with a list of "members"')
+    return value
+
+
+def _name_of(member: object) -> str | None:
+    name = member.get("name") if isinstance(member, dict) else member
+    return name if isinstance(name, str) else None
+
+
+@lru_cache(maxsize=256)
+def _parse(layout: str, raw: bytes) -> Roster:
+    value = _decode(raw)
+    leader, names, run_by_claude = _name_of(value.get("leader")), [], set()
+    lead_id = value.get("leadAgentId")
+    if layout == CLAUDE_CODE and isinstance(lead_id, str):
+        leader = lead_id.rpartition("@")[0] or lead_id
+    for member in value.get("members", []):
+        if name := _name_of(member):
+            names.append(name)
+            if layout == CLAUDE_CODE and isinstance(member, dict):
+                if lead_id and member.get("agentId") == lead_id:
+                    leader = name
+                if member.get("backendType"):
+                    run_by_claude.add(name)
+    if layout == CLAUDE_CODE and lead_id and leader:  # older leads have no backendType
+        run_by_claude.add(leader)
+    return Roster(layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude))
+
+
+def _load(layout: str, path: str) -> tuple[Roster, bytes, os.stat_result] | None:
+    if not (found := files.read_file(path, _MAX_BYTES)):
+        return None
+    try:
+        return _parse(layout, found[0]), *found
+    except ValueError as error:
+        raise files.unparsable(path, found[1], f"not a valid roster: {error}") from None
+
+
+def read_roster(team_folder: str) -> Roster:
+    found = _find(team_folder)
+    loaded = found and _load(*found)
+    return loaded[0] if loaded else Roster()
+
+
+def read_settled_roster(team_folder: str) -> Roster:
+    return files.when_settled(lambda: read_roster(team_folder))
+
+
+def is_run_by_claude(inbox: Inbox) -> bool:
+    """Whether consuming this inbox would steal mail. Raises FileError if that cannot be told."""
+    path = f"{inbox.team_folder}/{FILE_NAMES[CLAUDE_CODE]}"
+    loaded = os.access(path, os.F_OK) and _load(CLAUDE_CODE, path)
+    return inbox.member in loaded[0].run_by_claude if loaded else False
+
+
+def stealing(inbox: Inbox) -> str:
+    return f"Claude Code runs {inbox} and reads that inbox itself, so this would steal its mail"
+
+
+def refuse_to_steal(inbox: Inbox) -> None:
+    if files.when_settled(lambda: is_run_by_claude(inbox)):
+        raise RefusedError(f"{stealing(inbox)}; look without marking read, or use force")
+
+
+def _edit(
+    team_folder: str, change: Callable[[Roster, list[Any]], list[Any]], patience: float
+) -> bool:
+    if not (found := _find(team_folder)):
+        return False
+    layout, path = found
+
+    def attempt() -> bool:
+        with files.naming(path, "write"), locked(path, patience) as lock:
+            if not (loaded := _load(layout, path)):
+                return False
+            roster, raw, status = loaded
+            value = _decode(raw)
+            members = change(roster, value.get("members", []))
+            if members == value.get("members", []):
+                return False
+            files.replace_file(lock, encode_json({**value, "members": members}), status)
+        files.sync_folder(path)
+        return True
+
+    return files.when_settled(attempt, min(patience, files.SETTLE + 0.5))
+
+
+def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
+    """Returns whether the roster changed."""
+
+    def change(roster: Roster, members: list[Any]) -> list[Any]:
+        if inbox.member in roster.run_by_claude:
+            raise RefusedError(f"Claude Code runs {inbox}: join under another name")
+        if inbox.member in roster.members:
+            return members
+        if roster.layout == AGENT_CLI:
+            return [*members, inbox.member]
+        newcomer: dict[str, Any] = {
+            "agentId": f"{inbox.member}@{roster.name or inbox.team}",
+            "name": inbox.member,
+            "agentType": "external",
+            "joinedAt": int(time.time() * 1000),
+            "tmuxPaneId": "",
+            "cwd": os.getcwd(),
+            "subscriptions": [],
+        }
+        return [*members, newcomer]
+
+    return _edit(inbox.team_folder, change, patience)
+
+
+def remove_member(team_folder: str, name: str) -> bool:
+    """Returns whether the roster changed."""
+
+    def change(roster: Roster, members: list[Any]) -> list[Any]:
+        if name == roster.leader:
+            raise RefusedError(f"{name!r} leads the team and cannot leave it")
+        if name in roster.run_by_claude:
+            raise RefusedError(f"Claude Code runs {name!r}: shut it down from there")
+        return [member for member in members if _name_of(member) != name]
+
+    return _edit(team_folder, change, PATIENCE)

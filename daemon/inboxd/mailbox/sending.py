@@ -1,0 +1,46 @@
+"""Writing a new message into an inbox."""
+
+import time
+import uuid
+
+from inboxd.mailbox import inbox
+from inboxd.mailbox.document import decode_entry
+from inboxd.mailbox.settings import Limits
+from inboxd.values.address import Inbox
+from inboxd.values.entry import Entry, fingerprint, message_id
+from inboxd.values.errors import RefusedError, UsageError
+from inboxd.values.event import Event, make_event
+from inboxd.values.jsontext import encode_json
+from inboxd.values.times import format_timestamp
+
+
+def compose(sender: str, keys: Entry, limits: Limits) -> bytes:
+    """An entry that Claude Code accepts. `keys` holds `text`; those that are None are left out."""
+    for key in ("text", "summary"):
+        value = keys.get(key)
+        if not isinstance(value, str) and (value is not None or key == "text"):
+            raise UsageError(f"{key} must be a string, not {type(value).__name__}")
+        if value and len(value.encode("utf-8", "surrogatepass")) > limits.max_text_bytes:
+            raise too_long(limits)
+    return encode_json(
+        {
+            "from": sender,
+            **{key: value for key, value in keys.items() if value is not None},
+            "timestamp": format_timestamp(time.time()),
+            "msg_id": str(uuid.uuid4()),
+            "read": False,
+        }
+    )
+
+
+def too_long(limits: Limits) -> RefusedError:
+    return RefusedError(
+        f"the text is over the limit of {limits.max_text_bytes:,} bytes"
+        " (max_text_bytes in the config); send a file's path instead"
+    )
+
+
+def post(recipient: Inbox, source: bytes, limits: Limits) -> Event:
+    inbox.append(recipient, source, limits)
+    entry = decode_entry(source)
+    return make_event(recipient, message_id(recipient, fingerprint(entry)), entry)

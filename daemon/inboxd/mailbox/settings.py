@@ -1,0 +1,154 @@
+"""Where the teams and the journal are, and the limits: arguments, environment, then config."""
+
+import os
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, TypedDict
+
+from inboxd.values import options
+from inboxd.values.errors import ConfigError, UsageError
+from inboxd.values.jsontext import decode_text
+from inboxd.values.times import parse_duration
+
+PathArg = str | os.PathLike[str]
+
+
+class Where(TypedDict, total=False):
+    """The keyword arguments that every call takes."""
+
+    roots: PathArg | Sequence[PathArg] | None
+    state_dir: PathArg | None
+    config: PathArg | None
+
+
+class Limits(NamedTuple):
+    max_inbox_bytes: int = 128 << 20
+    max_text_bytes: int = 8 << 20
+    max_depth: int = 100
+
+
+@dataclass(frozen=True)
+class Settings:
+    roots: tuple[str, ...]
+    state_dir: str
+    config: str | None = None
+    limits: Limits = Limits()  # noqa: RUF009
+    sweep: float = 2.0
+    poll: float | None = None
+    history: float | None = None  # None leaves it as the journal has it
+    grace: float = 30.0
+    compact_after: int | None = None
+
+
+# Inside a callback, calls default to the settings of the poller that runs it.
+CURRENT: ContextVar[Settings | None] = ContextVar("inboxd_settings", default=None)
+
+_PARSERS: dict[str, options.Parser] = {
+    "roots": options.strings,
+    "sweep": options.positive_duration,
+    "poll": options.positive_duration,
+    "history": lambda value: 0.0 if str(value).lower() == "none" else parse_duration(value),
+    "grace": parse_duration,
+    "compact_after": options.whole_number(1),
+    "max_inbox_bytes": options.size,
+    "max_text_bytes": options.size,
+    "max_depth": options.whole_number(2, 500),
+    "hook": lambda value: value,  # handlers/hooks.py reads these
+}
+
+
+def absolute(path: PathArg, start: str = "") -> str:
+    return os.path.abspath(os.path.join(start, os.path.expanduser(path)))
+
+
+def default_config() -> str:
+    import platformdirs
+
+    return os.path.join(platformdirs.user_config_dir("inboxd"), "config.toml")
+
+
+def find_config(config: PathArg | None) -> str | None:
+    """The config that was asked for, else the default one if it exists."""
+    if named := config or os.environ.get("INBOXD_CONFIG"):
+        return absolute(named)
+    return path if os.path.lexists(path := default_config()) else None
+
+
+def read_config(path: str) -> dict[str, Any]:
+    """The config's top-level keys, checked."""
+    import tomllib
+
+    try:
+        with open(path, "rb") as file:
+            text = decode_text(file.read())
+    except OSError as error:
+        raise ConfigError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise ConfigError(f"{path}: it is not UTF-8 or UTF-16; save it as UTF-8") from None
+    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+    try:
+        return options.parse_options(tomllib.loads(text), _PARSERS)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise ConfigError(f"{path}: not valid TOML: {error}{_typing_hint(text)}") from None
+    except UsageError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _typing_hint(text: str) -> str:
+    if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
+        return '; it has curly quotes, where TOML needs "straight" ones'
+    if "\xa0" in text:
+        return "; it has no-break spaces, where TOML needs plain ones"
+    if "\\" in text:
+        return "; a string with a backslash goes in 'single quotes'"
+    return "; strings need quotes, and true and false are lower case"
+
+
+def _default_roots() -> list[str]:
+    claude = os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"
+    return ["~/.agent-cli/teams", os.path.join(claude, "teams")]
+
+
+def _real_roots(roots: Sequence[PathArg], start: str = "") -> tuple[str, ...]:
+    return tuple(dict.fromkeys(os.path.realpath(absolute(root, start)) for root in roots))
+
+
+def _state_dir(named: PathArg | None) -> str:
+    if named := named or os.environ.get("INBOXD_STATE_DIR"):
+        return absolute(named)
+    import platformdirs
+
+    return platformdirs.user_state_dir("inboxd")
+
+
+def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
+    """The settings for one call. `keys` is the config, if the caller has read it already."""
+    given = options.parse_options(
+        where, {"roots": options.strings, "state_dir": options.string, "config": options.string}
+    )
+    roots = given.get("roots")
+    if (current := CURRENT.get()) and "config" not in given:
+        return replace(
+            current,
+            roots=_real_roots(roots) if roots else current.roots,
+            state_dir=absolute(given.get("state_dir", current.state_dir)),
+        )
+    roots = roots or [root for root in os.environ.get("INBOXD_ROOT", "").split(os.pathsep) if root]
+    config = find_config(given.get("config"))
+    if keys is None:
+        try:
+            keys = read_config(config) if config else {}
+        except ConfigError:
+            # Hooks are told their root, and must go on working while the config is half edited.
+            if not roots or "config" in given:
+                raise
+            keys = {}
+    start = os.path.dirname(config) if config and not roots else ""
+    return Settings(
+        _real_roots(roots or keys.get("roots") or _default_roots(), start),
+        _state_dir(given.get("state_dir")),
+        config,
+        Limits(**{key: keys[key] for key in Limits._fields if key in keys}),
+        **{key: keys[key] for key in keys if key not in (*Limits._fields, "roots", "hook")},
+    )

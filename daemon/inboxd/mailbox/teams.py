@@ -1,0 +1,110 @@
+"""Creating, describing and deleting teams."""
+
+import os
+import shutil
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+
+from inboxd.mailbox import files, inbox, lookup
+from inboxd.mailbox.lock import locked
+from inboxd.mailbox.roster import AGENT_CLI, FILE_NAMES, Roster, read_settled_roster
+from inboxd.mailbox.settings import Limits, Settings
+from inboxd.values.address import Inbox, require_our_name
+from inboxd.values.errors import FileError, RefusedError
+from inboxd.values.jsontext import encode_json
+from inboxd.values.text import counted
+from inboxd.values.times import format_timestamp
+
+
+@dataclass(frozen=True)
+class Team:
+    """`members` is the roster. `unread` has every inbox, with None for an unreadable one."""
+
+    name: str
+    root: str
+    layout: str | None
+    leader: str | None
+    members: tuple[str, ...]
+    unread: dict[str, int | None]
+    errors: tuple[str, ...] = ()
+
+
+def describe(root: str, name: str, limits: Limits) -> Team:
+    roster, inboxes, errors = Roster(), [], []
+    unread: dict[str, int | None] = {}
+    try:
+        inboxes = lookup.inboxes_in(root, name)
+        roster = read_settled_roster(f"{root}/{name}")
+    except FileError as error:
+        errors.append(str(error))
+    for member_inbox in inboxes:
+        try:
+            document = inbox.load_settled(member_inbox, limits).document
+            unread[member_inbox.member] = len(document.unread())
+        except FileError as error:
+            unread[member_inbox.member] = None
+            errors.append(str(error))
+    return Team(name, root, roster.layout, roster.leader, roster.members, unread, tuple(errors))
+
+
+def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -> Team:
+    require_our_name(name)
+    names = [require_our_name(member) for member in dict.fromkeys((leader, *members))]
+    root = settings.roots[0]
+    folder = f"{root}/{name}"
+    for other in settings.roots:
+        if os.path.lexists(f"{other}/{name}"):
+            raise RefusedError(f"team {name!r} already exists in {other}")
+    with files.naming(folder, "create"):
+        # Whoever can write here can speak as any member, so a lax umask is not followed.
+        os.makedirs(root, 0o755, exist_ok=True)
+        try:
+            os.mkdir(folder)
+        except FileExistsError:
+            raise RefusedError(f"team {name!r} already exists in {root}") from None
+        try:
+            for member in names:
+                inbox.create(Inbox(root, name, member), settings.limits)
+            created = format_timestamp(time.time())
+            roster = {"name": name, "leader": leader, "members": names, "createdAt": created}
+            with locked(path := f"{folder}/{FILE_NAMES[AGENT_CLI]}") as lock:
+                files.replace_file(lock, encode_json(roster), None)
+        except BaseException:
+            shutil.rmtree(folder, ignore_errors=True)
+            raise
+    files.sync_folder(path)
+    files.sync_folder(folder)
+    return Team(name, root, AGENT_CLI, leader, tuple(names), dict.fromkeys(names, 0))
+
+
+def delete(settings: Settings, name: str, force: bool) -> None:
+    root, name = lookup.find_team(settings.roots, name)
+    folder = f"{root}/{name}"
+    if not os.path.isdir(f"{folder}/inboxes") and not read_settled_roster(folder).members:
+        raise RefusedError(f"{folder} has neither inboxes nor members, so it may not be a team")
+    doomed = f"{root}/.deleted-{os.urandom(6).hex()}"
+    with files.naming(folder, "delete"):
+        with ExitStack() as locks:
+            if not force:
+                _refuse_if_unread(root, name, settings.limits)  # parses before any lock is held
+                held = {os.path.realpath(each.path) for each in lookup.inboxes_in(root, name)}
+                for number, path in enumerate(sorted(held)):
+                    locks.enter_context(locked(path, flock=number == 0))
+                _refuse_if_unread(root, name, settings.limits)
+            os.rename(folder, doomed)  # all at once, so that no sender finds half a team
+        if os.path.islink(doomed):
+            os.unlink(doomed)
+        else:
+            shutil.rmtree(doomed)
+
+
+def _refuse_if_unread(root: str, name: str, limits: Limits) -> None:
+    team = describe(root, name, limits)
+    if team.errors:
+        raise RefusedError(f"team {name!r} may have unread mail: {team.errors[0]}; use --force")
+    if unread := sum(count or 0 for count in team.unread.values()):
+        raise RefusedError(
+            f"team {name!r} has {counted(unread, 'unread message')}; --force deletes it anyway"
+        )

@@ -1,0 +1,1 @@
+"""Plain values, errors and pure decisions. Nothing here touches a file."""

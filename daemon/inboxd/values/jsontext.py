@@ -1,0 +1,63 @@
+"""Reading JSON as other programs really write it."""
+
+import codecs
+import json
+import math
+from typing import Any
+
+_BOMS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
+_MOST_DIGITS = 4000  # Python refuses to convert integers of over 4,300
+
+
+def _integer(digits: str) -> int | str:
+    return int(digits) if len(digits) < _MOST_DIGITS else digits
+
+
+def _number(digits: str) -> float | str:
+    value = float(digits)
+    return value if math.isfinite(value) else digits
+
+
+# Not strict, because shell scripts leave raw newlines in strings. Numbers that could not be
+# written out again as JSON become strings.
+DECODER = json.JSONDecoder(
+    strict=False, parse_int=_integer, parse_float=_number, parse_constant=str
+)
+
+
+def detect_encoding(raw: bytes) -> tuple[bytes, str]:
+    """A text file's byte-order mark, which may be empty, and its codec."""
+    for bom, codec in _BOMS:
+        if raw.startswith(bom):
+            return bom, codec
+    return b"", json.detect_encoding(raw[:4]) if raw[:4].strip(b"\0") else "utf-8"
+
+
+def decode_text(raw: bytes) -> str:
+    bom, codec = detect_encoding(raw)
+    return raw[len(bom) :].decode(codec)
+
+
+def encode_json(value: object) -> bytes:
+    """Indent 2 and UTF-8, as the other writers have it. Lone surrogates stay escapes."""
+    return json.dumps(value, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace")
+
+
+def is_deeper_than(value: Any, limit: int) -> bool:
+    level = [value]
+    for _ in range(limit):
+        level = [
+            child
+            for parent in level
+            for child in (parent.values() if type(parent) is dict else parent)
+            if type(child) in (dict, list)
+        ]
+        if not level:
+            return False
+    return True

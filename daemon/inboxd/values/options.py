@@ -1,0 +1,75 @@
+"""Checking option values, the same whether they came as flags, config keys or arguments."""
+
+import os
+import re
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from inboxd.values.errors import UsageError, did_you_mean
+from inboxd.values.times import parse_duration
+
+Parser = Callable[[Any], Any]
+
+_YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
+_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?")
+
+
+def parse_options(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
+    """The options that are set, each checked. Errors name the key."""
+    parsed = {}
+    for key, value in given.items():
+        if key not in parsers:
+            raise UsageError(f"unknown key {key!r}{did_you_mean(key, parsers)}")
+        if value is not None:
+            try:
+                parsed[key] = parsers[key](value)
+            except UsageError as error:
+                raise UsageError(f"{key}: {error}") from None
+    return parsed
+
+
+def boolean(value: object) -> bool:
+    word = str(value).strip().lower()
+    if word not in _YES + _NO:
+        raise UsageError(f"{value!r} is neither true nor false")
+    return word in _YES
+
+
+def string(value: object) -> str:
+    # The value is not quoted, since it may be a URL with a secret.
+    if isinstance(value, os.PathLike) or type(value) is int:
+        return str(value)
+    if not isinstance(value, str) or not value.strip() or "\0" in value:
+        raise UsageError("expected a string that is not empty")
+    return value
+
+
+def strings(value: object) -> tuple[str, ...]:
+    """A list of strings, where one alone may go without brackets."""
+    several = isinstance(value, list | tuple | set | frozenset)
+    return tuple(string(item) for item in (value if several else [value]))  # type: ignore[attr-defined]
+
+
+def whole_number(least: int, most: int = 10**9) -> Parser:
+    def parse(value: object) -> int:
+        text = str(value).strip().removesuffix(".0")
+        if not text.isdecimal() or not least <= int(text) <= most:
+            bounds = f"of {least} or more" if most == 10**9 else f"from {least} to {most}"
+            raise UsageError(f"{value!r} is not a whole number {bounds}")
+        return int(text)
+
+    return parse
+
+
+def positive_duration(value: object) -> float:
+    if not (seconds := parse_duration(value)):
+        raise UsageError("it must be more than 0 seconds")
+    return seconds
+
+
+def size(value: object) -> int:
+    found = _SIZE.fullmatch(str(value).strip().lower())
+    if not found or not float(found[1]):
+        raise UsageError(f'{value!r} is not a size: write bytes, or "8 MiB"')
+    power = "kmg".index(found[2]) + 1 if found[2] else 0
+    return int(float(found[1]) * (1024 if found[3] else 1000) ** power)

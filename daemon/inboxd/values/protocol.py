@@ -1,0 +1,95 @@
+"""Protocol messages in their three dialects: the gist of one, and the answer to a request."""
+
+import json
+from typing import Any
+
+from inboxd.values.entry import Entry
+from inboxd.values.errors import UsageError
+from inboxd.values.event import PLAIN, Event
+from inboxd.values.text import one_line
+
+# A request's type, and the types that approve and reject it.
+_ANSWERS = {
+    "permission_request": ("permission_response", "permission_response"),
+    "plan_approval_request": ("plan_approval_response", "plan_approval_response"),
+    "shutdown_request": ("shutdown_approved", "shutdown_rejected"),
+}
+_TELLING_KEYS = (
+    "subject", "result", "summary", "feedback", "message", "error", "reason", "planContent",
+    "plan", "description", "idleReason",
+)  # fmt: skip
+
+
+def _is_agent_cli(event: Event) -> bool:
+    return event.payload is not None and event.payload.get("protocol") == event.type
+
+
+def _fields(event: Event) -> dict[str, Any]:
+    """A protocol message's keys, wherever its dialect keeps them."""
+    if event.payload is None:
+        return {**event.extra, "message": event.text}
+    inner = event.payload.get("payload") if _is_agent_cli(event) else None
+    return {**event.extra, **event.payload, **(inner if isinstance(inner, dict) else {})}
+
+
+def _first(fields: dict[str, Any], *keys: str) -> Any:
+    return next((fields[key] for key in keys if fields.get(key) not in (None, "")), None)
+
+
+def _words(value: object) -> str:
+    if value is None:
+        return ""
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def gist(event: Event, width: int = 200) -> str:
+    """One line that tells a person what the message says, without its type."""
+    if event.type == PLAIN:
+        return one_line(event.text, width)
+    fields = _fields(event)
+    detail = _words(_first(fields, *_TELLING_KEYS))
+    lead = ""
+    if event.type == "permission_request":
+        lead = _words(_first(fields, "tool_name", "toolName"))
+        detail = _words(_first(fields, "input", "toolInput")) or detail
+    elif "approved" in fields or event.type == "permission_response":
+        approved = fields.get("approved") is True or fields.get("subtype") == "success"
+        lead = "approved" if approved else "rejected"
+    elif "taskId" in fields:
+        lead = f"#{_words(fields['taskId'])}"
+    return one_line(": ".join(part for part in (lead, detail) if part), width)
+
+
+def answer(request: Event, approve: bool, note: str, timestamp: str) -> Entry:
+    """The keys of an entry that approves or rejects `request` in the dialect that it came in."""
+    if request.type not in _ANSWERS:
+        raise UsageError(
+            f"{request.id} is of type {request.type}: only a permission, plan or shutdown request"
+            " can be approved or rejected"
+        )
+    type_ = _ANSWERS[request.type][0 if approve else 1]
+    fields = _fields(request)
+    request_id = _first(fields, "requestId", "request_id")
+    if request_id is None:
+        raise UsageError(f"{request.id} carries no request id to answer")
+    body: dict[str, Any]
+    if _is_agent_cli(request):
+        payload = {"approved": approve, **({"message": note} if note else {})}
+        body = {"protocol": type_, "requestId": request_id, "payload": payload}
+    elif request.type == "permission_request":
+        body = {"type": type_, "request_id": request_id}
+        if approve:
+            response = {"updated_input": fields.get("input", {}), "permission_updates": []}
+            body |= {"subtype": "success", "response": response}
+        else:
+            body |= {"subtype": "error", "error": note or "Permission denied"}
+    else:
+        body = {"type": type_, "requestId": request_id, "timestamp": timestamp}
+        if request.type == "plan_approval_request":
+            body |= {"approved": approve, **({"feedback": note} if note else {})}
+        else:
+            body |= {"from": request.member, **({} if approve else {"reason": note})}
+    entry: Entry = {"text": json.dumps(body, ensure_ascii=False, separators=(",", ":"))}
+    if request.extra.get("type") == request.type:  # Qwen Code
+        entry |= {"type": type_, "requestId": request_id}
+    return entry

@@ -1,0 +1,64 @@
+"""Timestamps as entries carry them, and durations as people type them."""
+
+import math
+import re
+from datetime import UTC, datetime
+
+from inboxd.values.errors import UsageError
+
+_SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
+_PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|[smhdw])\s*")
+_YEAR_5000 = 1e11
+
+
+def format_timestamp(moment: float) -> str:
+    text = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
+    return text.removesuffix("+00:00") + "Z"
+
+
+def parse_timestamp(value: object) -> float | None:
+    """Epoch seconds from ISO 8601 (local time if it has no zone) or from an epoch number."""
+    if isinstance(value, bool) or not isinstance(value, str | int | float):
+        return None
+    try:
+        if isinstance(value, str) and not value.replace(".", "", 1).isdigit():
+            moment = datetime.fromisoformat(value.strip().upper()).timestamp()
+        else:
+            moment = float(value)
+            for _ in ("milli", "micro", "nano"):
+                if moment > _YEAR_5000:
+                    moment /= 1000
+    except (ValueError, OverflowError, OSError):
+        return None
+    return moment if 0 <= moment <= _YEAR_5000 else None
+
+
+def parse_duration(value: object) -> float:
+    """Seconds from a number, or from text such as `90`, `1.5s` or `2h30m`."""
+    text = str(value).strip().lower()
+    try:
+        seconds = float(text)
+    except ValueError:
+        parts = _PART.findall(text)
+        whole = parts and not _PART.sub("", text)
+        seconds = sum(float(n) * _SECONDS[unit] for n, unit in parts) if whole else math.nan
+    if not 0 <= seconds < _YEAR_5000:
+        raise UsageError(f"{value!r} is not a duration: write seconds, or 30s, 5m, 2h, 7d")
+    return seconds
+
+
+def parse_since(value: object) -> float | None:
+    """How many seconds to look back; None is without end."""
+    word = str(value).strip().lower()
+    if word in ("all", "now"):
+        return None if word == "all" else 0.0
+    try:
+        return parse_duration(value)
+    except UsageError:
+        raise UsageError(f"{value!r} is not all, now or a duration such as 2h") from None
+
+
+def format_duration(seconds: float) -> str:
+    """The largest whole unit, for people: `45s`, `3m`, `2d`."""
+    unit = next((unit for unit in "dhm" if seconds >= _SECONDS[unit]), "s")
+    return f"{max(0, int(seconds / _SECONDS[unit]))}{unit}"

@@ -100,7 +100,7 @@ def relocate(seen: Document, indexes: Sequence[int], now: Document) -> list[int]
     if now.starts_with(seen) and now.flags.startswith(seen.flags):
         return list(indexes)
     before, after = _by_fingerprint(seen), _by_fingerprint(now)
-    moved = {}
+    moved: dict[int, int] = {}
     for fingerprint in {seen.fingerprints[index] for index in indexes}:
         old, new = before[fingerprint], after[fingerprint]
         if [seen.flags[i] for i in old] == [now.flags[i] for i in new[: len(old)]]:

@@ -44,7 +44,7 @@ class Settings:
 # Inside a callback, calls default to the settings of the poller that runs it.
 CURRENT: ContextVar[Settings | None] = ContextVar("inboxd_settings", default=None)
 
-_PARSERS: dict[str, options.Parser] = {
+TOP_LEVEL_KEYS: dict[str, options.Parser] = {
     "roots": options.strings,
     "sweep": options.positive_duration,
     "poll": options.positive_duration,
@@ -88,7 +88,7 @@ def read_config(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: it is not UTF-8 or UTF-16; save it as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
-        return options.parse_options(tomllib.loads(text), _PARSERS)
+        return options.parse_options(tomllib.loads(text), TOP_LEVEL_KEYS)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}{_typing_hint(text)}") from None
     except UsageError as error:
@@ -152,3 +152,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
         Limits(**{key: keys[key] for key in Limits._fields if key in keys}),
         **{key: keys[key] for key in keys if key not in (*Limits._fields, "roots", "hook")},
     )
+
+
+def with_poll(settings: Settings, poll: object) -> Settings:
+    return replace(settings, **options.parse_options({"poll": poll}, TOP_LEVEL_KEYS))

@@ -6,7 +6,7 @@ from contextvars import ContextVar
 
 # Set in worker threads by engine/threads.py. It raises when the work should stop.
 CHECK: ContextVar[Callable[[], None] | None] = ContextVar("inboxd_cancel_check", default=None)
-SLICE = 0.02
+SLICE = 0.02  # the longest that a wait goes without a checkpoint
 
 
 def checkpoint() -> None:

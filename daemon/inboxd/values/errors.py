@@ -87,3 +87,10 @@ def nearest(name: str, known: Iterable[str]) -> str | None:
 def did_you_mean(name: str, known: Iterable[str]) -> str:
     match = nearest(name, known)
     return f"; did you mean {match!r}?" if match else ""
+
+
+def missing_extra(feature: str, extra: str) -> InboxdError:
+    return InboxdError(
+        f"{feature} needs the extra inboxd[{extra}]:"
+        f" in inboxd's source folder, run pip install '.[{extra}]'"
+    )

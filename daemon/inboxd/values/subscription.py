@@ -9,6 +9,7 @@ from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Inbox, name_matches, require_our_name
 from inboxd.values.errors import UsageError
 from inboxd.values.event import PLAIN, Event
+from inboxd.values.outcome import Handler
 from inboxd.values.times import parse_duration, parse_since
 
 BACKOFF_CAP = 300.0
@@ -56,6 +57,7 @@ class Subscription:
     filter: Filter = field(default_factory=Filter)
     name: str | None = None
     action: str = "callback"  # a word for people; never a command line or a URL
+    handler: Handler | None = field(default=None, repr=False)  # None if its owner fetches the mail
     since: float | None = None
     mark_read: bool = False
     force: bool = False

@@ -1,0 +1,67 @@
+"""Compacting inboxes on request."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Unpack
+
+from inboxd.api.oneshot import in_session, parse_addresses
+from inboxd.api.twins import twin
+from inboxd.engine.compaction import compact_batch, movable
+from inboxd.engine.session import Session
+from inboxd.mailbox import archive, lookup
+from inboxd.mailbox.files import when_settled
+from inboxd.mailbox.inbox import load_settled
+from inboxd.mailbox.lock import PATIENCE
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.values import options
+from inboxd.values.address import Inbox
+from inboxd.values.errors import FileError, JournalError, UsageError
+
+
+@dataclass(frozen=True)
+class Compaction:
+    team: str
+    member: str
+    moved: int
+    archive: str
+    error: str | None
+
+
+def compact(
+    *addresses: str, keep: int = 0, dry_run: bool = False, **where: Unpack[Where]
+) -> list[Compaction]:
+    """Move each inbox's read entries, but for the last `keep`, to its archive.
+
+    An inbox that cannot be compacted has an `error`, and does not stop the others.
+    """
+    if not addresses:
+        raise UsageError("say which inboxes to compact, such as '*@demo'")
+    settings = resolve(where)
+    scope = parse_addresses(settings, addresses)
+    keep = options.parse_options({"keep": keep}, {"keep": options.whole_number(0)})["keep"]
+    for address in scope:
+        lookup.require_exists(settings.roots, address)
+
+    def work(session: Session) -> list[Compaction]:
+        known = sorted(session.intake.survey.known)
+        return [_compact(session, inbox, keep, dry_run) for inbox in known]
+
+    return in_session(settings, scope, work)
+
+
+def _compact(session: Session, inbox: Inbox, keep: int, dry_run: bool) -> Compaction:
+    moved, error = 0, None
+    try:
+        to_move = len(movable(load_settled(inbox, session.settings.limits).document, keep))
+        batch = partial(compact_batch, session.scanner, inbox, keep, PATIENCE)
+        while not dry_run and moved < to_move and (count := when_settled(batch)):
+            moved += count
+        moved = to_move if dry_run else moved
+    except JournalError:
+        raise
+    except FileError as cause:
+        error = str(cause)
+    return Compaction(inbox.team, inbox.member, moved, archive.path_of(inbox), error)
+
+
+acompact = twin(compact)

@@ -1,0 +1,107 @@
+"""Embedded mode: the engine as a task inside the host's own event loop."""
+
+import os
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from typing import TypeVar, Unpack
+
+import anyio
+from anyio.abc import TaskStatus
+
+from inboxd.engine.engine import Engine
+from inboxd.handlers.callback import Callback, CallbackHandler
+from inboxd.handlers.hooks import make_hook
+from inboxd.mailbox.settings import PathArg, Where, resolve, with_poll
+from inboxd.values.errors import UsageError
+from inboxd.values.subscription import FilterOptions, Subscription, make_subscription
+
+C = TypeVar("C", bound=Callback)
+
+
+class SubscriptionOptions(FilterOptions, total=False):
+    name: str | None
+    mark_read: bool
+    force: bool
+    join: bool
+    attempts: int
+    backoff: float
+    timeout: float | None
+    concurrency: int
+    rate_limit: int
+
+
+class HookOptions(SubscriptionOptions, total=False):
+    command: Sequence[PathArg]
+    notify: str
+    tmux: str
+    prompt: str
+    cwd: PathArg
+    env: Mapping[str, str]
+
+
+class Poller:
+    """Raises new mail to the handlers that are registered before it starts.
+
+    `poll` is a number of seconds between sweeps, for file systems that give no events.
+    """
+
+    def __init__(self, *, poll: float | None = None, **where: Unpack[Where]) -> None:
+        self._settings = with_poll(resolve(where), poll)
+        self._subscriptions: list[Subscription] = []
+        self._is_running = False
+
+    def on_message(
+        self, *inboxes: str | Sequence[str], **options: Unpack[SubscriptionOptions]
+    ) -> Callable[[C], C]:
+        """Decorate a function of one event. Returning is success; raising is a failed attempt.
+
+        A plain `def` runs in a thread.
+        """
+        subscription = make_subscription("callback", {"inboxes": _flat(inboxes), **options})
+
+        def register(callback: C) -> C:
+            handler = CallbackHandler(callback, subscription.timeout, self._settings)
+            self._add(replace(subscription, handler=handler))
+            return callback
+
+        return register
+
+    def add_hook(self, *inboxes: str | Sequence[str], **options: Unpack[HookOptions]) -> None:
+        """Subscribe a `command`, `notify` URL or `tmux` pane, with the config's keys."""
+        self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
+
+    def _add(self, subscription: Subscription) -> None:
+        if self._is_running:
+            raise UsageError("register handlers before the poller starts")
+        if subscription.name and any(subscription.name == s.name for s in self._subscriptions):
+            raise UsageError(f"this poller already has a subscription named {subscription.name!r}")
+        self._subscriptions.append(subscription)
+
+    @contextmanager
+    def _engine(self) -> Iterator[Engine]:
+        if self._is_running:
+            raise UsageError("this poller is already running")
+        self._is_running = True
+        try:
+            yield Engine(self._settings, self._subscriptions)
+        finally:
+            self._is_running = False
+
+    async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
+        """Deliver until cancelled. Handlers that are cut short use up no attempt."""
+        with self._engine() as engine:
+            await engine.run(task_status=task_status)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator["Poller"]:
+        """Deliver beside the block. On the way out, handlers finish and flags are written."""
+        with self._engine() as engine:
+            async with engine.running():
+                yield self
+
+
+def _flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:
+    if any(callable(each) for each in inboxes):
+        raise UsageError("write @poller.on_message() with its brackets")
+    return [text for each in inboxes for text in ([each] if isinstance(each, str) else each)]

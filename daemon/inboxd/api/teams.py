@@ -1,0 +1,61 @@
+"""Teams and their members."""
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from inboxd.api.twins import twin
+from inboxd.mailbox import inbox, lookup, roster, teams
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.teams import Team
+from inboxd.values import options
+from inboxd.values.address import Address, Inbox, require_our_name
+from inboxd.values.errors import NotFoundError, did_you_mean
+
+
+def create_team(
+    name: str, leader: str, members: Sequence[str] = (), **where: Unpack[Where]
+) -> Team:
+    """Make a team in the first root, with an empty inbox for each member."""
+    return teams.create(resolve(where), name, leader, options.strings(members))
+
+
+def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> None:
+    """Remove a team's folder, archive included. Refused while it has unread mail."""
+    teams.delete(resolve(where), name, force)
+
+
+def list_teams(**where: Unpack[Where]) -> list[Team]:
+    """Every team in every root."""
+    settings = resolve(where)
+    return [teams.describe(*team, settings.limits) for team in lookup.all_teams(settings.roots)]
+
+
+def show_team(name: str, **where: Unpack[Where]) -> Team:
+    """One team, with its roster and unread counts."""
+    settings = resolve(where)
+    return teams.describe(*lookup.find_team(settings.roots, name), settings.limits)
+
+
+def join_team(address: str, **where: Unpack[Where]) -> None:
+    """Put a member on the roster of a team that exists, and give it an inbox. Safe to repeat."""
+    settings, (member, team) = resolve(where), Address.parse(address)
+    joining = Inbox(*lookup.find_team(settings.roots, team), require_our_name(member))
+    roster.add_member(joining)
+    inbox.create(joining, settings.limits)
+
+
+def leave_team(address: str, **where: Unpack[Where]) -> None:
+    """Take a member off the roster. Its inbox and mail stay."""
+    settings, (member, team) = resolve(where), Address.parse(address)
+    folder = "/".join(lookup.find_team(settings.roots, team))
+    if not roster.remove_member(folder, member):
+        hint = did_you_mean(member, roster.read_settled_roster(folder).members)
+        raise NotFoundError(f"{member!r} is not on the roster of {team!r}{hint}")
+
+
+acreate_team = twin(create_team)
+adelete_team = twin(delete_team)
+alist_teams = twin(list_teams)
+ashow_team = twin(show_team)
+ajoin_team = twin(join_team)
+aleave_team = twin(leave_team)

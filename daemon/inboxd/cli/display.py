@@ -1,0 +1,112 @@
+"""Text for people: coloured and fitted on a terminal, and plain in a pipe."""
+
+import io
+import os
+import shutil
+import time
+from collections.abc import Iterable, Sequence
+
+from rich.console import Console, RenderableType
+from rich.padding import Padding
+from rich.table import Table
+from rich.text import Text
+
+from inboxd.cli import output
+from inboxd.values.event import PLAIN, Event
+from inboxd.values.protocol import gist
+from inboxd.values.text import one_line, printable
+from inboxd.values.times import format_duration, parse_timestamp
+
+_SENDER_STYLES = ("cyan", "green", "blue", "magenta")
+_UNLIMITED = 100_000
+
+
+def show(*items: RenderableType, cut: bool = False) -> None:
+    """Strings are never passed to rich, which would read markup in them."""
+    terminal = os.isatty(1)
+    colour = terminal and not os.environ.get("NO_COLOR") and os.environ.get("TERM") != "dumb"
+    buffer = io.StringIO()
+    console = Console(
+        file=buffer, force_terminal=False, color_system="standard" if colour else None,
+        width=shutil.get_terminal_size().columns if terminal else _UNLIMITED,
+    )  # fmt: skip
+    for item in items:
+        console.print(item, no_wrap=cut, overflow="ellipsis" if cut else "fold")
+    output.write("".join(line.rstrip() + "\n" for line in buffer.getvalue().split("\n")[:-1]))
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Pieces of text, each with or without a style."""
+    text = Text()
+    for part in parts:
+        words, style = (part, None) if isinstance(part, str) else part
+        text.append(printable(words), style)
+    return text
+
+
+def indented(text: Text, columns: int = 2) -> Padding:
+    return Padding(text, (0, 0, 0, columns), expand=False)
+
+
+def table(headings: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> Table:
+    """A heading that ends in `>` is that of a column of numbers."""
+    result = Table(box=None, pad_edge=False, header_style="bold")
+    for heading in headings:
+        numbers = heading.endswith(">")
+        result.add_column(
+            heading.rstrip(">"),
+            justify="right" if numbers else "left",
+            no_wrap=numbers,
+            overflow="fold",
+        )
+    for row in rows:
+        result.add_row(*(line(cell) for cell in row))
+    return result
+
+
+def count(number: int | None, style: str) -> tuple[str, str]:
+    return ("?", "red") if number is None else (str(number), style if number else "dim")
+
+
+def age(seconds: float | None) -> str:
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def clock(timestamp: str | None) -> str:
+    """Local time, with the date unless it is today's."""
+    if (moment := parse_timestamp(timestamp)) is None:
+        return "--:--:--"
+    local = time.localtime(moment)
+    return time.strftime(
+        "%H:%M:%S" if local[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", local
+    )
+
+
+def heading(event: Event) -> Text:
+    sender = one_line(event.sender, 40) or "?"
+    return line(
+        (f"{clock(event.timestamp)} {event.id} ", "dim"),
+        (sender, _SENDER_STYLES[sum(map(ord, sender)) % len(_SENDER_STYLES)]),
+        " → ",
+        (one_line(event.member), "bold"),
+        (f"@{one_line(event.team)}", "dim"),
+    )
+
+
+def _type(event: Event) -> tuple[str, str]:
+    style = "bold yellow" if event.type.endswith("_request") else "yellow"
+    return ("", "") if event.type == PLAIN else (f"{event.type} ", style)
+
+
+def show_brief(event: Event) -> None:
+    """Who wrote to whom, then the gist: on one line in a pipe, or if that fits."""
+    head, body = heading(event), line(_type(event), gist(event, 300))
+    if not os.isatty(1) or head.cell_len + 2 + body.cell_len <= shutil.get_terminal_size().columns:
+        show(Text.assemble(head, "  ", body))
+    else:
+        show(head, Text.assemble("  ", body), cut=True)
+
+
+def show_whole(event: Event) -> None:
+    show(Text.assemble(heading(event), "  ", line(_type(event))))
+    output.say(event.text.removesuffix("\n") + "\n")

@@ -1,0 +1,83 @@
+"""The entry point: finds the verb, and turns every error into one line and an exit code."""
+
+import logging
+import sys
+from importlib import import_module
+
+import click
+
+from inboxd.cli import output
+from inboxd.values.errors import InboxdError
+
+# A verb's module is imported only when it is used, so that `send` starts quickly.
+_VERBS = {
+    "watch": "running", "run": "running", "mcp": "running", "service": "service",
+    "send": "sending", "reply": "sending", "ask": "sending", "read": "reading", "ack": "reading",
+    "team": "teams", "status": "inspecting", "log": "inspecting", "why": "inspecting",
+    "doctor": "mending", "compact": "mending", "retry": "mending", "drop": "mending",
+}  # fmt: skip
+
+
+class _Verbs(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(_VERBS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in _VERBS:
+            return None
+        command: click.Command = getattr(import_module(f"inboxd.cli.{_VERBS[cmd_name]}"), cmd_name)
+        return command
+
+
+@click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(package_name="inboxd", prog_name="inboxd")
+def cli() -> None:
+    """Watch the inboxes of agent teams, and deliver each new message at least once.
+
+    \b
+    Examples:
+      inboxd team create demo --leader lead worker-1
+      inboxd send worker-1@demo "Fix the login" --as lead
+      inboxd watch worker-1@demo --mark-read --exec ./handle
+
+    \b
+    Shell completion (or zsh_source, fish_source):
+      eval "$(_INBOXD_COMPLETE=bash_source inboxd)"
+    """
+
+
+class _LogOnDemand(logging.Handler):
+    """Most commands log nothing, and are spared importing structlog until one does."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        from inboxd.engine import log
+        from inboxd.service import logs
+
+        logs.configure(logging.WARNING)
+        event, fields = record.__dict__["inboxd"]
+        getattr(log, record.levelname.lower())(event, **fields)
+
+
+def _run() -> int:
+    try:
+        code = cli.main(prog_name="inboxd", standalone_mode=False)
+    except click.ClickException as error:
+        message, context = error.format_message(), getattr(error, "ctx", None)
+        if message.startswith("Usage:"):  # no verb at all
+            click.echo(message, err=True)
+        else:
+            output.complain(message + (f" See `{context.command_path} --help`." if context else ""))
+        return error.exit_code
+    except click.Abort:
+        return 130
+    except output.ClosedError:
+        return 0
+    except InboxdError as error:
+        output.complain(str(error))
+        return error.exit_code
+    return code if isinstance(code, int) else 0
+
+
+def main() -> None:
+    logging.getLogger("inboxd").addHandler(_LogOnDemand(logging.WARNING))
+    sys.exit(_run())

@@ -1,0 +1,47 @@
+"""Writing to standard output, unbuffered, so that a line that was printed has really gone out."""
+
+import os
+import select
+import sys
+from contextlib import suppress
+
+from inboxd.values.errors import FileError
+from inboxd.values.text import encodable, json_line, one_line, printable
+
+
+class ClosedError(Exception):
+    """Nobody reads standard output any more."""
+
+
+def write(text: str) -> None:
+    if sys.stdout is None:
+        raise ClosedError
+    view = memoryview(encodable(text).encode())
+    while view:
+        try:
+            view = view[os.write(1, view) :]
+        except BlockingIOError:  # a parent such as Node may have made the pipe non-blocking
+            select.select([], [1], [])
+        except BrokenPipeError:
+            raise ClosedError from None
+        except OSError as error:
+            raise FileError(f"cannot write to standard output: {error.strerror}") from None
+
+
+def say(text: str) -> None:
+    """A line that may hold other people's words."""
+    write((printable(text) if os.isatty(1) else text) + "\n")
+
+
+def say_json(value: object) -> None:
+    write(json_line(value) + "\n")
+
+
+def note(text: str) -> None:
+    """A remark for the person at the keyboard, which is not data."""
+    with suppress(OSError):
+        os.write(2, printable(text).encode() + b"\n")
+
+
+def complain(text: str) -> None:
+    note(f"inboxd: {one_line(text, 2000)}")

@@ -1,0 +1,65 @@
+"""What `watch` puts on standard output: events, or what a command prints."""
+
+import os
+import select
+from collections.abc import Callable
+from contextlib import suppress
+
+import anyio
+import anyio.to_thread
+
+from inboxd.cli import output
+from inboxd.values.errors import FileError
+from inboxd.values.event import Event
+from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
+from inboxd.values.text import printable
+
+_ECHO_PATIENCE = 1.0
+
+
+class Printer:
+    """The handler of a `watch` with no action. Printing is success."""
+
+    def __init__(self, as_json: bool) -> None:
+        self.stop: Callable[[], None] = lambda: None
+        self.error: Exception | None = None
+        self._as_json = as_json
+
+    async def __call__(self, event: Event) -> Outcome:
+        try:
+            # In a thread that can be left behind, since the reader may never read again.
+            await anyio.to_thread.run_sync(self._print, event, abandon_on_cancel=True)
+        except (output.ClosedError, FileError) as error:
+            self.error = error
+            self.stop()
+            return INTERRUPTED
+        return DONE
+
+    def _print(self, event: Event) -> None:
+        if self._as_json:
+            output.say_json(event.to_dict())
+        else:
+            from inboxd.cli.display import show_brief  # scripts are spared rich
+
+            show_brief(event)
+
+
+class Echo:
+    """Passes on a command's output, and drops it rather than wait for a reader who has stalled."""
+
+    def __init__(self) -> None:
+        self._stalled = False
+
+    def __call__(self, chunk: bytes, is_error: bool) -> None:
+        descriptor = 2 if is_error else 1
+        if os.isatty(descriptor):
+            chunk = printable(chunk.decode(errors="replace")).encode()
+        elif is_error:
+            return  # standard error is JSON lines
+        with suppress(OSError):
+            for start in range(0, len(chunk), select.PIPE_BUF):
+                patience = 0 if self._stalled else _ECHO_PATIENCE
+                self._stalled = not select.select([], [descriptor], [], patience)[1]
+                if self._stalled:
+                    return
+                os.write(descriptor, chunk[start : start + select.PIPE_BUF])

@@ -1,0 +1,82 @@
+"""`inboxd service` and its verbs."""
+
+import click
+
+from inboxd.api.status import backlogs
+from inboxd.cli import output
+from inboxd.cli.running import show_backlogs
+from inboxd.cli.shared import json_option, where_options
+from inboxd.handlers.hooks import load_config
+from inboxd.mailbox.settings import Where
+from inboxd.service.managers import launch_for, manager
+
+_launchd_option = click.option("--launchd", is_flag=True, help="Use launchd, as macOS does anyway.")
+
+
+@click.group()
+def service() -> None:
+    """Run in the background, under systemd or launchd."""
+
+
+@service.command()
+@click.option("--print", "only_print", is_flag=True, help="Only show the file.")
+@_launchd_option
+@where_options
+def install(only_print: bool, launchd: bool, where: Where) -> None:
+    """Write, enable and start the service. Safe to run again.
+
+    \b
+    Examples:
+      inboxd service install
+      inboxd service install --print --launchd
+    """
+    settings, hooks = load_config(where)
+    chosen, launch = manager(launchd), launch_for(settings, where)
+    if only_print:
+        output.write(chosen.text(launch))
+        return
+    show_backlogs(settings, backlogs(settings, hooks))
+    chosen.install(launch)
+    output.say(f"Installed and started {chosen.path}\nLogs: {chosen.logs}")
+    if advice := chosen.advice():
+        output.say(advice)
+
+
+@service.command()
+@_launchd_option
+def uninstall(launchd: bool) -> None:
+    """Stop and remove the service. Mail and journal stay.
+
+    \b
+    Example:
+      inboxd service uninstall
+    """
+    chosen = manager(launchd)
+    removed = chosen.uninstall()
+    output.say(f"Removed {chosen.path}; mail and journal are kept" if removed else "Not installed")
+
+
+@service.command()
+@_launchd_option
+@json_option
+def status(launchd: bool, as_json: bool) -> int:
+    """Say whether the service is running, and where its logs are.
+
+    Exits 1 if it is stopped, and 3 if it is not installed.
+
+    \b
+    Example:
+      inboxd service status
+    """
+    state = manager(launchd).status()
+    detail = f": {state.detail}" if state.detail else ""
+    if as_json:
+        output.say_json(state._asdict())
+    elif state.installed or state.running:
+        output.say(
+            f"Running as pid {state.pid}{detail}" if state.running else f"Not running{detail}"
+        )
+        output.say(f"File: {state.file}\nLogs: {state.logs}")
+    else:
+        output.say("Not installed; try `inboxd service install`")
+    return 0 if state.running else 1 if state.installed else 3

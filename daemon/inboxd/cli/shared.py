@@ -1,0 +1,101 @@
+"""Options that several verbs take, and completion of addresses."""
+
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Any, TypeVar
+
+import click
+
+from inboxd.mailbox import lookup
+from inboxd.mailbox.roster import read_roster
+from inboxd.mailbox.sending import too_long
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.values.errors import InboxdError, UsageError
+from inboxd.values.jsontext import decode_text
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def _stacked(*decorators: Callable[[F], F]) -> Callable[[F], F]:
+    def apply(command: F) -> F:
+        for decorator in reversed(decorators):
+            command = decorator(command)
+        return command
+
+    return apply
+
+
+def where_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds --root, --state-dir and --config, and passes them as `where`."""
+
+    @wraps(command)
+    def with_where(roots: tuple[str, ...], state_dir: str, config: str, **rest: Any) -> Any:
+        return command(where=Where(roots=roots, state_dir=state_dir, config=config), **rest)
+
+    path = click.Path(readable=False)
+    return _stacked(
+        click.option(
+            "--root", "roots", multiple=True, type=path, help="A folder of teams. Repeatable."
+        ),
+        click.option("--state-dir", type=path, help="The journal's folder."),
+        click.option("--config", type=path, help="The config file."),
+    )(with_where)
+
+
+filter_options = _stacked(
+    click.option("--type", "types", multiple=True, metavar="T", help="Only this type. Repeatable."),
+    click.option("--skip-type", "skip_types", multiple=True, metavar="T", help="Not this type."),
+    click.option("--from", "senders", multiple=True, metavar="NAME", help="Only this sender."),
+    click.option("--kind", type=click.Choice(["plain", "protocol"]), help="Only this kind."),
+    click.option("--since", metavar="WHEN", help="How far back to go: all, now, or such as 2h."),
+)
+json_option = click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
+as_option = click.option(
+    "--as", "sender", metavar="NAME", help="Who you are: name or name@team. Default: $INBOXD_AS."
+)
+force_option = click.option("--force", is_flag=True, help="Even if Claude Code runs the member.")
+
+
+def text_argument(text: str, where: Where) -> str:
+    """The text itself or, for `-`, standard input."""
+    if text != "-":
+        return text
+    limits = resolve(where).limits
+    most = limits.max_text_bytes * 4  # UTF-32 may be that much longer than what is stored
+    raw = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+    if len(raw) > most:
+        raise too_long(limits)
+    try:
+        return decode_text(raw)
+    except UnicodeError as error:
+        raise UsageError(f"standard input is not UTF-8 text: {error}") from None
+
+
+def _teams(context: click.Context) -> list[tuple[str, str]]:
+    return lookup.all_teams(resolve({"roots": context.params.get("roots")}).roots)
+
+
+def complete_team(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    with suppress(InboxdError):
+        return sorted({team for _, team in _teams(context) if team.startswith(typed)})
+    return []
+
+
+def complete_address(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
+    addresses: set[str] = set()
+    with suppress(InboxdError):
+        for root, team in _teams(context):
+            with suppress(InboxdError):
+                addresses.update(map(str, lookup.inboxes_in(root, team)))
+                addresses.update(f"{name}@{team}" for name in read_roster(f"{root}/{team}").members)
+    return sorted(address for address in addresses if address.startswith(typed))
+
+
+def no_teams_hint(roots: tuple[str, ...]) -> str:
+    return (
+        f"No teams yet in {' or '.join(roots)}. Try:\n"
+        "  inboxd team create demo --leader lead worker-1\n"
+        '  inboxd send worker-1@demo "hello" --as lead'
+    )

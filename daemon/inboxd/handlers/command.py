@@ -1,0 +1,118 @@
+"""A command as a handler: the event on standard input, and the exit status as the outcome."""
+
+import os
+import re
+import shlex
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from inboxd.engine.threads import in_thread
+from inboxd.handlers.process import Child, Echo
+from inboxd.mailbox.settings import Settings, absolute
+from inboxd.values.errors import NotFoundError, UsageError
+from inboxd.values.event import Event, inbox_of
+from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.text import encodable, json_line
+
+EXIT_DEAD = 65
+SHELL = "/bin/sh"
+_SHELL_CANNOT_RUN = (126, 127)
+_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
+_HOLD = 1.0
+_SHELL_WORDS = frozenset(
+    ". : [ [[ ! alias break case cd command continue declare echo eval exec exit export false for"  # noqa: SIM905
+    " function getopts hash if kill let local printf pwd read readonly return set shift source test"
+    " time times trap true type ulimit umask unalias unset until wait while".split()
+)
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+    return inherited | dict(extra)
+
+
+def _as_variable(value: str) -> str:
+    """The exact value is on standard input."""
+    return encodable(value[:1024]).replace("\0", "\ufffd")
+
+
+def program_of_shell_line(line: str) -> str | None:
+    """The program that a shell line begins with, where that is plain to see."""
+    with suppress(ValueError):
+        first = next(iter(shlex.shlex(line, posix=True, punctuation_chars=True)), "")
+        plain = re.match(rf"\s*{re.escape(first)}(?![^\s;|&<>])(?!\s*\()(?![<>])", line)
+        if plain and re.fullmatch(r"[\w./~+-]+", first) and first not in _SHELL_WORDS:
+            return os.path.expanduser(first)
+    return None
+
+
+@dataclass
+class CommandHandler:
+    argv: Sequence[str]
+    program: str | None  # what must exist for the command to run
+    settings: Settings
+    cwd: str
+    env: Mapping[str, str]
+    timeout: float | None
+    echo: Echo | None = None
+
+    def missing(self) -> str | None:
+        """Why the command cannot run, if it cannot."""
+        if not os.path.isdir(self.cwd):
+            return f"the folder {self.cwd} does not exist"
+        if self.program is None:
+            return None
+        if "/" not in self.program:
+            found = shutil.which(self.program, path=self.env.get("PATH"))
+            return None if found else f"the program {self.program!r} is not on the PATH"
+        path = absolute(self.program, self.cwd)
+        if not os.path.isfile(path):
+            return f"the program {path} does not exist"
+        return None if os.access(path, os.X_OK) else f"{path} is not executable; try chmod +x"
+
+    def check(self) -> None:
+        if cause := self.missing():
+            raise UsageError(cause)
+
+    async def __call__(self, event: Event) -> Outcome:
+        return await in_thread(partial(self._run, event))
+
+    def _run(self, event: Event) -> Outcome:
+        try:
+            child = Child(list(self.argv), self.cwd, self._environment(event), self.echo)
+        except OSError as error:
+            cause = self.missing() or (
+                f"cannot run {self.argv[0]}: {error.strerror}; if it is a script, check its #! line"
+            )
+            return Outcome("held", cause, after=_HOLD, fault=True)
+        status = child.finish(json_line(event.to_dict()).encode() + b"\n", self.timeout)
+        if status == 0:
+            return DONE._replace(exit_status=0)
+        output = child.tail.decode(errors="replace")
+        if status is None:
+            return Outcome("failed", f"timed out after {self.timeout:g} s", output)
+        if status in _SHELL_CANNOT_RUN and (gone := self.missing()):
+            return Outcome("held", gone, after=_HOLD, fault=True)
+        if status == NotFoundError.exit_code and not os.path.isdir(inbox_of(event).team_folder):
+            return Outcome("rejected", f"exit {status}, and the team is gone", output, status)
+        reason = f"exit {status}" if status > 0 else f"killed by signal {-status}"
+        return Outcome("rejected" if status == EXIT_DEAD else "failed", reason, output, status)
+
+    def _environment(self, event: Event) -> dict[str, str]:
+        variables = {
+            "INBOXD_ID": event.id,
+            "INBOXD_TEAM": event.team,
+            "INBOXD_MEMBER": event.member,
+            "INBOXD_FROM": _as_variable(event.sender),
+            "INBOXD_TYPE": event.type,
+            "INBOXD_ATTEMPT": str(event.attempt),
+            "INBOXD_ROOT": event.root,
+            "INBOXD_STATE_DIR": self.settings.state_dir,
+            "INBOXD_AS": str(inbox_of(event)),
+        }
+        if self.settings.config:
+            variables["INBOXD_CONFIG"] = self.settings.config
+        return child_environment({**variables, **self.env})

@@ -1,0 +1,148 @@
+"""Hooks: subscriptions whose handler is a command, a notification or a nudge."""
+
+import os
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+from inboxd.handlers.command import SHELL, CommandHandler, program_of_shell_line
+from inboxd.handlers.notify import NotifyHandler
+from inboxd.handlers.process import Echo
+from inboxd.handlers.tmux import DEFAULT_PROMPT, TmuxHandler
+from inboxd.mailbox.settings import (
+    TOP_LEVEL_KEYS,
+    Settings,
+    Where,
+    absolute,
+    find_config,
+    read_config,
+    resolve,
+)
+from inboxd.values import options
+from inboxd.values.errors import ConfigError, InboxdError, UsageError
+from inboxd.values.outcome import Handler
+from inboxd.values.subscription import PARSERS, Subscription, make_subscription
+
+ACTIONS = ("command", "notify", "tmux")
+
+
+def _command(value: object) -> tuple[str, ...]:
+    """A list, or a string that is split as a shell would, though no shell runs."""
+    if isinstance(value, str):
+        try:
+            words = list(shlex.shlex(value, posix=True, punctuation_chars="|&;<>"))
+            needs_shell = "$" in value or any(word and not word.strip("|&;<>") for word in words)
+            value = shlex.split(value)
+        except ValueError as error:
+            raise UsageError(str(error).lower()) from None
+        if needs_shell:
+            raise UsageError('no shell runs it; for one, write ["sh", "-c", "..."]')
+    argv = tuple(value) if isinstance(value, list | tuple) else (value,)
+    if not argv:
+        raise UsageError("it is empty")
+    return (
+        options.string(argv[0]),
+        *(word if word == "" else options.string(word) for word in argv[1:]),
+    )
+
+
+def _env(value: object) -> dict[str, str]:
+    if not isinstance(value, Mapping):
+        raise UsageError('expected a table, such as { LEVEL = "debug" }')
+    env = {}
+    for key, item in value.items():
+        text = str(item).lower() if isinstance(item, bool) else str(item)
+        if not key or "=" in key or "\0" in key + text or isinstance(item, list | dict):
+            raise UsageError(f"{key!r} is not a variable with a plain value")
+        env[key] = text
+    return env
+
+
+def _prompt(value: object) -> re.Pattern[str]:
+    try:
+        return re.compile(options.string(value))
+    except re.error as error:
+        raise UsageError(f"not a regular expression: {error}") from None
+
+
+_HOOK_PARSERS: dict[str, options.Parser] = {
+    "command": _command,
+    "notify": options.string,
+    "tmux": options.string,
+    "prompt": _prompt,
+    "cwd": options.string,
+    "env": _env,
+}
+
+
+def make_hook(
+    given: Mapping[str, Any],
+    settings: Settings,
+    start: str,
+    *,
+    once: bool = False,
+    shell_line: str | None = None,
+    echo: Echo | None = None,
+) -> Subscription:
+    """A subscription from a hook's keys. Relative paths begin at `start`."""
+    keys = options.parse_options(given, PARSERS | _HOOK_PARSERS)
+    if shell_line is not None:
+        keys["command"] = (SHELL, "-c", shell_line)
+    actions = [action for action in ACTIONS if action in keys]
+    if len(actions) != 1:
+        raise UsageError("it needs exactly one of command, notify and tmux")
+    action, env = actions[0], keys.get("env", {})
+    if "prompt" in keys and action != "tmux":
+        raise UsageError("prompt: it only goes with tmux")
+    subscription = make_subscription(action, {key: given[key] for key in keys if key in PARSERS})
+    handler: Handler
+    try:
+        if action == "command":
+            program, *arguments = (os.path.expanduser(word) for word in keys["command"])
+            if "/" in program:
+                program = absolute(program, start)
+            handler = CommandHandler(
+                [program, *arguments],
+                program if shell_line is None else program_of_shell_line(shell_line),
+                settings, absolute(keys.get("cwd", "."), start), env, subscription.timeout, echo,
+            )  # fmt: skip
+            handler.check()
+        elif action == "notify":
+            handler = NotifyHandler(keys["notify"], subscription.timeout)
+            if "since" not in keys and not once:  # old mail must not flood a phone
+                subscription = replace(subscription, since=0)
+        else:
+            if subscription.mark_read:
+                raise UsageError("it cannot go with mark_read: the agent does the reading")
+            prompt = keys.get("prompt") or re.compile(DEFAULT_PROMPT)
+            handler = TmuxHandler(keys["tmux"], prompt, env, settings.limits, once)
+    except InboxdError as error:
+        raise type(error)(f"{action}: {error}") from None
+    rate_limit = subscription.rate_limit if action == "command" else 0  # the others never answer
+    return replace(subscription, handler=handler, rate_limit=rate_limit)
+
+
+def load_config(where: Where) -> tuple[Settings, list[Subscription]]:
+    """Everything in the config, checked. Raises ConfigError."""
+    path = find_config(where.get("config"))
+    keys = read_config(path) if path else {}
+    settings = resolve(where, keys=keys)
+    tables = keys.get("hook", [])
+    hooks: dict[str, Subscription] = {}
+    for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+        name = table.get("name") if isinstance(table, dict) else None
+        try:
+            if not isinstance(table, dict):
+                raise UsageError("write each hook as a [[hook]] table")
+            if misplaced := [key for key in table if key in TOP_LEVEL_KEYS]:
+                raise UsageError(f"{misplaced[0]}: it must come before the first [[hook]]")
+            hook = make_hook(table, settings, os.path.dirname(path or ""))
+            if not hook.name:
+                raise UsageError("name: every hook needs one, to resume where it stopped")
+            if hooks.setdefault(hook.name, hook) is not hook:
+                raise UsageError("name: another hook has it")
+        except InboxdError as error:
+            raise ConfigError(f"{path}: hook {name or number!r}: {error}") from None
+    return settings, list(hooks.values())

@@ -1,0 +1,118 @@
+"""Running a child process to its end, whatever it does with its pipes."""
+
+import os
+import selectors
+import signal
+import subprocess
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import IO
+
+from inboxd.values import cancel
+from inboxd.values.outcome import OUTPUT_TAIL
+
+Echo = Callable[[bytes, bool], None]  # a chunk, and whether it is from standard error
+
+_CHUNK = 1 << 16
+_TERM_GRACE = 1.0
+
+
+class Child:
+    """A process in a session of its own, so that Ctrl-C spares it and a timeout ends it all."""
+
+    def __init__(
+        self, argv: list[str], cwd: str | None, env: dict[str, str], echo: Echo | None
+    ) -> None:
+        self.tail = b""
+        self._echo = echo
+        self._process = subprocess.Popen(
+            argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+            stderr=subprocess.PIPE if echo else subprocess.STDOUT,
+            cwd=cwd, env=env, start_new_session=True,
+        )  # fmt: skip
+        self._outputs = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
+
+    def finish(self, stdin: bytes, timeout: float | None) -> int | None:
+        """The exit status, or None after a timeout. Cancellation kills the process group."""
+        assert self._process.stdin
+        try:
+            if self._pump(memoryview(stdin), timeout):
+                return self._process.returncode
+            self._signal(signal.SIGTERM)
+            self._pump(memoryview(b""), _TERM_GRACE)
+            self._signal(signal.SIGKILL)
+            return None
+        except BaseException:
+            self._signal(signal.SIGKILL)
+            raise
+        finally:
+            self._process.stdin.close()
+            self._process.wait()
+            for pipe in self._outputs:
+                threading.Thread(target=_discard, args=[pipe], daemon=True).start()
+
+    def _signal(self, number: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self._process.pid, number)
+
+    def _pump(self, stdin: memoryview, timeout: float | None) -> bool:
+        """Feed and drain the pipes until the process exits. False if time runs out first."""
+        process, nap = self._process, 0.0002
+        assert process.stdin
+        deadline = None if timeout is None else time.monotonic() + timeout
+        with selectors.PollSelector() as selector:
+            for pipe in self._outputs:
+                os.set_blocking(pipe.fileno(), False)
+                selector.register(pipe, selectors.EVENT_READ)
+            if stdin:
+                os.set_blocking(process.stdin.fileno(), False)
+                selector.register(process.stdin, selectors.EVENT_WRITE)
+            # The exit is what counts: a grandchild may keep the pipes open for ever.
+            while process.poll() is None:
+                cancel.checkpoint()
+                if deadline is not None and time.monotonic() >= deadline:
+                    return False
+                if not selector.get_map():
+                    time.sleep(nap := min(nap * 1.5, cancel.SLICE))
+                    continue
+                for key, _ in selector.select(cancel.SLICE):
+                    if key.fileobj is not process.stdin:
+                        self._read(selector, key)
+                    elif not (stdin := _write(key.fd, stdin)):
+                        selector.unregister(process.stdin)
+                        process.stdin.close()
+            for _ in range(32):  # what is left in the pipes, but not a grandchild's flood
+                for key, _events in selector.select(0) if self._outputs else ():
+                    if key.fileobj is not process.stdin:
+                        self._read(selector, key)
+        return True
+
+    def _read(self, selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None:
+        pipe = next(pipe for pipe in self._outputs if pipe is key.fileobj)
+        if chunk := os.read(key.fd, _CHUNK):
+            self.tail = (self.tail + chunk)[-OUTPUT_TAIL:]
+            if self._echo:
+                self._echo(chunk, pipe is self._process.stderr)
+        else:
+            selector.unregister(pipe)
+            self._outputs.remove(pipe)
+            pipe.close()
+
+
+def _write(descriptor: int, data: memoryview) -> memoryview:
+    try:
+        return data[os.write(descriptor, data[:_CHUNK]) :]
+    except BlockingIOError:
+        return data
+    except BrokenPipeError:  # it does not want its input
+        return data[:0]
+
+
+def _discard(pipe: IO[bytes]) -> None:
+    """Closing the pipe would kill a background job that the hook left behind on purpose."""
+    with pipe, suppress(OSError):
+        os.set_blocking(pipe.fileno(), True)
+        while pipe.read(_CHUNK):
+            pass

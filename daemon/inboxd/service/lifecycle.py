@@ -1,0 +1,92 @@
+"""An engine as the whole process: signals, the grace period, reloads and the watchdog."""
+
+import signal
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+
+import anyio
+
+from inboxd.engine import log
+from inboxd.engine.engine import Engine
+from inboxd.engine.threads import Bell, in_thread, task_group
+from inboxd.mailbox.settings import Settings
+from inboxd.service.supervisor import Supervisor
+from inboxd.values.errors import InboxdError
+from inboxd.values.subscription import Subscription
+
+Loader = Callable[[], tuple[Settings, Sequence[Subscription]]]
+
+
+class Lifecycle:
+    def __init__(self, engine: Engine, load: Loader | None = None) -> None:
+        """With `load`, SIGHUP reloads; without, it stops like SIGTERM."""
+        self._engine, self._load = engine, load
+        self._supervisor = Supervisor()
+        self._scope = anyio.CancelScope()
+        self._reload_wanted = Bell()
+        self._ready = False
+        self._stopping = False
+
+    async def run(self) -> None:
+        wanted = [signal.SIGTERM, signal.SIGINT]
+        if self._load or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
+            wanted.append(signal.SIGHUP)
+        with anyio.open_signal_receiver(*wanted) as signals:
+            async with task_group() as helpers:
+                helpers.start_soon(self._obey, signals)
+                with self._scope:
+                    async with task_group() as group:
+                        await group.start(self._engine.run)
+                        self._ready = True
+                        self._supervisor.tell("READY=1", self._status())
+                        helpers.start_soon(self._report)
+                        helpers.start_soon(self._reload)
+                helpers.cancel_scope.cancel()
+        totals = self._engine.totals
+        log.info("stopped", delivered=totals["done"], failed=totals["failed"], dead=totals["dead"])
+
+    async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
+        async for number in signals:
+            if number == signal.SIGHUP and self._load:
+                self._reload_wanted.ring()
+            elif self._stopping or not self._ready:
+                self._scope.cancel()
+            else:
+                self._stopping, grace = True, self._engine.session.settings.grace
+                self._supervisor.tell("STOPPING=1")
+                running = self._engine.totals["running"]
+                log.info("stopping", signal=number.name, running=running, grace=grace)
+                self._engine.stop()
+                self._scope.deadline = anyio.current_time() + grace
+
+    async def _reload(self) -> None:
+        while self._load:
+            await self._reload_wanted.wait()
+            if self._stopping:
+                return
+            self._supervisor.tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
+            try:
+                settings, subscriptions = await in_thread(self._load)
+                await self._engine.reload(settings, subscriptions)
+                log.info("reloaded", subscriptions=len(subscriptions))
+            except InboxdError as error:
+                log.error("reload_failed", cause=str(error))
+            if not self._stopping:
+                self._supervisor.tell("READY=1", self._status())
+
+    def _status(self) -> str:
+        totals = self._engine.totals
+        return (
+            f"STATUS={len(self._engine.session.queues)} subscriptions, {totals['running']} running,"
+            f" {totals['done']} delivered, {totals['failed']} failed, {totals['dead']} dead"
+        )
+
+    async def _report(self) -> None:
+        watchdog, status = self._supervisor.watchdog, self._status()
+        while self._supervisor:
+            # Handlers are not the engine's workers, so a long hook is no stall.
+            if watchdog and self._engine.workers.stalled_for() < watchdog / 2:
+                self._supervisor.tell("WATCHDOG=1")
+            if status != (status := self._status()):
+                self._supervisor.tell(status)
+            await anyio.sleep(min(1, (watchdog or 4) / 4))

@@ -1,0 +1,93 @@
+"""The text of the systemd unit and the launchd agent."""
+
+import os
+import plistlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from inboxd.values.errors import ConfigError, UsageError
+
+UNIT_NAME = "inboxd.service"
+LAUNCHD_LABEL = "inboxd"
+_STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
+_CARRIED_OVER = (
+    "PATH",
+    "CLAUDE_CONFIG_DIR",
+    "XDG_CONFIG_HOME",
+    "XDG_STATE_HOME",
+    "TMUX_TMPDIR",
+    "LANG",
+)
+
+
+class Launch(NamedTuple):
+    argv: Sequence[str]
+    env: Mapping[str, str]
+    grace: float
+
+
+def carried_over(environ: Mapping[str, str]) -> dict[str, str]:
+    """What hooks need of the caller's environment, with no path left relative."""
+    env = {key: environ[key] for key in _CARRIED_OVER if environ.get(key)}
+    for key in env.keys() - {"LANG"}:
+        parts = env[key].split(os.pathsep) if key == "PATH" else [env[key]]
+        paths = (os.path.abspath(os.path.expanduser(part)) for part in parts if part)
+        env[key] = os.pathsep.join(dict.fromkeys(paths))
+    return env
+
+
+def _quoted(word: str, *, dollars: bool = False) -> str:
+    if not word.isprintable():
+        raise UsageError(f"a unit file cannot hold {word!r}")
+    escaped = word.replace("\\", "\\\\").replace('"', '\\"').replace("%", "%%")
+    if dollars:  # only a command's arguments have variables expanded
+        escaped = escaped.replace("$", "$$")
+    return f'"{escaped}"' if any(character in word for character in " \"'\\;") else escaped
+
+
+def systemd_unit(launch: Launch) -> str:
+    program, *arguments = launch.argv
+    command = " ".join([_quoted(program), *(_quoted(word, dollars=True) for word in arguments)])
+    env = "".join(f"Environment={_quoted(f'{k}={v}')}\n" for k, v in launch.env.items())
+    return f"""\
+# Written by `inboxd service install`, which overwrites it. Put changes in a drop-in.
+[Unit]
+Description=inboxd: delivers mail between agents
+# A message that crashes the daemon needs restarts to run out of attempts.
+StartLimitIntervalSec=0
+
+[Service]
+Type=notify
+ExecStart={command}
+ExecReload=/bin/sh -c 'kill -HUP "$$MAINPID"'
+{env}SyslogIdentifier=inboxd
+Restart=on-failure
+RestartSec=2
+RestartPreventExitStatus={ConfigError.exit_code}
+WatchdogSec=30
+# SIGTERM goes to the daemon alone, which lets running hooks finish.
+KillMode=mixed
+TimeoutStopSec={int(launch.grace) + _STOP_MARGIN}
+
+[Install]
+WantedBy=default.target
+"""
+
+
+def launchd_plist(launch: Launch) -> str:
+    """It names no output file: launchd would let that grow, so the daemon rotates its own."""
+    agent = {
+        "Label": LAUNCHD_LABEL,
+        "ProgramArguments": [*launch.argv, "--launchd"],
+        "EnvironmentVariables": dict(launch.env),
+        "RunAtLoad": True,
+        "KeepAlive": {"SuccessfulExit": False},
+        "ThrottleInterval": 2,
+        "ExitTimeOut": int(launch.grace) + _STOP_MARGIN,
+        "ProcessType": "Interactive",  # anything less has its timers coalesced
+    }
+    return plistlib.dumps(agent, sort_keys=False).decode()
+
+
+def launchd_log() -> str:
+    return os.path.expanduser("~/Library/Logs/inboxd/inboxd.log")

@@ -1,0 +1,1 @@
+"""Scratch set-ups and trials, shared by the scripts and the tests."""

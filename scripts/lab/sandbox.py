@@ -27,6 +27,8 @@ _CLEARED = (
     "WATCHDOG_",
     "JOURNAL_",
     "DBUS_",
+    "PYTHONDONTWRITEBYTECODE",  # users do not compile the sources at every start
+    "PYTHONUNBUFFERED",
 )
 
 

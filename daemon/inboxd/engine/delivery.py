@@ -51,12 +51,14 @@ class Delivery:
         key = self.seq, self.stored.id
         if self.outcome.kind == "held":
             deliveries.hold(db, *key, now + self.delay, self.outcome.reason)
-            return
-        deliveries.record_attempt(db, *key, self.outcome, self.duration)
-        if self.outcome.kind == "done" or self.is_dead:
-            deliveries.close(db, *key, "dead" if self.is_dead else "done")
+        elif self.outcome.kind == "done":
+            deliveries.succeed(db, *key, self.duration)
         else:
-            deliveries.postpone(db, *key, now + self.delay)
+            deliveries.record_failure(db, *key, self.outcome, self.duration)
+            if self.is_dead:
+                deliveries.close(db, *key, "dead")
+            else:
+                deliveries.postpone(db, *key, now + self.delay)
         if self.is_consumed:
             messages.consume(db, [self.seq], self.stored.label)
 

@@ -155,7 +155,8 @@ class Engine:
                 self._dispatchers[queue].bell.ring()
             elif queue.subscription.handler and self._group and not self._stopping:
                 queue.backlog_only = self._once
-                self._dispatchers[queue] = Dispatcher(queue, self.workers)
+                local = not self.session.settings.poll
+                self._dispatchers[queue] = Dispatcher(queue, self.workers, local)
                 self._group.start_soon(self._dispatch, queue)
 
     async def _dispatch(self, queue: Queue) -> None:

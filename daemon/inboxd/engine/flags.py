@@ -15,7 +15,7 @@ from inboxd.values import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, JournalError, UnsettledError
 
-BATCH_EVERY = 0.1
+BATCH_EVERY = 0.15
 _HELD_OPEN = 0.1  # a file that stays open and unchanged this long is in a pager, not in mid-write
 
 

@@ -11,7 +11,7 @@ from inboxd.engine import log
 from inboxd.engine.delivery import Delivery
 from inboxd.engine.faults import Faults
 from inboxd.engine.journal import deliveries, messages, owners, subscriptions
-from inboxd.engine.journal.database import Database, Journal
+from inboxd.engine.journal.database import Database, Journal, WouldBlockError
 from inboxd.engine.journal.reconcile import last_seq
 from inboxd.engine.pacing import Pacer
 from inboxd.mailbox.document import decode_entry
@@ -24,6 +24,8 @@ from inboxd.values.outcome import INTERRUPTED, Outcome
 from inboxd.values.subscription import Subscription
 
 _ASK_AGAIN = 0.25  # nothing announces the end of another's claim
+# The most that a quick advance takes on. A step is a row, or this many bytes to decode.
+_QUICK_LANES, _QUICK_STEPS, _STEP_BYTES = 256, 24, 8192
 
 
 @dataclass(slots=True)
@@ -61,7 +63,7 @@ class Queue:
         self._lanes: dict[Inbox, _Lane] = {}
         self._woken: dict[Inbox, int] = {}
         self._stale = True
-        self._next_due = math.inf
+        self._next_due = self._steps_left = math.inf
         self._ended: deque[Delivery] = deque()
         self._held_by_fault: dict[Inbox, str] = {}
 
@@ -117,30 +119,51 @@ class Queue:
         Starts what a handler may run or, for an owner that fetches its mail, `most` at once.
         """
         with self._lock:
-            ended = list(self._ended)
-            if self.stored is None:
-                return []
-            try:
-                with self._journal.transaction() as db:
-                    if self._generation != self._journal.generation:
-                        raise JournalReplacedError(f"{self._journal.path} was replaced")
-                    now = time.time()
-                    for delivery in ended:
-                        if delivery.generation == self._generation:
-                            delivery.record(db, now)
-                            self._pacer.handled(delivery.inbox, delivery.seq, delivery.event)
-                            self._woken[delivery.inbox] = delivery.inbox_id
-                    self._update_lanes(db)
-                    started = self._start(db, self.running.difference(ended), most, now)
-            except BaseException:
-                self._stale = True  # the lanes may be ahead of the journal
-                raise
-            self.running.update(started)
-            for delivery in ended:
-                self._ended.popleft()
-                self.running.discard(delivery)
-                self._announce(delivery)
-            return started
+            return self._advance(most, math.inf)
+
+    def advance_quickly(self, most: float | None = None) -> list[Delivery] | None:
+        """`advance` for an event loop, which saves a thread hop: None if it could take long."""
+        if self._stale or len(self._lanes) > _QUICK_LANES or not self._lock.acquire(blocking=False):
+            return None
+        try:
+            return self._advance(most, _QUICK_STEPS - len(self._ended))
+        except WouldBlockError:
+            return None
+        finally:
+            self._lock.release()
+
+    def _advance(self, most: float | None, steps: float) -> list[Delivery]:
+        ended, self._steps_left = list(self._ended), steps
+        if self.stored is None:
+            return []
+        self._spend(0)
+        lanes_touched = False
+        try:
+            with self._journal.transaction(quick=steps < math.inf) as db:
+                if self._generation != self._journal.generation:
+                    raise JournalReplacedError(f"{self._journal.path} was replaced")
+                now, lanes_touched = time.time(), True
+                for delivery in ended:
+                    if delivery.generation == self._generation:
+                        delivery.record(db, now)
+                        self._pacer.handled(delivery.inbox, delivery.seq, delivery.event)
+                        self._woken[delivery.inbox] = delivery.inbox_id
+                self._update_lanes(db)
+                started = self._start(db, self.running.difference(ended), most, now)
+        except BaseException:
+            self._stale |= lanes_touched  # they may be ahead of the journal
+            raise
+        self.running.update(started)
+        for delivery in ended:
+            self._ended.popleft()
+            self.running.discard(delivery)
+            self._announce(delivery)
+        return started
+
+    def _spend(self, steps: int) -> None:
+        self._steps_left -= steps
+        if self._steps_left < 0:
+            raise WouldBlockError
 
     def _update_lanes(self, db: Database) -> None:
         assert self.stored
@@ -209,6 +232,7 @@ class Queue:
             if (steals := self._would_steal(inbox)) is None:
                 lane.not_before, lane.blocked = now + _ASK_AGAIN, True
                 return None
+            self._spend(head.size // _STEP_BYTES)
             entry = decode_entry(messages.source_of(db, head.seq))
             backlog = head.seq <= self._backlog_through
             event = make_event(inbox, head.id, entry, head.attempts + 1, backlog)
@@ -238,6 +262,7 @@ class Queue:
         living: set[str] = set()
         lane.blocked = False
         for waiting in deliveries.pending(db, self.stored.id, lane.inbox_id, through):
+            self._spend(1)
             claimant = self.subscription.mark_read and not waiting.moot and waiting.claimant
             if not claimant or not (
                 claimant in living or owners.is_alive(self._journal.folder, claimant)

@@ -25,7 +25,7 @@ class CallbackHandler:
         self._is_async = inspect.iscoroutinefunction(callback)
 
     async def __call__(self, event: Event) -> Outcome:
-        CURRENT.set(self._settings)  # each delivery has a task, and so a context, of its own
+        CURRENT.set(self._settings)  # in a task of ours, so the host never sees it
         try:
             if self._timeout is None:
                 await self._call(event)

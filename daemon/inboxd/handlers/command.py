@@ -90,7 +90,7 @@ class CommandHandler:
             return Outcome("held", cause, after=_HOLD, fault=True)
         status = child.finish(json_line(event.to_dict()).encode() + b"\n", self.timeout)
         if status == 0:
-            return DONE._replace(exit_status=0)
+            return DONE
         output = child.tail.decode(errors="replace")
         if status is None:
             return Outcome("failed", f"timed out after {self.timeout:g} s", output)

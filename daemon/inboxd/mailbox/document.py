@@ -81,7 +81,7 @@ def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Docum
         previous = Document(b"")
     elif previous.data == data:
         return previous
-    _keep_prefix(document, previous)
+    _keep_unchanged(document, previous, 0)
     if document.ends:
         position, more = _after_entry(data, document.ends[-1])
     else:
@@ -100,30 +100,33 @@ def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Docum
     return document
 
 
-def _keep_prefix(document: Document, previous: Document) -> None:
+def _keep_unchanged(document: Document, previous: Document, position: int) -> None:
+    """Take over the run of entries that both files have, byte for byte, from `position` on."""
+    first = len(document.ends)
     # Strictly before the first difference, since a number may have grown a digit.
-    kept = bisect_left(previous.ends, _common_length(document.data, previous.data))
-    document.starts = previous.starts[:kept]
-    document.ends = previous.ends[:kept]
-    document.fingerprints = previous.fingerprints[:kept]
-    document.flags = previous.flags[:kept]
-    document.problems = {i: problem for i, problem in previous.problems.items() if i < kept}
+    last = bisect_left(previous.ends, _first_difference(document.data, previous.data, position))
+    document.starts += previous.starts[first:last]
+    document.ends += previous.ends[first:last]
+    document.fingerprints += previous.fingerprints[first:last]
+    document.flags += previous.flags[first:last]
+    document.problems |= {i: text for i, text in previous.problems.items() if first <= i < last}
 
 
-def _common_length(new: bytes, old: bytes) -> int:
-    view, length = memoryview(old), 0
-    for chunk in (1 << 18, 1 << 12, 1 << 6, 1):
-        while length + chunk <= len(old) and new.startswith(view[length : length + chunk], length):
-            length += chunk
-    return length
+def _first_difference(new: bytes, old: bytes, start: int) -> int:
+    view = memoryview(old)
+    for chunk in (1 << 18, 1 << 13, 1 << 9, 1 << 6, 1 << 3, 1):
+        while start + chunk <= len(old) and new.startswith(view[start : start + chunk], start):
+            start += chunk
+    return start
 
 
 def _read_entries(document: Document, previous: Document, position: int, max_depth: int) -> int:
     data, old = document.data, memoryview(previous.data)
     # In Latin-1 a character is a byte, so the decoder's offsets are the file's.
-    offset, text = position, data[position:].decode("latin-1")
-    index, known, more = len(document.ends), len(previous.ends), True
+    offset, text = position, str(memoryview(data)[position:], "latin-1")
+    known, more, in_a_row = len(previous.ends), True, 0
     while more:
+        index = len(document.ends)
         if (
             index < known
             and previous.fingerprints[index]
@@ -132,13 +135,15 @@ def _read_entries(document: Document, previous: Document, position: int, max_dep
             end = position + previous.ends[index] - previous.starts[index]
             document.fingerprints.append(previous.fingerprints[index])
             document.flags.append(previous.flags[index])
+            in_a_row += 1
         else:
-            end = _read_entry(document, text, offset, position, max_depth)
+            end, in_a_row = _read_entry(document, text, offset, position, max_depth), 0
         document.starts.append(position)
         document.ends.append(end)
-        position, more = _after_entry(data, end)
-        index += 1
-        if not index % 1024:
+        if in_a_row == 2 and end == previous.ends[index]:  # past some flags that were set in place
+            _keep_unchanged(document, previous, end)
+        position, more = _after_entry(data, document.ends[-1])
+        if index % 1024 == 1023:
             checkpoint()
     return position
 

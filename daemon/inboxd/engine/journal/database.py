@@ -1,6 +1,7 @@
 """Opening the journal, transactions on it, and setting a damaged one aside."""
 
 import os
+import random
 import sqlite3
 import threading
 import time
@@ -19,6 +20,15 @@ Database = sqlite3.Connection
 
 FILE_NAME = "journal.sqlite3"
 _PATIENCE = 30.0
+# SQLite syncs when it checkpoints the log, and when it next starts the log afresh, which cuts
+# the file back to this size. Checkpoints begin a little above it. So while the file is no
+# longer than this, a small commit syncs nothing.
+_UNSYNCED_LOG_BYTES = 16_000_000
+_CHECKPOINT_PAGES = 4000
+
+
+class WouldBlockError(Exception):
+    """A quick transaction would have had to wait. Nothing was written."""
 
 
 def _code(error: Exception) -> int:
@@ -117,8 +127,9 @@ class Journal:
                     f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {number}; COMMIT"
                 )
             db.executescript(
-                "PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 20; PRAGMA temp_store = MEMORY;"
-                "PRAGMA wal_autocheckpoint = 4000; PRAGMA journal_size_limit = 20000000"
+                "PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0; PRAGMA temp_store = MEMORY;"
+                f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES};"
+                f"PRAGMA journal_size_limit = {_UNSYNCED_LOG_BYTES}"
             )
         except BaseException:
             db.close()
@@ -140,15 +151,21 @@ class Journal:
             log.error("journal_set_aside", file=self.path, kept_as=kept, cause=str(error))
 
     @contextmanager
-    def transaction(self, *, write: bool = True) -> Iterator[Database]:
-        while not self._lock.acquire(timeout=cancel.SLICE):
+    def transaction(self, *, write: bool = True, quick: bool = False) -> Iterator[Database]:
+        """A `quick` one waits for no lock and no sync, so it may run on an event loop."""
+        while not self._lock.acquire(timeout=0 if quick else cancel.SLICE):
+            if quick:
+                raise WouldBlockError
             cancel.checkpoint()
         try:
             if not (db := self._db):
                 raise JournalReplacedError(f"{self.path} was replaced")
             changes = db.total_changes
             try:
-                self._begin(db, write)
+                if quick:
+                    self._begin_quickly(db)
+                else:
+                    self._begin(db, write)
                 yield db
                 db.commit()
             except BaseException as error:
@@ -161,6 +178,15 @@ class Journal:
                 self._faults.clear("journal", self.path)
         finally:
             self._lock.release()
+
+    def _begin_quickly(self, db: Database) -> None:
+        try:
+            db.execute("BEGIN IMMEDIATE")
+            if 0 < os.stat(f"{self.path}-wal").st_size <= _UNSYNCED_LOG_BYTES:
+                return
+        except (OSError, sqlite3.OperationalError):
+            pass
+        raise WouldBlockError
 
     def _begin(self, db: Database, write: bool) -> None:
         deadline, waited = time.monotonic() + _PATIENCE, False
@@ -178,7 +204,7 @@ class Journal:
                 db.rollback()
             waited = True
             self._faults.report("journal_lock", self.path, "another process keeps it locked")
-            cancel.checkpoint()
+            cancel.pause(random.uniform(0.0002, 0.002))
 
     def _translated(self, error: sqlite3.Error) -> JournalError:
         if _is_damage(error):

@@ -10,7 +10,7 @@ from inboxd.values.outcome import OUTPUT_TAIL, Outcome
 from inboxd.values.text import encodable
 
 # Spelt as in the index, so that SQLite uses it.
-OPEN = "d.state IN ('pending', 'running', 'dead')"
+OPEN = "d.state != 'done' AND d.state != 'dropped' AND d.state != 'skipped'"
 _OPEN_ONES = (
     f"deliveries d INDEXED BY deliveries_open JOIN messages m ON m.seq = d.message AND {OPEN}"
 )
@@ -25,6 +25,7 @@ class Waiting(NamedTuple):
     attempts: int
     crashes: int
     due_at: float
+    size: int
     moot: bool  # for a consumer
     claimant: str | None  # the owner of another consumer's claim
 
@@ -40,7 +41,8 @@ class Count(NamedTuple):
 def pending(db: Database, subscription: int, inbox_id: int, through: int) -> Iterator[Waiting]:
     """An inbox's queue, in order. Stop iterating before changing anything."""
     cursor = db.execute(
-        f"SELECT m.seq, m.id, d.attempts, d.crashes, d.due_at, {_MOOT},"
+        f"SELECT m.seq, m.id, d.attempts, d.crashes, d.due_at,"
+        f" (SELECT length(source) FROM entries WHERE message = m.seq), {_MOOT},"
         " (SELECT s.owner FROM deliveries o JOIN subscriptions s ON s.id = o.subscription"
         "  WHERE o.message = d.message AND o.claimed AND o.subscription != d.subscription)"
         f" FROM {_OPEN_ONES} WHERE d.subscription = ? AND d.inbox = ? AND d.message <= ?"
@@ -79,6 +81,13 @@ def close(db: Database, seq: int, subscription: int, state: str) -> None:
     )
 
 
+def succeed(db: Database, seq: int, subscription: int, duration: float) -> None:
+    db.execute(
+        f"UPDATE deliveries SET state = 'done', claimed = 0, duration = ? {_THIS_ONE}",
+        (duration, seq, subscription),
+    )
+
+
 def remove(db: Database, seq: int, subscription: int) -> None:
     db.execute(f"DELETE FROM deliveries {_THIS_ONE}", (seq, subscription))
 
@@ -98,11 +107,11 @@ def hold(db: Database, seq: int, subscription: int, due_at: float, note: str) ->
     )
 
 
-def record_attempt(
+def record_failure(
     db: Database, seq: int, subscription: int, outcome: Outcome, duration: float | None
 ) -> None:
     db.execute(
-        "INSERT OR IGNORE INTO attempts SELECT message, subscription, started_at, attempts,"
+        "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
         f" ?, ?, ?, ?, ? FROM deliveries {_THIS_ONE}",
         (
             duration, outcome.kind, outcome.exit_status, encodable(outcome.reason),
@@ -128,7 +137,7 @@ def recover(db: Database, subscription: int, most_attempts: int) -> list[Crashed
     crashed = []
     for *names, id_, seq, attempts, crashes in rows:
         dead = attempts >= most_attempts and crashes > 0  # one crash proves nothing against it
-        record_attempt(db, seq, subscription, Outcome("failed", "the process died"), None)
+        record_failure(db, seq, subscription, Outcome("failed", "the process died"), None)
         db.execute(
             f"UPDATE deliveries SET state = ?, crashes = crashes + 1, due_at = 0 {_THIS_ONE}",
             ("dead" if dead else "pending", seq, subscription),
@@ -209,8 +218,11 @@ class Attempt(NamedTuple):
 
 def attempts_of(db: Database, seq: int, subscription: int) -> list[Attempt]:
     rows = db.execute(
-        f"SELECT {', '.join(Attempt._fields)} FROM attempts {_THIS_ONE} ORDER BY started_at",
-        (seq, subscription),
+        f"SELECT {', '.join(Attempt._fields)} FROM failures {_THIS_ONE} UNION ALL"
+        " SELECT attempts, d.started_at, duration, 'done', CASE action WHEN 'command' THEN 0 END,"
+        " '', '' FROM deliveries d JOIN subscriptions s ON s.id = subscription"
+        f" {_THIS_ONE} AND state = 'done' ORDER BY 2",
+        (seq, subscription) * 2,
     )
     return [Attempt(*row) for row in rows]
 

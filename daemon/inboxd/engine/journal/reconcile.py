@@ -86,6 +86,9 @@ class Reconciliation:
         self.changed = True
         document, rows, seq = self._document, [], last_seq(self._db)
         repeats: dict[bytes, int] = {}
+        some_have_left = self._db.execute(
+            "SELECT 1 FROM messages WHERE inbox = ? AND gone_at IS NOT NULL", (self._inbox_id,)
+        ).fetchone()
         for count, index in enumerate(indexes, 1):
             fingerprint, read = document.fingerprints[index], bool(document.flags[index])
             repeat = repeats.get(fingerprint, 0)
@@ -93,7 +96,11 @@ class Reconciliation:
                 repeat += 1
             repeats[fingerprint] = repeat + 1
             ids.add(id_)
-            if has_own_id(fingerprint) and (returned := self._bring_back(id_, read)):
+            if (
+                some_have_left
+                and has_own_id(fingerprint)
+                and (returned := self._bring_back(id_, read))
+            ):
                 seqs[index] = returned
                 continue
             seqs[index] = seq = seq + 1

@@ -58,14 +58,16 @@ CREATE TABLE deliveries (
     claimed INTEGER NOT NULL DEFAULT 0,
     insist INTEGER NOT NULL DEFAULT 0,      -- retried by a person, so a read flag does not stop it
     due_at REAL NOT NULL DEFAULT 0,
-    started_at REAL,
+    started_at REAL,                        -- of the latest attempt
+    duration REAL,                          -- of the one that succeeded
     note TEXT,
     PRIMARY KEY (message, subscription)
 ) WITHOUT ROWID;
+-- Not IN (...), for which SQLite builds a table at every update.
 CREATE INDEX deliveries_open ON deliveries (subscription, inbox, message)
-    WHERE state IN ('pending', 'running', 'dead');
+    WHERE state != 'done' AND state != 'dropped' AND state != 'skipped';
 
-CREATE TABLE attempts (
+CREATE TABLE failures (
     message INTEGER NOT NULL,
     subscription INTEGER NOT NULL,
     started_at REAL NOT NULL,

@@ -1,0 +1,36 @@
+"""Measures inboxd beside its baselines, and prints a table. Needs Linux; takes some 15 minutes."""
+
+import argparse
+import os
+import platform
+import sys
+
+from lab.bench import latency, sending, volume
+
+PARTS = {
+    part.__name__: part
+    for part in (
+        latency.flowing, latency.quiet, latency.large, volume.backlog, volume.locks, volume.idle,
+        sending.send, sending.peers, volume.endurance,
+    )
+}  # fmt: skip
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="|".join(PARTS))
+    chosen = parser.parse_args().parts or list(PARTS)
+    if unknown := set(chosen) - PARTS.keys():
+        parser.error(f"no such part: {', '.join(unknown)}")
+    print(f"{platform.platform()}, {os.cpu_count()} cores, Python {platform.python_version()}\n")
+    print("| what | inboxd | baseline | result (target) | met |\n|---|---|---|---|---|")
+    missed = False
+    for name in chosen:
+        for row in PARTS[name]():
+            verdict = {True: "yes", False: "NO", None: ""}[row.met]
+            print(f"| {' | '.join(row[:4])} | {verdict} |", flush=True)
+            missed |= row.met is False
+    return int(missed)
+
+
+sys.exit(main())

@@ -1,0 +1,125 @@
+"""The cost of `inboxd send`, and the time from the start of a send to a running hook."""
+
+import fcntl
+import os
+import random
+import socket
+import struct
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from statistics import median
+
+import inboxd
+from lab.bench.measure import Row, ms, read_line, talking
+from lab.sandbox import INBOXD, scratch
+
+_PEERS = ("cc-team==0.1.0", "hcom==0.7.31")
+_SEND = (INBOXD, "send", "worker@demo", "hello", "--as", "lead")
+_CC_TEAM_POLLER = """
+import asyncio, subprocess, sys
+from cc_team.inbox_poller import InboxPoller
+
+async def hook(*_):
+    subprocess.run(["sh", "-c", sys.argv[1]])
+
+async def main():
+    poller = InboxPoller("demo", "team-lead")
+    poller.on_message(hook)
+    await poller.start()
+    print("ready", flush=True)
+    await asyncio.Event().wait()
+asyncio.run(main())
+"""
+
+
+def _run(*argv: object) -> float:
+    started = time.monotonic()
+    subprocess.run(list(map(str, argv)), check=True, stdout=subprocess.DEVNULL)
+    return time.monotonic() - started
+
+
+def send() -> Iterator[Row]:
+    with scratch():
+        inboxd.create_team("demo", "lead", ["worker"])
+        pairs = [
+            (_run(*_SEND), _run(sys.executable, "-c", "import click, filelock")) for _ in range(41)
+        ]
+    ours, baseline = map(median, zip(*pairs, strict=True))
+    yield Row(
+        "`inboxd send`, whole process", ms(ours), f"importing click and filelock {ms(baseline)}",
+        f"{ours / baseline:.2f}x (1.5x)", ours / baseline <= 1.5,
+    )  # fmt: skip
+
+
+def _until_heard(start: Callable[[], object], descriptor: int) -> float:
+    time.sleep(random.uniform(0.1, 0.6))  # out of step with any poller
+    started = time.monotonic()
+    sender = start()
+    read_line(descriptor)
+    took = time.monotonic() - started
+    if isinstance(sender, subprocess.Popen):
+        sender.wait()
+    return took
+
+
+def _starting(*argv: object) -> Callable[[], object]:
+    return lambda: subprocess.Popen(list(map(str, argv)), stdout=subprocess.DEVNULL)
+
+
+def _race(peers: Path) -> list[float]:
+    """Medians for inboxd's command line, its Python call, cc-team and hcom."""
+    with scratch() as box:
+        os.mkfifo(pipe := box.home / "heard")
+        heard, hook = os.open(pipe, os.O_RDWR), f"echo > {pipe}"
+        inboxd.create_team("demo", "lead", ["worker"])
+        daemon = box.start("watch", "worker@demo", "--name", "bench", "--mark-read", "--exec", hook)
+        senders = _starting(*_SEND), lambda: inboxd.send("worker@demo", "hello", sender="lead")
+        medians = [median(_until_heard(start, heard) for _ in range(41)) for start in senders]
+        daemon.stop()
+
+        cct = (peers / "cct", "--team-name", "demo")
+        _run(*cct, "team", "create")
+        with talking(peers / "python", "-c", _CC_TEAM_POLLER, hook) as output:
+            read_line(output)
+            start = _starting(*cct, "message", "send", "--to", "team-lead", "--content", "hello")
+            medians.append(median(_until_heard(start, heard) for _ in range(41)))
+
+        hcom, samples = peers / "hcom", []
+        for name in ("alice", "bob"):
+            _run(hcom, "start", "--as", name)
+        for _ in range(41):  # to the line that its listener prints, with no hook to start
+            with talking(hcom, "listen", "30", "--name", "bob", "--json") as output:
+                start = _starting(hcom, "send", "@bob", "--name", "alice", "--", "hello")
+                samples.append(_until_heard(start, output))
+                os.read(output, 4096)  # until it has recorded the delivery and exits
+        return [*medians, median(samples)]
+
+
+def peers() -> Iterator[Row]:
+    with tempfile.TemporaryDirectory() as venv:
+        _run(sys.executable, "-m", "venv", venv)
+        _run(f"{venv}/bin/pip", "install", "--quiet", "--disable-pip-version-check", *_PEERS)
+        offline = ["unshare", "--map-root-user", "--net", sys.executable, "-m", "lab.bench.sending"]
+        printed = subprocess.run(
+            [*offline, f"{venv}/bin"], check=True, stdout=subprocess.PIPE
+        ).stdout
+    command_line, python, cc_team, hcom = map(float, printed.split())
+    yield Row(
+        "start of `inboxd send` to a hook", ms(command_line), f"cc-team {ms(cc_team)}",
+        f"{cc_team / command_line:.1f}x as fast (3x)", cc_team / command_line >= 3,
+    )  # fmt: skip
+    yield Row(
+        "start of `inboxd.send()` to a hook", ms(python), f"hcom {ms(hcom)}",
+        f"{hcom / python:.1f}x as fast (1x)", python < hcom,
+    )  # fmt: skip
+
+
+if __name__ == "__main__":
+    # hcom wakes its listeners over loopback, which starts down in a new network namespace.
+    set_flags, up = 0x8914, 1
+    fcntl.ioctl(socket.socket(), set_flags, struct.pack("16sH22x", b"lo", up))
+    print(*_race(Path(sys.argv[1])))

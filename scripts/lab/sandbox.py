@@ -29,6 +29,8 @@ _CLEARED = (
     "DBUS_",
     "PYTHONDONTWRITEBYTECODE",  # users do not compile the sources at every start
     "PYTHONUNBUFFERED",
+    "HTTP_PROXY",  # so that requests to a loopback server stay on this machine
+    "http_proxy",
 )
 
 

@@ -159,7 +159,8 @@ def skip_moot(db: Database) -> None:
     """Close what consumers would skip anyway, so that it neither counts nor stays for ever."""
     db.execute(
         "UPDATE deliveries AS d INDEXED BY deliveries_open SET state = 'skipped', claimed = 0"
-        f" WHERE {OPEN} AND state = 'pending'"
+        # One that is running with no claim belongs to a dead process, and was taken over.
+        f" WHERE {OPEN} AND (state = 'pending' OR state = 'running' AND NOT claimed)"
         " AND subscription IN (SELECT id FROM subscriptions WHERE consumer)"
         f" AND EXISTS (SELECT 1 FROM messages m WHERE m.seq = d.message AND {_MOOT})"
     )

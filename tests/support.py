@@ -1,0 +1,153 @@
+"""Mail in the shapes that other programs write, and ways to watch it arrive."""
+
+import json
+import os
+import pty
+import shutil
+import subprocess
+import sys
+import termios
+import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import pytest
+from anyio.from_thread import start_blocking_portal
+
+import inboxd
+from inboxd.values.times import format_timestamp
+from lab.sandbox import INBOXD, NODE, wait_for
+
+PROJECT = Path(__file__).parent.parent
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
+
+
+def need(what, found=None):
+    if not (shutil.which(what) if found is None else found):
+        (pytest.fail if os.environ.get("CI") else pytest.skip)(f"needs {what}")
+
+
+def need_proper_lockfile():
+    need("node")
+    need("`npm install` in scripts/lab/node", (NODE / "node_modules/proper-lockfile").exists())
+
+
+def entry(text="hello", sender="lead", *, age=0, **keys):
+    timestamp = format_timestamp(time.time() - age)
+    return {"from": sender, "text": text, "timestamp": timestamp, "read": False, **keys}
+
+
+def send(text="hello", to="worker@demo", sender="lead"):
+    return inboxd.send(to, text if isinstance(text, str) else json.dumps(text), sender=sender)[0]
+
+
+def texts(events):
+    return [event["text"] if isinstance(event, dict) else event.text for event in events]
+
+
+def peek(address="worker@demo", **options):
+    return inboxd.read(address, peek=True, **options)
+
+
+def make_old(path, seconds=60):
+    os.utime(path, (time.time() - seconds,) * 2)
+    return path
+
+
+def claude_team(box, name="session-1a2b3c4d", outsiders=()):
+    """A team as Claude Code makes it: a lead and a teammate of its own, and no inboxes yet."""
+
+    def member(who, **keys):
+        return {"agentId": f"{who}@{name}", "name": who, "joinedAt": 1, "cwd": "/", **keys}
+
+    members = [member(who, backendType="in-process") for who in ("team-lead", "alice")]
+    config = {
+        "name": name,
+        "leadAgentId": f"team-lead@{name}",
+        "leadProcess": {"pid": 17},
+        "members": members + [member(who, agentType="external") for who in outsiders],
+    }
+    (box.root / name).mkdir(parents=True)
+    (box.root / name / "config.json").write_text(json.dumps(config, indent=2))
+    return name
+
+
+def script(box, name, body):
+    path = box.home / name
+    path.parent.mkdir(exist_ok=True)
+    path.write_text(f"#!/bin/sh\n{body}\n")
+    path.chmod(0o755)
+    return path
+
+
+def hook_table(name="hook", inboxes=("worker@demo",), **keys):
+    pairs = {"name": name, "inboxes": inboxes, **keys}.items()
+    return "[[hook]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in pairs)
+
+
+def is_running(pid):
+    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
+    return state.strip()[:1] not in (b"", b"Z")
+
+
+def pid_in(path):
+    return int(wait_for(lambda: path.exists() and path.read_text().strip()))
+
+
+def waiting():
+    """The number of pending and of dead deliveries."""
+    rows = inboxd.status().subscriptions
+    return sum(row.pending for row in rows), sum(row.dead for row in rows)
+
+
+@contextmanager
+def running(poller):
+    with start_blocking_portal() as portal, portal.wrap_async_context_manager(poller.running()):
+        yield
+
+
+class Seen(list):
+    def wait(self, count):
+        wait_for(lambda: len(self) >= count)
+        return texts(self)
+
+    def until(self, text):
+        """Mail comes in order, so what has not come before `text` will not come."""
+        wait_for(lambda: text in texts(self))
+        return texts(self)
+
+
+@contextmanager
+def watching(address="worker@demo", handler=None, *, poller=None, **options):
+    """Yields a list that gains each event as its handler starts."""
+    poller, seen = poller or inboxd.Poller(), Seen()
+
+    @poller.on_message(address, **options)
+    def handle(event):
+        seen.append(event)
+        if handler:
+            handler(event)
+
+    with running(poller):
+        yield seen
+
+
+def events_only():
+    """A poller whose sweep is too rare to stand in for file events."""
+    Path("rare.toml").write_text("sweep = 3600")
+    return inboxd.Poller(config="rare.toml")
+
+
+def on_terminal(box, *args, env=None):
+    """What a command shows on a terminal of 80 columns."""
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 80))
+    env = {k: v for k, v in box.env.items() if k != "COLUMNS"} | {"TERM": "xterm"} | (env or {})
+    shown = b""
+    with subprocess.Popen([INBOXD, *args], stdin=theirs, stdout=theirs, stderr=theirs, env=env):
+        os.close(theirs)
+        with suppress(OSError):
+            while chunk := os.read(ours, 65536):
+                shown += chunk
+    os.close(ours)
+    return shown.decode().replace("\r\n", "\n")

@@ -1,0 +1,258 @@
+"""Retries, dead deliveries, crashes, concurrency and the rate limit."""
+
+import shutil
+import threading
+import time
+
+import pytest
+
+import inboxd
+from inboxd.engine import dispatch
+from inboxd.values.subscription import Subscription
+from lab import soak
+from lab.sandbox import wait_for, whole_lines
+from support import entry, running, send, texts, waiting, watching
+
+
+def fail_on(text, error=None):
+    def handler(event):
+        if event.text == text:
+            raise error or RuntimeError(f"cannot handle {event.text}")
+
+    return handler
+
+
+def test_the_default_is_eight_attempts_a_second_apart_and_doubling_up_to_a_cap():
+    default = Subscription()
+    assert (default.attempts, default.timeout, default.concurrency) == (8, None, 8)
+    for attempt, least in ((1, 1), (2, 2), (7, 64)):
+        delays = {default.delay_after(attempt) for _ in range(20)}
+        assert len(delays) > 1
+        assert least <= min(delays) <= max(delays) <= least * 1.1
+    assert default.delay_after(5000) == 300
+
+
+def test_a_failing_delivery_is_retried_then_dead_and_the_next_goes_ahead(box, demo, logs):
+    bad, _ = send("secret"), send("good")
+    with watching(handler=fail_on("secret"), mark_read=True, attempts=3, backoff=0.01) as seen:
+        seen.until("good")
+        assert waiting()[1] == 1
+        assert texts(inboxd.log(dead=True)) == ["secret"]
+    assert [(e.text, e.attempt) for e in seen] == [*(("secret", n) for n in (1, 2, 3)), ("good", 1)]
+    assert box.flags() == [False, True]
+    assert [line["attempt"] for line in logs("delivery_failed")] == [1, 2]
+    assert logs("delivery_dead")[0]["id"] == bad.id
+    assert "secret" not in str(logs("delivery_failed") + logs("delivery_dead"))
+
+
+def test_a_delivery_that_waits_for_a_retry_holds_up_only_its_own_inbox(demo):
+    bad, _ = send("bad"), send("behind")
+    with watching("*@demo", fail_on("bad"), concurrency=1, backoff=3600) as seen:
+        seen.wait(1)
+        send("elsewhere", to="other@demo")
+        assert seen.until("elsewhere") == ["bad", "elsewhere"]
+        inboxd.drop(bad)
+        assert seen.until("behind") == ["bad", "elsewhere", "behind"]
+
+
+def test_handlers_run_up_to_the_concurrency_and_one_an_inbox(box):
+    for member in "abcde":
+        box.put([entry("1"), entry("2")], member)
+    release = threading.Event()
+    with watching("*@demo", lambda _: release.wait(40), concurrency=3) as seen:
+        seen.wait(3)
+        inboxd.status()
+        assert (len({event.member for event in seen}), texts(seen)) == (3, ["1"] * 3)
+        release.set()
+        seen.wait(10)
+
+
+def test_reject_is_dead_at_once(demo):
+    send("bad"), send("good")
+    with watching(handler=fail_on("bad", inboxd.Reject("never")), name="n") as seen:
+        assert seen.until("good") == ["bad", "good"]
+    assert waiting() == (0, 1)
+
+
+def test_retry_chooses_its_own_delay(demo):
+    started = []
+
+    def handler(event):
+        started.append(time.time())
+        if event.attempt == 1:
+            raise inboxd.Retry(after=0.3)
+
+    send()
+    with watching(handler=handler, backoff=3600):
+        wait_for(lambda: len(started) == 2)
+    assert started[1] - started[0] >= 0.3
+
+
+def test_a_reply_to_a_team_that_is_gone_is_not_retried(box, demo):
+    def handler(event):
+        shutil.rmtree(box.root / "demo")
+        inboxd.reply(event, "too late")
+
+    send()
+    with watching(handler=handler, name="n") as seen:
+        wait_for(lambda: waiting() == (0, 1))
+    assert (len(seen), list(box.root.iterdir())) == (1, [])
+
+
+def test_a_hooks_reply_to_a_team_that_is_gone_is_not_retried(box, demo):
+    send()
+    hook = f'rm -r {box.root}/demo; inboxd reply "$INBOXD_ID" late'
+    result = box.run("watch", "worker@demo", "--once", "--exec", hook, code=1)
+    assert "delivery_dead" in result.stderr
+    assert "delivery_failed" not in result.stderr
+
+
+def test_a_running_daemon_notices_retry_even_once_the_entry_has_gone(box, demo):
+    sent = send()
+    daemon = box.start("watch", "--name", "n", "--attempts", "1", "--exec", "test -e mended")
+    daemon.logged("delivery_dead")
+    box.put([])
+    (box.home / "mended").touch()
+    assert box.json("retry", sent.id[:6]) == [{"id": sent.id, "subscription": "n"}]
+    assert daemon.logged("delivered")["id"] == sent.id
+
+
+def test_retry_and_drop_choose_by_name_or_all(box, demo):
+    sent = send()
+    for name in "ab":
+        box.run("watch", "--once", "--name", name, "--exec", "exit 65", code=1)
+    assert inboxd.retry(name="a") == [(sent.id, "a")]
+    assert waiting() == (1, 1)
+    assert inboxd.drop(all=True) == [(sent.id, "a"), (sent.id, "b")]
+    assert (waiting(), box.flags()) == ((0, 0), [False])
+    assert box.json("watch", "--once", "--name", "a") == []
+    box.run("retry", code=2)
+    box.run("retry", "--name", "c", code=3)
+
+
+def test_dropping_a_removed_hook_queues_nothing_more_for_it(box, demo):
+    box.run("watch", "--once", "--name", "removed")
+    send("one")
+    assert len(inboxd.drop(name="removed")) == 1
+    send("two")
+    assert inboxd.status().subscriptions == []
+
+
+def test_once_runs_the_retries_before_it_exits(box, demo):
+    send()
+    hook = 'test "$INBOXD_ATTEMPT" = 3'
+    box.run("watch", "worker@demo", "--once", "--mark-read", "--backoff", "0.01", "--exec", hook)
+    assert box.flags() == [True]
+
+
+def test_a_long_handler_is_logged_as_still_running(demo, logs, monkeypatch):
+    monkeypatch.setattr(dispatch, "STILL_RUNNING_EVERY", 0.05)
+    sent = send()
+    with watching(handler=lambda _: wait_for(lambda: logs("still_running"))):
+        wait_for(lambda: logs("delivered"))
+    assert logs("still_running")[0]["id"] == sent.id
+
+
+def test_after_a_kill_exactly_the_unfinished_mail_is_delivered(box, demo):
+    for text in "12345":
+        send(text)
+    hook = """grep -q '"text": "2"' && kill -9 $PPID; true"""
+    options = "watch", "worker@demo", "--name", "n", "--mark-read", "--once"
+    box.run(*options, "--exec", hook, code=-9)
+    after = box.json(*options)
+    assert [(e["text"], e["attempt"]) for e in after] == [("2", 2), ("3", 1), ("4", 1), ("5", 1)]
+    assert box.flags() == [True] * 5
+
+
+def test_a_crash_before_the_flag_sets_it_without_running_the_handler_again(box, demo):
+    send()
+    lock = box.inbox().with_suffix(".json.lock")
+    lock.touch()
+    options = "watch", "worker@demo", "--name", "n", "--mark-read"
+    consumer = box.start(*options)
+    consumer.logged("delivered")
+    consumer.kill()
+    lock.unlink()
+    assert box.flags() == [False]
+    assert box.json(*options, "--once") == []
+    assert box.flags() == [True]
+
+
+@pytest.mark.parametrize("trouble", ["damaged", "moved away"])
+def test_an_inbox_that_is_unreadable_at_a_restart_causes_no_repeats(box, trouble):
+    first = entry("first")
+    box.put([first])
+    assert texts(box.json("watch", "--once", "--name", "n")) == ["first"]
+    if trouble == "damaged":
+        box.put(b"[{", age=60)
+    else:
+        (box.root / "demo").rename(box.home / "away")
+    watcher = box.start("watch", "--name", "n", "--json")
+    if trouble == "damaged":
+        box.put([first])
+    else:
+        (box.home / "away").rename(box.root / "demo")
+    wait_for(lambda: inboxd.status().inboxes)
+    send("second")
+    assert wait_for(watcher.texts) == ["second"]
+
+
+def test_a_message_that_kills_the_process_dies_and_spares_its_neighbour(box, demo):
+    send("poison"), send("next"), send("innocent", to="other@demo")
+    hook = """
+        case $(cat) in
+            *poison*) sleep 0.1; kill -9 $PPID ;;
+            *innocent*) sleep 0.5 ;;
+        esac
+    """
+    options = "watch", "*@demo", "--name", "n", "--mark-read", "--once", "--attempts", "4"
+    for _ in range(4):
+        box.run(*options, "--exec", hook, code=-9)
+    assert "the process died" in box.run(*options, "--exec", hook, code=1).stderr
+    assert texts(inboxd.log(dead=True)) == ["poison"]
+    assert (box.flags(), box.flags("other")) == ([False, True], [True])
+
+
+def test_kills_at_random_moments_lose_nothing_and_keep_order(box):
+    result = soak.kills(box, 8, seed=1)
+    assert soak.failures(result) == {}
+    assert result["sent"] > 0
+
+
+def test_handlers_that_answer_each_other_are_slowed_with_one_warning(box, demo, logs):
+    poller, rounds = inboxd.Poller(), []
+
+    @poller.on_message("*@demo", name="echo", mark_read=True, rate_limit=5)
+    def echo(event):
+        rounds.append(event)
+        inboxd.reply(event, "again")
+
+    with running(poller):
+        send()
+        wait_for(lambda: logs("rate_limited"))
+        assert waiting() == (1, 0)
+    assert 10 <= len(rounds) <= 16
+    assert len(logs("rate_limited")) == 1
+
+
+def test_a_slowed_loop_goes_on_and_drops_nothing(box, demo):
+    hook = 'echo >> rounds; inboxd reply "$INBOXD_ID" again'
+    daemon = box.start("watch", "*@demo", "--mark-read", "--rate-limit", "8", "--exec", hook)
+    send()
+    daemon.logged("rate_limited")
+    so_far = len(whole_lines(box.home / "rounds"))
+    wait_for(lambda: len(whole_lines(box.home / "rounds")) > so_far)
+    assert daemon.logs("delivery_failed") == []
+
+
+def test_the_rate_limit_leaves_a_backlog_alone(box, demo, logs):
+    box.put([entry(str(number)) for number in range(1000)])
+
+    def answer_some(event):
+        if int(event.text) % 50 == 0:
+            inboxd.reply(event, "done")
+
+    with watching(handler=answer_some, mark_read=True, rate_limit=2) as seen:
+        seen.wait(1000)
+    assert logs("rate_limited") == []
+    assert box.flags() == [True] * 1000

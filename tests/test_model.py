@@ -1,0 +1,164 @@
+"""The engine beside a plain model, under any mix of what other programs and crashes do."""
+
+import json
+import shutil
+import tempfile
+from pathlib import Path
+
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
+
+import inboxd
+from inboxd.engine.session import Session
+from inboxd.mailbox.settings import resolve
+from inboxd.values.address import Inbox
+from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.subscription import make_subscription
+
+ATTEMPTS = 2
+NAMES = ("observer", "consumer")
+TERMS = {"inboxes": "worker@demo", "attempts": ATTEMPTS, "backoff": 0, "rate_limit": 0}
+
+
+class Promises(RuleBasedStateMachine):
+    def __init__(self):
+        super().__init__()
+        self.folder = Path(tempfile.mkdtemp(dir="."))
+        self.where = {"roots": self.folder / "teams", "state_dir": self.folder / "state"}
+        self.settings = resolve(self.where)
+        self.inbox = Inbox(self.settings.roots[0], "demo", "worker")
+        self.path = Path(self.inbox.path)
+        self.path.parent.mkdir(parents=True)
+        self.save([])
+        self.sent = 0
+        self.seen, self.consumed = set(), set()
+        self.owed = {name: [] for name in NAMES}
+        self.attempts = dict.fromkeys(NAMES, 0)  # at the first message that is owed
+        self.crashes = dict.fromkeys(NAMES, 0)
+        self.start()
+
+    def start(self):
+        self.session = Session(self.settings)
+        self.session.start(
+            [
+                make_subscription("test", TERMS | {"name": name, "mark_read": name == "consumer"})
+                for name in NAMES
+            ]
+        )
+        self.queues = dict(zip(NAMES, self.session.queues, strict=True))
+        self.note_what_is_there()
+
+    def teardown(self):
+        try:
+            self.look()
+            for name in NAMES:
+                while self.owed[name]:
+                    self.deliver(name, "succeeds")
+                assert self.queues[name].advance() == []
+            self.write_flags()
+        finally:
+            self.session.close(0)
+            shutil.rmtree(self.folder)
+
+    def load(self):
+        return json.loads(self.path.read_bytes())
+
+    def save(self, entries, indent=2, codec="utf-8"):
+        self.path.write_bytes(json.dumps(entries, indent=indent).encode(codec))
+
+    def note_what_is_there(self):
+        for each in self.load():
+            if each["text"] not in self.seen:
+                self.seen.add(each["text"])
+                for name in NAMES:
+                    self.owed[name].append(each["text"])
+
+    def finish_first(self, name):
+        self.owed[name].pop(0)
+        self.attempts[name] = self.crashes[name] = 0
+
+    @rule(ours=st.booleans())
+    def send(self, ours):
+        self.sent += 1
+        if ours:
+            inboxd.send("worker@demo", str(self.sent), sender="lead", **self.where)
+        else:
+            self.save([*self.load(), {"from": "lead", "text": str(self.sent), "read": False}])
+
+    @rule(indexes=st.sets(st.integers(0, 5)))
+    def prune(self, indexes):
+        self.save([each for index, each in enumerate(self.load()) if index not in indexes])
+
+    @rule(indent=st.sampled_from([None, 4]), codec=st.sampled_from(["utf-8", "utf-16"]))
+    def reformat(self, indent, codec):
+        entries = [dict(reversed(each.items())) | {"type": "message"} for each in self.load()]
+        self.save(entries, indent, codec)
+
+    @rule()
+    def set_flags_back(self):
+        self.save([each | {"read": False} for each in self.load()])
+
+    @rule()
+    def look(self):
+        assert self.session.intake.scan(self.inbox)
+        self.note_what_is_there()
+
+    @rule()
+    def look_from_another_process(self):
+        inboxd.status(**self.where)
+        self.look()
+
+    @rule()
+    def compact(self):
+        unread = [each for each in self.load() if not each["read"]]
+        inboxd.compact("worker@demo", **self.where)
+        assert self.load() == unread
+        self.look()
+
+    @rule()
+    def write_flags(self):
+        before = self.load()
+        self.look()
+        self.session.finish_flags()
+        assert self.load() == [each | {"read": each["text"] in self.consumed} for each in before]
+
+    @rule(crash=st.booleans())
+    def restart(self, crash):
+        if crash:
+            for queue in self.queues.values():
+                queue.owner.release()
+            self.session.journal.close()
+        else:
+            self.session.close(0)
+        self.start()
+
+    @precondition(lambda self: any(self.owed.values()))
+    @rule(name=st.sampled_from(NAMES), end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]))
+    def deliver(self, name, end):
+        queue = self.queues[name]
+        started = queue.advance()
+        assert [delivery.event.text for delivery in started] == self.owed[name][:1]
+        if not started:
+            return
+        assert queue.advance() == []
+        (delivery,) = started
+        assert delivery.event.attempt == self.attempts[name] + 1
+        self.attempts[name] += end != "cut"
+        spent = self.attempts[name] >= ATTEMPTS
+        if end in ("crashes", "cut"):
+            self.crashes[name] += end == "crashes"
+            if end == "crashes" and spent and self.crashes[name] > 1:
+                self.finish_first(name)
+            self.restart(end == "crashes")
+            return
+        queue.end(delivery, DONE if end == "succeeds" else Outcome("failed"))
+        queue.advance(0)
+        if end == "succeeds" and name == "consumer":
+            self.consumed.add(delivery.event.text)
+        if end == "succeeds" or spent:
+            self.finish_first(name)
+
+
+TestPromises = Promises.TestCase
+TestPromises.settings = settings(max_examples=settings().max_examples // 3, stateful_step_count=40)

@@ -2,13 +2,11 @@
 
 import json
 import os
-import pty
 import shutil
 import subprocess
 import sys
-import termios
 import time
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
@@ -16,7 +14,7 @@ from anyio.from_thread import start_blocking_portal
 
 import inboxd
 from inboxd.values.times import format_timestamp
-from lab.sandbox import INBOXD, NODE, wait_for
+from lab.sandbox import NODE, wait_for
 
 PROJECT = Path(__file__).parent.parent
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
@@ -140,14 +138,5 @@ def events_only():
 
 def on_terminal(box, *args, env=None):
     """What a command shows on a terminal of 80 columns."""
-    ours, theirs = pty.openpty()
-    termios.tcsetwinsize(theirs, (24, 80))
-    env = {k: v for k, v in box.env.items() if k != "COLUMNS"} | {"TERM": "xterm"} | (env or {})
-    shown = b""
-    with subprocess.Popen([INBOXD, *args], stdin=theirs, stdout=theirs, stderr=theirs, env=env):
-        os.close(theirs)
-        with suppress(OSError):
-            while chunk := os.read(ours, 65536):
-                shown += chunk
-    os.close(ours)
-    return shown.decode().replace("\r\n", "\n")
+    with box.terminal(*args, wait=True, env=env) as shown:
+        return shown()

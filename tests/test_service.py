@@ -8,9 +8,9 @@ from pathlib import Path
 
 import pytest
 
+from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS, default_config
 from inboxd.service import units
-from inboxd.values.subscription import PARSERS
 from lab.sandbox import BIN, wait_for, whole_lines
 from support import PROJECT, hook_table, linux_only, need, script, send
 
@@ -140,7 +140,7 @@ def test_the_example_config_is_good_and_has_every_key(box, tmux):
     for config in (text, uncommented):
         box.config.write_text(config)
         assert box.json("run", "--check", "--config", box.config)
-    keys = {*TOP_LEVEL_KEYS, *PARSERS, "command", "notify", "tmux", "prompt", "cwd", "env"}
+    keys = {*TOP_LEVEL_KEYS, *HOOK_PARSERS}
     assert {key for key in keys if f"\n{key} = " not in uncommented} == {"hook"}
 
 

@@ -2,13 +2,16 @@
 
 import json
 import os
+import pty
 import signal
 import subprocess
 import sys
 import tempfile
+import termios
+import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -31,6 +34,7 @@ _CLEARED = (
     "PYTHONUNBUFFERED",
     "HTTP_PROXY",  # so that requests to a loopback server stay on this machine
     "http_proxy",
+    "COLUMNS",
 )
 
 
@@ -170,6 +174,33 @@ class Sandbox:
         process = self.spawn(*via, INBOXD, *args, env=env)
         process.logged("ready")
         return process
+
+    @contextmanager
+    def terminal(
+        self, *args: str, wait: bool = False, env: dict[str, str] | None = None
+    ) -> Iterator[Callable[[], str]]:
+        """Run inboxd on a terminal of 80 columns. Yields a function that gives what it shows."""
+        ours, theirs = pty.openpty()
+        termios.tcsetwinsize(theirs, (24, 80))
+        shown = bytearray()
+
+        def collect() -> None:
+            with open(ours, "rb", buffering=0) as screen, suppress(OSError):
+                while chunk := screen.read(65536):
+                    shown.extend(chunk)
+
+        reader, env = threading.Thread(target=collect), self.env | {"TERM": "xterm"} | (env or {})
+        with subprocess.Popen(
+            [INBOXD, *args], stdin=theirs, stdout=theirs, stderr=theirs, env=env
+        ) as process:
+            os.close(theirs)
+            reader.start()
+            try:
+                if wait:
+                    reader.join()
+                yield lambda: bytes(shown).decode(errors="replace").replace("\r\n", "\n")
+            finally:
+                process.terminate()
 
 
 @contextmanager

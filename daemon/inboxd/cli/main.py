@@ -1,5 +1,6 @@
 """The entry point: finds the verb, and turns every error into one line and an exit code."""
 
+import gc
 import logging
 import sys
 from importlib import import_module
@@ -44,6 +45,8 @@ def cli() -> None:
     Shell completion (or zsh_source, fish_source):
       eval "$(_INBOXD_COMPLETE=bash_source inboxd)"
     """
+    gc.freeze()
+    gc.enable()
 
 
 class _LogOnDemand(logging.Handler):

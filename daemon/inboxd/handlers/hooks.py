@@ -67,7 +67,8 @@ def _prompt(value: object) -> re.Pattern[str]:
         raise UsageError(f"not a regular expression: {error}") from None
 
 
-_HOOK_PARSERS: dict[str, options.Parser] = {
+HOOK_PARSERS: dict[str, options.Parser] = {
+    **PARSERS,
     "command": _command,
     "notify": options.string,
     "tmux": options.string,
@@ -87,7 +88,7 @@ def make_hook(
     echo: Echo | None = None,
 ) -> Subscription:
     """A subscription from a hook's keys. Relative paths begin at `start`."""
-    keys = options.parse_options(given, PARSERS | _HOOK_PARSERS)
+    keys = options.parse_options(given, HOOK_PARSERS)
     if shell_line is not None:
         keys["command"] = (SHELL, "-c", shell_line)
     actions = [action for action in ACTIONS if action in keys]

@@ -10,6 +10,7 @@ from inboxd.engine import log
 from inboxd.engine.engine import Engine
 from inboxd.engine.threads import Bell, in_thread, task_group
 from inboxd.mailbox.settings import Settings
+from inboxd.service.memory import trim_after_work
 from inboxd.service.supervisor import Supervisor
 from inboxd.values.errors import InboxdError
 from inboxd.values.subscription import Subscription
@@ -41,6 +42,7 @@ class Lifecycle:
                         self._supervisor.tell("READY=1", self._status())
                         helpers.start_soon(self._report)
                         helpers.start_soon(self._reload)
+                        helpers.start_soon(trim_after_work, lambda: self._engine.totals.total())
                 helpers.cancel_scope.cancel()
         totals = self._engine.totals
         log.info("stopped", delivered=totals["done"], failed=totals["failed"], dead=totals["dead"])

@@ -158,11 +158,13 @@ def endurance() -> Iterator[Row]:
                 _send_and_wait(box, members)
             time.sleep(1)
             samples.append((_mebibytes(pid), len(os.listdir(f"/proc/{pid}/fd"))))
-    (warm, warm_fds), (last, last_fds) = samples[1], samples[-1]
+    # Three samples each, since a sample may fall just before or just after a compaction.
+    warm, warm_fds = map(median, zip(*samples[1:4], strict=True))
+    last, last_fds = map(median, zip(*samples[-3:], strict=True))
     yield Row(
         "100,000 messages through a hook, compacting",
         f"{last:.0f} MiB, {last_fds} descriptors",
-        f"after 20,000: {warm:.0f} MiB, {warm_fds} descriptors",
+        f"around 30,000: {warm:.0f} MiB, {warm_fds} descriptors",
         "within 5%, no more descriptors",
         last <= warm * 1.05 and last_fds <= warm_fds,
     )

@@ -1,0 +1,145 @@
+"""Every code block in the docs that has a title runs here, as it is written."""
+
+import json
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+import inboxd
+from inboxd.mailbox.settings import default_config
+from lab.sandbox import INBOXD, NODE, wait_for
+from support import PROJECT, claude_team, need_proper_lockfile, script, send, texts
+
+PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+BLOCKS = {
+    title: body
+    for page in PAGES
+    for title, body in re.findall(r'```\w+ title="(.+?)"\n(.*?)```', page.read_text(), re.DOTALL)
+}
+
+
+def shell(title, **env):
+    return subprocess.run(
+        ["env", *(f"{k}={v}" for k, v in env.items()), "sh", "-ec", BLOCKS[title]],
+        check=True, stdout=subprocess.PIPE, text=True,
+    ).stdout  # fmt: skip
+
+
+def keep_running(box, title, *replacement):
+    line = BLOCKS[title].replace(*replacement) if replacement else BLOCKS[title]
+    process = box.spawn("sh", "-c", f"exec {line}")
+    process.logged("ready")
+    return process
+
+
+def test_every_titled_block_is_used_here():
+    source = Path(__file__).read_text()
+    assert [title for title in BLOCKS if f'"{title}"' not in source] == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
+        path = page.parent / target if target else page
+        headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
+        anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+        assert not anchor or anchor in anchors, (target, anchor)
+
+
+@pytest.mark.parametrize("way", ["foreground", "embedded", "service"])
+def test_the_readmes_three_ways(box, way):
+    shell("start")
+    if way == "foreground":
+        keep_running(box, way)
+    elif way == "embedded":
+        box.python(BLOCKS[way])
+    else:
+        Path(default_config()).parent.mkdir(parents=True)
+        Path(default_config()).write_text(BLOCKS[way])
+        box.start("run")
+    wait_for(lambda: box.flags("worker-1") == [True])
+    assert texts(box.entries("lead")) == ["On it"]
+
+
+@pytest.mark.parametrize(
+    ("recipe", "answer"),
+    [
+        ("worker.py", "Done: Fix the login"),
+        ("busy.py", "I read"),
+        ("shell worker", "Done: Fix the"),
+    ],
+)
+def test_a_worker_answers(box, recipe, answer):
+    shell("team")
+    if recipe.endswith(".py"):
+        box.python(BLOCKS[recipe])
+    else:
+        script(box, "handle", BLOCKS["handle"])
+        keep_running(box, recipe)
+    assert shell("ask").startswith(answer)
+    wait_for(lambda: box.flags("worker-1") == [True])
+
+
+def test_a_terminal_agent_is_woken_and_reads(box, tmux):
+    shell("team")
+    body = 'while printf "> "; read -r line; do ${line#*Run: } >> context; done'
+    tmux("new-session", "-d", "-s", "agent", str(script(box, "agent", body)))
+    keep_running(box, "wake")
+    send("Fix the login", to="worker-1@demo")
+    wait_for(lambda: box.flags("worker-1") == [True])
+    assert "Fix the login" in (box.home / "context").read_text()
+
+
+def test_a_permission_request_is_alerted_and_approved(box, webhook):
+    shell("team")
+    keep_running(box, "phone", "ntfy://my-secret-topic", webhook.url)
+    send("no alert for this", to="lead@demo")
+    send({"type": "permission_request", "request_id": "r"}, to="lead@demo", sender="worker-1")
+    (post,) = wait_for(lambda: webhook.posts)
+    shell("approve", ID=post["message"].split()[-1])
+    assert inboxd.read("worker-1@demo")[0].payload["subtype"] == "success"
+
+
+def test_a_worker_joins_claude_codes_team(box):
+    script(box, "handle", BLOCKS["handle"])
+    keep_running(box, "join")
+    team = claude_team(box)
+    wait_for(lambda: "pybot" in inboxd.show_team(team).members)
+    assert inboxd.ask(f"pybot@{team}", "it", sender="team-lead").text == "Done: it\n"
+
+
+def test_the_mcp_servers_command_line_is_good():
+    shell("team")
+    arguments = json.loads(BLOCKS["mcp.json"])["mcpServers"]["inboxd"]["args"]
+    assert subprocess.run([INBOXD, *arguments], stdin=subprocess.DEVNULL).returncode == 0
+
+
+def test_the_outside_writer_appends(box, demo):
+    need_proper_lockfile()
+    Path("append.js").write_text(BLOCKS["append.js"])
+    send("ours")
+    env = box.env | {"NODE_PATH": str(NODE / "node_modules")}
+    subprocess.run(["node", "append.js", box.inbox(), "lead", "theirs"], env=env, check=True)
+    assert texts(inboxd.read("worker@demo")) == ["ours", "theirs"]
+
+
+def test_the_commands_example():
+    assert shell("commands").endswith("Fix the login\n")
+
+
+def test_the_config_example(box):
+    script(box, "handle", "true")
+    box.config.write_text(BLOCKS["config.toml"])
+    assert box.json("run", "--check", "--config", box.config)[0]["name"] == "worker-1"
+
+
+def test_the_event_example(demo):
+    assert list(json.loads(BLOCKS["event"])) == list(send().to_dict())
+
+
+@pytest.mark.parametrize("example", ["poller", "calls"])
+def test_the_python_examples(example):
+    assert subprocess.run([sys.executable, "-c", BLOCKS[example]]).returncode == 0

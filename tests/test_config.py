@@ -41,6 +41,7 @@ def test_check_shows_each_hooks_backlog_and_changes_nothing(box):
         (GOOD.replace("worker@demo", "alice@s"), "steal"),
         (GOOD.replace("[[hook]]", "[[hooks]]"), "did you mean 'hook'?"),
         (GOOD.replace('"hook"', "\u201chook\u201d"), "curly quotes"),
+        (f"```toml\n{GOOD}```", "Markdown fence"),
         (hook_table(command="cat | wc"), "no shell runs it"),
         (hook_table(command=["absent-program"]), "not on the PATH"),
         ('roots = ["C:\\Users"]', "single quotes"),

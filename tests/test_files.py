@@ -5,6 +5,7 @@ import os
 import socket
 import stat
 import threading
+from datetime import datetime, timedelta, timezone
 
 import pytest
 
@@ -59,6 +60,13 @@ def test_an_epoch_timestamp_becomes_iso(box, epoch):
     assert peek()[0].timestamp == "2026-12-25T05:16:33.000Z"
 
 
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M:%S%z", "%Y-%m-%dT%H:%M:%S+05:30"])
+def test_since_understands_offsets(box, form):
+    now = datetime.now(timezone(timedelta(hours=5.5)))
+    box.put([entry(str(n), timestamp=f"{now - timedelta(hours=n):{form}}") for n in (2, 0)])
+    assert texts(peek(since="1h")) == ["0"]
+
+
 def test_a_lone_surrogate_survives_the_whole_way(box, demo):
     send("cut \ud83d")
     assert texts(box.json("read", "worker@demo")) == ["cut \ud83d"]
@@ -89,6 +97,8 @@ def test_a_send_waits_for_a_file_in_mid_write(box, so_far):
         (b'[{"from": "a", "text": "b"}', "cut short"),
         (b'[{"from": "a", "text": "b"},]', "comma before the closing bracket"),
         (b'{"messages": []}', "not a JSON array"),
+        (b"// mail\n[]", "a comment"),
+        (b"```json\n[]\n```", "Markdown fence"),
         (b"[][]", "more after the array"),
         (b"\0" * 64, "not a JSON array"),
     ],

@@ -203,6 +203,10 @@ def _error(data: bytes, position: int, cause: str) -> ParseError:
         cause = "it is cut short"
     elif data[position : position + 1] in (b"]", b"}") and data[:position].rstrip()[-1:] == b",":
         cause = "a comma before the closing bracket"
+    elif data.startswith((b"//", b"/*", b"#"), position):
+        cause = "a comment, which JSON does not have"
+    elif data.startswith(b"```", position):
+        cause = "a Markdown fence"
     line = data.count(b"\n", 0, position) + 1
     column = position - data.rfind(b"\n", 0, position)
     return ParseError(f"not a valid inbox: {cause} (line {line}, column {column})")

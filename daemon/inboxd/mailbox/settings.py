@@ -96,6 +96,8 @@ def read_config(path: str) -> dict[str, Any]:
 
 
 def _typing_hint(text: str) -> str:
+    if text.lstrip().startswith("```"):
+        return "; remove the Markdown fence around it"
     if any(quote in text for quote in "\u201c\u201d\u2018\u2019"):
         return '; it has curly quotes, where TOML needs "straight" ones'
     if "\xa0" in text:

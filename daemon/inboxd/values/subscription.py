@@ -10,6 +10,7 @@ from inboxd.values.address import EVERYONE, Address, Inbox, name_matches, requir
 from inboxd.values.errors import UsageError
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.outcome import Handler
+from inboxd.values.text import printable
 from inboxd.values.times import parse_duration, parse_since
 
 BACKOFF_CAP = 300.0
@@ -86,7 +87,7 @@ def _kind(value: object) -> str:
 
 def _name(value: object) -> str:
     name = options.string(value)
-    if not name.isprintable() or len(name) > 128:
+    if printable(name) != name or "\n" in name or len(name) > 128:
         raise UsageError(f"{name!r} is not a name: use up to 128 printable characters")
     return name
 

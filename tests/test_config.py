@@ -55,6 +55,14 @@ def test_an_error_names_the_file_the_hook_and_the_key(box, config, cause):
     assert cause in line
 
 
+def test_a_typo_in_a_hooks_address_is_pointed_out(box, demo):
+    joining = hook_table("joins", ["new@demo"], command=["true"], join=True)
+    box.config.write_text(joining + GOOD.replace("worker@", "wroker@"))
+    assert box.run("run", "--check", "--config", box.config).stdout.count("waiting") == 1
+    (line,) = box.start("run", "--config", box.config).logs("waiting")
+    assert "did you mean 'worker'?" in line["cause"]
+
+
 def test_a_config_that_was_asked_for_must_exist(box):
     assert "No such file" in box.run("run", "--config", "absent.toml", code=78).stderr
 

@@ -7,7 +7,18 @@ import os
 import pytest
 
 import inboxd
-from support import claude_team, entry, hook_table, linux_only, make_old, send, texts
+from lab.sandbox import wait_for
+from support import (
+    claude_team,
+    entry,
+    hook_table,
+    linux_only,
+    make_old,
+    script,
+    send,
+    texts,
+    waiting,
+)
 
 
 @pytest.fixture(autouse=True)
@@ -120,6 +131,19 @@ def test_a_bad_config_or_a_missing_program(box, config, cause):
 def test_dead_deliveries(box):
     box.run("watch", "--once", "--name", "n", "--exec", "exit 65", code=1)
     assert "inboxd retry --name n" in finding(box, "dead_deliveries", "--fix")
+
+
+def test_a_running_hook_whose_program_has_gone(box):
+    program = script(box, "handle", "true")
+    box.start("watch", "--name", "n", "--since", "now", "--exec", "./handle")
+    program.unlink()
+    send()
+    (found,) = wait_for(inboxd.doctor)
+    assert (found.kind, "handle does not exist" in found.problem) == ("held_deliveries", True)
+    assert "n cannot deliver" in wait_for(lambda: inboxd.status().errors)[0]
+    script(box, "handle", "true")
+    wait_for(lambda: waiting() == (0, 0))
+    assert inboxd.doctor() == []
 
 
 def test_a_journal_that_cannot_be_opened(box):

@@ -121,7 +121,9 @@ def test_retry_and_drop_choose_by_name_or_all(box, demo):
     sent = send()
     for name in "ab":
         box.run("watch", "--once", "--name", name, "--exec", "exit 65", code=1)
-    assert inboxd.retry(name="a") == [(sent.id, "a")]
+    result = box.run("retry", "--name", "a")
+    assert result.stdout == f"Queued {sent.id} for a\n"
+    assert "a is not running" in result.stderr
     assert waiting() == (1, 1)
     assert inboxd.drop(all=True) == [(sent.id, "a"), (sent.id, "b")]
     assert (waiting(), box.flags()) == ((0, 0), [False])

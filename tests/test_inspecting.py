@@ -9,7 +9,7 @@ import pytest
 
 import inboxd
 from lab.sandbox import wait_for
-from support import claude_team, entry, on_terminal, peek, send, texts, watching
+from support import claude_team, entry, hook_table, on_terminal, peek, send, texts, watching
 
 
 def test_status_shows_subscriptions_and_what_waits(box, demo):
@@ -111,6 +111,14 @@ def test_why_tells_running_from_stopped(demo):
         assert inboxd.why(sent).deliveries[0].explanation == "Attempt 1 is running."
         release.set()
     assert "not running" in inboxd.why(send()).deliveries[0].explanation
+
+
+def test_why_suggests_run_only_for_a_hook_in_the_config(box, demo):
+    box.config.write_text(hook_table("configured", command=["true"]))
+    for name in ("configured", "by-hand"):
+        box.run("watch", "--once", "--name", name, "--exec", "true")
+    told = inboxd.why(send(), config=box.config).deliveries
+    assert [each.command for each in told] == ["inboxd run", None]
 
 
 def test_why_knows_claude_codes_members_and_what_it_removed(box):

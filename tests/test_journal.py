@@ -9,6 +9,7 @@ from contextlib import closing
 import pytest
 
 import inboxd
+from inboxd.engine import scanner
 from inboxd.engine.journal import schema
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, message_id
@@ -72,6 +73,23 @@ def test_a_newer_journal_is_refused_and_left_alone(box, demo):
     before = (box.state / "journal.sqlite3").read_bytes()
     assert "from a newer inboxd" in box.run("watch", code=1).stderr
     assert (box.state / "journal.sqlite3").read_bytes() == before
+
+
+def test_a_scan_that_another_process_overtook_makes_nothing_new(box, monkeypatch):
+    first, load = entry("first"), scanner.load
+    box.put([first])
+    assert texts(box.json("watch", "--once", "--name", "n")) == ["first"]
+
+    def overtaken(*arguments):
+        snapshot = load(*arguments)
+        monkeypatch.setattr(scanner, "load", load)
+        box.put([first, entry("second")])
+        assert texts(box.json("watch", "--once", "--name", "n")) == ["second"]
+        return snapshot
+
+    monkeypatch.setattr(scanner, "load", overtaken)
+    inboxd.status()
+    assert box.json("watch", "--once", "--name", "n") == []
 
 
 def test_the_journal_is_private(box, demo):

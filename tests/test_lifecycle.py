@@ -98,10 +98,11 @@ def test_a_hook_that_a_reload_removes_finishes_and_keeps_the_rest_pending(box, b
     assert (inboxd.status().subscriptions[0].pending, box.flags()) == (1, [True, False])
 
 
-def test_a_broken_config_is_logged_and_the_old_one_keeps_running(box, busy):
-    daemon, _ = busy()
+def test_a_broken_config_is_logged_and_the_old_one_keeps_running(box, busy, supervisor):
+    daemon, _ = busy(env=supervisor.env)
     box.config.write_text("[[hook")
     daemon.send_signal(signal.SIGHUP)
+    wait_for(lambda: "reload failed" in supervisor.heard("STATUS="))
     assert "not valid TOML" in daemon.logged("reload_failed")["cause"]
     (box.home / "hold").unlink()
     wait_for(lambda: box.flags() == [True, True])

@@ -160,5 +160,17 @@ class Promises(RuleBasedStateMachine):
             self.finish_first(name)
 
 
+def test_a_flag_that_is_set_back_long_after_is_set_again():
+    model = Promises()
+    model.send(ours=False)
+    model.look()
+    model.deliver("consumer", "succeeds")
+    model.write_flags()
+    model.set_flags_back()
+    model.write_flags()
+    assert model.load()[0]["read"] is True
+    model.teardown()
+
+
 TestPromises = Promises.TestCase
 TestPromises.settings = settings(max_examples=settings().max_examples // 3, stateful_step_count=40)

@@ -91,7 +91,7 @@ def test_reminders_are_few(demo, agent, monkeypatch):
     send(), send()
     with waking():
         wait_for(lambda: waiting() == (0, 0))
-    assert typed() == [LINE] * 4
+    wait_for(lambda: typed() == [LINE] * 4)
 
 
 def test_a_missing_pane_is_a_fault_that_holds_the_mail(demo, agent, logs):
@@ -99,6 +99,33 @@ def test_a_missing_pane_is_a_fault_that_holds_the_mail(demo, agent, logs):
         send()
         wait_for(lambda: logs("fault"))
         assert wait_for(agent()) == [LINE]
+
+
+@pytest.mark.parametrize(
+    ("pane", "reached"),
+    [
+        *(
+            (pane, True)
+            for pane in ("agent", "agent:", "agent:0.0", "agent.0", "agent:main", "%0", "=agent:")
+        ),
+        *((pane, False) for pane in ("ag", "ag:0", "agent:ma", "ag.0")),
+    ],
+)
+def test_a_pane_is_never_chosen_by_a_prefix(box, demo, tmux, agent, pane, reached):
+    typed = agent()
+    tmux("rename-window", "-t", "agent", "main")
+    send()
+    box.run("watch", "worker@demo", "--once", "--tmux", pane, code=0 if reached else 1)
+    assert wait_for(typed) == [LINE] if reached else typed() == []
+
+
+def test_a_kill_in_mid_nudge_leaves_no_draft(box, demo, tmux, agent):
+    typed = agent()
+    watcher = box.start("watch", "worker@demo", "--tmux", "agent")
+    send()
+    wait_for(lambda: "You have" in tmux("capture-pane", "-p", "-t", "agent"), every=0)
+    watcher.kill()
+    assert wait_for(typed) == [LINE]
 
 
 def test_a_name_that_is_not_shell_safe_is_never_typed(box, agent):

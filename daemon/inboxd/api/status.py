@@ -10,9 +10,10 @@ from inboxd.api.oneshot import in_session
 from inboxd.api.twins import twin
 from inboxd.engine.journal import deliveries, inboxes, messages, owners, subscriptions
 from inboxd.engine.session import Session, checked
+from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.values.address import EVERYONE, Inbox
-from inboxd.values.errors import ConfigError, RefusedError
+from inboxd.values.address import EVERYONE, Address, Inbox
+from inboxd.values.errors import ConfigError, FileError, NotFoundError, RefusedError
 from inboxd.values.subscription import Subscription
 
 
@@ -44,7 +45,7 @@ class InboxStatus:
 class Status:
     subscriptions: list[SubscriptionStatus]
     inboxes: list[InboxStatus]
-    errors: list[str]  # folders that cannot be listed
+    errors: list[str]  # folders that cannot be listed, and hooks that cannot run
 
 
 def status(**where: Unpack[Where]) -> Status:
@@ -56,16 +57,18 @@ def _status(session: Session) -> Status:
     errors, now = session.faults.causes("inbox"), time.time()
     with session.journal.transaction() as db:
         stored, counts, known = subscriptions.stored(db), deliveries.counts(db), inboxes.known(db)
-        unread = messages.unread_counts(db)
+        unread, held = messages.unread_counts(db), deliveries.held_by_fault(db)
     pending: Counter[Inbox | int] = Counter()
     dead: Counter[Inbox | int] = Counter()
     for count in counts:
         for key in (count.inbox, count.subscription):
             pending[key] += count.pending
             dead[key] += count.dead
-    subscription_rows = []
+    subscription_rows, faults = [], list(session.faults.causes("folder").values())
     for each in stored:
         running = owners.is_alive(session.journal.folder, each.owner)
+        if running and each.id in held:
+            faults.append(f"{each.label} cannot deliver: {held[each.id]}")
         if each.active or pending[each.id] or dead[each.id]:
             subscription_rows.append(
                 SubscriptionStatus(
@@ -83,7 +86,7 @@ def _status(session: Session) -> Status:
         inbox_rows.append(
             InboxStatus(*inbox, None if error else number, age, pending[inbox], dead[inbox], error)
         )
-    return Status(subscription_rows, inbox_rows, list(session.faults.causes("folder").values()))
+    return Status(subscription_rows, inbox_rows, faults)
 
 
 class Backlog(NamedTuple):
@@ -91,6 +94,21 @@ class Backlog(NamedTuple):
     action: str
     backlog: int
     oldest_age: float | None
+    waiting: str | None
+
+
+def awaited(settings: Settings, subscription: Subscription) -> str | None:
+    """A team or member that it names and that is not there: not made yet, or a typo."""
+    try:
+        for member, team in subscription.inboxes:
+            lookup.require_exists(
+                settings.roots, Address("*" if subscription.join else member, team)
+            )
+    except NotFoundError as error:
+        return str(error)
+    except FileError:
+        pass  # the engine reports it
+    return None
 
 
 def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subscription]:
@@ -107,6 +125,7 @@ def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subsc
 def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]:
     """What each hook would be given if it started now. No subscription is changed."""
     hooks = check_hooks(settings, hooks)
+    waiting = {hook.name: awaited(settings, hook) for hook in hooks}
 
     def work(session: Session) -> list[Backlog]:
         now, rows = time.time(), []
@@ -121,7 +140,8 @@ def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]
                 ]
                 oldest = min((c.oldest for c in mine if c.oldest is not None), default=None)
                 age = None if oldest is None else round(max(0, now - oldest), 3)
-                rows.append(Backlog(stored.label, hook.action, sum(c.pending for c in mine), age))
+                size = sum(count.pending for count in mine)
+                rows.append(Backlog(stored.label, hook.action, size, age, waiting[hook.name]))
             db.rollback()
         return rows
 

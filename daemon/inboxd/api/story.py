@@ -12,9 +12,9 @@ from inboxd.engine.journal.database import Database
 from inboxd.engine.journal.messages import Message
 from inboxd.engine.journal.subscriptions import Stored
 from inboxd.engine.session import Session
-from inboxd.handlers.hooks import ACTIONS
+from inboxd.handlers.hooks import hook_names
 from inboxd.mailbox import roster
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import FileError, NotFoundError
 from inboxd.values.event import Event, inbox_of
@@ -73,7 +73,7 @@ def _story(session: Session, prefix: str) -> Story:
     with session.journal.transaction() as db:
         deliveries.skip_moot(db)
         event = messages.event_of(db, message)
-        teller = _Teller(db, message, event, session.journal.folder)
+        teller = _Teller(db, message, event, session.settings)
         told = teller.tell_all()
     state = "gone" if message.gone_at else "read" if message.read else "unread"
     sentences = [_whereabouts(message, session.faults.causes("inbox").get(message.inbox.path))]
@@ -112,7 +112,8 @@ def _whereabouts(message: Message, error: str | None) -> str:
 
 
 class _Teller:
-    def __init__(self, db: Database, message: Message, event: Event, state_dir: str) -> None:
+    def __init__(self, db: Database, message: Message, event: Event, settings: Settings) -> None:
+        state_dir, self._hooks = settings.state_dir, hook_names(settings)
         self._db, self._message, self._event = db, message, event
         self._stored = {each.id: each for each in subscriptions.stored(db)}
         self._running = {i: owners.is_alive(state_dir, s.owner) for i, s in self._stored.items()}
@@ -175,7 +176,7 @@ class _Teller:
                 f"{died}The subscription is not running. Start it again, or give it up with"
                 f" `inboxd drop --name {name}`."
             )
-            return explanation, "inboxd run" if stored.action in ACTIONS else None, None
+            return explanation, "inboxd run" if stored.name in self._hooks else None, None
         if row.state == "running":
             return f"Attempt {row.attempts} is running.", None, None
         for other in self._rows.values():

@@ -69,6 +69,7 @@ def _run() -> int:
         if message.startswith("Usage:"):  # no verb at all
             click.echo(message, err=True)
         else:
+            message += "" if message.endswith((".", "?", "?)")) else "."
             output.complain(message + (f" See `{context.command_path} --help`." if context else ""))
         return error.exit_code
     except click.Abort:

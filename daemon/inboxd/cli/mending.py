@@ -86,6 +86,10 @@ def _choosing_deliveries(command: Callable[..., Any]) -> Callable[..., Any]:
     return click.argument("ids", nargs=-1, metavar="[ID]...")(command)
 
 
+def _running(where: Where) -> set[str]:
+    return {each.name for each in inboxd.status(**where).subscriptions if each.running}
+
+
 def _report(changed: list[tuple[str, str]], verb: str, as_json: bool) -> None:
     for message_id, subscription in changed:
         if as_json:
@@ -93,7 +97,7 @@ def _report(changed: list[tuple[str, str]], verb: str, as_json: bool) -> None:
         else:
             output.say(f"{verb} {message_id} for {subscription}")
     if not changed and not as_json:
-        output.say("There was nothing to do.")
+        output.say(f"{verb} no deliveries.")
 
 
 @click.command()
@@ -108,7 +112,10 @@ def retry(ids: tuple[str, ...], as_json: bool, where: Where, **which: Any) -> No
       inboxd retry 3f9a
       inboxd retry --name worker-1
     """
-    _report(inboxd.retry(*ids, **which, **where), "Queued", as_json)
+    changed = inboxd.retry(*ids, **which, **where)
+    _report(changed, "Queued", as_json)
+    for name in sorted({name for _, name in changed} - _running(where)):
+        output.note(f"{name} is not running, and gets its mail when it starts.")
 
 
 @click.command()
@@ -124,3 +131,5 @@ def drop(ids: tuple[str, ...], as_json: bool, where: Where, **which: Any) -> Non
       inboxd drop --name removed-hook
     """
     _report(inboxd.drop(*ids, **which, **where), "Dropped", as_json)
+    if (name := which["name"]) and not ids and name not in _running(where):
+        output.note(f"No more mail is queued for {name} until it runs again.")

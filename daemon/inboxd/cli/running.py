@@ -5,6 +5,7 @@ import os
 import signal
 import traceback
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -13,7 +14,7 @@ import anyio
 import click
 
 from inboxd.api.sending import identity
-from inboxd.api.status import Backlog, backlogs, check_hooks
+from inboxd.api.status import Backlog, awaited, backlogs, check_hooks
 from inboxd.cli import output
 from inboxd.cli.printing import Echo, Printer
 from inboxd.cli.shared import (
@@ -37,7 +38,6 @@ from inboxd.values.errors import (
     ConfigError,
     FileError,
     InboxdError,
-    NotFoundError,
     UsageError,
     missing_extra,
 )
@@ -112,24 +112,21 @@ def watch(
 
 
 def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
-    try:
-        if not lookup.all_teams(settings.roots):
-            if os.isatty(2):
-                output.note(no_teams_hint(settings.roots))
-            else:
-                log.info("waiting", cause="no teams yet; try `inboxd team create`")
-            return
-        for address in subscription.inboxes:
-            lookup.require_exists(settings.roots, address)
-    except NotFoundError as error:
-        log.info("waiting", cause=str(error))
-    except FileError:
-        pass  # the engine reports it
+    with suppress(FileError):  # the engine reports it
+        if lookup.all_teams(settings.roots):
+            if cause := awaited(settings, subscription):
+                log.info("waiting", cause=cause)
+        elif os.isatty(2):
+            output.note(no_teams_hint(settings.roots))
+        else:
+            log.info("waiting", cause="no teams yet; try `inboxd team create`")
 
 
 def _load(where: Where) -> tuple[Settings, Sequence[Subscription]]:
     settings, hooks = load_config(where)
-    check_hooks(settings, hooks)
+    for hook in check_hooks(settings, hooks):
+        if cause := awaited(settings, hook):
+            log.info("waiting", subscription=hook.name, cause=cause)
     return settings, hooks
 
 
@@ -143,6 +140,8 @@ def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
         output.say(
             f"  {row.name} ({row.action}): a backlog of {counted(row.backlog, 'message')}{age}"
         )
+        if row.waiting:
+            output.say(f"    waiting: {row.waiting}")
 
 
 @click.command()

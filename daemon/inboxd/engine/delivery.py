@@ -50,7 +50,7 @@ class Delivery:
     def record(self, db: Database, now: float) -> None:
         key = self.seq, self.stored.id
         if self.outcome.kind == "held":
-            deliveries.hold(db, *key, now + self.delay, self.outcome.reason)
+            deliveries.hold(db, *key, now + self.delay, self.outcome)
         elif self.outcome.kind == "done":
             deliveries.succeed(db, *key, self.duration)
         else:

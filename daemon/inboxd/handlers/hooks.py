@@ -4,6 +4,7 @@ import os
 import re
 import shlex
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -25,7 +26,7 @@ from inboxd.values.errors import ConfigError, InboxdError, UsageError
 from inboxd.values.outcome import Handler
 from inboxd.values.subscription import PARSERS, Subscription, make_subscription
 
-ACTIONS = ("command", "notify", "tmux")
+_ACTIONS = ("command", "notify", "tmux")
 
 
 def _command(value: object) -> tuple[str, ...]:
@@ -91,7 +92,7 @@ def make_hook(
     keys = options.parse_options(given, HOOK_PARSERS)
     if shell_line is not None:
         keys["command"] = (SHELL, "-c", shell_line)
-    actions = [action for action in ACTIONS if action in keys]
+    actions = [action for action in _ACTIONS if action in keys]
     if len(actions) != 1:
         raise UsageError("it needs exactly one of command, notify and tmux")
     action, env = actions[0], keys.get("env", {})
@@ -125,14 +126,26 @@ def make_hook(
     return replace(subscription, handler=handler, rate_limit=rate_limit)
 
 
+def _tables(keys: Mapping[str, Any]) -> list[Any]:
+    tables = keys.get("hook", [])
+    return tables if isinstance(tables, list) else [tables]
+
+
+def hook_names(settings: Settings) -> list[object]:
+    """The subscriptions that `inboxd run` would start, as far as the config can be read."""
+    with suppress(ConfigError):
+        tables = _tables(read_config(settings.config)) if settings.config else []
+        return [table.get("name", "") for table in tables if isinstance(table, dict)]
+    return []
+
+
 def load_config(where: Where) -> tuple[Settings, list[Subscription]]:
     """Everything in the config, checked. Raises ConfigError."""
     path = find_config(where.get("config"))
     keys = read_config(path) if path else {}
     settings = resolve(where, keys=keys)
-    tables = keys.get("hook", [])
     hooks: dict[str, Subscription] = {}
-    for number, table in enumerate(tables if isinstance(tables, list) else [tables], 1):
+    for number, table in enumerate(_tables(keys), 1):
         name = table.get("name") if isinstance(table, dict) else None
         try:
             if not isinstance(table, dict):

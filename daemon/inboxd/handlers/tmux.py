@@ -40,6 +40,22 @@ class Screen(NamedTuple):
     column: int
     row: int
     lines: list[str]
+    pane_id: str = ""
+
+
+def exact_target(pane: str) -> str:
+    """tmux takes a name for a prefix, so `agent` would reach `agent-2` once `agent` has gone."""
+
+    def exactly(name: str) -> str:
+        return f"={name}" if re.match(r"[^=%@$!^{+.-]", name) else name
+
+    session, colon, window = pane.partition(":")
+    if not colon:
+        if exactly(pane) == pane or re.fullmatch(r"\d+\.\d+", pane):  # no name in it
+            return pane
+        session, dot, index = pane.partition(".")
+        window = dot + index
+    return f"{exactly(session)}:{window if window[:1].isdigit() else exactly(window)}"
 
 
 def _cells(line: str) -> list[tuple[str, bool]]:
@@ -131,38 +147,40 @@ class TmuxHandler:
                 return Outcome("held", "nudged; waiting for the agent to read", after=0.5)
             reminders = last.reminders - 1
         with _typing[self._pane]:
-            if not self._is_ready():
+            if not (pane_id := self._ready_pane()):
                 reason = f"waiting for pane {self._pane} to be still at an empty prompt"
                 return Outcome("held", reason, after=_LOOK_AGAIN)
             mine, unread = self._unread(inbox, event)
             if not mine:
                 return DONE
+            # An Enter that comes with the text is taken for part of a paste. The server sends it,
+            # so that our death cannot leave the line there as a draft.
             self._tmux(
-                "send-keys", "-t", self._pane, "-l", f"You have mail. Run: inboxd read {inbox}"
-            )
-            time.sleep(0.1)  # an Enter that comes with the text is taken for part of a paste
-            self._tmux("send-keys", "-t", self._pane, "Enter")
+                "send-keys", "-t", pane_id, "-l", f"You have mail. Run: inboxd read {inbox}", ";",
+                "if-shell", "-b", "sleep 0.1", f"send-keys -t '{pane_id}' Enter",
+            )  # fmt: skip
         self._nudges[inbox] = _Nudge(unread, time.monotonic(), reminders)
         return Outcome("held", "nudged; waiting for the agent to read", after=0)
 
-    def _is_ready(self) -> bool:
+    def _ready_pane(self) -> str | None:
         first = self._look()
         if not first.takes_keys or not is_at_empty_prompt(first, self._prompt):
-            return False
+            return None
         for _ in range(4):
             cancel.pause(STILL_FOR / 4)
             if self._look() != first:
-                return False
-        return True
+                return None
+        return first.pane_id
 
     def _look(self) -> Screen:
         state = "#{pane_in_mode}#{pane_dead}#{pane_input_off}#{pane_synchronized}"
+        target = exact_target(self._pane)
         *lines, status = self._tmux(
-            "capture-pane", "-p", "-e", "-t", self._pane, ";",
-            "display-message", "-p", "-t", self._pane, state + " #{cursor_x} #{cursor_y}",
+            "capture-pane", "-p", "-e", "-t", target, ";",
+            "display-message", "-p", "-t", target, state + " #{cursor_x} #{cursor_y} #{pane_id}",
         ).removesuffix("\n").split("\n")  # fmt: skip
-        obstacles, column, row = status.split()
-        return Screen(not obstacles.strip("0"), int(column), int(row), lines)
+        obstacles, column, row, pane_id = status.split()
+        return Screen(not obstacles.strip("0"), int(column), int(row), lines, pane_id)
 
     def _tmux(self, *arguments: str) -> str:
         try:

@@ -106,7 +106,7 @@ def stealing(inbox: Inbox) -> str:
 
 def refuse_to_steal(inbox: Inbox) -> None:
     if files.when_settled(lambda: is_run_by_claude(inbox)):
-        raise RefusedError(f"{stealing(inbox)}; look without marking read, or use force")
+        raise RefusedError(f"{stealing(inbox)}; look with --peek, or use --force")
 
 
 def _edit(

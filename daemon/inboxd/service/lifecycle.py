@@ -25,6 +25,7 @@ class Lifecycle:
         self._supervisor = Supervisor()
         self._scope = anyio.CancelScope()
         self._reload_wanted = Bell()
+        self._reload_failed = False
         self._ready = False
         self._stopping = False
 
@@ -71,7 +72,9 @@ class Lifecycle:
                 settings, subscriptions = await in_thread(self._load)
                 await self._engine.reload(settings, subscriptions)
                 log.info("reloaded", subscriptions=len(subscriptions))
+                self._reload_failed = False
             except InboxdError as error:
+                self._reload_failed = True
                 log.error("reload_failed", cause=str(error))
             if not self._stopping:
                 self._supervisor.tell("READY=1", self._status())
@@ -81,7 +84,7 @@ class Lifecycle:
         return (
             f"STATUS={len(self._engine.session.queues)} subscriptions, {totals['running']} running,"
             f" {totals['done']} delivered, {totals['failed']} failed, {totals['dead']} dead"
-        )
+        ) + ("; the last reload failed, so the old config runs" if self._reload_failed else "")
 
     async def _report(self) -> None:
         watchdog, status = self._supervisor.watchdog, self._status()

@@ -64,7 +64,10 @@ def _with_priority(logger: object, level: str, event: EventDict) -> str:
 
 def _for_terminal(_: object, level: str, event: EventDict) -> dict[str, Any]:
     # Names come from other programs, and may hold control codes.
-    fields = {key: one_line(str(value)) for key, value in event.items()}
+    fields = {
+        key: one_line(",".join(value) if isinstance(value, list) else str(value))
+        for key, value in event.items()
+    }
     return {"timestamp": time.strftime("%H:%M:%S"), "level": level, **fields}
 
 

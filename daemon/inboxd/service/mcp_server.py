@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib.metadata import version
 from typing import Any
 
 from mcp.server import MCPServer
@@ -34,6 +35,7 @@ def _brief(event: Event) -> dict[str, Any]:
 def make_server(me: Address, where: Where) -> MCPServer:
     server = MCPServer(
         "inboxd",
+        version=version("inboxd"),
         instructions=f"You are {me.member} in the team {me.team}. These tools carry your mail.",
         log_level="ERROR",
     )

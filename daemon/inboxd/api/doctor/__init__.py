@@ -13,7 +13,7 @@ from inboxd.api.doctor.team import check_team
 from inboxd.api.oneshot import in_session
 from inboxd.api.status import check_hooks
 from inboxd.api.twins import twin
-from inboxd.engine.journal import deliveries, subscriptions
+from inboxd.engine.journal import deliveries, owners, subscriptions
 from inboxd.engine.session import Session
 from inboxd.handlers.hooks import load_config
 from inboxd.mailbox import lookup
@@ -52,7 +52,7 @@ def _checks(where: Where) -> Iterator[Check]:
     for root in settings.roots:
         yield from _check_root(root, settings)
     try:
-        yield from in_session(settings, (), _check_dead)
+        yield from in_session(settings, (), _check_deliveries)
     except InboxdError as error:
         remedy = "Free some space, correct its permissions, or use another --state-dir."
         yield Finding("journal", settings.state_dir, str(error), remedy), None
@@ -80,13 +80,19 @@ def _check_root(root: str, settings: Settings) -> Iterator[Check]:
         yield from check_team(root, team, settings.limits)
 
 
-def _check_dead(session: Session) -> list[Check]:
+def _check_deliveries(session: Session) -> list[Check]:
     with session.journal.transaction(write=False) as db:
-        labels = {each.id: each.label for each in subscriptions.stored(db)}
+        stored = {each.id: each for each in subscriptions.stored(db)}
+        held = deliveries.held_by_fault(db)
         dead = Counter(row.subscription for row in deliveries.open_ones(db) if row.state == "dead")
     checks: list[Check] = []
+    for subscription, cause in held.items():
+        if owners.is_alive(session.journal.folder, stored[subscription].owner):
+            problem = f"{stored[subscription].label!r} cannot deliver: {cause}."
+            remedy = "Mend that; the mail then goes ahead by itself."
+            checks.append((Finding("held_deliveries", session.journal.path, problem, remedy), None))
     for subscription, count in dead.items():
-        label = labels[subscription]
+        label = stored[subscription].label
         problem = f"{label!r} has {counted(count, 'dead delivery', 'dead deliveries')}."
         remedy = f"See inboxd log --dead, then: inboxd retry --name {shlex.quote(label)}"
         checks.append((Finding("dead_deliveries", session.journal.path, problem, remedy), None))

@@ -99,11 +99,21 @@ def postpone(db: Database, seq: int, subscription: int, due_at: float) -> None:
     )
 
 
-def hold(db: Database, seq: int, subscription: int, due_at: float, note: str) -> None:
+def hold(db: Database, seq: int, subscription: int, due_at: float, why: Outcome) -> None:
     db.execute(
-        "UPDATE deliveries SET state = 'pending', attempts = attempts - 1, due_at = ?, note = ?"
-        f" {_THIS_ONE} AND state = 'running'",
-        (due_at, encodable(note) or None, seq, subscription),
+        "UPDATE deliveries SET state = 'pending', attempts = attempts - 1, due_at = ?, note = ?,"
+        f" fault = ? {_THIS_ONE} AND state = 'running'",
+        (due_at, encodable(why.reason) or None, why.fault, seq, subscription),
+    )
+
+
+def held_by_fault(db: Database) -> dict[int, str]:
+    """Why each subscription that cannot run its handler cannot."""
+    return dict(
+        db.execute(
+            "SELECT subscription, note FROM deliveries d INDEXED BY deliveries_open"
+            f" WHERE {OPEN} AND fault AND note IS NOT NULL"
+        )
     )
 
 

@@ -60,7 +60,8 @@ CREATE TABLE deliveries (
     due_at REAL NOT NULL DEFAULT 0,
     started_at REAL,                        -- of the latest attempt
     duration REAL,                          -- of the one that succeeded
-    note TEXT,
+    note TEXT,                              -- why it is held
+    fault INTEGER NOT NULL DEFAULT 0,       -- held until a person mends something
     PRIMARY KEY (message, subscription)
 ) WITHOUT ROWID;
 -- Not IN (...), for which SQLite builds a table at every update.

@@ -1,10 +1,13 @@
 """Moving read entries to the archive."""
 
 import json
+import sqlite3
+from contextlib import closing, contextmanager
 
 import pytest
 
 import inboxd
+from inboxd.engine import compaction
 from lab.sandbox import wait_for, whole_lines
 from support import entry, hook_table, peek, send, texts, watching
 
@@ -67,6 +70,24 @@ def test_a_crash_at_any_step_loses_and_repeats_nothing(box, step):
     assert len(inboxd.log()) == 3
     assert len({line["id"] for line in archived(box)}) == 2
     assert box.json("watch", "--once", "--name", "n") == []
+
+
+def test_a_busy_journal_does_not_make_it_keep_the_inboxs_lock(box, monkeypatch):
+    box.put([entry(read=True)])
+    inboxd.status()
+    locked, holds = compaction.locked, []
+
+    @contextmanager
+    def busy_during_the_first(*arguments):
+        db.execute("BEGIN" if holds else "BEGIN IMMEDIATE")
+        with db, locked(*arguments) as lock:
+            holds.append(lock)
+            yield lock
+
+    monkeypatch.setattr(compaction, "locked", busy_during_the_first)
+    with closing(sqlite3.connect(box.state / "journal.sqlite3", isolation_level=None)) as db:
+        assert inboxd.compact("worker@demo")[0].moved == 1
+    assert (len(holds), len(archived(box))) == (2, 1)
 
 
 def test_an_archive_line_cut_short_spoils_no_other(box):

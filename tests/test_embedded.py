@@ -3,7 +3,7 @@
 import asyncio
 import sqlite3
 import threading
-from contextlib import closing
+from contextlib import closing, suppress
 
 import anyio
 import anyio.to_thread
@@ -255,6 +255,61 @@ async def test_cancelling_a_read_ends_its_wait(demo):
         await inboxd.aread("worker@demo", wait=3600)
     assert scope.cancelled_caught
     assert inboxd.status().subscriptions == []
+
+
+@asyncio_only
+async def test_a_read_that_asyncio_cancels_loses_no_mail(box, demo):
+    got = []
+    for turn in range(60):
+        send(str(turn))
+        with suppress(TimeoutError):
+            async with asyncio.timeout(turn * 0.0005):
+                got += await inboxd.aread("worker@demo")
+    assert texts(got + inboxd.read("worker@demo")) == [str(turn) for turn in range(60)]
+
+
+@asyncio_only
+async def test_a_read_that_has_consumed_returns_and_is_cancelled_afterwards(box, demo):
+    sent, got = send(), []
+    box.inbox().with_suffix(".json.lock").touch()
+
+    async def agent():
+        got.extend(await inboxd.aread("worker@demo"))
+        await anyio.sleep_forever()
+
+    task = asyncio.create_task(agent())
+    await until(lambda: "consumed" in inboxd.why(sent).explanation)
+    task.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await task
+    assert texts(got) == ["hello"]
+
+
+def test_a_plain_def_that_succeeds_while_asyncio_shuts_down_is_not_repeated(box, demo):
+    poller, started, leaving = inboxd.Poller(), threading.Event(), threading.Event()
+
+    @poller.on_message("worker@demo", mark_read=True)
+    def handle(_):
+        started.set()
+        leaving.wait(40)
+
+    async def main():
+        task = asyncio.create_task(poller.run())
+        await until(started.is_set)
+        threading.Timer(0.1, leaving.set).start()
+        return task
+
+    send()
+    assert asyncio.run(main()).cancelled()
+    assert box.flags() == [True]
+
+
+def test_a_generator_is_refused_as_a_callback():
+    with pytest.raises(inboxd.UsageError, match="yield"):
+
+        @inboxd.Poller().on_message()
+        async def handle(_):
+            yield
 
 
 @asyncio_only

@@ -5,11 +5,15 @@ import os
 import socket
 import stat
 import threading
+from contextlib import suppress
 from datetime import datetime, timedelta, timezone
 
 import pytest
 
 import inboxd
+from inboxd.mailbox.inbox import load
+from inboxd.mailbox.settings import Limits
+from inboxd.values.address import Inbox
 from support import entry, linux_only, peek, send, texts, watching
 
 CLEAN = [entry("héllo 你好"), entry("second")]
@@ -79,6 +83,23 @@ def test_an_empty_file_that_is_seconds_old_is_an_empty_inbox(box):
     assert peek() == []
     send()
     assert texts(box.entries()) == ["hello"]
+
+
+@linux_only
+def test_an_old_file_in_mid_truncation_is_not_taken_for_empty(box):
+    path = box.put([entry("x" * 200_000)], age=60)
+    writer = box.python(
+        "import os, sys, time; path = sys.argv[1]; data = open(path).read()\n"
+        "for _ in range(100):\n"
+        "    with open(path, 'w') as file: file.write(data)\n"
+        "    os.utime(path, (1, 1)); time.sleep(0.002)",
+        path,
+    )
+    counts = set()
+    while writer.popen.poll() is None:
+        with suppress(inboxd.FileError):
+            counts.add(len(load(Inbox(str(box.root), "demo", "worker"), Limits()).document.ends))
+    assert counts == {1}
 
 
 @pytest.mark.parametrize("so_far", [b"", b'[{"from": "a", "te'])

@@ -7,6 +7,7 @@ import threading
 import pytest
 
 import inboxd
+from inboxd.engine import scanner
 from lab.sandbox import wait_for
 from support import claude_team, entry, peek, send, texts, waiting, watching
 
@@ -155,6 +156,59 @@ def test_an_entry_that_returns_is_new_mail_unless_it_has_its_own_id(box):
     box.put(entries)
     after = box.json("watch", "--once", "--name", "n")
     assert [(event["id"], event["text"]) for event in after] == [(before[0]["id"], "no id")]
+
+
+def test_mail_with_its_own_id_that_was_away_at_the_start_is_delivered(box, demo):
+    send()
+    entries = box.entries()
+    inboxd.status()
+    box.put([])
+    assert once(box, "--name", "n") == []
+    box.put(entries)
+    assert once(box, "--name", "n") == ["hello"]
+
+
+@pytest.mark.parametrize(("read", "expected"), [(True, ["kept"]), (False, ["again", "kept"])])
+def test_a_file_that_is_gone_for_a_moment_is_new_only_if_read_mail_is_unread(
+    box, monkeypatch, read, expected
+):
+    monkeypatch.setattr(scanner, "_BLINK", 3600)
+    again, kept = entry("again"), entry("kept")
+    box.put([again, kept])
+    inboxd.ack(peek()[0])
+    box.inbox().unlink()
+    inboxd.status()
+    box.put([again | {"read": read}, kept])
+    assert texts(inboxd.read("worker@demo")) == expected
+    assert len(inboxd.log()) == (2 if read else 4)
+
+
+def test_mail_first_seen_while_writing_flags_is_delivered_though_the_team_goes(box, demo):
+    def handler(event):
+        if event.text == "one":
+            send("two")
+        else:
+            shutil.rmtree(box.root / "demo")
+
+    send("one")
+    with watching(handler=handler, mark_read=True, poller=inboxd.Poller(poll=3600)) as seen:
+        assert seen.wait(2) == ["one", "two"]
+
+
+def test_a_raw_name_is_followed_once_its_team_appears(box):
+    with watching("qa.bot@demo") as seen:
+        box.put([entry()], "qa_bot")
+        (box.root / "demo/team.json").write_text(json.dumps({"members": ["lead", "qa.bot"]}))
+        assert seen.wait(1) == ["hello"]
+
+
+def test_a_consumer_resumes_with_the_mail_of_a_member_that_claude_code_let_go(box):
+    roster = box.root / claude_team(box, "s") / "config.json"
+    send(to="alice@s")
+    options = "watch", "*@s", "--once", "--name", "n", "--mark-read"
+    assert box.json(*options) == []
+    roster.write_text(roster.read_text().replace("backendType", "other"))
+    assert texts(box.json(*options)) == ["hello"]
 
 
 def test_mail_that_was_seen_is_delivered_after_its_team_is_deleted(box, demo):

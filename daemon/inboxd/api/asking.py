@@ -62,7 +62,7 @@ def ask(
         try:
             answer = _wait(session, mine, inbox_id, number, timeout)
         finally:
-            cancel.CHECK.set(None)
+            cancel.defer()
             with suppress(FileError), session.journal.transaction() as db:
                 questions.withdraw(db, number)
         if not answer:

@@ -103,7 +103,7 @@ class Reading:
             hand_over(event)
         while taken := queue.advance(at_once):
             cancel.checkpoint()
-            cancel.CHECK.set(None)  # what is consumed must now reach the caller
+            cancel.defer()
             for delivery in taken:
                 if delivery.seq not in everything:
                     hand_over(delivery.event)

@@ -13,6 +13,7 @@ from inboxd.values.address import Inbox
 from inboxd.values.errors import UnsettledError
 
 _BATCH = 2500  # keeps each hold of the lock short
+_JOURNAL_PATIENCE = 0.02  # likewise
 
 
 def movable(document: Document, keep: int) -> list[int]:
@@ -44,15 +45,14 @@ def compact_batch(scanner: Scanner, inbox: Inbox, keep: int, patience: float) ->
     with files.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
         document, status = load(inbox, scanner.limits)
         if document is not seen:
-            document, status = scanner.scan(inbox)[:2]
             if not document.starts_with(seen) or not all(document.flags[i] for i in indexes):
                 raise _changed(inbox)
             remaining = edits.without(document, indexes)
         assert status
-        archive.add(inbox, lines, status)
-        files.replace_file(lock, document.encode(remaining), status)
-        # Before any sender can add a twin, which would look like a flag set back.
-        with scanner.journal.transaction() as db:
+        # The rows go with the entries, or a twin sent next would look like a flag set back.
+        with scanner.journal.transaction(patience=_JOURNAL_PATIENCE) as db:
+            archive.add(inbox, lines, status)
+            files.replace_file(lock, document.encode(remaining), status)
             mark_gone(db, (message.seq for message in moved), time.time())
             if row := inboxes.find(db, inbox):
                 inboxes.save(db, row._replace(revision=row.revision + 1))

@@ -14,7 +14,7 @@ from inboxd.engine.journal import deliveries
 from inboxd.engine.queue import Queue
 from inboxd.engine.session import Session
 from inboxd.engine.threads import Bell, Workers, task_group
-from inboxd.mailbox.files import SETTLE
+from inboxd.mailbox.files import SETTLED_BY
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Settings
 from inboxd.values.address import EVERYONE
@@ -116,7 +116,7 @@ class Engine:
 
     def _start(self) -> dict[str, object]:
         session = self.session
-        session.start(self._subscriptions, settle=SETTLE + 0.5 if self._once else 0.25)
+        session.start(self._subscriptions, settle=SETTLED_BY if self._once else 0.25)
         ours = {queue.stored.id: queue.stored for queue in session.queues if queue.stored}
         try:
             with session.journal.transaction() as db:

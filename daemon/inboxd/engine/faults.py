@@ -5,9 +5,9 @@ import time
 from dataclasses import dataclass
 
 from inboxd.engine import log
-from inboxd.mailbox.files import SETTLE
+from inboxd.mailbox.files import SETTLED_BY
 
-_LASTING = SETTLE + 0.5  # by then a file in mid-write or left by `touch` has settled
+_LASTING = SETTLED_BY  # by then a file in mid-write or left by `touch` has settled
 
 
 @dataclass

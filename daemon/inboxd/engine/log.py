@@ -24,7 +24,6 @@ def _emit(level: int, event: str, **fields: Any) -> None:
         _stdlib.log(level, "%s %s", event, json_line(fields), extra={"inboxd": (event, fields)})
 
 
-debug = partial(_emit, logging.DEBUG)
 info = partial(_emit, logging.INFO)
 warning = partial(_emit, logging.WARNING)
 error = partial(_emit, logging.ERROR)

@@ -260,6 +260,7 @@ class Queue:
         assert self.stored
         through = self._backlog_through if self.backlog_only else 1 << 62
         living: set[str] = set()
+        claimed = 0
         lane.blocked = False
         for waiting in deliveries.pending(db, self.stored.id, lane.inbox_id, through):
             self._spend(1)
@@ -269,8 +270,9 @@ class Queue:
             ):
                 return waiting
             living.add(claimant)
-        if living:
-            lane.not_before, lane.blocked = now + _ASK_AGAIN, True
+            claimed += 1
+        if living:  # walking a large batch of claims takes time, so that is done less often
+            lane.not_before, lane.blocked = now + _ASK_AGAIN * min(1 + claimed / 250, 20), True
         return None
 
     def _would_steal(self, inbox: Inbox) -> bool | None:

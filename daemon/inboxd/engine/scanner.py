@@ -2,10 +2,11 @@
 
 import os
 import time
+from collections.abc import Callable
 from typing import NamedTuple
 
 from inboxd.engine import log
-from inboxd.engine.journal import inboxes, subscriptions
+from inboxd.engine.journal import inboxes, messages, subscriptions
 from inboxd.engine.journal.database import Database, Journal
 from inboxd.engine.journal.inboxes import InboxRow
 from inboxd.engine.journal.reconcile import Arrival, Copy, Reconciliation, mark_all_gone
@@ -25,13 +26,26 @@ class Scan(NamedTuple):
     seqs: list[int]  # each entry's row
 
 
+def _was_blink(db: Database, row: InboxRow, document: Document, now: float) -> bool:
+    """In doubt it was not: a repeat does less harm than new mail taken for old."""
+    unread = (document.fingerprints[index] for index in document.unread())
+    brief = now - (row.away_since or 0) <= _BLINK
+    return brief and messages.read_fingerprints(db, row.id).isdisjoint(unread)
+
+
 class Scanner:
     """For one thread at a time."""
 
-    def __init__(self, journal: Journal, limits: Limits, *, log_mail: bool = False) -> None:
+    def __init__(
+        self,
+        journal: Journal,
+        limits: Limits,
+        on_mail: Callable[[Inbox, int], None],
+        log_mail: bool,
+    ) -> None:
         self.journal = journal
         self.limits = limits
-        self._log_mail = log_mail
+        self._on_mail, self._log_mail = on_mail, log_mail
         self._copies: dict[Inbox, tuple[InboxRow, Copy]] = {}
         self._reported: dict[Inbox, set[int]] = {}
 
@@ -56,6 +70,8 @@ class Scanner:
         self._copies[inbox] = row, copy
         if len(self._copies) > RECENT_INBOXES:
             del self._copies[next(iter(self._copies))]
+        if arrivals:
+            self._on_mail(inbox, row.id)
         self._report(inbox, snapshot.document, arrivals)
         return Scan(*snapshot, row.id, copy.seqs)
 
@@ -66,13 +82,13 @@ class Scanner:
         now, file = time.time(), f"{snapshot.status.st_ino}:{snapshot.status.st_mtime_ns}"
         copied_at, copy = self._copies.pop(inbox, (None, None))
         before = row
-        if row.missing and row.file != file and now - (row.away_since or 0) > _BLINK:
+        if row.missing and row.file != file and not _was_blink(db, row, snapshot.document, now):
             mark_all_gone(db, row.id, now)  # this is another file, not the old one come back
             before = row._replace(away_since=None)
         work = Reconciliation(db, inbox, row.id, snapshot.document, now)
         current = copied_at and copied_at[:2] == row[:2] and not row.missing
         copy = work.run(copy if current else None)
-        subscriptions.offer(db, inbox, before, work.arrivals)
+        subscriptions.offer(db, inbox, before, work.arrivals, work.some_returned)
         after = InboxRow(row.id, row.revision + (work.changed or row.missing), file)
         if after != row:
             inboxes.save(db, after)

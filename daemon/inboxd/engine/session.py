@@ -21,7 +21,7 @@ from inboxd.engine.pacing import Pacer, Pair
 from inboxd.engine.queue import Queue
 from inboxd.engine.scanner import Scan, Scanner
 from inboxd.mailbox import lookup, roster
-from inboxd.mailbox.files import SETTLE
+from inboxd.mailbox.files import SETTLED_BY
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Settings
 from inboxd.values import cancel
@@ -72,13 +72,11 @@ class Session:
         self.close(0)
 
     def _make_intake(self, settings: Settings, scope: Sequence[Address]) -> None:
-        self.scanner = Scanner(self.journal, settings.limits, log_mail=self._daemon)
+        self.scanner = Scanner(self.journal, settings.limits, self._wake_queues, self._daemon)
         self.intake = Intake(settings, scope, self.scanner, self.faults, self._scanned)
         self._sweeps_joined = 0
 
-    def start(
-        self, subscriptions: Sequence[Subscription] = (), settle: float = SETTLE + 0.5
-    ) -> None:
+    def start(self, subscriptions: Sequence[Subscription] = (), settle: float = SETTLED_BY) -> None:
         """Set the watch, scan, and take up `subscriptions`."""
         with self._lock:
             self.journal.open()
@@ -101,7 +99,7 @@ class Session:
         with self._lock:
             if address not in self._scope:
                 self._scope += (address,)
-                self._take_up(self.settings, self._wanted, SETTLE + 0.5)
+                self._take_up(self.settings, self._wanted, SETTLED_BY)
 
     def _queue_for(self, subscription: Subscription) -> Queue:
         for queue in self.queues:
@@ -151,17 +149,21 @@ class Session:
                 _close_queue(queue)
             return queue.retired
 
+    def _wake_queues(self, inbox: Inbox, inbox_id: int) -> None:
+        for queue in self.queues:
+            if queue.subscription.covers(inbox):
+                queue.wake(inbox, inbox_id)
+
     def _scanned(self, inbox: Inbox, scan: Scan) -> None:
         if not scan.status:
             self._warned_stealing.discard(inbox)
             return
+        self._wake_queues(inbox, scan.inbox_id)  # another process may have done the queueing
         consumed = False
         for queue in self.queues:
-            if queue.subscription.covers(inbox):
-                queue.wake(inbox, scan.inbox_id)
-                if queue.subscription.mark_read:
-                    consumed = True
-                    self._warn_if_stealing(queue, inbox)
+            if queue.subscription.mark_read and queue.subscription.covers(inbox):
+                consumed = True
+                self._warn_if_stealing(queue, inbox)
         if consumed and 0 in scan.document.flags:
             with self.journal.transaction(write=False) as db:
                 if messages.flags_owed(db, scan.inbox_id):
@@ -240,10 +242,17 @@ class Session:
     def _do_chores(self) -> None:
         if self._sweeps_joined != self.intake.sweeps:
             self._sweeps_joined = self.intake.sweeps
+            self._follow_raw_names()
             for queue in self.queues:
                 if queue.subscription.join and not queue.retired:
                     self._chores.join(queue.subscription.inboxes, self.intake.survey.teams)
         self._chores.do_due(self.scanner)
+
+    def _follow_raw_names(self) -> None:
+        """A raw agent-cli name can be told from its file's only once its team is there."""
+        wanted = [(queue, _as_on_disk(self.settings, each)) for queue, each in self._wanted]
+        if wanted != self._wanted:
+            self._wanted, self._unfinished = wanted, True
 
     def _tick(self) -> None:
         now = time.monotonic()
@@ -258,7 +267,7 @@ class Session:
 
     def finish_flags(self) -> None:
         """Write the flags that are owed, waiting for locks as long as a send would."""
-        with self._lock:
+        with self._lock, cancel.dispensable():
             self.flagger.finish(self.scanner, PATIENCE)
 
     def unflagged(self) -> list[str]:
@@ -297,12 +306,17 @@ def _close_queue(queue: Queue) -> None:
         queue.close()
 
 
+def _as_on_disk(settings: Settings, subscription: Subscription) -> Subscription:
+    addresses = tuple(lookup.as_on_disk(settings.roots, each) for each in subscription.inboxes)
+    return replace(subscription, inboxes=addresses)
+
+
 def checked(settings: Settings, subscription: Subscription) -> Subscription:
     """The subscription with the names that the files have, unless it would steal mail."""
-    addresses = tuple(lookup.as_on_disk(settings.roots, each) for each in subscription.inboxes)
+    subscription = _as_on_disk(settings, subscription)
     if subscription.mark_read and not subscription.force:
-        for address in addresses:
+        for address in subscription.inboxes:
             for root in () if address.is_glob else settings.roots:
                 with suppress(FileError):  # the queue waits until the roster can be read
                     roster.refuse_to_steal(Inbox(root, address.team, address.member))
-    return replace(subscription, inboxes=addresses)
+    return subscription

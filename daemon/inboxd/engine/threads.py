@@ -4,7 +4,8 @@ import math
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
-from contextlib import asynccontextmanager
+from concurrent.futures import Future
+from contextlib import asynccontextmanager, suppress
 from typing import TypeVar
 
 import anyio
@@ -18,22 +19,66 @@ T = TypeVar("T")
 
 
 class _Abandoned(BaseException):
-    """Unwinds a thread whose caller has stopped waiting for it."""
+    """Unwinds a thread whose caller was cancelled by asyncio itself."""
+
+
+async def run_to_its_end(work: Callable[[], T], on_cancel: Callable[[], None] = lambda: None) -> T:
+    """Run `work` in a thread that does not queue behind the host's, and never lose its result.
+
+    anyio's cancellation waits for a thread. asyncio's own does not, so here it is made to; if the
+    work then succeeds, the cancellation is put off until the caller's next await.
+    """
+    future: Future[T] = Future()
+
+    def run() -> None:
+        if future.set_running_or_notify_cancel():
+            try:
+                future.set_result(work())
+            except BaseException as error:
+                future.set_exception(error)
+
+    try:
+        await anyio.to_thread.run_sync(run, limiter=anyio.CapacityLimiter(1))
+    except anyio.get_cancelled_exc_class() as cancellation:
+        if future.cancel():
+            raise
+        on_cancel()
+        while not future.done():
+            with suppress(type(cancellation)), anyio.CancelScope(shield=True):
+                await anyio.sleep(0.002)
+        if future.exception():
+            raise
+        _cancel_again()
+    return future.result()
+
+
+def _cancel_again() -> None:
+    import asyncio
+
+    task = asyncio.current_task()
+    assert task
+    requests = task.cancelling()
+
+    def unless_withdrawn() -> None:  # as `asyncio.timeout` does on its way out
+        if task.cancelling() >= requests and not task.done():
+            task.uncancel()
+            task.cancel()
+
+    task.get_loop().call_soon(unless_withdrawn)
 
 
 class Workers:
-    """Threads that do not queue behind the host's, and that stop at a checkpoint if cancelled."""
+    """Threads that stop at a checkpoint if cancelled."""
 
     def __init__(self) -> None:
-        self._limiter = anyio.CapacityLimiter(math.inf)
         self._last_checkpoints: dict[int, float] = {}
 
     async def run(self, work: Callable[[], T]) -> T:
-        abandoned = False
+        abandoned = threading.Event()
 
         def check() -> None:
             self._last_checkpoints[threading.get_ident()] = time.monotonic()
-            if abandoned:
+            if abandoned.is_set():
                 raise _Abandoned
             anyio.from_thread.check_cancelled()
 
@@ -45,10 +90,7 @@ class Workers:
             finally:
                 del self._last_checkpoints[threading.get_ident()]
 
-        try:
-            return await anyio.to_thread.run_sync(checked, limiter=self._limiter)
-        finally:
-            abandoned = True  # asyncio's own cancellation does not wait for the thread
+        return await run_to_its_end(checked, abandoned.set)
 
     def stalled_for(self) -> float:
         """Seconds since the slowest thread last showed a sign of life."""

@@ -6,13 +6,15 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import anyio
 import anyio.to_thread
 
+from inboxd.engine.threads import run_to_its_end
 from inboxd.mailbox.settings import CURRENT, Settings
-from inboxd.values.errors import InboxdError, Reject, Retry, TeamNotFoundError
+from inboxd.values.errors import InboxdError, Reject, Retry, TeamNotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE, Outcome
 
@@ -21,6 +23,8 @@ Callback = Callable[[Event], Any]
 
 class CallbackHandler:
     def __init__(self, callback: Callback, timeout: float | None, settings: Settings) -> None:
+        if inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback):
+            raise UsageError("a callback cannot have a yield: calling it would run none of it")
         self._callback, self._timeout, self._settings = callback, timeout, settings
         self._is_async = inspect.iscoroutinefunction(callback)
 
@@ -45,13 +49,12 @@ class CallbackHandler:
         if self._is_async:
             await self._callback(event)
             return
-        # A thread cannot be stopped: it is waited for, or with a timeout left to itself.
-        result = await anyio.to_thread.run_sync(
-            self._callback,
-            event,
-            abandon_on_cancel=self._timeout is not None,
-            limiter=anyio.CapacityLimiter(1),
-        )
+        if self._timeout is None:
+            result = await run_to_its_end(partial(self._callback, event))
+        else:  # a thread cannot be stopped, so a timeout leaves it to itself
+            result = await anyio.to_thread.run_sync(
+                self._callback, event, abandon_on_cancel=True, limiter=anyio.CapacityLimiter(1)
+            )
         if inspect.isawaitable(result):
             await result
 

@@ -18,6 +18,7 @@ Stamp = tuple[int, int, int, int]
 
 # A file this young may be in mid-write. It is also the coarsest tick of any file system's clock.
 SETTLE = 2.0
+SETTLED_BY = SETTLE + 0.5  # how long to wait for one that is
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
@@ -81,13 +82,18 @@ def read_descriptor(descriptor: int, path: str, max_bytes: int) -> tuple[bytes, 
     raw = os.read(descriptor, status.st_size)
     while len(raw) < status.st_size and (more := os.read(descriptor, status.st_size - len(raw))):
         raw += more
+    if not raw:
+        # A truncation shows its size before its mtime, and so looks like an old, empty file.
+        # This seek takes the inode's lock, which makes it wait until both have changed.
+        with suppress(OSError):
+            os.lseek(descriptor, 0, os.SEEK_DATA)
     after = os.fstat(descriptor)
     if (after.st_size, after.st_mtime_ns) != (len(raw), status.st_mtime_ns):
         raise UnsettledError(f"{path}: it changed while it was read")
     return raw, status
 
 
-def when_settled(action: Callable[[], T], patience: float = SETTLE + 0.5) -> T:
+def when_settled(action: Callable[[], T], patience: float = SETTLED_BY) -> T:
     """Repeat `action` while another program is in its way."""
     deadline = time.monotonic() + patience
     delay = 0.001

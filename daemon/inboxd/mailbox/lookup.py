@@ -12,6 +12,7 @@ from inboxd.values.address import (
     agent_cli_file_name,
     is_file_name,
     is_glob,
+    is_our_name,
     name_matches,
     require_file_name,
 )
@@ -140,6 +141,8 @@ def require_exists(roots: Sequence[str], address: Address) -> None:
 
 def as_on_disk(roots: Sequence[str], address: Address) -> Address:
     """agent-cli's roster keeps raw names, and its files have underscores in their place."""
+    if all(is_glob(name) or is_our_name(name) for name in address):
+        return address
     with suppress(NotFoundError, FileError):
         if not is_glob(address.team):
             root, team = find_teams(roots, address.team)[0]

@@ -129,7 +129,7 @@ def _edit(
         files.sync_folder(path)
         return True
 
-    return files.when_settled(attempt, min(patience, files.SETTLE + 0.5))
+    return files.when_settled(attempt, min(patience, files.SETTLED_BY))
 
 
 def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:

@@ -17,7 +17,7 @@ from inboxd.values.times import format_timestamp
 
 LOG_FILE_BYTES = 5 << 20
 LOG_FILES_KEPT = 2
-_PRIORITIES = {"debug": 7, "info": 6, "warning": 4, "error": 3}
+_PRIORITIES = {"info": 6, "warning": 4, "error": 3}
 
 
 class _Sink:
@@ -30,7 +30,7 @@ class _Sink:
         with suppress(OSError, ValueError, AttributeError):  # a log with no reader stops no mail
             self._write(line)
 
-    debug = warning = error = info
+    warning = error = info
 
 
 def _to_stderr(line: str) -> None:

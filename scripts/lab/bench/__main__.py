@@ -10,8 +10,8 @@ from lab.bench import latency, sending, volume
 PARTS = {
     part.__name__: part
     for part in (
-        latency.flowing, latency.quiet, latency.large, volume.backlog, volume.locks, volume.idle,
-        sending.send, sending.peers, volume.endurance,
+        latency.flowing, latency.quiet, latency.large, latency.endings, volume.backlog,
+        volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
     )
 }  # fmt: skip
 

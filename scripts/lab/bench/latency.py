@@ -7,9 +7,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack
 from statistics import median
 
+import anyio
+
+import inboxd
 from inboxd.engine.watcher import FLOWING_FOR
 from lab.bench.measure import Row, append, entries, median_and_p99, ms, read_line, talking
-from lab.sandbox import scratch
+from lab.sandbox import Sandbox, scratch
 
 
 def _latencies(
@@ -72,3 +75,34 @@ def large() -> Iterator[Row]:
         share <= 0.5,
     )
     yield Row("write to consumer, inbox of 10,000", median_and_p99(consumer))
+
+
+async def _flag_and_stop(box: Sandbox) -> tuple[float, float]:
+    """The longest wait for a flag among a few messages in a row, and the time to stop."""
+    poller, handled, waits = inboxd.Poller(), [], []
+
+    @poller.on_message("worker@demo", name="bench", mark_read=True)
+    async def handle(_: inboxd.Event) -> None:
+        handled.append(time.monotonic())
+
+    async with anyio.create_task_group() as group:
+        await group.start(poller.run)
+        for _ in range(3):
+            await inboxd.asend("worker@demo", "hello", sender="lead")
+            while not all(box.flags()):
+                await anyio.sleep(0.002)
+            waits.append(time.monotonic() - handled[-1])
+        await anyio.sleep(random.uniform(0, 0.5))
+        cancelled = time.monotonic()
+        group.cancel_scope.cancel()
+    return max(waits), time.monotonic() - cancelled
+
+
+def endings() -> Iterator[Row]:
+    with scratch() as box:
+        box.put([])
+        flag, stop = map(
+            max, zip(*(anyio.run(_flag_and_stop, box) for _ in range(20)), strict=True)
+        )
+    yield Row("a handler's success to its flag", f"{ms(flag)} at most", "", "250 ms", flag <= 0.25)
+    yield Row("cancelling an idle poller", f"{ms(stop)} at most", "", "200 ms", stop <= 0.2)

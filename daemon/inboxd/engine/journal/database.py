@@ -1,5 +1,6 @@
 """Opening the journal, transactions on it, and setting a damaged one aside."""
 
+import math
 import os
 import random
 import sqlite3
@@ -14,7 +15,7 @@ from inboxd.engine import log
 from inboxd.engine.faults import Faults
 from inboxd.engine.journal import schema
 from inboxd.values import cancel
-from inboxd.values.errors import JournalError, JournalReplacedError, RefusedError
+from inboxd.values.errors import JournalError, JournalReplacedError, RefusedError, UnsettledError
 
 Database = sqlite3.Connection
 
@@ -151,12 +152,18 @@ class Journal:
             log.error("journal_set_aside", file=self.path, kept_as=kept, cause=str(error))
 
     @contextmanager
-    def transaction(self, *, write: bool = True, quick: bool = False) -> Iterator[Database]:
-        """A `quick` one waits for no lock and no sync, so it may run on an event loop."""
+    def transaction(
+        self, *, write: bool = True, quick: bool = False, patience: float = math.inf
+    ) -> Iterator[Database]:
+        """A `quick` one waits for no lock and no sync, so it may run on an event loop.
+
+        One that cannot begin within `patience` raises UnsettledError.
+        """
+        give_up_at = time.monotonic() + patience
         while not self._lock.acquire(timeout=0 if quick else cancel.SLICE):
             if quick:
                 raise WouldBlockError
-            cancel.checkpoint()
+            self._pause(0, give_up_at)
         try:
             if not (db := self._db):
                 raise JournalReplacedError(f"{self.path} was replaced")
@@ -165,7 +172,7 @@ class Journal:
                 if quick:
                     self._begin_quickly(db)
                 else:
-                    self._begin(db, write)
+                    self._begin(db, write, give_up_at)
                 yield db
                 db.commit()
             except BaseException as error:
@@ -188,23 +195,27 @@ class Journal:
             pass
         raise WouldBlockError
 
-    def _begin(self, db: Database, write: bool) -> None:
-        deadline, waited = time.monotonic() + _PATIENCE, False
+    def _pause(self, seconds: float, give_up_at: float) -> None:
+        if time.monotonic() > give_up_at:
+            raise UnsettledError(f"{self.path} is busy")
+        cancel.pause(seconds)
+
+    def _begin(self, db: Database, write: bool, give_up_at: float) -> None:
+        deadline = time.monotonic() + _PATIENCE
         while True:
             try:
                 db.execute("BEGIN IMMEDIATE" if write else "BEGIN")
                 if not write:
                     db.execute("PRAGMA schema_version")  # takes the snapshot, which may be busy
-                if waited:
+                if write:
                     self._faults.clear("journal_lock", self.path)
                 return
             except sqlite3.OperationalError as error:
                 if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
                     raise
                 db.rollback()
-            waited = True
             self._faults.report("journal_lock", self.path, "another process keeps it locked")
-            cancel.pause(random.uniform(0.0002, 0.002))
+            self._pause(random.uniform(0.0002, 0.002), give_up_at)
 
     def _translated(self, error: sqlite3.Error) -> JournalError:
         if _is_damage(error):

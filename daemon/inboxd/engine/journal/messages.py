@@ -44,6 +44,13 @@ def in_file(db: Database, inbox_id: int) -> list[Message]:
     return _select(db, "m.inbox = ? AND m.gone_at IS NULL AND NOT i.missing", (inbox_id,))
 
 
+def read_fingerprints(db: Database, inbox_id: int) -> set[bytes]:
+    rows = db.execute(
+        "SELECT fingerprint FROM messages WHERE inbox = ? AND gone_at IS NULL AND read", (inbox_id,)
+    )
+    return {fingerprint for (fingerprint,) in rows}
+
+
 def unread_counts(db: Database) -> dict[int, tuple[int, float]]:
     """For each inbox with unread mail, how much there is and the date of the oldest."""
     rows = db.execute(

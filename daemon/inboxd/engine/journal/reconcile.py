@@ -39,7 +39,7 @@ class Reconciliation:
         self, db: Database, inbox: Inbox, inbox_id: int, document: Document, now: float
     ) -> None:
         self.arrivals: list[Arrival] = []
-        self.changed = False
+        self.changed = self.some_returned = False
         self._db, self._inbox, self._inbox_id = db, inbox, inbox_id
         self._document, self._now = document, now
 
@@ -101,7 +101,7 @@ class Reconciliation:
                 and has_own_id(fingerprint)
                 and (returned := self._bring_back(id_, read))
             ):
-                seqs[index] = returned
+                seqs[index], self.some_returned = returned, True
                 continue
             seqs[index] = seq = seq + 1
             date = parse_timestamp(document.entry(index).get("timestamp"))

@@ -119,7 +119,8 @@ def register(
             terms,
         )
     registered = next(each for each in stored(db) if each.owner == owner)
-    if not (earlier and earlier[1]):
+    # A consumer may have passed over a member that Claude Code has since stopped running.
+    if not (earlier and earlier[1]) or subscription.mark_read:
         for inbox, inbox_id in inboxes.known(db).items():
             if registered.covers(inbox):
                 _queue_backlog(db, registered, inbox, inbox_id)
@@ -164,9 +165,11 @@ def _queue(
         cancel.checkpoint()
 
 
-def offer(db: Database, inbox: Inbox, row: inboxes.InboxRow, arrivals: list[Arrival]) -> None:
+def offer(
+    db: Database, inbox: Inbox, row: inboxes.InboxRow, arrivals: list[Arrival], some_returned: bool
+) -> None:
     """Queue what has just arrived. `row` is the inbox as it was before."""
-    if not arrivals and row.away_since is None:
+    if not arrivals and not some_returned and row.away_since is None:
         return
     sources = {arrival.seq: arrival.source for arrival in arrivals}
     for subscription in stored(db):
@@ -176,6 +179,8 @@ def offer(db: Database, inbox: Inbox, row: inboxes.InboxRow, arrivals: list[Arri
             # It could not be read when the subscription began, so this is its backlog.
             _queue_backlog(db, subscription, inbox, row.id)
             continue
+        if some_returned:  # they may have been away when it began
+            _queue_backlog(db, subscription, inbox, row.id)
         # Some writers give whole seconds only.
         start = math.inf if subscription.selection.mark_read else int(subscription.started_at)
         seqs = [a.seq for a in arrivals if not a.read or (a.has_date and a.dated >= start)]

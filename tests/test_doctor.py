@@ -100,7 +100,11 @@ def test_an_entry_that_is_no_message(box):
     assert "index 1" in finding(box, "not_a_message")
 
 
-@pytest.mark.parametrize("content", [[entry(timestamp=5)], json.dumps([entry()]).encode("utf-16")])
+@pytest.mark.parametrize(
+    "content",
+    [[entry(timestamp=5)], json.dumps([entry()]).encode("utf-16")],
+    ids=["epoch", "utf-16"],
+)
 def test_entries_that_claude_code_would_drop(box, content):
     box.put(content, "alice", claude_team(box))
     assert "Claude Code would" in finding(box, "claude_would_drop")

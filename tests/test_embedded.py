@@ -145,7 +145,7 @@ async def test_the_loop_runs_on_while_the_journal_and_the_inbox_are_locked(box, 
     async with poller.running(), anyio.create_task_group() as group:
         await until(lambda: handled)
         group.start_soon(lambda: inboxd.asend("worker@demo", "second", sender="lead"))
-        with closing(sqlite3.connect(box.state / "journal.sqlite3", 30)) as db:
+        with closing(sqlite3.connect(box.state / "journal.sqlite3", timeout=30)) as db:
             db.execute("BEGIN IMMEDIATE")
             release.set()
             for _ in range(20):  # only this task can free the locks

@@ -21,7 +21,7 @@ STORED = PROJECT / "tests/stored/version-1"
 
 def connect(box):
     box.state.mkdir(exist_ok=True)
-    return closing(sqlite3.connect(box.state / "journal.sqlite3", 30, isolation_level=None))
+    return closing(sqlite3.connect(box.state / "journal.sqlite3", timeout=30, isolation_level=None))
 
 
 def restore_version_1(box):

@@ -113,7 +113,9 @@ class Journal:
         with suppress(FileExistsError):
             os.close(os.open(self.path, os.O_CREAT | os.O_EXCL, 0o600))
         self._inode = os.stat(self.path).st_ino
-        db = sqlite3.connect(self.path, _PATIENCE, isolation_level=None, check_same_thread=False)
+        db = sqlite3.connect(
+            self.path, timeout=_PATIENCE, isolation_level=None, check_same_thread=False
+        )
         try:
             version = db.execute("PRAGMA user_version").fetchone()[0]
             if version > len(schema.MIGRATIONS):

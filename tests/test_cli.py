@@ -7,7 +7,10 @@ import subprocess
 import sys
 
 import pytest
+from hypothesis import assume, given
+from hypothesis import strategies as st
 
+from inboxd.cli import plain_send, sending
 from lab.sandbox import INBOXD
 from support import PROJECT, entry, on_terminal, send, texts
 
@@ -111,12 +114,28 @@ def test_addresses_are_completed(box, demo):
     assert box.run(env=env).stdout == "plain,worker@demo\n"
 
 
-def test_send_imports_no_heavy_library(box, demo):
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_send_imports_no_heavy_library(box, demo, options):
     argv = [sys.executable, "-X", "importtime", "-m", "inboxd", "send", "worker@demo", "hi"]
-    report = subprocess.run([*argv, "--as", "lead"], capture_output=True, text=True, check=True)
+    report = subprocess.run(
+        [*argv, "--as", "lead", *options], capture_output=True, text=True, check=True
+    )
     imported = {line.rpartition("|")[2].strip() for line in report.stderr.splitlines()}
-    assert "click" in imported
+    assert "filelock" in imported
     assert not imported & {"anyio", "watchfiles", "structlog", "rich", "inboxd.engine.session"}
+
+
+words = st.sampled_from(["a@b", "", "-", "--", "--as", "--json", "-h", "send"]) | st.text(
+    max_size=3
+)
+
+
+@given(words, words, st.lists(words, max_size=2) | words.map(lambda name: ["--as", name]))
+def test_the_shortcut_for_send_agrees_with_click(address, text, rest):
+    arguments = plain_send.parse(["send", address, text, *rest])
+    assume(arguments)
+    defaults = {"summary": None, "as_json": False, "roots": (), "state_dir": None, "config": None}
+    assert sending.send.make_context("send", [address, text, *rest]).params == defaults | arguments
 
 
 def test_the_demo_plays(box):

@@ -5,7 +5,7 @@ from contextlib import asynccontextmanager
 
 import anyio
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, stdio_client
 
 import inboxd
 from lab.sandbox import INBOXD
@@ -17,7 +17,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 @asynccontextmanager
 async def tools(box):
     server = StdioServerParameters(command=INBOXD, args=["mcp", "--as", "worker@demo"], env=box.env)
-    async with Client(server) as client:
+    async with Client(stdio_client(server)) as client:
 
         async def call(tool, **arguments):
             result = await client.call_tool(tool, arguments)

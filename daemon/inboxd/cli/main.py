@@ -1,4 +1,4 @@
-"""The entry point: finds the verb, and turns every error into one line and an exit code."""
+"""The entry point: finds the verb and runs it."""
 
 import gc
 import logging
@@ -8,7 +8,6 @@ from importlib import import_module
 import click
 
 from inboxd.cli import output
-from inboxd.values.errors import InboxdError
 
 # A verb's module is imported only when it is used, so that `send` starts quickly.
 _VERBS = {
@@ -73,15 +72,10 @@ def _run() -> int:
             output.complain(message + (f" See `{context.command_path} --help`." if context else ""))
         return error.exit_code
     except click.Abort:
-        return 130
-    except output.ClosedError:
-        return 0
-    except InboxdError as error:
-        output.complain(str(error))
-        return error.exit_code
+        raise KeyboardInterrupt from None
     return code if isinstance(code, int) else 0
 
 
 def main() -> None:
     logging.getLogger("inboxd").addHandler(_LogOnDemand(logging.WARNING))
-    sys.exit(_run())
+    sys.exit(output.exit_code_of(_run))

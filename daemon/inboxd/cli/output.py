@@ -3,9 +3,10 @@
 import os
 import select
 import sys
+from collections.abc import Callable
 from contextlib import suppress
 
-from inboxd.values.errors import FileError
+from inboxd.values.errors import FileError, InboxdError
 from inboxd.values.text import encodable, json_line, one_line, printable
 
 
@@ -45,3 +46,16 @@ def note(text: str) -> None:
 
 def complain(text: str) -> None:
     note(f"inboxd: {one_line(text, 2000)}")
+
+
+def exit_code_of(command: Callable[[], int | None]) -> int:
+    """Run it, and turn every error into one line and an exit code."""
+    try:
+        return command() or 0
+    except KeyboardInterrupt:
+        return 130
+    except ClosedError:
+        return 0
+    except InboxdError as error:
+        complain(str(error))
+        return error.exit_code

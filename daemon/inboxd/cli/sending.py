@@ -1,22 +1,11 @@
 """The verbs that write a message: send, reply and ask."""
 
-from collections.abc import Iterable
-
 import click
 
 import inboxd
-from inboxd.cli import output
+from inboxd.cli import output, plain_send
 from inboxd.cli.shared import as_option, complete_address, json_option, text_argument, where_options
 from inboxd.mailbox.settings import Where
-from inboxd.values.event import Event
-
-
-def _report(sent: Iterable[Event], as_json: bool) -> None:
-    for event in sent:
-        if as_json:
-            output.say_json(event.to_dict())
-        else:
-            output.say(event.id)
 
 
 @click.command()
@@ -35,14 +24,8 @@ def send(address: str, text: str, sender: str, summary: str, as_json: bool, wher
       inboxd send '*@demo' "Stand-up in five" --as lead
       git diff | inboxd send reviewer - --as lead@demo
     """
-    try:
-        sent = inboxd.send(
-            address, text_argument(text, where), sender=sender, summary=summary, **where
-        )
-    except inboxd.PartlySentError as error:
-        _report(error.sent, as_json)
-        raise
-    _report(sent, as_json)
+    text = text_argument(text, where)
+    plain_send.send(as_json, address=address, text=text, sender=sender, summary=summary, **where)
 
 
 @click.command()
@@ -63,7 +46,9 @@ def reply(
       inboxd reply 3f9a --reject "Add tests first"
     """
     text = text and text_argument(text, where)
-    _report([inboxd.reply(message, text, approve=approve, reject=reject, **where)], as_json)
+    plain_send.report(
+        [inboxd.reply(message, text, approve=approve, reject=reject, **where)], as_json
+    )
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 import fcntl
 import os
-import signal
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -31,6 +30,8 @@ def leased(path: str) -> Iterator[int | None]:
 
 
 def _take(path: str) -> int | None:
+    import signal  # `send` is spared it
+
     descriptor = None
     try:
         if sys.platform == "linux":

@@ -3,7 +3,6 @@
 import os
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypedDict
 
 from inboxd.values import options
@@ -28,12 +27,11 @@ class Limits(NamedTuple):
     max_depth: int = 100
 
 
-@dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     roots: tuple[str, ...]
     state_dir: str
     config: str | None = None
-    limits: Limits = Limits()  # noqa: RUF009
+    limits: Limits = Limits()
     sweep: float = 2.0
     poll: float | None = None
     history: float | None = None  # None leaves it as the journal has it
@@ -131,8 +129,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
     )
     roots = given.get("roots")
     if (current := CURRENT.get()) and "config" not in given:
-        return replace(
-            current,
+        return current._replace(
             roots=_real_roots(roots) if roots else current.roots,
             state_dir=absolute(given.get("state_dir", current.state_dir)),
         )
@@ -157,4 +154,4 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
 
 
 def with_poll(settings: Settings, poll: object) -> Settings:
-    return replace(settings, **options.parse_options({"poll": poll}, TOP_LEVEL_KEYS))
+    return settings._replace(**options.parse_options({"poll": poll}, TOP_LEVEL_KEYS))

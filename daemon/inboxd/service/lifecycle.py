@@ -10,7 +10,7 @@ from inboxd.engine import log
 from inboxd.engine.engine import Engine
 from inboxd.engine.threads import Bell, in_thread, task_group
 from inboxd.mailbox.settings import Settings
-from inboxd.service.memory import trim_after_work
+from inboxd.service.memory import share_one_heap
 from inboxd.service.supervisor import Supervisor
 from inboxd.values.errors import InboxdError
 from inboxd.values.subscription import Subscription
@@ -30,6 +30,7 @@ class Lifecycle:
         self._stopping = False
 
     async def run(self) -> None:
+        share_one_heap()
         wanted = [signal.SIGTERM, signal.SIGINT]
         if self._load or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             wanted.append(signal.SIGHUP)
@@ -43,7 +44,6 @@ class Lifecycle:
                         self._supervisor.tell("READY=1", self._status())
                         helpers.start_soon(self._report)
                         helpers.start_soon(self._reload)
-                        helpers.start_soon(trim_after_work, lambda: self._engine.totals.total())
                 helpers.cancel_scope.cancel()
         totals = self._engine.totals
         log.info("stopped", delivered=totals["done"], failed=totals["failed"], dead=totals["dead"])

@@ -1,21 +1,15 @@
-"""Handing freed memory back to the system, which glibc does not do by itself."""
+"""Keeping a long-running process's memory flat under glibc."""
 
 import ctypes
 import sys
-from collections.abc import Callable
 
-import anyio
-
-from inboxd.engine.threads import in_thread
-
-_EVERY = 5.0
+_M_ARENA_MAX = -8
 
 
-async def trim_after_work(work_done: Callable[[], int]) -> None:
-    """Inbox-sized buffers leave holes in each thread's heap, so a busy daemon would creep."""
-    trim = getattr(ctypes.CDLL(None), "malloc_trim", None) if sys.platform == "linux" else None
-    done = 0
-    while trim:
-        await anyio.sleep(_EVERY)
-        if done != (done := work_done()):
-            await in_thread(lambda: trim(ctypes.c_size_t(0)))
+def share_one_heap() -> None:
+    """Scans move among worker threads, and each thread's own heap would grow to hold an inbox.
+
+    Call it before any thread starts.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)

@@ -19,6 +19,7 @@ from lab.sandbox import INBOXD, scratch
 
 _PEERS = ("cc-team==0.1.0", "hcom==0.7.31")
 _SEND = (INBOXD, "send", "worker@demo", "hello", "--as", "lead")
+_HCOM_LISTENER = '"$0" listen 30 --name bob --json | { read -r _ && sh -c "$1"; cat; }'
 _CC_TEAM_POLLER = """
 import asyncio, subprocess, sys
 from cc_team.inbox_poller import InboxPoller
@@ -27,7 +28,7 @@ async def hook(*_):
     subprocess.run(["sh", "-c", sys.argv[1]])
 
 async def main():
-    poller = InboxPoller("demo", "team-lead")
+    poller = InboxPoller("peer", "team-lead")
     poller.on_message(hook)
     await poller.start()
     print("ready", flush=True)
@@ -76,27 +77,32 @@ def _race(peers: Path) -> list[float]:
         os.mkfifo(pipe := box.home / "heard")
         heard, hook = os.open(pipe, os.O_RDWR), f"echo > {pipe}"
         inboxd.create_team("demo", "lead", ["worker"])
-        daemon = box.start("watch", "worker@demo", "--name", "bench", "--mark-read", "--exec", hook)
-        senders = _starting(*_SEND), lambda: inboxd.send("worker@demo", "hello", sender="lead")
-        medians = [median(_until_heard(start, heard) for _ in range(41)) for start in senders]
-        daemon.stop()
-
-        cct = (peers / "cct", "--team-name", "demo")
+        box.start("watch", "worker@demo", "--name", "bench", "--mark-read", "--exec", hook)
+        cct, hcom = (peers / "cct", "--team-name", "peer"), peers / "hcom"
         _run(*cct, "team", "create")
-        with talking(peers / "python", "-c", _CC_TEAM_POLLER, hook) as output:
-            read_line(output)
-            start = _starting(*cct, "message", "send", "--to", "team-lead", "--content", "hello")
-            medians.append(median(_until_heard(start, heard) for _ in range(41)))
-
-        hcom, samples = peers / "hcom", []
         for name in ("alice", "bob"):
             _run(hcom, "start", "--as", name)
-        for _ in range(41):  # to the line that its listener prints, with no hook to start
-            with talking(hcom, "listen", "30", "--name", "bob", "--json") as output:
-                start = _starting(hcom, "send", "@bob", "--name", "alice", "--", "hello")
-                samples.append(_until_heard(start, output))
-                os.read(output, 4096)  # until it has recorded the delivery and exits
-        return [*medians, median(samples)]
+        starts = (
+            _starting(*_SEND),
+            lambda: inboxd.send("worker@demo", "hello", sender="lead"),
+            _starting(*cct, "message", "send", "--to", "team-lead", "--content", "hello"),
+        )
+
+        def through_hcom() -> float:
+            listener = box.spawn("sh", "-c", _HCOM_LISTENER, hcom, hook)
+            start = _starting(hcom, "send", "@bob", "--name", "alice", "--", "hello")
+            took = _until_heard(start, heard)
+            listener.popen.wait()
+            return took
+
+        with talking(peers / "python", "-c", _CC_TEAM_POLLER, hook) as output:
+            read_line(output)
+            # In turn, so that a change in the machine's speed falls on all alike.
+            rounds = [
+                [*(_until_heard(start, heard) for start in starts), through_hcom()]
+                for _ in range(61)
+            ]
+        return list(map(median, zip(*rounds, strict=True)))
 
 
 def peers() -> Iterator[Row]:

@@ -79,7 +79,9 @@ def test_bad_input_gets_one_line_and_the_right_code(box, demo, command, code, ca
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP])
 def test_watch_ends_cleanly_on_a_signal(box, demo, number):
     send(), send()
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)  # the tests may run under nohup
     watcher = box.start("watch")
+    signal.signal(signal.SIGHUP, inherited)
     assert watcher.logs("ready")[0]["backlog"] == 2
     assert watcher.stop(number) == 0
     assert all(line.startswith("{") for line in watcher.stderr.read_text().splitlines())

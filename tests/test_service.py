@@ -64,10 +64,10 @@ def test_the_service_on_a_real_user_manager(box, demo, manager):
     def show(key):
         return inside("systemctl", "--user", "show", "inboxd", "--value", "-p", key)
 
-    def delivered(expected):
+    def deliver():
         send()
         wait_for(lambda: all(box.flags()))
-        assert whole_lines(box.home / "handled")[-1] == expected
+        return whole_lines(box.home / "handled")[-1]
 
     def configure(word):
         config.write_text(hook_table(command=["note", word], mark_read=True))
@@ -91,15 +91,14 @@ def test_the_service_on_a_real_user_manager(box, demo, manager):
         assert "hook (command): a backlog of" in installed
     assert show("UnitFileState") == "enabled"
     assert "journalctl" in box.run("service", "status", via=manager).stdout
-    delivered("first")
+    assert deliver() == "first"
 
     configure("second")
     inside("systemctl", "--user", "reload", "inboxd")
-    wait_for(lambda: send() and wait_for(lambda: all(box.flags())) and
-             whole_lines(box.home / "handled")[-1] == "second")  # fmt: skip
+    wait_for(lambda: deliver() == "second")
     for signal_name in ("STOP", "KILL"):
         restarts_after(signal_name)
-        delivered("second")
+        assert deliver() == "second"
 
     config.write_text("[[hook")
     inside("sh", "-c", f"kill -KILL {show('MainPID')}")

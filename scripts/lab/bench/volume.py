@@ -163,8 +163,8 @@ def endurance() -> Iterator[Row]:
     last, last_fds = map(median, zip(*samples[-3:], strict=True))
     yield Row(
         "100,000 messages through a hook, compacting",
-        f"{last:.0f} MiB, {last_fds} descriptors",
-        f"around 30,000: {warm:.0f} MiB, {warm_fds} descriptors",
-        "within 5%, no more descriptors",
+        f"MiB at each 10,000: {' '.join(f'{size:.0f}' for size, _ in samples)}",
+        f"around 30,000: {warm:.1f} MiB, {warm_fds} descriptors",
+        f"around 90,000: {last:.1f} MiB (within 5%), {last_fds} descriptors (no more)",
         last <= warm * 1.05 and last_fds <= warm_fds,
     )

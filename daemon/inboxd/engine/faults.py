@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from inboxd.engine import log
 from inboxd.mailbox.files import SETTLED_BY
 
-_LASTING = SETTLED_BY  # by then a file in mid-write or left by `touch` has settled
-
 
 @dataclass
 class _Fault:
@@ -25,7 +23,8 @@ class Faults:
         self._lock = threading.Lock()
 
     def report(self, kind: str, file: str, cause: object, *, at_once: bool = False) -> None:
-        log_at = time.monotonic() + (0 if at_once else _LASTING)
+        # By then a file in mid-write or left by `touch` has settled.
+        log_at = time.monotonic() + (0 if at_once else SETTLED_BY)
         with self._lock:
             fault = self._faults.setdefault((kind, file), _Fault("", log_at))
             fault.cause, fault.log_at = str(cause), min(fault.log_at, log_at)

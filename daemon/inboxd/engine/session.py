@@ -61,7 +61,7 @@ class Session:
         self._wanted: list[tuple[Queue, Subscription]] = []
         self._unfinished = False
         self._started = False
-        self._sweeps_joined = 0
+        self._sweeps_followed = 0
         self._tick_at = self._prune_at = self._resume_at = 0.0
         self._make_intake(settings, self._scope)
 
@@ -74,7 +74,7 @@ class Session:
     def _make_intake(self, settings: Settings, scope: Sequence[Address]) -> None:
         self.scanner = Scanner(self.journal, settings.limits, self._wake_queues, self._daemon)
         self.intake = Intake(settings, scope, self.scanner, self.faults, self._scanned)
-        self._sweeps_joined = 0
+        self._sweeps_followed = 0
 
     def start(self, subscriptions: Sequence[Subscription] = (), settle: float = SETTLED_BY) -> None:
         """Set the watch, scan, and take up `subscriptions`."""
@@ -240,8 +240,8 @@ class Session:
         self._take_up(self.settings, self._wanted, 0)
 
     def _do_chores(self) -> None:
-        if self._sweeps_joined != self.intake.sweeps:
-            self._sweeps_joined = self.intake.sweeps
+        if self._sweeps_followed != self.intake.sweeps:
+            self._sweeps_followed = self.intake.sweeps
             self._follow_raw_names()
             for queue in self.queues:
                 if queue.subscription.join and not queue.retired:

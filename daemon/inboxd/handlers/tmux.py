@@ -126,11 +126,12 @@ class TmuxHandler:
         """The event's fingerprint if it is still unread, and those of all the unread mail."""
         document = load(inbox, self._limits).document
         unread = document.unread()
+        fingerprints = {document.fingerprints[index] for index in unread}
         for index in unread:
             entry = document.entry(index)
             if (entry[text_key(entry)], sender_of(entry)) == (event.text, event.sender):
-                return document.fingerprints[index], {document.fingerprints[i] for i in unread}
-        return None, {document.fingerprints[index] for index in unread}
+                return document.fingerprints[index], fingerprints
+        return None, fingerprints
 
     def _nudge_if_due(self, inbox: Inbox, event: Event) -> Outcome:
         mine, unread = self._unread(inbox, event)

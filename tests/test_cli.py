@@ -123,8 +123,8 @@ def test_send_imports_no_heavy_library(box, demo, options):
         [*argv, "--as", "lead", *options], capture_output=True, text=True, check=True
     )
     imported = {line.rpartition("|")[2].strip() for line in report.stderr.splitlines()}
-    assert "filelock" in imported
-    assert not imported & {"anyio", "watchfiles", "structlog", "rich", "inboxd.engine.session"}
+    assert "inboxd.mailbox.lock" in imported
+    assert not imported & {"anyio", "watchfiles", "structlog", "rich", "filelock", "sqlite3"}
 
 
 words = st.sampled_from(["a@b", "", "-", "--", "--as", "--json", "-h", "send"]) | st.text(

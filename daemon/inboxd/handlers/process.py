@@ -10,7 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import IO
 
-from inboxd.values import cancel
+from inboxd.values import cancel, critical
 from inboxd.values.outcome import OUTPUT_TAIL
 
 Echo = Callable[[bytes, bool], None]  # a chunk, and whether it is from standard error
@@ -27,11 +27,14 @@ class Child:
     ) -> None:
         self.tail = b""
         self._echo = echo
-        self._process = subprocess.Popen(
-            argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE if echo else subprocess.STDOUT,
-            cwd=cwd, env=env, start_new_session=True,
-        )  # fmt: skip
+        with critical.section():
+            self._process = subprocess.Popen(
+                argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE if echo else subprocess.STDOUT,
+                cwd=cwd, env=env, start_new_session=True,
+            )  # fmt: skip
+            # The command would never see the end of its input while a forked child has the pipe.
+            critical.not_for_children.add(self._process.stdin)
         self._outputs = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
 
     def finish(self, stdin: bytes, timeout: float | None) -> int | None:

@@ -131,7 +131,7 @@ def replace_file(lock: DirectoryLock, raw: bytes, old: os.stat_result | None) ->
 
     Call `sync_folder` once the lock is released, to make the rename durable.
     """
-    path = lock.lock_file.removesuffix(".lock")
+    path = lock.path.removesuffix(".lock")
     temp = temp_path_of(path)
     with suppress(FileNotFoundError):
         os.unlink(temp)

@@ -11,7 +11,8 @@ from inboxd.mailbox.document import Document, ParseError, parse
 from inboxd.mailbox.lease import leased
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Limits
-from inboxd.values.address import Inbox
+from inboxd.values import critical
+from inboxd.values.address import Inbox, inboxes_folder
 from inboxd.values.errors import RefusedError, TeamNotFoundError, UnsettledError
 
 RECENT_INBOXES = 32
@@ -35,7 +36,7 @@ def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> 
         raise files.unparsable(path, status, error) from None
     if not document.ends and not document.data.strip() and files.is_young(status):
         raise UnsettledError(f"{path}: it is empty, and may be in mid-write")
-    with _recent_lock:
+    with critical.section(), _recent_lock:
         _recent.pop(key, None)
         _recent[key] = document
         while len(_recent) > RECENT_INBOXES or (
@@ -62,7 +63,7 @@ def _rewrite(
         load(inbox, limits)  # the slow part of the parse happens outside the lock
         with files.naming(inbox.path, "write"):
             try:
-                files.make_folder(os.path.dirname(inbox.path))
+                files.make_folder(inboxes_folder(inbox.team_folder))
                 with locked(inbox.path, patience) as lock:
                     snapshot = load(inbox, limits)
                     if (data := change(snapshot)) is not None:

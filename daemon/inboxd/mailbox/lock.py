@@ -7,10 +7,9 @@ import stat
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
-from filelock import BaseFileLock, Timeout
-
+from inboxd.values import critical
 from inboxd.values.cancel import pause
 from inboxd.values.errors import FileError, UnsettledError
 
@@ -27,44 +26,48 @@ class LockBusyError(FileError):
     """Somebody else kept the lock for as long as we waited."""
 
 
-class DirectoryLock(BaseFileLock):
+class DirectoryLock:
     """proper-lockfile's lock: an empty directory whose mtime its holder keeps fresh.
 
     We hold the directory open. That pins its inode number, so a successor's directory at the
     same path can never be taken for ours.
     """
 
-    def _acquire(self) -> None:
-        if self._make() or (remove_if_stale(self.lock_file) and self._make()):
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self._descriptor = -1
+
+    def try_acquire(self) -> bool:
+        if self._make() or (remove_if_stale(self.path) and self._make()):
             with suppress(FileNotFoundError):  # a Node contender took it for the stale one
-                self._context.lock_file_fd = os.open(self.lock_file, _FOLDER)
+                self._descriptor = os.open(self.path, _FOLDER)
+                return True
+        return False
 
     def _make(self) -> bool:
         try:
-            os.mkdir(self.lock_file)
+            os.mkdir(self.path)
         except FileExistsError:
             return False
         return True
 
-    def _release(self) -> None:
-        descriptor = self.descriptor
-        self._context.lock_file_fd = None
+    def release(self) -> None:
         try:
-            if _is_at(descriptor, self.lock_file):
+            if _is_at(self._descriptor, self.path):
                 with suppress(FileNotFoundError):
-                    os.rmdir(self.lock_file)
+                    os.rmdir(self.path)
         finally:
-            os.close(descriptor)
+            os.close(self._descriptor)
+            self._descriptor = -1
 
-    @property
-    def descriptor(self) -> int:
-        assert self._context.lock_file_fd is not None
-        return self._context.lock_file_fd
+    def refresh(self) -> None:
+        with suppress(OSError):
+            os.utime(self._descriptor)
 
     def confirm(self) -> None:
         """Call just before a write shows: a holder that was stopped may have lost the lock."""
-        if not _is_at(self.descriptor, self.lock_file):
-            raise UnsettledError(f"{self.lock_file}: another program took the lock over")
+        if not _is_at(self._descriptor, self.path):
+            raise UnsettledError(f"{self.path}: another program took the lock over")
 
 
 def _is_at(descriptor: int, path: str) -> bool:
@@ -113,32 +116,28 @@ def lock_path_of(path: str) -> str:
 
 def _flock_paths(path: str) -> list[str]:
     """The lock files of the flock conventions, where somebody has made them."""
-    candidates = (f"{os.path.dirname(path)}/.lock", path.removesuffix(".json") + ".lock")
+    candidates = (f"{os.path.dirname(path)}/.lock", os.path.splitext(path)[0] + ".lock")
     return [candidate for candidate in candidates if os.path.isfile(candidate)]
 
 
-def _try_all(lock: DirectoryLock, flock_paths: list[str], flocks: list[int]) -> str | None:
+def _try_all(lock: DirectoryLock, flock_paths: list[str], held: ExitStack) -> str | None:
     """Take every lock or none, so that waiting for one never holds up the users of another.
 
     Returns the path that was in the way, if any.
     """
     for flock_path in flock_paths:
         with suppress(FileNotFoundError):
-            flocks.append(os.open(flock_path, os.O_RDONLY | os.O_NONBLOCK))
-            if not _try_flock(flocks[-1]):
+            descriptor = os.open(flock_path, os.O_RDONLY | os.O_NONBLOCK)
+            held.callback(_release_flock, descriptor)
+            if not _try_flock(descriptor):
                 return flock_path
-    try:
-        lock.acquire(timeout=0)
-    except Timeout:
-        return lock.lock_file
-    return None
+    return None if lock.try_acquire() else lock.path
 
 
-def _release_flocks(flocks: list[int]) -> None:
-    while flocks:
-        with suppress(OSError):  # closing is not enough if a forked child shares it
-            fcntl.flock(flocks[-1], fcntl.LOCK_UN)
-        os.close(flocks.pop())
+def _release_flock(descriptor: int) -> None:
+    with suppress(OSError):  # closing is not enough while a starting subprocess shares it
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    os.close(descriptor)
 
 
 def _busy(obstacle: str, path: str) -> LockBusyError:
@@ -157,8 +156,7 @@ def _refreshed(lock: DirectoryLock) -> Iterator[None]:
 
     def refresh() -> None:
         while not released.wait(_REFRESH_EVERY):
-            with suppress(OSError):
-                os.utime(lock.descriptor)
+            lock.refresh()
 
     thread = threading.Thread(target=refresh, name="inboxd lock", daemon=True)
     thread.start()
@@ -184,26 +182,23 @@ def locked(path: str, patience: float = PATIENCE, *, flock: bool = True) -> Iter
 
     Inboxes share a flock, so whoever locks several at once must ask for it only once.
     """
-    lock = DirectoryLock(lock_path_of(path), thread_local=False)
-    flocks: list[int] = []
-    contended = False
+    lock, contended = DirectoryLock(lock_path_of(path)), False
     if patience:
-        pause(min(patience, _rest_until.get(lock.lock_file, 0) - time.monotonic()))
+        pause(min(patience, _rest_until.get(lock.path, 0) - time.monotonic()))
     deadline = time.monotonic() + patience
-    try:
-        while obstacle := _try_all(lock, _flock_paths(path) if flock else [], flocks):
-            _release_flocks(flocks)
-            if time.monotonic() >= deadline:
-                raise _busy(obstacle, path)
-            contended = True
-            pause(random.uniform(0.002, 0.012))
-        taken = time.monotonic()
-        try:
-            with _refreshed(lock):
-                yield lock
-        finally:
-            lock.release()
-            if patience:
-                _rest(lock.lock_file, time.monotonic() - taken, contended)
-    finally:
-        _release_flocks(flocks)
+    while True:
+        with critical.section(), ExitStack() as held:
+            if not (obstacle := _try_all(lock, _flock_paths(path) if flock else [], held)):
+                taken = time.monotonic()
+                try:
+                    with _refreshed(lock):
+                        yield lock
+                finally:
+                    lock.release()
+                    if patience:
+                        _rest(lock.path, time.monotonic() - taken, contended)
+                return
+        if time.monotonic() >= deadline:
+            raise _busy(obstacle, path)
+        contended = True
+        pause(random.uniform(0.002, 0.012))

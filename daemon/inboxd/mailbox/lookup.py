@@ -7,9 +7,12 @@ from contextlib import suppress
 from inboxd.mailbox import files
 from inboxd.mailbox.roster import FILE_NAMES, read_roster, read_settled_roster
 from inboxd.values.address import (
+    INBOXES,
     Address,
     Inbox,
     agent_cli_file_name,
+    inbox_at,
+    inboxes_folder,
     is_file_name,
     is_glob,
     is_our_name,
@@ -23,6 +26,8 @@ from inboxd.values.errors import (
     TeamNotFoundError,
     did_you_mean,
 )
+
+TEAM_PARTS = (INBOXES, *FILE_NAMES.values())  # a folder with any of these is a team
 
 
 def visible_names(folder: str) -> list[str]:
@@ -39,7 +44,7 @@ def visible_names(folder: str) -> list[str]:
 def is_team(folder: str) -> bool:
     if os.path.isdir(folder) and not os.access(folder, os.X_OK):
         return True  # whoever reads it will say why it cannot
-    return any(os.path.exists(f"{folder}/{name}") for name in ("inboxes", *FILE_NAMES.values()))
+    return any(os.path.exists(f"{folder}/{name}") for name in TEAM_PARTS)
 
 
 def all_teams(roots: Iterable[str]) -> list[tuple[str, str]]:
@@ -49,10 +54,14 @@ def all_teams(roots: Iterable[str]) -> list[tuple[str, str]]:
     ]
 
 
+def listed_inboxes(team_folder: str) -> list[Inbox]:
+    """Whatever has an inbox's name there, be it a file or not."""
+    folder = inboxes_folder(team_folder)
+    return [inbox for name in visible_names(folder) if (inbox := inbox_at(f"{folder}/{name}"))]
+
+
 def inboxes_in(root: str, team: str) -> list[Inbox]:
-    names = visible_names(f"{root}/{team}/inboxes")
-    inboxes = (Inbox(root, team, name[:-5]) for name in names if name.endswith(".json"))
-    return [inbox for inbox in inboxes if os.path.isfile(inbox.path)]
+    return [inbox for inbox in listed_inboxes(f"{root}/{team}") if os.path.isfile(inbox.path)]
 
 
 def _folder_of(root: str, team: str) -> str | None:

@@ -11,7 +11,7 @@ from inboxd.mailbox import files, inbox, lookup
 from inboxd.mailbox.lock import locked
 from inboxd.mailbox.roster import AGENT_CLI, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings
-from inboxd.values.address import Inbox, require_our_name
+from inboxd.values.address import Inbox, inboxes_folder, require_our_name
 from inboxd.values.errors import FileError, RefusedError
 from inboxd.values.jsontext import encode_json
 from inboxd.values.text import counted
@@ -82,7 +82,7 @@ def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -
 def delete(settings: Settings, name: str, force: bool) -> None:
     root, name = lookup.find_team(settings.roots, name)
     folder = f"{root}/{name}"
-    if not os.path.isdir(f"{folder}/inboxes") and not read_settled_roster(folder).members:
+    if not os.path.isdir(inboxes_folder(folder)) and not read_settled_roster(folder).members:
         raise RefusedError(f"{folder} has neither inboxes nor members, so it may not be a team")
     doomed = f"{root}/.deleted-{os.urandom(6).hex()}"
     with files.naming(folder, "delete"):

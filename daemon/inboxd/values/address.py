@@ -9,6 +9,8 @@ from inboxd.values.errors import UsageError
 
 _OUR_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _GLOB = re.compile(r"[*?[]")
+INBOXES = "inboxes"
+_SUFFIX = ".json"
 
 
 class Inbox(NamedTuple):
@@ -24,10 +26,22 @@ class Inbox(NamedTuple):
 
     @property
     def path(self) -> str:
-        return f"{self.root}/{self.team}/inboxes/{self.member}.json"
+        return f"{self.root}/{self.team}/{INBOXES}/{self.member}{_SUFFIX}"
 
     def __str__(self) -> str:
         return f"{self.member}@{self.team}"
+
+
+def inboxes_folder(team_folder: str) -> str:
+    return f"{team_folder}/{INBOXES}"
+
+
+def inbox_at(path: str) -> Inbox | None:
+    """The inbox that a file with this path would be, if it would be one."""
+    root, team, folder, name = ("///" + path).rsplit("/", 3)
+    if folder != INBOXES or not name.endswith(_SUFFIX) or "." in (team[:1], name[:1]):
+        return None
+    return Inbox(root[3:], team, name.removesuffix(_SUFFIX))
 
 
 class Address(NamedTuple):
@@ -57,6 +71,19 @@ class Address(NamedTuple):
 
 
 EVERYONE = Address("*", "*")
+
+
+class Scope(NamedTuple):
+    """The inboxes that some addresses mean in some roots."""
+
+    roots: tuple[str, ...]
+    addresses: tuple[Address, ...]
+
+    def covers(self, inbox: Inbox) -> bool:
+        return inbox.root in self.roots and any(each.matches(inbox) for each in self.addresses)
+
+    def covers_team(self, team: str) -> bool:
+        return any(name_matches(team, each.team) for each in self.addresses)
 
 
 def is_glob(name: str) -> bool:

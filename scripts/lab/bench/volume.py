@@ -68,11 +68,13 @@ def backlog() -> Iterator[Row]:
 def locks() -> Iterator[Row]:
     """Times every hold by wrapping the lock's two primitives."""
     holds: list[float] = []
-    acquire, release = DirectoryLock._acquire, DirectoryLock._release
+    acquire, release = DirectoryLock.try_acquire, DirectoryLock.release
 
-    def timed_acquire(lock: DirectoryLock) -> None:
-        holds.append(-time.monotonic())
-        acquire(lock)
+    def timed_acquire(lock: DirectoryLock) -> bool:
+        started = time.monotonic()
+        if taken := acquire(lock):
+            holds.append(-started)
+        return taken
 
     def timed_release(lock: DirectoryLock) -> None:
         release(lock)
@@ -98,8 +100,8 @@ def locks() -> Iterator[Row]:
         "sending": send_in_a_loop,
         "compacting": compact,
     }
-    setattr(DirectoryLock, "_acquire", timed_acquire)  # noqa: B010
-    setattr(DirectoryLock, "_release", timed_release)  # noqa: B010
+    setattr(DirectoryLock, "try_acquire", timed_acquire)  # noqa: B010
+    setattr(DirectoryLock, "release", timed_release)  # noqa: B010
     try:
         for name, work in works.items():
             holds.clear()
@@ -110,8 +112,8 @@ def locks() -> Iterator[Row]:
                 "", "50 ms, 25%", max(holds) <= 0.05 and share <= 0.25,
             )  # fmt: skip
     finally:
-        setattr(DirectoryLock, "_acquire", acquire)  # noqa: B010
-        setattr(DirectoryLock, "_release", release)  # noqa: B010
+        setattr(DirectoryLock, "try_acquire", acquire)  # noqa: B010
+        setattr(DirectoryLock, "release", release)  # noqa: B010
 
 
 def _cpu_seconds(pid: int) -> float:

@@ -18,6 +18,7 @@ from inboxd.engine.session import Session
 from inboxd.handlers.hooks import load_config
 from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, Where, find_config, resolve
+from inboxd.values.address import inboxes_folder
 from inboxd.values.errors import ConfigError, FileError, InboxdError
 from inboxd.values.text import counted
 
@@ -74,9 +75,8 @@ def _check_root(root: str, settings: Settings) -> Iterator[Check]:
         yield from check_events(root)
     for _, team in teams:
         if not open_root:
-            yield from list(check_access(f"{root}/{team}")) or check_access(
-                f"{root}/{team}/inboxes"
-            )
+            folder = f"{root}/{team}"
+            yield from list(check_access(folder)) or check_access(inboxes_folder(folder))
         yield from check_team(root, team, settings.limits)
 
 

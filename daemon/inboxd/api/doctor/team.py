@@ -14,7 +14,7 @@ from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.roster import CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.salvage import salvage
 from inboxd.mailbox.settings import Limits
-from inboxd.values.address import Inbox
+from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import DamagedError, FileError, nearest
 from inboxd.values.text import counted
 
@@ -33,20 +33,16 @@ def check_team(root: str, team: str, limits: Limits) -> Iterator[Check]:
         roster = read_settled_roster(folder)
     except FileError as error:
         yield Finding("damaged", folder, str(error), "Mend the roster by hand."), None
-    yield from _check_locks(folder, inboxes)
+    yield from _check_locks(folder)
     for inbox in inboxes:
         yield from _check_inbox(inbox, roster, limits)
 
 
-def _check_locks(folder: str, inboxes: list[Inbox]) -> Iterator[Check]:
+def _check_locks(folder: str) -> Iterator[Check]:
     paths = {f"{folder}/{name}.lock" for name in FILE_NAMES.values()}
-    paths.update(lock.lock_path_of(inbox.path) for inbox in inboxes)
-    names = lookup.visible_names(f"{folder}/inboxes")
-    paths.update(
-        lock.lock_path_of(f"{folder}/inboxes/{name[:-5]}")
-        for name in names
-        if name.endswith(".json.lock")
-    )
+    for name in lookup.visible_names(inboxes_folder(folder)):  # a lock may have no inbox yet
+        if inbox := inbox_at(f"{inboxes_folder(folder)}/{name.removesuffix('.lock')}"):
+            paths.add(lock.lock_path_of(inbox.path))
     for path in sorted(paths):
         try:
             status = os.lstat(path)

@@ -10,7 +10,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from inboxd.cli import plain_send, sending
+from inboxd.cli import plain_send
+from inboxd.cli import send as sending
 from lab.sandbox import INBOXD
 from support import PROJECT, entry, on_terminal, send, texts
 

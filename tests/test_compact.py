@@ -54,7 +54,8 @@ def test_a_running_subscription_sees_nothing_new_even_among_twins(box):
         "inboxd.mailbox.archive.add",
         "inboxd.mailbox.files.replace_file",
         "os.rename",
-        "inboxd.engine.compaction.mark_gone",
+        "inboxd.journal.store.scans.mark_gone",
+        "inboxd.mailbox.files.sync_folder",
     ],
 )
 def test_a_crash_at_any_step_loses_and_repeats_nothing(box, step):

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inboxd.engine.journal.alignment import align
+from inboxd.journal.store.alignment import align
 from inboxd.mailbox import archive, edits
 from inboxd.mailbox.document import ParseError, parse
 from inboxd.mailbox.inbox import relocate

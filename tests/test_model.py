@@ -10,13 +10,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import inboxd
-from inboxd.engine.session import Session
+from inboxd.engine.core import Core
+from inboxd.engine.scheduler import NOTHING, Limits
 from inboxd.mailbox.settings import resolve
 from inboxd.values.address import Inbox
 from inboxd.values.outcome import DONE, Outcome
-from inboxd.values.subscription import make_subscription
+from inboxd.values.subscription_options import make_subscription
 
 ATTEMPTS = 2
+ONE_AN_INBOX = Limits(8, runs_an_inbox=1, counts_running=True)
 NAMES = ("observer", "consumer")
 TERMS = {"inboxes": "worker@demo", "attempts": ATTEMPTS, "backoff": 0, "rate_limit": 0}
 
@@ -39,14 +41,14 @@ class Promises(RuleBasedStateMachine):
         self.start()
 
     def start(self):
-        self.session = Session(self.settings)
-        self.session.start(
+        self.core = Core(self.settings)
+        self.core.start(
             [
                 make_subscription("test", TERMS | {"name": name, "mark_read": name == "consumer"})
                 for name in NAMES
             ]
         )
-        self.queues = dict(zip(NAMES, self.session.queues, strict=True))
+        self.schedulers = dict(zip(NAMES, self.core.subscriptions, strict=True))
         self.note_what_is_there()
 
     def teardown(self):
@@ -55,11 +57,14 @@ class Promises(RuleBasedStateMachine):
             for name in NAMES:
                 while self.owed[name]:
                     self.deliver(name, "succeeds")
-                assert self.queues[name].advance() == []
+                assert self.advance(name) == []
             self.write_flags()
         finally:
-            self.session.close(0)
+            self.core.close(0)
             shutil.rmtree(self.folder)
+
+    def advance(self, name, limits=ONE_AN_INBOX):
+        return self.core.advance(self.schedulers[name], limits)
 
     def load(self):
         return json.loads(self.path.read_bytes())
@@ -101,7 +106,7 @@ class Promises(RuleBasedStateMachine):
 
     @rule()
     def look(self):
-        assert self.session.intake.scan(self.inbox)
+        assert self.core.scan(self.inbox)
         self.note_what_is_there()
 
     @rule()
@@ -120,30 +125,29 @@ class Promises(RuleBasedStateMachine):
     def write_flags(self):
         before = self.load()
         self.look()
-        self.session.finish_flags()
+        self.core.finish_flags()
         assert self.load() == [each | {"read": each["text"] in self.consumed} for each in before]
 
     @rule(crash=st.booleans())
     def restart(self, crash):
         if crash:
-            for queue in self.queues.values():
-                queue.owner.release()
-            self.session.journal.close()
+            for owner in self.core.subscriptions._owners.values():
+                owner.release()
+            self.core.journal.close()
         else:
-            self.session.close(0)
+            self.core.close(0)
         self.start()
 
     @precondition(lambda self: any(self.owed.values()))
     @rule(name=st.sampled_from(NAMES), end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]))
     def deliver(self, name, end):
-        queue = self.queues[name]
-        started = queue.advance()
-        assert [delivery.event.text for delivery in started] == self.owed[name][:1]
+        started = self.advance(name)
+        assert [delivery.events[0].text for delivery in started] == self.owed[name][:1]
         if not started:
             return
-        assert queue.advance() == []
+        assert self.advance(name) == []
         (delivery,) = started
-        assert delivery.event.attempt == self.attempts[name] + 1
+        assert delivery.events[0].attempt == self.attempts[name] + 1
         self.attempts[name] += end != "cut"
         spent = self.attempts[name] >= ATTEMPTS
         if end in ("crashes", "cut"):
@@ -152,10 +156,10 @@ class Promises(RuleBasedStateMachine):
                 self.finish_first(name)
             self.restart(end == "crashes")
             return
-        queue.end(delivery, DONE if end == "succeeds" else Outcome("failed"))
-        queue.advance(0)
+        self.schedulers[name].end(delivery, DONE if end == "succeeds" else Outcome("failed"))
+        self.advance(name, NOTHING)
         if end == "succeeds" and name == "consumer":
-            self.consumed.add(delivery.event.text)
+            self.consumed.add(delivery.events[0].text)
         if end == "succeeds" or spent:
             self.finish_first(name)
 

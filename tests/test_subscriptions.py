@@ -7,7 +7,7 @@ import threading
 import pytest
 
 import inboxd
-from inboxd.engine import scanner
+from inboxd.journal.store import scans
 from lab.sandbox import wait_for
 from support import claude_team, entry, peek, send, texts, waiting, watching
 
@@ -172,7 +172,7 @@ def test_mail_with_its_own_id_that_was_away_at_the_start_is_delivered(box, demo)
 def test_a_file_that_is_gone_for_a_moment_is_new_only_if_read_mail_is_unread(
     box, monkeypatch, read, expected
 ):
-    monkeypatch.setattr(scanner, "_BLINK", 3600)
+    monkeypatch.setattr(scans, "_BLINK", 3600)
     again, kept = entry("again"), entry("kept")
     box.put([again, kept])
     inboxd.ack(peek()[0])

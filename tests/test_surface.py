@@ -9,13 +9,14 @@ import typing
 import click
 
 import inboxd
-from inboxd.api import status, story
+from inboxd.api import status, why
 from inboxd.cli.main import cli
+from inboxd.engine import logbook
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
 from support import PROJECT
 
-NESTED = status.SubscriptionStatus, status.InboxStatus, story.DeliveryStory, story.Attempt
+NESTED = status.SubscriptionStatus, status.InboxStatus, why.DeliveryStory, why.Attempt
 
 
 def commands(group=cli, prefix="inboxd"):
@@ -61,7 +62,7 @@ def python_names():
 
 
 def log_events():
-    names = set()
+    names = {name for _, name in logbook.EVENTS.values()}
     for path in (PROJECT / "daemon").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and re.fullmatch(
@@ -74,9 +75,12 @@ def log_events():
 def surface():
     rows = [(name, flags(command)) for name, command in commands()]
     rows += [("config", TOP_LEVEL_KEYS), ("[[hook]]", HOOK_PARSERS), ("log events", log_events())]
-    return "".join(
-        f"{name}: {' '.join(items)}".rstrip() + "\n" for name, items in [*rows, *python_names()]
-    )
+    return {(name, item) for name, items in [*rows, *python_names()] for item in ["", *items]}
+
+
+def pinned():
+    lines = (PROJECT / "tests/surface.txt").read_text().splitlines()
+    return [(name, items.split()) for name, _, items in (line.partition(":") for line in lines)]
 
 
 def page(name):
@@ -84,7 +88,15 @@ def page(name):
 
 
 def test_the_surface_is_pinned():
-    assert surface() == (PROJECT / "tests/surface.txt").read_text()
+    """What is new goes on a line of its own at the end, so that no released line is edited."""
+    assert surface() == {(name, item) for name, items in pinned() for item in ["", *items]}
+
+
+def test_arguments_and_fields_keep_their_places():
+    for name, items in python_names():
+        by_place = [item for item in items if not item.endswith("=")]
+        lines = (line for pinned_name, line in pinned() if pinned_name == name)
+        assert by_place == [item for line in lines for item in line if not item.endswith("=")]
 
 
 def test_each_call_has_an_async_twin():

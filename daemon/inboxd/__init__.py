@@ -7,18 +7,19 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inboxd.api.asking import aask, ask
-    from inboxd.api.compacting import Compaction, acompact, compact
-    from inboxd.api.conversation import alog, log
+    from inboxd.api.ack import aack, ack
+    from inboxd.api.ask import aask, ask
+    from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import adoctor, doctor
     from inboxd.api.doctor.finding import Finding
-    from inboxd.api.listening import Listener, listen
+    from inboxd.api.listen import Listener, listen
+    from inboxd.api.log import alog, log
     from inboxd.api.poller import Poller
-    from inboxd.api.reading import aack, ack, aread, read
-    from inboxd.api.recovery import adrop, aretry, drop, retry
-    from inboxd.api.sending import PartlySentError, areply, asend, reply, send
+    from inboxd.api.read import aread, read
+    from inboxd.api.reply import areply, reply
+    from inboxd.api.retry import adrop, aretry, drop, retry
+    from inboxd.api.send import PartlySentError, asend, send
     from inboxd.api.status import Status, astatus, status
-    from inboxd.api.story import Story, awhy, why
     from inboxd.api.teams import (
         acreate_team,
         adelete_team,
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
         list_teams,
         show_team,
     )
+    from inboxd.api.why import Story, awhy, why
     from inboxd.mailbox.teams import Team
     from inboxd.values.errors import (
         ConfigError,
@@ -48,18 +50,20 @@ if TYPE_CHECKING:
     from inboxd.values.event import Event, to_xml
 
 _HOMES = {
-    "api.asking": "ask aask",
-    "api.compacting": "Compaction compact acompact",
-    "api.conversation": "log alog",
+    "api.ask": "ask aask",
+    "api.compact": "Compaction compact acompact",
+    "api.log": "log alog",
     "api.doctor": "doctor adoctor",
     "api.doctor.finding": "Finding",
-    "api.listening": "Listener listen",
+    "api.listen": "Listener listen",
     "api.poller": "Poller",
-    "api.reading": "read aread ack aack",
-    "api.recovery": "retry aretry drop adrop",
-    "api.sending": "PartlySentError send asend reply areply",
+    "api.ack": "ack aack",
+    "api.read": "read aread",
+    "api.reply": "reply areply",
+    "api.retry": "retry aretry drop adrop",
+    "api.send": "PartlySentError send asend",
     "api.status": "Status status astatus",
-    "api.story": "Story why awhy",
+    "api.why": "Story why awhy",
     "api.teams": "create_team acreate_team delete_team adelete_team list_teams alist_teams"
     " show_team ashow_team join_team ajoin_team leave_team aleave_team",
     "mailbox.teams": "Team",

@@ -9,7 +9,9 @@ def main() -> None:
     # cli/main.py turns the collector on again once the verb is loaded.
     gc.disable()
     from inboxd.cli import output, plain_send
+    from inboxd.service.suspend import defer_ctrl_z
 
+    defer_ctrl_z()
     if arguments := plain_send.parse(sys.argv[1:]):
         sys.exit(output.exit_code_of(lambda: plain_send.send(**arguments)))
     from inboxd.cli import main as cli

@@ -1,35 +1,50 @@
-"""Finding a message by its id, and opening a session for a one-shot command."""
+"""What the one-shot calls share: starting a core, and finding a message by its id."""
 
 import re
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from inboxd.engine.journal import messages
-from inboxd.engine.journal.messages import Message
-from inboxd.engine.session import Session
+from inboxd.engine.core import Core
+from inboxd.journal import Message, reports
 from inboxd.mailbox import archive, lookup
-from inboxd.mailbox.settings import Settings
+from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address
 from inboxd.values.entry import ID_LENGTH
 from inboxd.values.errors import JournalReplacedError, NotFoundError, UsageError
 from inboxd.values.event import Event, make_event
+from inboxd.values.subscription_options import FilterOptions
 
 T = TypeVar("T")
 
 
-def in_session(settings: Settings, scope: Sequence[Address], work: Callable[[Session], T]) -> T:
+class FilterAndWhere(FilterOptions, Where, total=False):
+    pass
+
+
+def split_where(given: Any) -> tuple[Where, dict[str, Any]]:
+    where: Any = {key: value for key, value in given.items() if key in Where.__annotations__}
+    return where, {key: value for key, value in given.items() if key not in where}
+
+
+def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Core], T]) -> T:
     """Scan `scope`, then do `work`; once more if the journal proves damaged on the way."""
 
     def attempt() -> T:
-        with Session(settings, scope=scope) as session:
-            session.start()
-            return work(session)
+        with Core(settings, addresses=scope) as core:
+            core.start()
+            return work(core)
 
     try:
         return attempt()
     except JournalReplacedError:
         return attempt()
+
+
+def journal_trouble(core: Core) -> list[str]:
+    """Why the journal cannot be written, if it cannot. A report answers all the same."""
+    cause = core.journal.failure or core.journal.obstruction(0 if core.unrecorded else 1)
+    return [cause] if cause else []
 
 
 def parse_addresses(settings: Settings, texts: str | Sequence[str] | None) -> list[Address]:
@@ -41,26 +56,27 @@ def id_of(message: Event | str) -> str:
     return message.id if isinstance(message, Event) else options.string(message).strip().lower()
 
 
-def _latest(session: Session, prefix: str) -> Message | None:
-    with session.journal.transaction(write=False) as db:
-        latest = {message.id: message for message in messages.with_prefix(db, prefix)}
-    latest = {id_: message for id_, message in latest.items() if id_.startswith(prefix)}
-    if len(latest) > 1:
-        examples = ", ".join(sorted(latest)[:3])
-        raise UsageError(f"{len(latest)} ids begin with {prefix!r} ({examples}): give more of it")
-    return next(iter(latest.values()), None)
+def _only(core: Core, prefix: str) -> Message | None:
+    found = reports.with_prefix(core.journal, prefix)
+    if len(found) > 1:
+        examples = ", ".join(sorted(message.id for message in found)[:3])
+        raise UsageError(f"{len(found)} ids begin with {prefix!r} ({examples}): give more of it")
+    return next(iter(found), None)
 
 
-def find(session: Session, prefix: str) -> Message:
+def find(core: Core, prefix: str) -> Message:
     """The latest message with this id or unique prefix, in the journal or the files."""
     if re.fullmatch("[0-9a-f]+", prefix):
-        message = _latest(session, prefix) if len(prefix) == ID_LENGTH else None
+        message = _only(core, prefix) if len(prefix) == ID_LENGTH else None
         if not message:
-            session.widen(EVERYONE)
-            message = _latest(session, prefix)
+            core.widen(EVERYONE)
+            message = _only(core, prefix)
+        if not message and core.unrecorded:
+            core.record_the_rest()
+            message = _only(core, prefix)
         if message:
             return message
-    hint = f" (but {causes[0]})" if (causes := session.unreadable()) else ""
+    hint = f" (but {causes[0]})" if (causes := core.faults.unreadable()) else ""
     raise NotFoundError(f"no message has the id {prefix!r}{hint}; `inboxd log` lists them")
 
 
@@ -69,21 +85,19 @@ def find_archived(settings: Settings, prefix: str) -> Event | None:
         archived.id: make_event(inbox, archived.id, archived.entry)
         for team in lookup.all_teams(settings.roots)
         for inbox in archive.archives_in(*team)
-        for archived in archive.read(inbox)
+        for archived in archive.read_backwards(inbox, f'"{prefix}'.encode(errors="replace"))
         if archived.id.startswith(prefix)
     }
     return next(iter(found.values())) if len(found) == 1 else None
 
 
 def find_event(settings: Settings, message_id: str) -> Event:
-    def work(session: Session) -> Event:
-        message = find(session, id_of(message_id))
-        with session.journal.transaction(write=False) as db:
-            return messages.event_of(db, message)
-
+    prefix = id_of(message_id)
     try:
-        return in_session(settings, (), work)
+        return after_scan(
+            settings, (), lambda core: reports.event_of(core.journal, find(core, prefix))
+        )
     except NotFoundError:
-        if event := find_archived(settings, id_of(message_id)):
+        if event := find_archived(settings, prefix):
             return event
         raise

@@ -1,7 +1,7 @@
 """Embedded mode: the engine as a task inside the host's own event loop."""
 
 import os
-from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
 from typing import TypeVar, Unpack
@@ -9,35 +9,15 @@ from typing import TypeVar, Unpack
 import anyio
 from anyio.abc import TaskStatus
 
-from inboxd.engine.engine import Engine
+from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, CallbackHandler
-from inboxd.handlers.hooks import make_hook
-from inboxd.mailbox.settings import PathArg, Where, resolve, with_poll
+from inboxd.handlers.hooks import HookOptions, make_hook
+from inboxd.mailbox.settings import Where, resolve, with_poll
 from inboxd.values.errors import UsageError
-from inboxd.values.subscription import FilterOptions, Subscription, make_subscription
+from inboxd.values.subscription import Subscription
+from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
 
 C = TypeVar("C", bound=Callback)
-
-
-class SubscriptionOptions(FilterOptions, total=False):
-    name: str | None
-    mark_read: bool
-    force: bool
-    join: bool
-    attempts: int
-    backoff: float
-    timeout: float | None
-    concurrency: int
-    rate_limit: int
-
-
-class HookOptions(SubscriptionOptions, total=False):
-    command: Sequence[PathArg]
-    notify: str
-    tmux: str
-    prompt: str
-    cwd: PathArg
-    env: Mapping[str, str]
 
 
 class Poller:
@@ -61,7 +41,7 @@ class Poller:
         subscription = make_subscription("callback", {"inboxes": _flat(inboxes), **options})
 
         def register(callback: C) -> C:
-            handler = CallbackHandler(callback, subscription.timeout, self._settings)
+            handler = CallbackHandler(callback, self._settings)
             self._add(replace(subscription, handler=handler))
             return callback
 

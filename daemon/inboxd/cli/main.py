@@ -10,12 +10,11 @@ import click
 from inboxd.cli import output
 
 # A verb's module is imported only when it is used, so that `send` starts quickly.
-_VERBS = {
-    "watch": "running", "run": "running", "mcp": "running", "service": "service",
-    "send": "sending", "reply": "sending", "ask": "sending", "read": "reading", "ack": "reading",
-    "team": "teams", "status": "inspecting", "log": "inspecting", "why": "inspecting",
-    "doctor": "mending", "compact": "mending", "retry": "mending", "drop": "mending",
-}  # fmt: skip
+_VERBS = (
+    "watch", "run", "mcp", "service", "send", "reply", "ask", "read", "ack", "team", "status",
+    "log", "why", "doctor", "compact", "retry", "drop",
+)  # fmt: skip
+_SHARED_MODULES = {"drop": "retry"}
 
 
 class _Verbs(click.Group):
@@ -25,7 +24,8 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             return None
-        command: click.Command = getattr(import_module(f"inboxd.cli.{_VERBS[cmd_name]}"), cmd_name)
+        module = import_module(f"inboxd.cli.{_SHARED_MODULES.get(cmd_name, cmd_name)}")
+        command: click.Command = getattr(module, cmd_name)
         return command
 
 

@@ -40,8 +40,12 @@ def say_json(value: object) -> None:
 
 def note(text: str) -> None:
     """A remark for the person at the keyboard, which is not data."""
-    with suppress(OSError):
-        os.write(2, printable(text).encode() + b"\n")
+    line = printable(text)
+    if logs := sys.modules.get("inboxd.service.stderr"):  # after the log lines, and never stuck
+        logs.write_line(line)
+    else:
+        with suppress(OSError):
+            os.write(2, line.encode() + b"\n")
 
 
 def complain(text: str) -> None:

@@ -4,14 +4,13 @@ import os
 import select
 from collections.abc import Callable
 from contextlib import suppress
-
-import anyio
-import anyio.to_thread
+from functools import partial
 
 from inboxd.cli import output
+from inboxd.engine.threads import in_abandonable_thread
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
-from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
+from inboxd.values.outcome import DONE, INTERRUPTED, Job, Outcome
 from inboxd.values.text import printable
 
 _ECHO_PATIENCE = 1.0
@@ -25,10 +24,10 @@ class Printer:
         self.error: Exception | None = None
         self._as_json = as_json
 
-    async def __call__(self, event: Event) -> Outcome:
+    async def __call__(self, job: Job) -> Outcome:
         try:
             # In a thread that can be left behind, since the reader may never read again.
-            await anyio.to_thread.run_sync(self._print, event, abandon_on_cancel=True)
+            await in_abandonable_thread(partial(self._print, job.event))
         except (output.ClosedError, FileError) as error:
             self.error = error
             self.stop()

@@ -2,9 +2,9 @@
 
 import click
 
-from inboxd.api.status import backlogs
+from inboxd.api.check import backlogs
 from inboxd.cli import output
-from inboxd.cli.running import show_backlogs
+from inboxd.cli.run import show_backlogs
 from inboxd.cli.shared import json_option, where_options
 from inboxd.handlers.hooks import load_config
 from inboxd.mailbox.settings import Where

@@ -12,6 +12,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.roster import read_roster
 from inboxd.mailbox.sending import too_long
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.values import options
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
 
@@ -44,13 +45,29 @@ def where_options(command: Callable[..., Any]) -> Callable[..., Any]:
     )(with_where)
 
 
-filter_options = _stacked(
-    click.option("--type", "types", multiple=True, metavar="T", help="Only this type. Repeatable."),
-    click.option("--skip-type", "skip_types", multiple=True, metavar="T", help="Not this type."),
-    click.option("--from", "senders", multiple=True, metavar="NAME", help="Only this sender."),
-    click.option("--kind", type=click.Choice(["plain", "protocol"]), help="Only this kind."),
-    click.option("--since", metavar="WHEN", help="How far back to go: all, now, or such as 2h."),
-)
+def flags_for(keys: type) -> Callable[[F], F]:
+    """A flag for each key of a TypedDict of options. Values are passed on as they were typed."""
+    return _stacked(
+        *(
+            click.option(
+                option.flag or f"--{key.replace('_', '-')}",
+                key,
+                help=option.help + " Repeatable." * (option.parse is options.strings),
+                multiple=option.parse is options.strings,
+                **_kind_of_flag(option),
+            )
+            for key, option in options.options_of(keys).items()
+            if option.flag != ""
+        )
+    )
+
+
+def _kind_of_flag(option: options.Option) -> dict[str, Any]:
+    if option.choices:
+        return {"type": click.Choice(option.choices)}
+    return {"metavar": option.metavar} if option.metavar else {"is_flag": True}
+
+
 json_option = click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
 as_option = click.option(
     "--as", "sender", metavar="NAME", help="Who you are: name or name@team. Default: $INBOXD_AS."

@@ -1,1 +1,1 @@
-"""The way of a message: watch, scan, journal, dispatch, mark read."""
+"""The way of a message: detect, ingest, schedule, run, and mark read."""

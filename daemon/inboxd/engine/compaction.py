@@ -1,16 +1,14 @@
 """Moving read entries from an inbox to its archive."""
 
-import time
-
-from inboxd.engine.journal import inboxes, messages
-from inboxd.engine.journal.reconcile import mark_gone
-from inboxd.engine.scanner import Scanner
+from inboxd.journal import Journal, reports, store
+from inboxd.journal.store import Recorded
 from inboxd.mailbox import archive, edits, files
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.lock import locked
+from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox
-from inboxd.values.errors import UnsettledError
+from inboxd.values.errors import JournalBusyError, UnsettledError
 
 _BATCH = 2500  # keeps each hold of the lock short
 _JOURNAL_PATIENCE = 0.02  # likewise
@@ -21,41 +19,42 @@ def movable(document: Document, keep: int) -> list[int]:
     return read[: max(0, len(read) - keep)]
 
 
-def compact_batch(scanner: Scanner, inbox: Inbox, keep: int, patience: float) -> int:
-    """Move some of the read entries, and return how many.
+def compact_batch(
+    journal: Journal, scan: Recorded, limits: Limits, keep: int, patience: float
+) -> int:
+    """Move some of the entries that `scan` found read, and return how many.
 
-    The archive is written first. A crash before the inbox follows leaves lines that the next
-    run writes again, and that readers count once.
+    The scan has offered them to every subscription. The archive is written first. A crash before
+    the inbox follows leaves lines that the next run writes again, and that readers count once.
     """
-    scan = scanner.scan(inbox)  # so that every subscription has been offered what is moved
-    seen, indexes = scan.document, movable(scan.document, keep)
-    indexes = indexes[: max(_BATCH, len(seen.ends) // 8)]
-    if not indexes:
+    inbox, seen = scan.inbox, scan.snapshot.document
+    if not (indexes := movable(seen, keep)[: max(_BATCH, len(seen.ends) // 8)]):
         return 0
-    with scanner.journal.transaction(write=False) as db:
-        rows = {message.seq: message for message in messages.in_file(db, scan.inbox_id)}
-    if not all(scan.seqs[index] in rows for index in indexes):
+    seqs = [scan.copy.seqs[index] for index in indexes]
+    rows = reports.messages_in_file(journal, scan.row.id)
+    if not all(seq in rows for seq in seqs):
         raise _changed(inbox)
-    moved = [rows[scan.seqs[index]] for index in indexes]
     lines = b"".join(
-        archive.line_for(message.id, message.seen_at, seen.source(index))
-        for index, message in zip(indexes, moved, strict=True)
+        archive.line_for(rows[seq].id, rows[seq].seen_at, seen.source(index))
+        for index, seq in zip(indexes, seqs, strict=True)
     )
     remaining = edits.without(seen, indexes)
     with files.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
-        document, status = load(inbox, scanner.limits)
+        document, status = load(inbox, limits)
         if document is not seen:
             if not document.starts_with(seen) or not all(document.flags[i] for i in indexes):
                 raise _changed(inbox)
             remaining = edits.without(document, indexes)
         assert status
-        # The rows go with the entries, or a twin sent next would look like a flag set back.
-        with scanner.journal.transaction(patience=_JOURNAL_PATIENCE) as db:
+
+        def move() -> None:
             archive.add(inbox, lines, status)
             files.replace_file(lock, document.encode(remaining), status)
-            mark_gone(db, (message.seq for message in moved), time.time())
-            if row := inboxes.find(db, inbox):
-                inboxes.save(db, row._replace(revision=row.revision + 1))
+
+        try:
+            store.record_removal(journal.within(_JOURNAL_PATIENCE), scan.row.id, seqs, move)
+        except JournalBusyError as error:
+            raise UnsettledError(str(error)) from None
     files.sync_folder(inbox.path)
     return len(indexes)
 

@@ -1,50 +1,57 @@
-"""Lasting faults: each is logged once when it has lasted, and once more when it clears."""
+"""Lasting faults: each is announced once when it has lasted, and once more when it clears."""
 
 import threading
 import time
 from dataclasses import dataclass
 
-from inboxd.engine import log
 from inboxd.mailbox.files import SETTLED_BY
+from inboxd.values.notices import FaultCleared, FaultRaised, Notices
 
 
 @dataclass
 class _Fault:
     cause: str
-    log_at: float
-    logged: bool = False
+    announce_at: float
+    announced: bool = False
 
 
 class Faults:
-    def __init__(self, *, quiet: bool = False) -> None:
+    def __init__(self, notices: Notices, *, quiet: bool = False) -> None:
         """`quiet` is for commands that report the faults themselves."""
+        self.notices = notices
         self._quiet = quiet
         self._faults: dict[tuple[str, str], _Fault] = {}
         self._lock = threading.Lock()
 
     def report(self, kind: str, file: str, cause: object, *, at_once: bool = False) -> None:
         # By then a file in mid-write or left by `touch` has settled.
-        log_at = time.monotonic() + (0 if at_once else SETTLED_BY)
+        announce_at = time.monotonic() + (0 if at_once else SETTLED_BY)
         with self._lock:
-            fault = self._faults.setdefault((kind, file), _Fault("", log_at))
-            fault.cause, fault.log_at = str(cause), min(fault.log_at, log_at)
-        self.log_lasting()
+            fault = self._faults.setdefault((kind, file), _Fault("", announce_at))
+            fault.cause, fault.announce_at = str(cause), min(fault.announce_at, announce_at)
+        self.announce_lasting()
+
+    def update(self, kind: str, file: str, cause: str | None, *, at_once: bool = False) -> None:
+        if cause:
+            self.report(kind, file, cause, at_once=at_once)
+        else:
+            self.clear(kind, file)
 
     def clear(self, kind: str, file: str) -> None:
         fault = self._faults.get((kind, file))
         if fault:
             with self._lock:
                 cleared = self._faults.pop((kind, file), None)
-            if cleared and cleared.logged:
-                log.info("fault_cleared", kind=kind, file=file)
+            if cleared and cleared.announced:
+                self.notices.publish(FaultCleared(kind, file))
 
-    def log_lasting(self, *, final: bool = False) -> None:
+    def announce_lasting(self, *, final: bool = False) -> None:
         with self._lock:
             for (kind, file), fault in self._faults.items():
-                lasting = final or fault.log_at <= time.monotonic()
-                if lasting and not fault.logged and not self._quiet:
-                    fault.logged = True
-                    log.error("fault", kind=kind, file=file, cause=fault.cause)
+                lasting = final or fault.announce_at <= time.monotonic()
+                if lasting and not fault.announced and not self._quiet:
+                    fault.announced = True
+                    self.notices.publish(FaultRaised(kind, file, fault.cause))
 
     def causes(self, *kinds: str) -> dict[str, str]:
         """The current faults of these kinds, by file."""
@@ -52,3 +59,12 @@ class Faults:
             return {
                 file: fault.cause for (kind, file), fault in self._faults.items() if kind in kinds
             }
+
+    def unreadable(self) -> list[str]:
+        """Why some of the mail in scope could not be read."""
+        return list(self.causes("inbox", "folder", "roster").values())
+
+    def unflagged(self) -> list[str]:
+        """Why some consumed mail is not marked read."""
+        causes = self.causes("flags").values()
+        return [f"{cause}; the next consumer will set the flag" for cause in causes]

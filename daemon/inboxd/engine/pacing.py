@@ -8,11 +8,10 @@ import os
 import time
 from dataclasses import dataclass
 
-from inboxd.engine import log
-from inboxd.values.address import Inbox, is_file_name
-from inboxd.values.event import Event
-
-Pair = tuple[str, frozenset[str]]
+from inboxd.engine.run import Run
+from inboxd.values.address import is_file_name
+from inboxd.values.notices import Notices, RateLimited
+from inboxd.values.outcome import Outcome
 
 
 @dataclass
@@ -20,37 +19,35 @@ class _Talk:
     tokens: float
     counted_at: float
     through: int = 0  # the last message of this round
-    opener: int = 0  # its first, until that has been handled
+    opener: Run | None = None  # its first, until that has been handled
     sender_file: tuple[int, int] | None = None
     answered: bool = False
 
 
-def _sender_file(inbox: Inbox, sender: str) -> tuple[int, int] | None:
+def _sender_file(run: Run) -> tuple[int, int] | None:
+    sender = run.events[0].sender
     try:
-        status = os.stat(inbox._replace(member=sender).path) if is_file_name(sender) else None
+        status = os.stat(run.inbox._replace(member=sender).path) if is_file_name(sender) else None
     except OSError:
         return None
     return status and (status.st_ino, status.st_size)
 
 
 class Pacer:
-    def __init__(self, warned: set[Pair]) -> None:
-        """Both sides of a loop share `warned`, so that it gets one warning."""
-        self._talks: dict[Inbox, _Talk] = {}
-        self._warned = warned
+    def __init__(self, notices: Notices) -> None:
+        self._notices = notices
+        self._talks: dict[tuple[int, int], _Talk] = {}
+        self._warned: set[tuple[str, frozenset[str]]] = set()
 
-    def opens_round(self, inbox: Inbox, seq: int) -> bool:
-        talk = self._talks.get(inbox)
-        return talk is None or seq > talk.through
-
-    def admit(
-        self, inbox: Inbox, seq: int, last_seq: int, event: Event, limit: int, label: str
-    ) -> float:
-        """Open a round with this message and return 0, or return the seconds it must wait."""
-        now = time.monotonic()
+    def objection(self, run: Run) -> Outcome | None:
+        """The outcome that puts the run back, if it must wait."""
+        limit, key = run.subscription.rate_limit, (run.stored.id, run.inbox_id)
+        if not limit or (key in self._talks and run.claims[0].seq <= self._talks[key].through):
+            return None
+        now, event, inbox = time.monotonic(), run.events[0], run.inbox
         if len(self._talks) > 1000:
             self._talks = {i: t for i, t in self._talks.items() if now - t.counted_at < 60}
-        talk = self._talks.setdefault(inbox, _Talk(limit, now))
+        talk = self._talks.setdefault(key, _Talk(limit, now))
         idle, talk.counted_at = now - talk.counted_at, now
         talk.tokens = min(limit, talk.tokens + idle * limit / 60)
         pair = inbox.team_folder, frozenset((inbox.member, event.sender))
@@ -60,18 +57,15 @@ class Pacer:
             if talk.tokens < 1:
                 if pair not in self._warned:
                     self._warned.add(pair)
-                    log.warning(
-                        "rate_limited", subscription=label, team=inbox.team, member=inbox.member,
-                        sender=event.sender[:200], rate_limit=limit,
-                    )  # fmt: skip
-                return (1 - talk.tokens) * 60 / limit
+                    who = run.stored.label, inbox.team, inbox.member, event.sender[:200]
+                    self._notices.publish(RateLimited(*who, limit))
+                return Outcome("held", "slowed as a loop", after=(1 - talk.tokens) * 60 / limit)
             talk.tokens -= 1
-        talk.through, talk.opener, talk.answered = last_seq, seq, False
-        talk.sender_file = _sender_file(inbox, event.sender)
-        return 0
+        talk.through, talk.opener, talk.answered = run.newest, run, False
+        talk.sender_file = _sender_file(run)
+        return None
 
-    def handled(self, inbox: Inbox, seq: int, event: Event) -> None:
-        talk = self._talks.get(inbox)
-        if talk and talk.opener == seq:
-            talk.opener = 0
-            talk.answered = _sender_file(inbox, event.sender) != talk.sender_file
+    def handled(self, run: Run) -> None:
+        talk = self._talks.get((run.stored.id, run.inbox_id))
+        if talk and talk.opener is run:
+            talk.opener, talk.answered = None, _sender_file(run) != talk.sender_file

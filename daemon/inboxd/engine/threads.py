@@ -102,6 +102,12 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await Workers().run(work)
 
 
+async def in_abandonable_thread(work: Callable[[], T]) -> T:
+    """For work that has no checkpoints. If the caller is cancelled, the thread goes on alone."""
+    limiter = anyio.CapacityLimiter(1)
+    return await anyio.to_thread.run_sync(work, abandon_on_cancel=True, limiter=limiter)
+
+
 class Bell:
     """Wakes a waiting task. A ring while none waits is kept for the next."""
 

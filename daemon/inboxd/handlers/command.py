@@ -14,7 +14,7 @@ from inboxd.handlers.process import Child, Echo
 from inboxd.mailbox.settings import Settings, absolute
 from inboxd.values.errors import NotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.outcome import DONE, Job, Outcome
 from inboxd.values.text import encodable, json_line
 
 EXIT_DEAD = 65
@@ -56,7 +56,6 @@ class CommandHandler:
     settings: Settings
     cwd: str
     env: Mapping[str, str]
-    timeout: float | None
     echo: Echo | None = None
 
     def missing(self) -> str | None:
@@ -77,10 +76,11 @@ class CommandHandler:
         if cause := self.missing():
             raise UsageError(cause)
 
-    async def __call__(self, event: Event) -> Outcome:
-        return await in_thread(partial(self._run, event))
+    async def __call__(self, job: Job) -> Outcome:
+        return await in_thread(partial(self._run, job))
 
-    def _run(self, event: Event) -> Outcome:
+    def _run(self, job: Job) -> Outcome:
+        event = job.event
         try:
             child = Child(list(self.argv), self.cwd, self._environment(event), self.echo)
         except OSError as error:
@@ -88,12 +88,12 @@ class CommandHandler:
                 f"cannot run {self.argv[0]}: {error.strerror}; if it is a script, check its #! line"
             )
             return Outcome("held", cause, after=_HOLD, fault=True)
-        status = child.finish(json_line(event.to_dict()).encode() + b"\n", self.timeout)
+        try:
+            status = child.finish(json_line(event.to_dict()).encode() + b"\n", job)
+        finally:
+            job.output = output = child.tail.decode(errors="replace")
         if status == 0:
             return DONE
-        output = child.tail.decode(errors="replace")
-        if status is None:
-            return Outcome("failed", f"timed out after {self.timeout:g} s", output)
         if status in _SHELL_CANNOT_RUN and (gone := self.missing()):
             return Outcome("held", gone, after=_HOLD, fault=True)
         if status == NotFoundError.exit_code and not os.path.isdir(inbox_of(event).team_folder):

@@ -3,10 +3,10 @@
 import os
 import re
 import shlex
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
+from typing import Annotated, Any
 
 from inboxd.handlers.command import SHELL, CommandHandler, program_of_shell_line
 from inboxd.handlers.notify import NotifyHandler
@@ -14,6 +14,7 @@ from inboxd.handlers.process import Echo
 from inboxd.handlers.tmux import DEFAULT_PROMPT, TmuxHandler
 from inboxd.mailbox.settings import (
     TOP_LEVEL_KEYS,
+    PathArg,
     Settings,
     Where,
     absolute,
@@ -23,8 +24,10 @@ from inboxd.mailbox.settings import (
 )
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, InboxdError, UsageError
+from inboxd.values.options import Option
 from inboxd.values.outcome import Handler
-from inboxd.values.subscription import PARSERS, Subscription, make_subscription
+from inboxd.values.subscription import Subscription
+from inboxd.values.subscription_options import PARSERS, SubscriptionOptions, make_subscription
 
 _ACTIONS = ("command", "notify", "tmux")
 
@@ -61,22 +64,24 @@ def _env(value: object) -> dict[str, str]:
     return env
 
 
-def _prompt(value: object) -> re.Pattern[str]:
-    try:
-        return re.compile(options.string(value))
-    except re.error as error:
-        raise UsageError(f"not a regular expression: {error}") from None
+class HookOptions(SubscriptionOptions, total=False):
+    command: Annotated[
+        Sequence[PathArg], Option(_command, "ARGS", "A program and its arguments to run.", "")
+    ]
+    notify: Annotated[str, Option(options.string, "URL", "Send an alert to this Apprise URL.")]
+    tmux: Annotated[
+        str, Option(options.string, "PANE", "Tell the agent in this pane to read its mail.")
+    ]
+    prompt: Annotated[
+        str, Option(options.pattern, "REGEX", "What that pane's empty prompt looks like.")
+    ]
+    cwd: Annotated[PathArg, Option(options.string, "PATH", "Where the command runs.", "")]
+    env: Annotated[
+        Mapping[str, str], Option(_env, "TABLE", "More variables for the command or tmux.", "")
+    ]
 
 
-HOOK_PARSERS: dict[str, options.Parser] = {
-    **PARSERS,
-    "command": _command,
-    "notify": options.string,
-    "tmux": options.string,
-    "prompt": _prompt,
-    "cwd": options.string,
-    "env": _env,
-}
+HOOK_PARSERS = PARSERS | options.parsers_of(HookOptions)
 
 
 def make_hook(
@@ -108,11 +113,11 @@ def make_hook(
             handler = CommandHandler(
                 [program, *arguments],
                 program if shell_line is None else program_of_shell_line(shell_line),
-                settings, absolute(keys.get("cwd", "."), start), env, subscription.timeout, echo,
+                settings, absolute(keys.get("cwd", "."), start), env, echo,
             )  # fmt: skip
             handler.check()
         elif action == "notify":
-            handler = NotifyHandler(keys["notify"], subscription.timeout)
+            handler = NotifyHandler(keys["notify"])
             if "since" not in keys and not once:  # old mail must not flood a phone
                 subscription = replace(subscription, since=0)
         else:

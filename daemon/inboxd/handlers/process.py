@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import IO
 
 from inboxd.values import cancel, critical
-from inboxd.values.outcome import OUTPUT_TAIL
+from inboxd.values.outcome import OUTPUT_TAIL, Job
 
 Echo = Callable[[bytes, bool], None]  # a chunk, and whether it is from standard error
 
@@ -37,18 +37,20 @@ class Child:
             critical.not_for_children.add(self._process.stdin)
         self._outputs = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
 
-    def finish(self, stdin: bytes, timeout: float | None) -> int | None:
-        """The exit status, or None after a timeout. Cancellation kills the process group."""
+    def finish(self, stdin: bytes, job: Job) -> int:
+        """The exit status. Cancellation kills the process group, after a warning if it is late."""
         assert self._process.stdin
         try:
-            if self._pump(memoryview(stdin), timeout):
-                return self._process.returncode
-            self._signal(signal.SIGTERM)
-            self._pump(memoryview(b""), _TERM_GRACE)
-            self._signal(signal.SIGKILL)
-            return None
+            self._pump(memoryview(stdin), None)
+            return self._process.returncode
         except BaseException:
-            self._signal(signal.SIGKILL)
+            try:
+                if job.is_overdue:
+                    self._signal(signal.SIGTERM)
+                    with cancel.shielded():
+                        self._pump(memoryview(b""), _TERM_GRACE)
+            finally:
+                self._signal(signal.SIGKILL)
             raise
         finally:
             self._process.stdin.close()
@@ -60,8 +62,8 @@ class Child:
         with suppress(ProcessLookupError, PermissionError):
             os.killpg(self._process.pid, number)
 
-    def _pump(self, stdin: memoryview, timeout: float | None) -> bool:
-        """Feed and drain the pipes until the process exits. False if time runs out first."""
+    def _pump(self, stdin: memoryview, timeout: float | None) -> None:
+        """Feed and drain the pipes until the process exits, or time runs out."""
         process, nap = self._process, 0.0002
         assert process.stdin
         deadline = None if timeout is None else time.monotonic() + timeout
@@ -76,7 +78,7 @@ class Child:
             while process.poll() is None:
                 cancel.checkpoint()
                 if deadline is not None and time.monotonic() >= deadline:
-                    return False
+                    return
                 if not selector.get_map():
                     time.sleep(nap := min(nap * 1.5, cancel.SLICE))
                     continue
@@ -90,7 +92,6 @@ class Child:
                 for key, _events in selector.select(0) if self._outputs else ():
                     if key.fileobj is not process.stdin:
                         self._read(selector, key)
-        return True
 
     def _read(self, selector: selectors.BaseSelector, key: selectors.SelectorKey) -> None:
         pipe = next(pipe for pipe in self._outputs if pipe is key.fileobj)

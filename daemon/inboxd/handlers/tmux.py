@@ -21,7 +21,7 @@ from inboxd.values.address import Inbox
 from inboxd.values.entry import sender_of, text_key
 from inboxd.values.errors import FileError, UsageError
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.outcome import DONE, Job, Outcome
 
 DEFAULT_PROMPT = r"^[\s│]*[>\u276f›]\s$"
 STILL_FOR = 0.6
@@ -108,8 +108,8 @@ class TmuxHandler:
         self._reminders = 0 if once else REMINDERS
         self._nudges: dict[Inbox, _Nudge] = {}
 
-    async def __call__(self, event: Event) -> Outcome:
-        return await in_thread(partial(self._run, event))
+    async def __call__(self, job: Job) -> Outcome:
+        return await in_thread(partial(self._run, job.event))
 
     def _run(self, event: Event) -> Outcome:
         inbox = inbox_of(event)

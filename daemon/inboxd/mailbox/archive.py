@@ -57,19 +57,41 @@ def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
             os.close(descriptor)
 
 
-def read(inbox: Inbox) -> Iterator[Archived]:
-    """Each archived message once, though a crash may have left its line twice or cut short."""
+def written_at(inbox: Inbox) -> float:
+    try:
+        return os.path.getmtime(path_of(inbox))
+    except OSError:
+        return 0
+
+
+def read_backwards(inbox: Inbox, containing: bytes = b"") -> Iterator[Archived]:
+    """Each archived message once, last first. A crash may have left a line twice or cut short."""
     path, seen = path_of(inbox), set()
     if not os.path.isfile(path):
         return
-    with files.naming(path, "read"), open(path, "rb") as file:
-        for line in file:
-            try:
-                record = decode_entry(line)
-                archived = Archived(str(record["id"]), float(record["seen_at"]), record["entry"])
-                fingerprint(archived.entry)
-            except (ValueError, KeyError, TypeError, RecursionError):
-                continue
-            if archived[:2] not in seen:
-                seen.add(archived[:2])
-                yield archived
+    for line in _lines_backwards(path):
+        if containing not in line:
+            continue
+        try:
+            record = decode_entry(line)
+            archived = Archived(str(record["id"]), float(record["seen_at"]), record["entry"])
+            fingerprint(archived.entry)
+        except (ValueError, KeyError, TypeError, RecursionError):
+            continue
+        if archived[:2] not in seen:
+            seen.add(archived[:2])
+            yield archived
+
+
+def _lines_backwards(path: str) -> Iterator[bytes]:
+    """The file is closed between blocks, since a search may be reading a thousand at once."""
+    with files.naming(path, "read"):
+        end, start_of_line = os.path.getsize(path), b""
+        while end:
+            size = min(end, max(1 << 16, len(start_of_line)))
+            end -= size
+            with open(path, "rb") as file:
+                block = os.pread(file.fileno(), size, end)
+            start_of_line, *lines = (block + start_of_line).split(b"\n")
+            yield from reversed(lines)
+        yield start_of_line

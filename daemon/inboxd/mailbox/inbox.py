@@ -2,6 +2,7 @@
 
 import os
 import threading
+import zlib
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
@@ -50,6 +51,11 @@ def load(inbox: Inbox, limits: Limits) -> Snapshot:
     """The inbox as it is now. Takes no lock, so a stuck one never hides mail."""
     found = files.read_file(inbox.path, limits.max_inbox_bytes)
     return _snapshot(inbox.path, *found, limits) if found else Snapshot(Document(b""), None)
+
+
+def checksum(raw: bytes, status: os.stat_result) -> str:
+    """Tells that a file is unchanged, for a small part of what parsing it costs."""
+    return f"{status.st_ino}:{status.st_mtime_ns}:{len(raw)}:{zlib.crc32(raw)}"
 
 
 def load_settled(inbox: Inbox, limits: Limits) -> Snapshot:

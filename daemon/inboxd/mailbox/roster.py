@@ -94,19 +94,10 @@ def read_settled_roster(team_folder: str) -> Roster:
 
 
 def is_run_by_claude(inbox: Inbox) -> bool:
-    """Whether consuming this inbox would steal mail. Raises FileError if that cannot be told."""
+    """Whether Claude Code reads this inbox itself. Raises FileError if that cannot be told."""
     path = f"{inbox.team_folder}/{FILE_NAMES[CLAUDE_CODE]}"
     loaded = os.access(path, os.F_OK) and _load(CLAUDE_CODE, path)
     return inbox.member in loaded[0].run_by_claude if loaded else False
-
-
-def stealing(inbox: Inbox) -> str:
-    return f"Claude Code runs {inbox} and reads that inbox itself, so this would steal its mail"
-
-
-def refuse_to_steal(inbox: Inbox) -> None:
-    if files.when_settled(lambda: is_run_by_claude(inbox)):
-        raise RefusedError(f"{stealing(inbox)}; look with --peek, or use --force")
 
 
 def _edit(

@@ -110,6 +110,12 @@ def _default_roots() -> list[str]:
     return ["~/.agent-cli/teams", os.path.join(claude, "teams")]
 
 
+def _roots_in_environment() -> list[str]:
+    """A path list, unless the whole of it is one folder: a hook's root may have a colon in it."""
+    listed = os.environ.get("INBOXD_ROOT", "")
+    return [listed] if os.path.isdir(listed) else list(filter(None, listed.split(os.pathsep)))
+
+
 def _real_roots(roots: Sequence[PathArg], start: str = "") -> tuple[str, ...]:
     return tuple(dict.fromkeys(os.path.realpath(absolute(root, start)) for root in roots))
 
@@ -133,7 +139,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
             roots=_real_roots(roots) if roots else current.roots,
             state_dir=absolute(given.get("state_dir", current.state_dir)),
         )
-    roots = roots or [root for root in os.environ.get("INBOXD_ROOT", "").split(os.pathsep) if root]
+    roots = roots or _roots_in_environment()
     config = find_config(given.get("config"))
     if keys is None:
         try:

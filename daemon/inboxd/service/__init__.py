@@ -1,1 +1,1 @@
-"""Running as a process of its own: signals, logs, service managers and MCP."""
+"""Running as a process of its own: signals, logs and service managers."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncIterator, Callable, Sequence
 import anyio
 
 from inboxd.engine import log
-from inboxd.engine.engine import Engine
+from inboxd.engine.shell import Engine
 from inboxd.engine.threads import Bell, in_thread, task_group
 from inboxd.mailbox.settings import Settings
 from inboxd.service.memory import share_one_heap
@@ -26,8 +26,6 @@ class Lifecycle:
         self._scope = anyio.CancelScope()
         self._reload_wanted = Bell()
         self._reload_failed = False
-        self._ready = False
-        self._stopping = False
 
     async def run(self) -> None:
         share_one_heap()
@@ -40,24 +38,23 @@ class Lifecycle:
                 with self._scope:
                     async with task_group() as group:
                         await group.start(self._engine.run)
-                        self._ready = True
                         self._supervisor.tell("READY=1", self._status())
                         helpers.start_soon(self._report)
                         helpers.start_soon(self._reload)
                 helpers.cancel_scope.cancel()
         totals = self._engine.totals
-        log.info("stopped", delivered=totals["done"], failed=totals["failed"], dead=totals["dead"])
+        log.info("stopped", delivered=totals.delivered, failed=totals.failed, dead=totals.dead)
 
     async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
         async for number in signals:
             if number == signal.SIGHUP and self._load:
                 self._reload_wanted.ring()
-            elif self._stopping or not self._ready:
+            elif self._engine.is_stopping or not self._engine.is_ready:
                 self._scope.cancel()
             else:
-                self._stopping, grace = True, self._engine.session.settings.grace
+                grace = self._engine.core.settings.grace
                 self._supervisor.tell("STOPPING=1")
-                running = self._engine.totals["running"]
+                running = self._engine.handlers_running
                 log.info("stopping", signal=number.name, running=running, grace=grace)
                 self._engine.stop()
                 self._scope.deadline = anyio.current_time() + grace
@@ -65,7 +62,7 @@ class Lifecycle:
     async def _reload(self) -> None:
         while self._load:
             await self._reload_wanted.wait()
-            if self._stopping:
+            if self._engine.is_stopping:
                 return
             self._supervisor.tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
@@ -76,14 +73,15 @@ class Lifecycle:
             except InboxdError as error:
                 self._reload_failed = True
                 log.error("reload_failed", cause=str(error))
-            if not self._stopping:
+            if not self._engine.is_stopping:
                 self._supervisor.tell("READY=1", self._status())
 
     def _status(self) -> str:
-        totals = self._engine.totals
+        engine, totals = self._engine, self._engine.totals
         return (
-            f"STATUS={len(self._engine.session.queues)} subscriptions, {totals['running']} running,"
-            f" {totals['done']} delivered, {totals['failed']} failed, {totals['dead']} dead"
+            f"STATUS={len(engine.core.subscriptions)} subscriptions,"
+            f" {engine.handlers_running} running, {totals.delivered} delivered,"
+            f" {totals.failed} failed, {totals.dead} dead"
         ) + ("; the last reload failed, so the old config runs" if self._reload_failed else "")
 
     async def _report(self) -> None:

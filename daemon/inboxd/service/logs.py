@@ -3,7 +3,6 @@
 import logging
 import logging.handlers
 import os
-import sys
 import time
 from collections.abc import Callable, Collection
 from contextlib import suppress
@@ -12,6 +11,7 @@ from typing import Any
 import structlog
 from structlog.typing import EventDict, Processor
 
+from inboxd.service.stderr import write_line
 from inboxd.values.text import json_line, one_line
 from inboxd.values.times import format_timestamp
 
@@ -31,11 +31,6 @@ class _Sink:
             self._write(line)
 
     warning = error = info
-
-
-def _to_stderr(line: str) -> None:
-    sys.stderr.write(line + "\n")
-    sys.stderr.flush()
 
 
 def _to_file(path: str) -> Callable[[str], object]:
@@ -86,7 +81,7 @@ def configure(
         colors = not os.environ.get("NO_COLOR")
         renderer = structlog.dev.ConsoleRenderer(0, colors=colors, sort_keys=False, pad_level=False)
         processors = [_for_terminal, renderer]
-    sink = _Sink(_to_file(file) if file else _to_stderr)
+    sink = _Sink(_to_file(file) if file else write_line)
     structlog.configure(
         processors=[unless_hidden, *processors],
         wrapper_class=structlog.make_filtering_bound_logger(level),

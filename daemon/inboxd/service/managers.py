@@ -34,9 +34,10 @@ def launch_for(settings: Settings, where: Where) -> units.Launch:
     env = units.carried_over(os.environ)
     if where.get("config") or os.environ.get("INBOXD_CONFIG"):
         argv += ["--config", str(settings.config)]
-    if where.get("roots"):
+    listed = os.environ.get("INBOXD_ROOT")
+    if where.get("roots") or (listed and any(os.pathsep in root for root in settings.roots)):
         argv += [word for root in settings.roots for word in ("--root", root)]
-    elif os.environ.get("INBOXD_ROOT"):
+    elif listed:
         env["INBOXD_ROOT"] = os.pathsep.join(settings.roots)
     env["INBOXD_STATE_DIR"] = settings.state_dir
     return units.Launch(argv, env, settings.grace)

@@ -23,6 +23,16 @@ def defer() -> None:
     CHECK.set(None)
 
 
+@contextmanager
+def shielded() -> Iterator[None]:
+    """Clean-up, which a cancelled caller needs as much as any."""
+    token = CHECK.set(None)
+    try:
+        yield
+    finally:
+        CHECK.reset(token)
+
+
 class _Skipped(BaseException):
     pass
 

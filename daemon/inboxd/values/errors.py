@@ -57,6 +57,10 @@ class JournalError(FileError):
     """The journal cannot be used just now."""
 
 
+class JournalBusyError(JournalError):
+    """Another process kept the journal locked for as long as we waited."""
+
+
 class JournalReplacedError(JournalError):
     """The journal was set aside or removed, so what was known of it is void."""
 

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from typing import Any
+from typing import Any, NamedTuple, get_type_hints
 
 from inboxd.values.errors import UsageError, did_you_mean
 from inboxd.values.times import parse_duration
@@ -11,7 +11,40 @@ from inboxd.values.times import parse_duration
 Parser = Callable[[Any], Any]
 
 _YES, _NO = ("true", "yes", "on", "1"), ("false", "no", "off", "0")
-_SIZE = re.compile(r"(\d+(?:\.\d+)?)\s*(?:([kmg])(i?))?b?")
+_SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmg])(i?))?b?")
+
+
+class Option(NamedTuple):
+    """How one key of a TypedDict is checked and explained. It goes in the key's `Annotated`."""
+
+    parse: Parser
+    metavar: str | None  # None for a switch
+    help: str
+    flag: str | None = None  # where it is not the key with dashes; "" where there is none
+    choices: tuple[str, ...] = ()
+
+
+def options_of(keys: type) -> dict[str, Option]:
+    hints = get_type_hints(keys, include_extras=True)
+    return {key: hint.__metadata__[0] for key, hint in hints.items()}
+
+
+def parsers_of(keys: type) -> dict[str, Parser]:
+    return {key: option.parse for key, option in options_of(keys).items()}
+
+
+def choice(help: str, *choices: str) -> Option:
+    def parse(value: object) -> str:
+        if (word := str(value).strip().lower()) not in choices:
+            raise UsageError(f"{value!r} is neither {' nor '.join(choices)}")
+        return word
+
+    return Option(parse, f"[{'|'.join(choices)}]", help, choices=choices)
+
+
+def parse_option(key: str, value: object, parser: Parser, default: Any = None) -> Any:
+    """One option, or `default` if it is None."""
+    return parse_options({key: value}, {key: parser}).get(key, default)
 
 
 def parse_options(given: Mapping[str, Any], parsers: Mapping[str, Parser]) -> dict[str, Any]:
@@ -53,7 +86,7 @@ def strings(value: object) -> tuple[str, ...]:
 def whole_number(least: int, most: int = 10**9) -> Parser:
     def parse(value: object) -> int:
         text = str(value).strip().removesuffix(".0")
-        if not text.isdecimal() or not least <= int(text) <= most:
+        if not text.isdecimal() or len(text) > 20 or not least <= int(text) <= most:
             bounds = f"of {least} or more" if most == 10**9 else f"from {least} to {most}"
             raise UsageError(f"{value!r} is not a whole number {bounds}")
         return int(text)
@@ -73,3 +106,10 @@ def size(value: object) -> int:
         raise UsageError(f'{value!r} is not a size: write bytes, or "8 MiB"')
     power = "kmg".index(found[2]) + 1 if found[2] else 0
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
+
+
+def pattern(value: object, flags: int = 0) -> re.Pattern[str]:
+    try:
+        return re.compile(value if isinstance(value, str) else string(value), flags)
+    except (re.error, OverflowError, RecursionError) as error:
+        raise UsageError(f"not a regular expression: {error}") from None

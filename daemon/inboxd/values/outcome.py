@@ -1,6 +1,8 @@
 """How an attempt ends, and the shape of a handler."""
 
-from collections.abc import Awaitable, Callable
+import time
+from collections.abc import Awaitable, Callable, Sequence
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from inboxd.values.event import Event
@@ -22,4 +24,23 @@ class Outcome(NamedTuple):
 DONE = Outcome("done")
 INTERRUPTED = Outcome("held")
 
-Handler = Callable[[Event], Awaitable[Outcome]]
+
+@dataclass(slots=True)
+class Job:
+    """What one call of a handler is given."""
+
+    events: Sequence[Event]
+    deadline: float | None = None  # on the monotonic clock; the runner cancels the handler then
+    output: str = ""  # a handler keeps its output here, so that it outlasts a cancellation
+
+    @property
+    def event(self) -> Event:
+        return self.events[-1]
+
+    @property
+    def is_overdue(self) -> bool:
+        return self.deadline is not None and time.monotonic() >= self.deadline
+
+
+# A handler needs no timeout and no catch-all of its own, since engine/runner.py has both.
+Handler = Callable[[Job], Awaitable[Outcome]]

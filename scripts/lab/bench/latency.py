@@ -10,7 +10,7 @@ from statistics import median
 import anyio
 
 import inboxd
-from inboxd.engine.watcher import FLOWING_FOR
+from inboxd.engine.detect.watcher import FLOWING_FOR
 from lab.bench.measure import Row, append, entries, median_and_p99, ms, read_line, talking
 from lab.sandbox import Sandbox, scratch
 

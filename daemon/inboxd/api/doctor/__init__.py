@@ -7,15 +7,15 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack
 
+from inboxd.api.check import check_hooks
 from inboxd.api.doctor.finding import Check, Finding
 from inboxd.api.doctor.root import check_access, check_events
 from inboxd.api.doctor.team import check_team
-from inboxd.api.oneshot import in_session
-from inboxd.api.status import check_hooks
+from inboxd.api.oneshot import after_scan, journal_trouble
 from inboxd.api.twins import twin
-from inboxd.engine.journal import deliveries, owners, subscriptions
-from inboxd.engine.session import Session
+from inboxd.engine.core import Core
 from inboxd.handlers.hooks import load_config
+from inboxd.journal import reports
 from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, Where, find_config, resolve
 from inboxd.values.address import inboxes_folder
@@ -53,7 +53,7 @@ def _checks(where: Where) -> Iterator[Check]:
     for root in settings.roots:
         yield from _check_root(root, settings)
     try:
-        yield from in_session(settings, (), _check_deliveries)
+        yield from after_scan(settings, (), _check_deliveries)
     except InboxdError as error:
         remedy = "Free some space, correct its permissions, or use another --state-dir."
         yield Finding("journal", settings.state_dir, str(error), remedy), None
@@ -80,23 +80,23 @@ def _check_root(root: str, settings: Settings) -> Iterator[Check]:
         yield from check_team(root, team, settings.limits)
 
 
-def _check_deliveries(session: Session) -> list[Check]:
-    with session.journal.transaction(write=False) as db:
-        stored = {each.id: each for each in subscriptions.stored(db)}
-        held = deliveries.held_by_fault(db)
-        dead = Counter(row.subscription for row in deliveries.open_ones(db) if row.state == "dead")
-    checks: list[Check] = []
-    for subscription, cause in held.items():
-        if owners.is_alive(session.journal.folder, stored[subscription].owner):
-            problem = f"{stored[subscription].label!r} cannot deliver: {cause}."
-            remedy = "Mend that; the mail then goes ahead by itself."
-            checks.append((Finding("held_deliveries", session.journal.path, problem, remedy), None))
-    for subscription, count in dead.items():
-        label = stored[subscription].label
-        problem = f"{label!r} has {counted(count, 'dead delivery', 'dead deliveries')}."
+def _check_deliveries(core: Core) -> list[Check]:
+    overview, path, findings = reports.overview(core.journal), core.journal.path, []
+    for cause in journal_trouble(core):
+        remedy = "Continue or end that process; the mail then goes ahead by itself."
+        findings.append(Finding("journal_locked", path, f"Delivery waits: {cause}.", remedy))
+    for subscription, cause in overview.held.items():
+        problem = f"{overview.subscriptions[subscription].label!r} cannot deliver: {cause}."
+        remedy = "Mend that; the mail then goes ahead by itself."
+        findings.append(Finding("held_deliveries", path, problem, remedy))
+    dead = Counter[str]()
+    for count in overview.counts:
+        dead[overview.subscriptions[count.subscription].label] += count.dead
+    for label, number in (+dead).items():
+        problem = f"{label!r} has {counted(number, 'dead delivery', 'dead deliveries')}."
         remedy = f"See inboxd log --dead, then: inboxd retry --name {shlex.quote(label)}"
-        checks.append((Finding("dead_deliveries", session.journal.path, problem, remedy), None))
-    return checks
+        findings.append(Finding("dead_deliveries", path, problem, remedy))
+    return [(finding, None) for finding in findings]
 
 
 adoctor = twin(doctor)

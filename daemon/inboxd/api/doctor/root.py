@@ -9,8 +9,9 @@ from collections.abc import Iterator
 from contextlib import suppress
 
 from inboxd.api.doctor.finding import Check, Finding
+from inboxd.engine.detect.watcher import Watcher
 from inboxd.engine.faults import Faults
-from inboxd.engine.watcher import Watcher
+from inboxd.values.notices import Notices
 
 # These report changes made on this machine alone, so a probe from here would pass.
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "fuse.sshfs", "ceph")
@@ -64,14 +65,8 @@ def _file_system_of(path: str) -> str | None:
 
 def _probe(root: str) -> str | None:
     """Make a hidden file for a moment, and see whether its event comes."""
-    heard, faults = threading.Event(), Faults(quiet=True)
-
-    def on_change(paths: set[str] | None) -> bool:
-        if paths:
-            heard.set()
-        return False
-
-    watcher = Watcher([root], on_change, faults)
+    heard, faults = threading.Event(), Faults(Notices())
+    watcher = Watcher([root], bool, heard, faults)
     watcher.start()
     try:
         for cause in faults.causes("watch").values():

@@ -1,0 +1,37 @@
+"""Marking read what was only peeked at."""
+
+from typing import Unpack
+
+from inboxd.api.oneshot import after_scan, find, id_of
+from inboxd.api.twins import twin
+from inboxd.engine.core import Core
+from inboxd.journal import Message, store
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.stealing import refuse_to_steal
+from inboxd.values.errors import FileError
+from inboxd.values.event import Event
+from inboxd.values.subscription import Selection
+
+
+def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None:
+    """Mark messages read, given as events or ids. If one is refused, none is marked."""
+
+    def work(core: Core) -> None:
+        found = [find(core, id_of(message)) for message in mail]
+        for inbox in {message.inbox for message in found}:
+            refuse_to_steal(Selection(mark_read=True, force=force), inbox)
+        consume(core, found, "ack")
+        for problem in core.faults.unflagged():
+            raise FileError(problem)
+
+    after_scan(resolve(where), (), work)
+
+
+def consume(core: Core, found: list[Message], consumer: str) -> None:
+    store.consume(core.journal, [message.seq for message in found], consumer)
+    for message in found:
+        core.owe_flags(message.inbox)
+    core.finish_flags()
+
+
+aack = twin(ack)

@@ -1,0 +1,70 @@
+"""Checking a config's hooks, and telling what each would start with."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inboxd.api.oneshot import after_scan
+from inboxd.engine.core import Core
+from inboxd.engine.subscriptions import checked
+from inboxd.journal import store
+from inboxd.journal.owners import Owner
+from inboxd.mailbox import lookup
+from inboxd.mailbox.settings import Settings
+from inboxd.values.address import Address
+from inboxd.values.errors import ConfigError, FileError, NotFoundError, RefusedError
+from inboxd.values.subscription import Subscription
+
+
+class Backlog(NamedTuple):
+    name: str
+    action: str
+    backlog: int
+    oldest_age: float | None
+    waiting: str | None
+
+
+def awaited(settings: Settings, subscription: Subscription) -> str | None:
+    """A team or member that it names and that is not there: not made yet, or a typo."""
+    try:
+        for member, team in subscription.inboxes:
+            lookup.require_exists(
+                settings.roots, Address("*" if subscription.join else member, team)
+            )
+    except NotFoundError as error:
+        return str(error)
+    except FileError:
+        pass  # the engine reports it
+    return None
+
+
+def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subscription]:
+    """Raises ConfigError for a hook that would be refused at the start."""
+    result = []
+    for hook in hooks:
+        try:
+            result.append(checked(settings.roots, hook))
+        except RefusedError as error:
+            raise ConfigError(f"{settings.config}: hook {hook.name!r}: inboxes: {error}") from None
+    return result
+
+
+def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]:
+    """What each hook would be given if it started now. No subscription is changed."""
+    hooks = check_hooks(settings, hooks)
+    waiting = {hook.name: awaited(settings, hook) for hook in hooks}
+
+    def work(core: Core) -> list[Backlog]:
+        core.record_the_rest()
+        applicants = [
+            store.Applicant(h, Owner(settings.state_dir, h.name).file_name) for h in hooks
+        ]
+        owed, now, rows = store.try_out(core.journal, applicants, settings.roots), time.time(), []
+        for hook, counts in zip(hooks, owed, strict=True):
+            oldest = min((c.oldest for c in counts if c.oldest is not None), default=None)
+            age = None if oldest is None else round(max(0, now - oldest), 3)
+            size = sum(count.pending for count in counts)
+            rows.append(Backlog(hook.name or "", hook.action, size, age, waiting[hook.name]))
+        return rows
+
+    return after_scan(settings, [address for hook in hooks for address in hook.inboxes], work)

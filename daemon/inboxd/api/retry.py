@@ -1,0 +1,61 @@
+"""Moving deliveries on by hand: `retry`, and its opposite `drop`."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Unpack
+
+from inboxd.api.oneshot import after_scan, find, id_of
+from inboxd.api.twins import twin
+from inboxd.engine.core import Core
+from inboxd.journal import Journal, Message, reports, store
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.values.address import EVERYONE
+from inboxd.values.errors import UsageError
+from inboxd.values.event import Event
+
+_Verb = Callable[[Journal, Sequence[Message], str | None], list[tuple[str, str]]]
+
+
+class Change(NamedTuple):
+    deliveries: list[tuple[str, str]]  # message id and subscription
+    running: set[str]
+
+
+def retry(
+    *mail: Event | str, name: str | None = None, all: bool = False, **where: Unpack[Where]
+) -> list[tuple[str, str]]:
+    """Give dead deliveries their attempts again. Returns each message id and subscription.
+
+    By id, this also revives a dropped delivery, and ends the backoff of a pending one.
+    """
+    return change("retry", mail, name, all, where).deliveries
+
+
+def drop(
+    *mail: Event | str, name: str | None = None, all: bool = False, **where: Unpack[Where]
+) -> list[tuple[str, str]]:
+    """Give up pending and dead deliveries. Returns each message id and subscription.
+
+    Their mail stays unread. By name alone, nothing more is queued for a subscription that is not
+    running, until it runs again.
+    """
+    return change("drop", mail, name, all, where).deliveries
+
+
+def change(
+    verb: str, mail: Sequence[Event | str], name: str | None, all: bool, where: Where
+) -> Change:
+    if bool(mail or name) == bool(all):
+        raise UsageError(f"say what to {verb}: ids, --name NAME, or else --all")
+    apply: _Verb = store.drop if verb == "drop" else store.retry
+
+    def work(core: Core) -> Change:
+        core.record_the_rest()
+        changed = apply(core.journal, [find(core, id_of(message)) for message in mail], name)
+        return Change(changed, reports.running_labels(core.journal))
+
+    # Scanning first queues what came while nothing ran, so that it is dropped too.
+    return after_scan(resolve(where), [EVERYONE] if verb == "drop" and not mail else (), work)
+
+
+aretry = twin(retry)
+adrop = twin(drop)

@@ -1,0 +1,180 @@
+"""One message's story: where it is, and what would move it on."""
+
+import shlex
+import time
+from dataclasses import dataclass
+from typing import Unpack
+
+from inboxd.api.oneshot import after_scan, find, find_archived, id_of
+from inboxd.api.twins import twin
+from inboxd.engine.core import Core
+from inboxd.handlers.hooks import hook_names
+from inboxd.journal import Message, State, Stored, reports
+from inboxd.journal.reports import Progress, Trace
+from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.mailbox.stealing import is_known_to_steal
+from inboxd.values.address import EVERYONE
+from inboxd.values.errors import NotFoundError
+from inboxd.values.event import Event
+from inboxd.values.subscription import Selection, is_since
+from inboxd.values.text import counted
+from inboxd.values.times import format_duration, format_timestamp
+
+_UNDER_WAY = (State.PENDING, State.RUNNING)
+
+
+@dataclass(frozen=True)
+class Attempt:
+    number: int
+    started_at: str
+    duration: float | None  # None if the process died
+    outcome: str
+    exit_status: int | None
+    reason: str
+    output: str
+
+
+@dataclass(frozen=True)
+class DeliveryStory:
+    subscription: str
+    running: bool
+    state: str  # pending, running, done, dead, dropped, skipped, filtered or not_taken
+    explanation: str
+    command: str | None
+    behind: str | None  # the id of the message that it waits behind
+    attempts: list[Attempt]
+
+
+@dataclass(frozen=True)
+class Story:
+    event: Event
+    seen_at: str | None
+    state: str  # unread, read, gone or archived
+    explanation: str
+    command: str | None
+    deliveries: list[DeliveryStory]
+
+
+def why(message: Event | str, **where: Unpack[Where]) -> Story:
+    """What has happened to a message, given as an event, an id or a unique prefix."""
+    settings, prefix = resolve(where), id_of(message)
+    try:
+        return after_scan(settings, [EVERYONE], lambda core: _story(core, prefix))
+    except NotFoundError:
+        if event := find_archived(settings, prefix):
+            explanation = "It was read and archived, and is older than the journal's history."
+            return Story(event, None, "archived", explanation, None, [])
+        raise
+
+
+def _story(core: Core, prefix: str) -> Story:
+    trace = reports.trace(core.journal, message := find(core, prefix))
+    event, teller = trace.event, _Teller(trace, core.settings)
+    told = [teller.tell(each) for each in trace.progress]
+    state = "gone" if message.gone_at else "read" if message.read else "unread"
+    sentences = [_whereabouts(message, core.faults.causes("inbox").get(message.inbox.path))]
+    read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
+    command = next((each.command for each in told if each.command), None)
+    if not told:
+        sentences.append("Nothing is subscribed to this inbox.")
+    if message.is_unread and is_known_to_steal(Selection(mark_read=True), message.inbox):
+        sentences.append("Claude Code runs this member, and reads the inbox itself.")
+    elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
+        command = read_it
+    return Story(
+        event, format_timestamp(message.seen_at), state, " ".join(sentences), command, told
+    )
+
+
+def _whereabouts(message: Message, error: str | None) -> str:
+    consumed = f"It was consumed by {message.consumed_by}" if message.consumed_by else ""
+    if error:
+        return f"Its inbox cannot be read now: {error}."
+    if message.gone_at:
+        subject = f"{consumed}, and" if consumed else "It"
+        return f"{subject} has left its inbox; the journal has a copy."
+    if message.read:
+        return f"{consumed} and is marked read." if consumed else "Another program marked it read."
+    if consumed:
+        return f"{consumed}, but its read flag is not set yet; any consumer will set it."
+    return "It is unread."
+
+
+class _Teller:
+    def __init__(self, trace: Trace, settings: Settings) -> None:
+        self._message, self._event, self._progress = trace
+        self._hooks = hook_names(settings)
+
+    def tell(self, progress: Progress) -> DeliveryStory:
+        message, stored, command, behind = self._message, progress.stored, None, None
+        if not (row := progress.delivery):
+            state, explanation = self._why_not_queued(stored)
+        elif (state := row.state.value) in _UNDER_WAY:
+            explanation, command, behind = self._why_waiting(progress)
+        else:
+            explanation = {
+                "done": "The handler succeeded.",
+                "dead": f"It failed for good after {counted(row.attempts, 'attempt')}.",
+                "dropped": "It was given up with `inboxd drop`.",
+                "skipped": "Somebody else read it first.",
+            }[state]
+            if state == "dead" and not (stored.selection.mark_read and message.consumed_by):
+                command = f"inboxd retry {message.id}"
+            elif state == "dead":
+                command = f"inboxd drop {message.id}"
+        attempts = [
+            Attempt(each.number, format_timestamp(each.started_at), *each[2:])
+            for each in progress.attempts
+        ]
+        running = progress.running
+        return DeliveryStory(stored.label, running, state, explanation, command, behind, attempts)
+
+    def _why_not_queued(self, stored: Stored) -> tuple[str, str]:
+        message = self._message
+        if option := stored.selection.filter.objection(self._event):
+            value = getattr(stored.selection.filter, option)
+            shown = value if isinstance(value, str) else ", ".join(value)
+            return "filtered", f"It was filtered out by {option} = {shown}."
+        if is_known_to_steal(stored.selection, message.inbox):
+            return "not_taken", "Claude Code runs this member, and the consumer has no force."
+        if not is_since(stored.cutoff, message.dated, message.seen_at):
+            return "not_taken", "It is older than the subscription's `since`."
+        return "not_taken", "It was read or gone before this subscription could take it."
+
+    def _why_waiting(self, progress: Progress) -> tuple[str, str | None, str | None]:
+        """The explanation, the command that would help, and the message that is in the way."""
+        stored, row = progress.stored, progress.delivery
+        assert row
+        message, name = self._message, shlex.quote(stored.label)
+        if not stored.covers(message.inbox):
+            command = f"inboxd drop {message.id} --name {name}"
+            return "The subscription no longer includes this inbox.", command, None
+        if not progress.running:
+            died = "Its process died during an attempt. " if row.state is State.RUNNING else ""
+            explanation = (
+                f"{died}The subscription is not running. Start it again, or give it up with"
+                f" `inboxd drop --name {name}`."
+            )
+            return explanation, "inboxd run" if stored.name in self._hooks else None, None
+        if row.state is State.RUNNING:
+            return f"Attempt {row.attempts} is running.", None, None
+        for other in self._progress if stored.selection.mark_read else ():
+            if other.delivery and other.delivery.claimed and other is not progress:
+                return f"{other.stored.label} has claimed it.", None, None
+        if ahead := progress.ahead:
+            first = ahead.first_id
+            failing = ahead.first.state is State.PENDING and ahead.first.attempts
+            doing = "is waiting to be retried" if failing else f"is {ahead.first.state}"
+            explanation = (
+                f"It waits behind {counted(ahead.number, 'message')}; the first, {first}, {doing}."
+            )
+            return explanation, f"inboxd {'drop' if failing else 'why'} {first}", first
+        if row.note:
+            return f"It is held, using up no attempts: {row.note}.", None, None
+        if (left := row.due_at - time.time()) > 0:
+            explanation = f"Attempt {row.attempts + 1} is due in {format_duration(left + 1)}."
+            return explanation, f"inboxd retry {message.id}", None
+        return "It is next, once a handler is free.", None, None
+
+
+awhy = twin(why)

@@ -1,0 +1,41 @@
+"""`inboxd mcp`."""
+
+import logging
+
+import click
+
+from inboxd.api.send import identity
+from inboxd.cli.shared import (
+    as_option,
+    where_options,
+)
+from inboxd.mailbox import lookup
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.service import logs
+from inboxd.values.address import Address
+from inboxd.values.errors import (
+    UsageError,
+    missing_extra,
+)
+
+
+@click.command()
+@as_option
+@where_options
+def mcp(sender: str | None, where: Where) -> None:
+    """Serve one member's mail as MCP tools, over stdio.
+
+    \b
+    Example:
+      inboxd mcp --as pybot@demo
+    """
+    name, team = identity(sender)
+    if not team or Address(name, team).is_glob:
+        raise UsageError("say whose mail to serve: --as member@team")
+    me = lookup.as_on_disk(resolve(where).roots, Address(name, team))
+    try:
+        from inboxd.agents.mcp import make_server
+    except ImportError:
+        raise missing_extra("inboxd mcp", "mcp") from None
+    logs.configure(logging.WARNING)
+    make_server(me, where).run()

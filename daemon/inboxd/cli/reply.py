@@ -1,0 +1,31 @@
+"""`inboxd reply`."""
+
+import click
+
+import inboxd
+from inboxd.cli import plain_send
+from inboxd.cli.shared import json_option, text_argument, where_options
+from inboxd.mailbox.settings import Where
+
+
+@click.command()
+@click.argument("message", metavar="ID")
+@click.argument("text", required=False)
+@click.option("--approve", is_flag=True, help="Grant a permission, plan or shutdown request.")
+@click.option("--reject", is_flag=True, help="Deny one, with TEXT as the reason.")
+@json_option
+@where_options
+def reply(
+    message: str, text: str | None, approve: bool, reject: bool, as_json: bool, where: Where
+) -> None:
+    """Answer a message's sender.
+
+    \b
+    Examples:
+      inboxd reply "$INBOXD_ID" "Done"
+      inboxd reply 3f9a --reject "Add tests first"
+    """
+    text = text and text_argument(text, where)
+    plain_send.report(
+        [inboxd.reply(message, text, approve=approve, reject=reject, **where)], as_json
+    )

@@ -1,0 +1,94 @@
+"""`inboxd run`."""
+
+import signal
+import traceback
+from collections.abc import Sequence
+from functools import partial
+
+import anyio
+import click
+
+from inboxd.api.check import Backlog, awaited, backlogs, check_hooks
+from inboxd.cli import output
+from inboxd.cli.shared import (
+    json_option,
+    where_options,
+)
+from inboxd.engine import log
+from inboxd.engine.core import Mode
+from inboxd.engine.shell import Engine
+from inboxd.handlers.hooks import load_config
+from inboxd.mailbox.settings import Settings, Where
+from inboxd.service import logs, units
+from inboxd.service.lifecycle import Lifecycle, Loader
+from inboxd.values.errors import (
+    ConfigError,
+    InboxdError,
+)
+from inboxd.values.subscription import Subscription
+from inboxd.values.text import counted
+from inboxd.values.times import format_duration
+
+
+def _load(where: Where) -> tuple[Settings, Sequence[Subscription]]:
+    settings, hooks = load_config(where)
+    for hook in check_hooks(settings, hooks):
+        if cause := awaited(settings, hook):
+            log.info("waiting", subscription=hook.name, cause=cause)
+    return settings, hooks
+
+
+def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
+    checked = f"{settings.config} is good" if settings.config else "There is no config"
+    output.say(f"{checked}: {counted(len(rows), 'hook')}, watching {', '.join(settings.roots)}")
+    for row in rows:
+        age = (
+            "" if row.oldest_age is None else f", the oldest {format_duration(row.oldest_age)} old"
+        )
+        output.say(
+            f"  {row.name} ({row.action}): a backlog of {counted(row.backlog, 'message')}{age}"
+        )
+        if row.waiting:
+            output.say(f"    waiting: {row.waiting}")
+
+
+@click.command()
+@click.option("--check", is_flag=True, help="Only check the config, and show each hook's backlog.")
+@json_option
+@click.option("--launchd", is_flag=True, help="Log to a capped file, and exit 0 on a bad config.")
+@where_options
+def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
+    """Run the config's hooks, and log every message.
+
+    SIGHUP loads the config again.
+
+    \b
+    Examples:
+      inboxd run --check
+      inboxd run --config ./inboxd.toml
+    """
+    if check:
+        settings, hooks = load_config(where)
+        rows = backlogs(settings, hooks)
+        for row in rows if as_json else ():
+            output.say_json(row._asdict())
+        if not as_json:
+            show_backlogs(settings, rows)
+        return 0
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the engine is there to reload
+    logs.configure(file=units.launchd_log() if launchd else None)
+    try:
+        anyio.run(_serve, partial(_load, where))
+    except Exception as error:
+        if not launchd and not logs.stderr_is_journald():
+            raise
+        ours = isinstance(error, InboxdError)
+        log.error("exiting", cause=str(error) if ours else traceback.format_exc())
+        if launchd and isinstance(error, ConfigError):
+            return 0  # launchd restarts on any other status
+        return error.exit_code if isinstance(error, InboxdError) else 1
+    return 0
+
+
+async def _serve(load: Loader) -> None:
+    await Lifecycle(Engine(*load(), Mode.SERVICE), load).run()

@@ -1,0 +1,100 @@
+"""`inboxd watch`."""
+
+import os
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import anyio
+import click
+
+from inboxd.api.check import awaited
+from inboxd.cli import output
+from inboxd.cli.printing import Echo, Printer
+from inboxd.cli.shared import (
+    complete_address,
+    flags_for,
+    json_option,
+    no_teams_hint,
+    where_options,
+)
+from inboxd.engine import log
+from inboxd.engine.core import Mode
+from inboxd.engine.shell import Engine
+from inboxd.handlers.hooks import HookOptions, make_hook
+from inboxd.mailbox import lookup
+from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
+from inboxd.service import logs
+from inboxd.service.lifecycle import Lifecycle
+from inboxd.values.errors import (
+    FileError,
+    UsageError,
+)
+from inboxd.values.subscription import Subscription
+from inboxd.values.subscription_options import make_subscription
+
+
+@click.command()
+@click.argument("inboxes", nargs=-1, metavar="[ADDRESS]...", shell_complete=complete_address)
+@click.option(
+    "--exec", "shell_line", metavar="SHELL_LINE", help="Run this, with the event on stdin."
+)
+@flags_for(HookOptions)
+@click.option("--once", is_flag=True, help="Deliver what is waiting, then exit.")
+@click.option("--poll", metavar="S", help="Use no file events; sweep this often.")
+@json_option
+@where_options
+def watch(
+    shell_line: str | None, once: bool, poll: str | None, as_json: bool, where: Where, **given: Any
+) -> int:
+    """Print each new message, or hand it to a command.
+
+    \b
+    Examples:
+      inboxd watch
+      inboxd watch '*@demo' --kind plain --json
+      inboxd watch worker-1@demo --name worker --mark-read --exec ./handle
+      inboxd watch --type permission_request --notify ntfy://my-topic
+    """
+    settings, printer = with_poll(resolve(where), poll), Printer(as_json)
+    actions = [each for each in (shell_line, given["notify"], given["tmux"]) if each is not None]
+    if len(actions) > 1 or shell_line == "":
+        raise UsageError("give at most one of --exec, --notify and --tmux, and not an empty one")
+    if actions:
+        subscription = make_hook(
+            given, settings, os.getcwd(), once=once, shell_line=shell_line, echo=Echo()
+        )
+    elif given["prompt"]:
+        raise UsageError("--prompt only goes with --tmux")
+    else:
+        keys = {key: value for key, value in given.items() if value is not None}
+        subscription = make_subscription("print", keys)
+        # One at a time, so that lines cannot mix and a closed pipe stops them all.
+        subscription = replace(
+            subscription, handler=printer, concurrency=1, rate_limit=0, timeout=None
+        )
+    # On a terminal the printed line says it all, and a log line for each would bury it.
+    beside_events = not actions and os.isatty(1) and os.isatty(2)
+    logs.configure(hidden=("delivered", "stopping", "stopped") if beside_events else ())
+    _hint_if_nothing_to_watch(settings, subscription)
+
+    async def main() -> int:
+        engine = Engine(settings, [subscription], Mode.ONCE if once else Mode.LIVE)
+        printer.stop = engine.stop
+        await Lifecycle(engine).run()
+        if printer.error:
+            raise printer.error
+        return int(once and engine.left_work_undone)
+
+    return anyio.run(main)
+
+
+def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
+    with suppress(FileError):  # the engine reports it
+        if lookup.all_teams(settings.roots):
+            if cause := awaited(settings, subscription):
+                log.info("waiting", cause=cause)
+        elif os.isatty(2):
+            output.note(no_teams_hint(settings.roots))
+        else:
+            log.info("waiting", cause="no teams yet; try `inboxd team create`")

@@ -1,0 +1,1 @@
+"""Telling which inboxes to scan, and when: from file events, and from a sweep."""

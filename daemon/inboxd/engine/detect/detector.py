@@ -1,0 +1,124 @@
+"""When to scan which inbox: on an event, after a sweep, and again if it was in mid-write."""
+
+import math
+import os
+import threading
+import time
+from contextlib import suppress
+from typing import TYPE_CHECKING
+
+from inboxd.engine.detect.sweep import Sweep
+from inboxd.engine.faults import Faults
+from inboxd.mailbox import files
+from inboxd.mailbox.lookup import TEAM_PARTS
+from inboxd.mailbox.settings import Settings
+from inboxd.values.address import Inbox, Scope, inbox_at
+from inboxd.values.errors import DamagedError, FileError, UnsettledError
+
+if TYPE_CHECKING:
+    from inboxd.engine.detect.watcher import Watcher
+
+_FOLLOW_UP = 0.05  # a new folder is watched only from its own event on, so it is swept twice
+_RENEW_AT_MOST_EVERY = 10.0
+
+
+class Detector:
+    """Ask it what is `due`, then tell it of each inbox whether it was `scanned` or `failed`."""
+
+    def __init__(self, settings: Settings, scope: Scope, faults: Faults) -> None:
+        self.scope = scope
+        self.sweep = Sweep(scope, faults)
+        self._interval, self._faults = settings.poll or settings.sweep, faults
+        self._watcher: Watcher | None = None
+        self._due: dict[Inbox, float] = {}
+        self._unsettled_since: dict[Inbox, float] = {}
+        self._sweep_at = 0.0
+        self._announced: set[Inbox] = set()  # by an event, since the last sweep
+        self._unannounced: set[Inbox] = set()  # changed at the last sweep, with no event yet
+        self._renewed_at = -math.inf
+
+    def watch(self, wake: threading.Event) -> None:
+        from inboxd.engine.detect.watcher import Watcher  # a slow import that few commands need
+
+        self._watcher = Watcher(self.scope.roots, self._matters, wake, self._faults)
+        self._watcher.start()
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.stop()
+
+    def _matters(self, path: str) -> bool:
+        inbox = inbox_at(path)
+        return bool(inbox and self.scope.covers(inbox)) or self._shapes_a_team(path)
+
+    def _shapes_a_team(self, path: str) -> bool:
+        """Whether it is a team's folder, its folder of inboxes or its roster."""
+        parent, name = os.path.split(path)
+        if parent not in self.scope.roots and name in TEAM_PARTS:
+            parent, name = os.path.split(parent)
+        return parent in self.scope.roots and name[:1] != "." and self.scope.covers_team(name)
+
+    @property
+    def next_due(self) -> float:
+        return min(self._sweep_at, self.next_scan)
+
+    @property
+    def next_scan(self) -> float:
+        return min(self._due.values(), default=math.inf)
+
+    def due(self) -> list[Inbox]:
+        reshaped = False
+        for path in self._watcher.take_changes() if self._watcher else ():
+            if path and (inbox := inbox_at(path)) and self.scope.covers(inbox):
+                self._due[inbox] = 0
+                self._announced.add(inbox)
+            else:
+                reshaped = True
+        if reshaped or time.monotonic() >= self._sweep_at:
+            self._run_sweep(reshaped)
+        now = time.monotonic()
+        return [inbox for inbox, due in self._due.items() if due <= now]
+
+    def _run_sweep(self, reshaped: bool) -> None:
+        is_first, changed = not self.sweep.count, self.sweep.changed()
+        self._due.update(dict.fromkeys(changed, 0))
+        now = time.monotonic()
+        self._sweep_at = now + (min(_FOLLOW_UP, self._interval) if reshaped else self._interval)
+        if self._watcher and not is_first:
+            # If a change has had no event by the next sweep, the watch has gone deaf. A symlink's
+            # target gives no events anyway.
+            missed = self._unannounced - self._announced
+            deaf = any(not os.path.islink(inbox.path) for inbox in missed)
+            if deaf and now - self._renewed_at > _RENEW_AT_MOST_EVERY:
+                self._renewed_at = now
+                self._watcher.renew()
+            certain = set() if reshaped else {inbox for inbox, sure in changed.items() if sure}
+            self._unannounced, self._announced = certain - self._announced, set()
+
+    def scan_in(self, inbox: Inbox, seconds: float) -> None:
+        self._due[inbox] = time.monotonic() + seconds
+
+    def scanned(self, inbox: Inbox, status: os.stat_result | None) -> None:
+        """`status` is None if there is no file."""
+        self._due.pop(inbox, None)
+        self._unsettled_since.pop(inbox, None)
+        self._faults.clear("inbox", inbox.path)
+        if status:
+            self.sweep.remember(inbox, files.settled_stamp(status))
+        else:
+            self.sweep.forget(inbox)
+
+    def failed(self, inbox: Inbox, error: FileError) -> None:
+        stamp, unsettled = None, isinstance(error, UnsettledError)
+        if isinstance(error, DamagedError):  # it stays so until it changes; other errors may not
+            with suppress(OSError):
+                stamp = files.settled_stamp(os.stat(inbox.path))
+        self.sweep.remember(inbox, stamp)
+        if unsettled:
+            now = time.monotonic()
+            waited = now - self._unsettled_since.setdefault(inbox, now)
+            self.scan_in(inbox, min(max(waited / 2, 0.002), 0.25))
+        else:
+            self._due.pop(inbox, None)
+            self._unsettled_since.pop(inbox, None)
+        self._faults.report("inbox", inbox.path, error, at_once=not unsettled)

@@ -1,0 +1,86 @@
+"""The sweep: which inboxes exist and which have changed, told from `stat` alone."""
+
+import os
+import stat
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+from inboxd.engine.faults import Faults
+from inboxd.mailbox import files, lookup
+from inboxd.values.address import Inbox, Scope, inboxes_folder
+from inboxd.values.errors import FileError
+
+T = TypeVar("T")
+_Listings = dict[str, tuple[files.Stamp | None, list[Any]]]
+
+
+class Sweep:
+    def __init__(self, scope: Scope, faults: Faults) -> None:
+        self.count = 0
+        self.teams: list[tuple[str, str]] = []  # root and name, as of the last sweep
+        self._scope = scope
+        self._faults = faults
+        self._listings: _Listings = {}
+        self._stamps: dict[Inbox, files.Stamp | None] = {}
+
+    @property
+    def known(self) -> list[Inbox]:
+        """The inboxes that were there when last scanned, readable or not."""
+        return list(self._stamps)
+
+    def remember(self, inbox: Inbox, stamp: files.Stamp | None) -> None:
+        """With no stamp, the next sweep takes the inbox for changed."""
+        self._stamps[inbox] = stamp
+
+    def forget(self, inbox: Inbox) -> None:
+        self._stamps.pop(inbox, None)
+
+    def changed(self) -> dict[Inbox, bool]:
+        """The inboxes to scan, each with whether it has certainly changed."""
+        earlier, self._listings = self._listings, {}
+        self.teams, found, changed = [], set(), {}
+        for root in self._scope.roots if self._scope.addresses else ():
+            for team in self._list(root, earlier, self._teams_in):
+                self.teams.append((root, team))
+                folder = inboxes_folder(f"{root}/{team}")
+                for inbox in self._list(folder, earlier, self._inboxes_in):
+                    try:
+                        status = os.stat(inbox.path)
+                    except OSError as error:
+                        if not files.is_absent(error):
+                            changed[inbox] = False  # the scan will say why
+                        continue
+                    if stat.S_ISREG(status.st_mode):
+                        found.add(inbox)
+                        if (known := self._stamps.get(inbox, ())) != files.stamp_of(status):
+                            changed[inbox] = known is not None
+        for folder in earlier.keys() - self._listings.keys():
+            self._faults.clear("folder", folder)
+        self.count += 1
+        return changed | dict.fromkeys(self._stamps.keys() - found, False)
+
+    def _list(self, folder: str, earlier: _Listings, lister: Callable[[str], list[T]]) -> list[T]:
+        """Listing every folder is most of a sweep's cost, so only changed ones are listed."""
+        stamp, listing = earlier.get(folder, (None, []))
+        try:
+            with files.naming(folder, "list"):
+                try:
+                    status = os.stat(folder)
+                except OSError as error:
+                    if not files.is_absent(error):
+                        raise
+                    return []
+            if stamp != files.stamp_of(status):
+                listing, stamp = lister(folder), files.settled_stamp(status)
+                self._faults.clear("folder", folder)
+        except FileError as error:
+            self._faults.report("folder", folder, error, at_once=True)
+            stamp = None
+        self._listings[folder] = stamp, listing
+        return listing
+
+    def _teams_in(self, root: str) -> list[str]:
+        return [team for team in lookup.visible_names(root) if self._scope.covers_team(team)]
+
+    def _inboxes_in(self, folder: str) -> list[Inbox]:
+        return list(filter(self._scope.covers, lookup.listed_inboxes(os.path.dirname(folder))))

@@ -1,0 +1,127 @@
+"""File events from watchfiles. Each is only a hint to look again; the sweep has the last word."""
+
+import os
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+from watchfiles._rust_notify import RustNotify
+
+from inboxd.engine.faults import Faults
+from inboxd.mailbox.lookup import visible_names
+from inboxd.values.address import INBOXES, inboxes_folder
+from inboxd.values.errors import FileError
+
+# watchfiles looks for events once a step, and answers after two. A short step costs idle CPU,
+# so it is used only while mail flows. Only RustNotify lets the step change between calls.
+FLOWING_STEP_MS = 1
+QUIET_STEP_MS = 25
+FLOWING_FOR = 3.0
+_CHECK_ROOTS_MS = 250
+_LONGEST_PAUSE = 2.0
+
+
+class Watcher:
+    """A thread that collects the changed paths that `matter`, and sets `wake` when it has some."""
+
+    def __init__(
+        self,
+        roots: Sequence[str],
+        matter: Callable[[str], bool],
+        wake: threading.Event,
+        faults: Faults,
+    ) -> None:
+        self._roots, self._matter, self._wake, self._faults = roots, matter, wake, faults
+        self._changes: deque[str | None] = deque()
+        self._stop = threading.Event()
+        self._watching = threading.Event()
+        self._renew = False
+        self._flowing_until = 0.0
+        self._thread = threading.Thread(target=self._run, name="inboxd watcher", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+        self._watching.wait()
+
+    def take_changes(self) -> set[str | None]:
+        """None among them means that some may have been missed."""
+        return {self._changes.popleft() for _ in range(len(self._changes))}
+
+    def _pass_on(self, changes: Sequence[str | None]) -> None:
+        self._changes.extend(changes)
+        self._wake.set()
+
+    def renew(self) -> None:
+        """Set the watches up afresh, because some have proved deaf."""
+        self._renew = True
+
+    def stop(self) -> None:
+        self._stop.set()
+        self._thread.join()
+
+    def _run(self) -> None:
+        pause, where = 0.0, os.pathsep.join(self._roots)
+        while not self._stop.wait(pause):
+            started = time.monotonic()
+            try:
+                self._watch(where)
+                pause = 0.0
+            except (OSError, RuntimeError, ValueError) as error:
+                # Out of watches, a root that went meanwhile, or a name that is not UTF-8.
+                self._faults.report("watch", where, f"no file events, so only the sweep: {error}")
+                lasted = time.monotonic() - started > _LONGEST_PAUSE
+                pause = 0.02 if lasted else min(max(pause * 2, 0.02), _LONGEST_PAUSE)
+            finally:
+                self._watching.set()
+
+    def _identities(self) -> dict[str, int]:
+        identities = {}
+        for root in self._roots:
+            with suppress(OSError):
+                identities[root] = os.stat(root).st_ino
+        return identities
+
+    def _watch(self, where: str) -> None:
+        """Returns when the watches need setting up again."""
+        self._renew = False
+        roots = self._identities()
+        notify, recursive = _open(list(roots))
+        with notify:
+            self._faults.clear("watch", where)
+            if self._watching.is_set():
+                self._pass_on([None])
+            self._watching.set()
+            while not self._renew:
+                flowing = time.monotonic() < self._flowing_until
+                step = FLOWING_STEP_MS if flowing else QUIET_STEP_MS
+                changes = notify.watch(0, step, _CHECK_ROOTS_MS, self._stop)
+                if self._stop.is_set():
+                    return
+                paths = {path for _, path in changes} if isinstance(changes, set) else set()
+                if wanted := list(filter(self._matter, paths)):
+                    self._pass_on(wanted)
+                    self._flowing_until = time.monotonic() + FLOWING_FOR
+                if not paths.isdisjoint(roots) or self._identities() != roots:
+                    return
+                if not recursive and any(_is_new_level(path, roots) for path in paths):
+                    return
+
+
+def _open(roots: list[str]) -> tuple[RustNotify, bool]:
+    try:
+        return RustNotify(roots, False, False, 0, True, False), True
+    except PermissionError:
+        # A recursive watch ends at the first unreadable folder, so name the others one by one.
+        folders = list(roots)
+        for root in roots:
+            with suppress(FileError):
+                for team in visible_names(root):
+                    folders += (f"{root}/{team}", inboxes_folder(f"{root}/{team}"))
+        readable = [path for path in folders if os.path.isdir(path) and os.access(path, os.R_OK)]
+        return RustNotify(readable, False, False, 0, False, True), False
+
+
+def _is_new_level(path: str, roots: dict[str, int]) -> bool:
+    return os.path.dirname(path) in roots or os.path.basename(path) == INBOXES

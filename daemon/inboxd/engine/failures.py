@@ -1,0 +1,39 @@
+"""From what a handler raised to the outcome of its attempt."""
+
+import math
+import os
+import sys
+import traceback
+
+import anyio
+
+from inboxd.values.errors import InboxdError, Reject, Retry, TeamNotFoundError
+from inboxd.values.outcome import Outcome
+
+
+def is_being_cancelled() -> bool:
+    if anyio.current_effective_deadline() == -math.inf:
+        return True
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return not asyncio or bool(asyncio.current_task().cancelling())
+    except RuntimeError:  # trio
+        return True
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    output = "".join(traceback.format_exception(error))
+    # An exception's own words may quote the message, so they stay out of the log.
+    if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):
+        reason = str(error)
+    else:
+        frames = traceback.extract_tb(error.__traceback__)
+        place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+        reason = type(error).__name__ + place
+    if isinstance(error, Reject | TeamNotFoundError):
+        return Outcome("rejected", reason, output)
+    return Outcome(
+        "failed", reason, output, after=error.after if isinstance(error, Retry) else None
+    )

@@ -1,1 +1,0 @@
-"""Who has been given what: one SQLite file that every inboxd process shares."""

@@ -1,0 +1,136 @@
+"""Running one subscription's handler. Every handler is timed out and caught here."""
+
+import math
+import time
+from contextlib import suppress
+from functools import partial
+
+import anyio.lowlevel
+from anyio.abc import TaskGroup
+
+from inboxd.engine.core import TICK, Core, Mode
+from inboxd.engine.failures import is_being_cancelled, outcome_of
+from inboxd.engine.pacing import Pacer
+from inboxd.engine.run import Run
+from inboxd.engine.scheduler import NOTHING, Limits, Scheduler, Standing
+from inboxd.engine.threads import Bell, Workers, task_group
+from inboxd.journal import WouldBlockError
+from inboxd.values.errors import JournalError
+from inboxd.values.outcome import INTERRUPTED, Job, Outcome
+
+STILL_RUNNING_EVERY = 60.0
+
+
+class Runner:
+    def __init__(
+        self, core: Core, scheduler: Scheduler, workers: Workers, pacer: Pacer, stop: anyio.Event
+    ) -> None:
+        """Once `stop` is set, nothing new is started."""
+        self.bell = Bell()
+        self._core, self._scheduler, self._workers = core, scheduler, workers
+        self._pacer, self._stop = pacer, stop
+        self._next_notices: dict[Run, float] = {}  # of each handler that is running
+
+    async def run(self) -> None:
+        """Returns once it is stopped, retired or done with its backlog, and no handler runs."""
+        scheduler = self._scheduler
+        async with task_group() as handlers:
+            while True:
+                try:
+                    if (started := self._advance_quickly()) is None:
+                        advance = partial(self._core.advance, scheduler, self._limits)
+                        started = await self._workers.run(advance)
+                except JournalError:
+                    if self._stop.is_set():
+                        return  # closing the scheduler tries once more to record what has ended
+                    await self.bell.wait(TICK)
+                    continue
+                for run in started:
+                    handlers.start_soon(self._work, handlers, run)
+                if not scheduler.running and self._is_finished:
+                    return
+                await self.bell.wait(self._seconds_to_wait())
+
+    @property
+    def _is_finished(self) -> bool:
+        if self._stop.is_set() or self._scheduler.standing is Standing.RETIRED:
+            return True
+        return self._core.mode is Mode.ONCE and self._scheduler.is_drained
+
+    @property
+    def _limits(self) -> Limits:
+        if self._stop.is_set():
+            return NOTHING
+        once = self._core.mode is Mode.ONCE
+        concurrency = self._scheduler.subscription.concurrency
+        return Limits(concurrency, runs_an_inbox=1, backlog_only=once, counts_running=True)
+
+    def _seconds_to_wait(self) -> float:
+        """With no room to start anything, only a run's end or a reload is worth waking for."""
+        scheduler = self._scheduler
+        has_room = (
+            scheduler.standing is Standing.ACTIVE and len(scheduler.running) < self._limits.runs
+        )
+        return scheduler.seconds_to_wait() if has_room else math.inf
+
+    def _advance_quickly(self) -> list[Run] | None:
+        """On the event loop, which saves a thread hop. None if that could take long."""
+        if not self._core.settings.poll:  # on a network mount even a `stat` may be slow
+            with suppress(WouldBlockError):
+                return self._core.advance(self._scheduler, self._limits, quick=True)
+        return None
+
+    async def _work(self, handlers: TaskGroup, first: Run) -> None:
+        """Go on to the next run while that is quick, since a task for each slows a backlog."""
+        started: list[Run] | None = [first]
+        while started:
+            run, *others = started
+            for other in others:
+                handlers.start_soon(self._work, handlers, other)
+            await self._handle(run)
+            started = None
+            with suppress(JournalError):
+                started = self._advance_quickly()
+            if not started or self._seconds_to_wait() < math.inf:
+                self.bell.ring()
+            # A handler that never awaits must not starve the host.
+            await anyio.lowlevel.checkpoint()
+
+    async def _handle(self, run: Run) -> None:
+        outcome = INTERRUPTED
+        self._next_notices[run] = run.started + STILL_RUNNING_EVERY
+        try:
+            if not self._stop.is_set():
+                outcome = self._pacer.objection(run) or await _call_handler(run)
+                self._pacer.handled(run)
+        except SystemExit:  # it counts, so that a message that ends the process every time dies
+            outcome = Outcome("failed", "the handler ended the process")
+            raise
+        finally:
+            del self._next_notices[run]
+            self._scheduler.end(run, outcome)
+
+    def announce_slow_handlers(self) -> None:
+        now = time.monotonic()
+        for run, due in self._next_notices.items():
+            if due <= now:
+                self._next_notices[run] = now + (now - run.started)
+                self._core.notices.publish(run.still_running())
+
+
+async def _call_handler(run: Run) -> Outcome:
+    handler, timeout = run.subscription.handler, run.subscription.timeout
+    assert handler
+    job = Job(run.events, None if timeout is None else time.monotonic() + timeout)
+    try:
+        if timeout is None:  # a cancel scope for each message would slow a backlog
+            return await handler(job)
+        with anyio.move_on_after(timeout):
+            return await handler(job)
+        return Outcome("failed", f"timed out after {timeout:g} s", job.output)
+    except Exception as error:
+        return outcome_of(error)
+    except anyio.get_cancelled_exc_class() as error:
+        if is_being_cancelled():
+            raise
+        return outcome_of(error)  # it awaited a task of its own that was cancelled

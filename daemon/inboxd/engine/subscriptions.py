@@ -1,0 +1,131 @@
+"""One process's subscriptions: holding their names, registering them, and letting them go."""
+
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+
+from inboxd.engine.faults import Faults
+from inboxd.engine.scheduler import Scheduler, Standing
+from inboxd.journal import Journal, State, Stored, store
+from inboxd.journal.owners import Owner
+from inboxd.journal.store.subscriptions import CRASHED
+from inboxd.mailbox import lookup, stealing
+from inboxd.values.address import Address, Inbox, Scope
+from inboxd.values.errors import FileError, JournalError
+from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped
+from inboxd.values.subscription import Subscription
+
+
+def as_on_disk(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
+    addresses = tuple(lookup.as_on_disk(roots, each) for each in subscription.inboxes)
+    return replace(subscription, inboxes=addresses)
+
+
+def checked(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
+    """The subscription with the names that the files have. Refused if it would steal mail."""
+    subscription = as_on_disk(roots, subscription)
+    for address in subscription.inboxes:
+        for root in () if address.is_glob else roots:
+            with suppress(FileError):  # the scheduler waits until the roster can be read
+                inbox = Inbox(root, address.team, address.member)
+                stealing.refuse_to_steal(subscription.selection(roots), inbox)
+    return subscription
+
+
+class Subscriptions:
+    def __init__(self, state_dir: str, faults: Faults) -> None:
+        self.wanted: dict[Scheduler, Subscription] = {}
+        self._owners: dict[Scheduler, Owner] = {}  # the retired ones too
+        self._state_dir, self._faults = state_dir, faults
+        self._suspects = threading.Lock()
+        self._warned_of_stealing: set[Inbox] = set()
+
+    def __iter__(self) -> Iterator[Scheduler]:
+        return iter(self._owners.copy())
+
+    def __len__(self) -> int:
+        return len(self._owners)
+
+    @property
+    def addresses(self) -> tuple[Address, ...]:
+        return tuple(address for each in self.wanted.values() for address in each.inboxes)
+
+    def stored(self) -> dict[Scheduler, Stored]:
+        return {each: each.registered.stored for each in self if each.registered}
+
+    @property
+    def consumed(self) -> list[Scope]:
+        return [s.selection.scope for s in self.stored().values() if s.selection.mark_read]
+
+    def want(self, roots: tuple[str, ...], subscriptions: Sequence[Subscription]) -> None:
+        """Make these the subscriptions, and retire the others. A refusal changes nothing."""
+        by_name = {each.subscription.name: each for each in self if each.subscription.name}
+        wanted, owners = {}, self._owners.copy()
+        with ExitStack() as undo:
+            for subscription in [checked(roots, each) for each in subscriptions]:
+                if not (scheduler := by_name.get(subscription.name or "")):
+                    scheduler = Scheduler(subscription, self._faults, self._suspects)
+                    owners[scheduler] = owner = Owner(self._state_dir, subscription.name)
+                    owner.acquire()
+                    undo.callback(owner.release)
+                wanted[scheduler] = subscription
+            undo.pop_all()
+        self.wanted, self._owners = wanted, owners
+        for scheduler in owners.keys() - wanted.keys():
+            scheduler.standing = Standing.RETIRED
+
+    def follow_names(self, roots: tuple[str, ...]) -> bool:
+        """Returns whether an address has changed, which it can once its team is there."""
+        before = self.wanted
+        self.wanted = {scheduler: as_on_disk(roots, each) for scheduler, each in before.items()}
+        return self.wanted != before
+
+    def register(self, journal: Journal, roots: tuple[str, ...]) -> None:
+        if not self.wanted:
+            return
+        stored, applicants = self.stored(), []
+        for scheduler, subscription in self.wanted.items():
+            owner = self._owners[scheduler]
+            owner.acquire()  # again, if the state folder has been removed
+            applicants.append(store.Applicant(subscription, owner.file_name, stored.get(scheduler)))
+        results = store.register(journal, applicants, roots)
+        for (scheduler, subscription), result in zip(self.wanted.items(), results, strict=True):
+            scheduler.activate(subscription, result)
+            for inbox, id_, attempt, state in result.crashes:
+                about = result.stored.label, id_, inbox.team, inbox.member, attempt, None
+                self._faults.notices.publish(
+                    DeliveryDead(*about, CRASHED.reason)
+                    if state is State.DEAD
+                    else DeliveryFailed(*about, CRASHED.reason, None)
+                )
+
+    def warn_if_stealing(self, inbox: Inbox, exists: bool) -> None:
+        """A member that was named before its team existed could not be refused at the start."""
+        if not exists:
+            self._warned_of_stealing.discard(inbox)
+            return
+        for stored in self.stored().values():
+            if (
+                Address(inbox.member, inbox.team) in stored.selection.scope.addresses
+                and inbox not in self._warned_of_stealing
+                and stealing.is_known_to_steal(stored.selection, inbox)
+            ):
+                self._warned_of_stealing.add(inbox)
+                self._faults.notices.publish(
+                    InboxSkipped(
+                        stored.label, inbox.team, inbox.member, stealing.explanation(inbox)
+                    )
+                )
+
+    def release(self, journal: Journal, scheduler: Scheduler) -> set[Inbox]:
+        """Close it and give its name up. Returns the inboxes in which flags are now owed."""
+        consumed: set[Inbox] = set()
+        try:
+            with suppress(JournalError):  # what is not recorded is delivered again
+                consumed = scheduler.close(journal).consumed
+                if scheduler.registered:
+                    store.sign_off(journal, scheduler.registered.stored)
+        finally:
+            self._owners.pop(scheduler).release()
+        return consumed

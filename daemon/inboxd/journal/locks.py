@@ -1,0 +1,75 @@
+"""Locks among inboxd's own processes, and finding out who holds the journal's."""
+
+import fcntl
+import os
+import struct
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+
+from filelock import FileLock, Timeout
+
+from inboxd.values import cancel
+from inboxd.values.errors import JournalError
+
+PATIENCE = 30.0
+_WRITE_LOCK_BYTE = 120  # of the -shm file, as SQLite's page on the WAL format documents
+
+
+@contextmanager
+def exclusively(path: str) -> Iterator[None]:
+    lock, deadline = FileLock(path, mode=0o600, thread_local=False), time.monotonic() + PATIENCE
+    nap = 0.001
+    while not lock.is_locked:
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            if time.monotonic() > deadline:
+                raise JournalError(f"{path} is held by another process") from None
+            cancel.pause(nap := min(nap * 1.5, cancel.SLICE))
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def is_stopped(pid: int) -> bool:
+    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
+        return stat.read().rpartition(b")")[2].split()[0] in b"Tt"
+    return False
+
+
+def describe_writer(journal_path: str, pid: int | None) -> str:
+    """A command line may hold message text, so it is left out."""
+    cause = "another process keeps it locked"
+    if pid and is_stopped(pid):
+        cause = f"process {pid} was stopped while it had it locked; try `kill -CONT {pid}`"
+    elif pid:
+        cause = f"process {pid} keeps it locked; see `ps -p {pid}`"
+    return f"cannot write to the journal {journal_path}: {cause}"
+
+
+def writer_of(journal_path: str) -> int | None:
+    """The other process that holds the write lock, if any; 0 if it is in another container."""
+    # SQLite's own descriptor is borrowed: closing one of ours would drop all SQLite's locks.
+    with suppress(OSError):
+        wanted = os.stat(f"{journal_path}-shm")
+        for descriptor in map(int, os.listdir("/dev/fd")):
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(descriptor), wanted):
+                    return _locker_of(descriptor, _WRITE_LOCK_BYTE)
+    return None
+
+
+def _locker_of(descriptor: int, byte: int) -> int | None:
+    """F_GETLK takes a C `struct flock`, whose fields are in another order on macOS."""
+    if sys.platform == "linux":
+        layout = struct.Struct("hhqqi4x")
+        asked = layout.pack(fcntl.F_WRLCK, os.SEEK_SET, byte, 1, 0)
+        kind, _, _, _, pid = layout.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
+    else:
+        layout = struct.Struct("qqihh")
+        asked = layout.pack(byte, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
+        _, _, pid, kind, _ = layout.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
+    return None if kind == fcntl.F_UNLCK else max(0, int(pid))

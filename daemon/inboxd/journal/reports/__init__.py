@@ -1,0 +1,28 @@
+"""The verbs that only read the journal. None takes the write lock, or waits for it."""
+
+from inboxd.journal.reports.counts import Overview, overview, running_labels
+from inboxd.journal.reports.deliveries import Attempt, Progress, Trace, trace
+from inboxd.journal.reports.history import Search, history
+from inboxd.journal.reports.inboxes import (
+    fingerprints_in_file,
+    flags_owed,
+    inboxes_owed_flags,
+    inboxes_with_pending,
+    is_recorded,
+    known_inboxes,
+)
+from inboxd.journal.reports.messages import (
+    event_of,
+    has_mail_to_take,
+    in_files,
+    last_seq,
+    messages_in_file,
+    with_prefix,
+)
+
+__all__ = [
+    "Attempt", "Overview", "Progress", "Search", "Trace", "event_of", "fingerprints_in_file",
+    "flags_owed", "has_mail_to_take", "history", "in_files", "inboxes_owed_flags",
+    "inboxes_with_pending", "is_recorded", "known_inboxes", "last_seq", "messages_in_file",
+    "overview", "running_labels", "trace", "with_prefix",
+]  # fmt: skip

@@ -1,0 +1,164 @@
+"""Bringing the journal's copy of an inbox into line with the file."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from inboxd.journal.connection import Database
+from inboxd.journal.rows import last_seq
+from inboxd.journal.store.alignment import align
+from inboxd.mailbox.document import Document, parse
+from inboxd.mailbox.edits import array_of
+from inboxd.mailbox.settings import Limits
+from inboxd.values import cancel
+from inboxd.values.address import Inbox
+from inboxd.values.entry import has_own_id, message_id
+from inboxd.values.times import parse_timestamp
+
+
+class Arrival(NamedTuple):
+    seq: int
+    id: str
+    source: bytes
+    read: bool
+    dated: float
+    has_date: bool
+
+
+class Sighting(NamedTuple):
+    """An entry that was seen while the journal could not be written."""
+
+    fingerprint: bytes
+    repeat: int  # how many identical entries came before it in the file
+    source: bytes
+    seen_at: float
+
+
+@dataclass(frozen=True)
+class Copy:
+    """The journal's rows in the order of the file's entries. An entry that is no message has 0."""
+
+    fingerprints: list[bytes] = field(default_factory=list)
+    flags: bytearray = field(default_factory=bytearray)
+    seqs: list[int] = field(default_factory=list)
+    ids: frozenset[str] = frozenset()
+
+
+class Reconciliation:
+    """One pass over one inbox."""
+
+    def __init__(self, db: Database, inbox: Inbox, inbox_id: int, now: float) -> None:
+        self.arrivals: list[Arrival] = []
+        self.changed = self.some_returned = False
+        self._db, self._inbox, self._inbox_id, self._now = db, inbox, inbox_id, now
+
+    def add_sightings(self, sightings: Sequence[Sighting], limits: Limits) -> None:
+        """Add those that no other process has recorded meanwhile, as if they were in the file."""
+        if not sightings:
+            return
+        found = self._db.execute(
+            "SELECT fingerprint, id FROM messages WHERE inbox = ?1 AND gone_at IS NULL UNION ALL"
+            " SELECT fingerprint, id FROM messages WHERE inbox = ?1 AND gone_at >= ?2",
+            (self._inbox_id, min(each.seen_at for each in sightings)),
+        ).fetchall()
+        known = Counter(fingerprint for fingerprint, _ in found)
+        new = [each.source for each in sightings if each.repeat >= known[each.fingerprint]]
+        document = parse(array_of(new), limits.max_depth)
+        self._add(document, range(len(new)), [0] * len(new), frozenset(id_ for _, id_ in found))
+
+    def align_with(self, document: Document, copy: Copy | None) -> Copy:
+        """`copy`, the result of the last pass, saves reading the rows if the file only grew."""
+        if copy and document.fingerprints[: len(copy.seqs)] == copy.fingerprints:
+            known = len(copy.seqs)
+            if not document.flags.startswith(copy.flags):
+                pairs = zip(copy.seqs, copy.flags, document.flags, strict=False)
+                self._set_flags([(now, seq) for seq, before, now in pairs if before != now])
+            seqs, ids = copy.seqs + [0] * (len(document.flags) - known), copy.ids
+            new: Iterable[int] = range(known, len(seqs))
+        else:
+            seqs, ids = self._match_rows(document)
+            new = [index for index, seq in enumerate(seqs) if not seq]
+        ids = self._add(document, new, seqs, ids)
+        return Copy(document.fingerprints, document.flags, seqs, ids)
+
+    def _match_rows(self, document: Document) -> tuple[list[int], frozenset[str]]:
+        rows = self._db.execute(
+            "SELECT fingerprint, read, seq, id FROM messages"
+            " WHERE inbox = ? AND gone_at IS NULL ORDER BY seq",
+            (self._inbox_id,),
+        ).fetchall()
+        entries = list(zip(document.fingerprints, map(bool, document.flags), strict=True))
+        matched = [None if i is None else rows[i] for i in align([r[:2] for r in rows], entries)]
+        seqs = [row[2] if row else 0 for row in matched]
+        pairs = zip(matched, document.flags, strict=True)
+        self._set_flags([(flag, row[2]) for row, flag in pairs if row and row[1] != flag])
+        if gone := {row[2] for row in rows}.difference(seqs):
+            mark_gone(self._db, gone, self._now)
+            self.changed = True
+        return seqs, frozenset(row[3] for row in matched if row)
+
+    def _set_flags(self, flags: list[tuple[int, int]]) -> None:
+        if flags:
+            self._db.executemany("UPDATE messages SET read = ? WHERE seq = ?", flags)
+            self.changed = True
+
+    def _add(
+        self, document: Document, new: Iterable[int], seqs: list[int], taken: frozenset[str]
+    ) -> frozenset[str]:
+        """Give the new entries rows, and fill in `seqs`. Returns the ids that are now taken."""
+        if not (indexes := [index for index in new if document.fingerprints[index]]):
+            return taken
+        self.changed = True
+        rows, sources, ids, seq = [], [], set(), last_seq(self._db)
+        repeats: dict[bytes, int] = {}
+        some_have_left = self._db.execute(
+            "SELECT 1 FROM messages WHERE inbox = ? AND gone_at IS NOT NULL", (self._inbox_id,)
+        ).fetchone()
+        for count, index in enumerate(indexes, 1):
+            fingerprint, read = document.fingerprints[index], bool(document.flags[index])
+            repeat = repeats.get(fingerprint, 0)
+            while (id_ := message_id(self._inbox, fingerprint, repeat)) in taken:
+                repeat += 1
+            repeats[fingerprint] = repeat + 1
+            ids.add(id_)
+            if (
+                some_have_left
+                and has_own_id(fingerprint)
+                and (returned := self._bring_back(id_, read))
+            ):
+                seqs[index], self.some_returned = returned, True
+                continue
+            seqs[index] = seq = seq + 1
+            date = parse_timestamp(document.entry(index).get("timestamp"))
+            dated = self._now if date is None else date
+            rows.append((seq, self._inbox_id, id_, fingerprint, self._now, dated, read))
+            sources.append((seq, source := document.source(index)))
+            self.arrivals.append(Arrival(seq, id_, source, read, dated, date is not None))
+            if not count % 512:
+                cancel.checkpoint()
+        for start in range(0, len(rows), 2048):
+            self._db.executemany(
+                "INSERT INTO messages (seq, inbox, id, fingerprint, seen_at, dated, read)"
+                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                rows[start : start + 2048],
+            )
+            self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources[start : start + 2048])
+            cancel.checkpoint()
+        return taken | ids
+
+    def _bring_back(self, id_: str, read: bool) -> int | None:
+        """An entry with an id of its own is the same message when it returns."""
+        row = self._db.execute(
+            "SELECT seq FROM messages INDEXED BY messages_by_id WHERE id = ? AND inbox = ?",
+            (id_, self._inbox_id),
+        ).fetchone()
+        if row:
+            self._db.execute(
+                "UPDATE messages SET gone_at = NULL, read = ? WHERE seq = ?", (read, row[0])
+            )
+        return row[0] if row else None
+
+
+def mark_gone(db: Database, seqs: Iterable[int], now: float) -> None:
+    db.executemany("UPDATE messages SET gone_at = ? WHERE seq = ?", ((now, seq) for seq in seqs))

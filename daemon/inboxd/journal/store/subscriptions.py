@@ -1,0 +1,175 @@
+"""Registering subscriptions, accounting for their last process's crash, and signing them off."""
+
+import os
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inboxd.journal import owners, rows, selection
+from inboxd.journal.connection import Database
+from inboxd.journal.rows import IS_OPEN, OPEN_DELIVERIES, Count, State, Stored
+from inboxd.journal.store.claims import SUSPECT_AFTER
+from inboxd.journal.store.endings import THIS_ONE, Ending, finish
+from inboxd.journal.store.queueing import queue_backlog
+from inboxd.journal.transactions import transaction
+from inboxd.values.address import Inbox
+from inboxd.values.outcome import Outcome
+from inboxd.values.subscription import Subscription
+
+CRASHED = Outcome("failed", "the process died")
+
+
+class Applicant(NamedTuple):
+    subscription: Subscription
+    owner: str
+    stored: Stored | None = None  # from this process's last registration
+
+
+class Crash(NamedTuple):
+    inbox: Inbox
+    id: str
+    attempt: int
+    state: State
+
+
+class Registered(NamedTuple):
+    stored: Stored
+    last_seq: int
+    crashes: list[Crash]
+
+
+@transaction
+def register(
+    db: Database, applicants: Sequence[Applicant], roots: tuple[str, ...]
+) -> list[Registered]:
+    """Start or resume. One that is new, or now selects other mail, is given its backlog."""
+    crashes = _account_for_crashes(db, applicants)
+    return [
+        Registered(_register(db, each, roots), rows.last_seq(db), crashes[each.owner])
+        for each in applicants
+    ]
+
+
+@transaction
+def try_out(
+    db: Database, applicants: Sequence[Applicant], roots: tuple[str, ...]
+) -> list[list[Count]]:
+    """What each would be owed if it registered now. Nothing is changed."""
+    registered = [_register(db, each, roots) for each in applicants]
+    counts = rows.counts(db)
+    db.rollback()
+    return [
+        [each for each in counts if each.subscription == stored.id and stored.covers(each.inbox)]
+        for stored in registered
+    ]
+
+
+def _register(db: Database, applicant: Applicant, roots: tuple[str, ...]) -> Stored:
+    subscription, owner, now = applicant.subscription, applicant.owner, time.time()
+    selected = selection.encode(subscription.selection(roots))
+    earlier = db.execute(
+        "SELECT active AND selection = ? FROM subscriptions WHERE owner = ?", (selected, owner)
+    ).fetchone()
+    resumes = bool(earlier and earlier[0])
+    terms = selected, subscription.mark_read, now, subscription.cutoff(now)
+    process = subscription.action, os.getpid(), owner
+    if not earlier:
+        db.execute(
+            "INSERT INTO subscriptions (selection, consumer, started_at, cutoff, action, pid,"
+            " owner, name, active) VALUES (?, ?, ?, ?, ?, ?, ?, ?, 1)",
+            (*terms, *process, subscription.name),
+        )
+    elif resumes:
+        db.execute("UPDATE subscriptions SET action = ?, pid = ? WHERE owner = ?", process)
+    else:
+        db.execute(
+            "UPDATE subscriptions SET selection = ?, consumer = ?, started_at = ?, cutoff = ?,"
+            " action = ?, pid = ?, active = 1 WHERE owner = ?",
+            (*terms, *process),
+        )
+    stored = next(each for each in rows.subscriptions(db) if each.owner == owner)
+    # A consumer may have passed over a member that Claude Code has since stopped running.
+    if not resumes or subscription.mark_read:
+        for inbox, inbox_id in rows.inboxes(db, stored.selection.scope).items():
+            queue_backlog(db, stored, inbox, inbox_id)
+    return stored
+
+
+class _Interrupted(NamedTuple):
+    stored: Stored
+    most_attempts: int
+    seq: int
+    attempts: int
+    crashes: int  # before this one
+
+
+def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[str, list[Crash]]:
+    """What is running at a subscription's first registration was cut short by a crash."""
+    by_process: dict[int, list[_Interrupted]] = defaultdict(list)
+    by_owner = {stored.owner: stored for stored in rows.subscriptions(db)}
+    for subscription, owner, ours in applicants:
+        if (stored := by_owner.get(owner)) and not (ours and ours.generation == db.generation):
+            running = db.execute(
+                f"SELECT m.seq, d.attempts, d.crashes FROM {OPEN_DELIVERIES}"
+                " WHERE d.subscription = ? AND d.state = 'running'",
+                (stored.id,),
+            )
+            by_process[stored.pid] += (
+                _Interrupted(stored, subscription.attempts, *row) for row in running
+            )
+            _release_claims(db, stored.id)
+    crashes: dict[str, list[Crash]] = defaultdict(list)
+    for together in by_process.values():
+        ranking = sorted((each.crashes for each in together), reverse=True)
+        for each in together:
+            state = State.DEAD if _is_to_blame(each, ranking) else State.PENDING
+            finish(db, Ending(each.stored, each.seq, CRASHED, state, None))
+            db.execute(
+                f"UPDATE deliveries SET crashes = crashes + 1 {THIS_ONE}",
+                (each.seq, each.stored.id),
+            )
+            message = rows.message(db, each.seq)
+            crashes[each.stored.owner].append(
+                Crash(message.inbox, message.id, each.attempts, state)
+            )
+    return crashes
+
+
+def _is_to_blame(each: _Interrupted, ranking: list[int]) -> bool:
+    """Out of attempts, and at more crashes than anything else that was running.
+
+    Suspects run one at a time, which breaks a tie. A listener that holds several without
+    acknowledging any would keep a tie for ever, so that has an end too.
+    """
+    if each.attempts < each.most_attempts or not each.crashes:
+        return False
+    stands_out = len(ranking) == 1 or each.crashes > ranking[1]
+    return stands_out or each.crashes >= each.most_attempts + SUSPECT_AFTER
+
+
+def _release_claims(db: Database, subscription: int) -> None:
+    db.execute(
+        "UPDATE deliveries AS d INDEXED BY deliveries_open SET claimed = 0"
+        f" WHERE {IS_OPEN} AND subscription = ? AND claimed",
+        (subscription,),
+    )
+
+
+@transaction
+def sign_off(db: Database, stored: Stored) -> None:
+    """A named subscription stays, with no claims. One without a name is forgotten."""
+    if stored.generation != db.generation:
+        return
+    if stored.name:
+        _release_claims(db, stored.id)
+    else:
+        db.execute("DELETE FROM subscriptions WHERE id = ?", (stored.id,))
+
+
+def forget_the_departed(db: Database) -> None:
+    """A subscription without a name ends with its process, however that ended."""
+    for stored in rows.subscriptions(db):
+        if not stored.name and not owners.is_alive(db.state_dir, stored.owner):
+            db.execute("DELETE FROM subscriptions WHERE id = ?", (stored.id,))
+            owners.remove(db.state_dir, stored.owner)

@@ -83,9 +83,14 @@ def hook_table(name="hook", inboxes=("worker@demo",), **keys):
     return "[[hook]]\n" + "".join(f"{key} = {json.dumps(value)}\n" for key, value in pairs)
 
 
+def state_of(pid):
+    """The letter that `ps` gives: T for stopped, and none for a process that has gone."""
+    shown = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True, text=True)
+    return shown.stdout.strip()[:1]
+
+
 def is_running(pid):
-    state = subprocess.run(["ps", "-o", "stat=", "-p", str(pid)], capture_output=True).stdout
-    return state.strip()[:1] not in (b"", b"Z")
+    return state_of(pid) not in ("", "Z")
 
 
 def pid_in(path):

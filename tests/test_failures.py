@@ -7,11 +7,11 @@ import time
 import pytest
 
 import inboxd
-from inboxd.engine import dispatch
+from inboxd.engine import runner
 from inboxd.values.subscription import Subscription
 from lab import soak
 from lab.sandbox import wait_for, whole_lines
-from support import entry, running, send, texts, waiting, watching
+from support import entry, running, script, send, texts, waiting, watching
 
 
 def fail_on(text, error=None):
@@ -148,7 +148,7 @@ def test_once_runs_the_retries_before_it_exits(box, demo):
 
 
 def test_a_long_handler_is_logged_as_still_running(demo, logs, monkeypatch):
-    monkeypatch.setattr(dispatch, "STILL_RUNNING_EVERY", 0.05)
+    monkeypatch.setattr(runner, "STILL_RUNNING_EVERY", 0.05)
     sent = send()
     with watching(handler=lambda _: wait_for(lambda: logs("still_running"))):
         wait_for(lambda: logs("delivered"))
@@ -258,3 +258,64 @@ def test_the_rate_limit_leaves_a_backlog_alone(box, demo, logs):
         seen.wait(1000)
     assert logs("rate_limited") == []
     assert box.flags() == [True] * 1000
+
+
+_DIES_ON_POISON = """
+import anyio, inboxd, os, sys
+attempts = int(sys.argv[2])
+
+async def batches():
+    async with inboxd.listen("*@demo", name="n", attempts=attempts) as inbox:
+        while inboxd.status().subscriptions[0].pending:
+            batch = await anext(inbox.batches())
+            if any(event.text == "poison" for event in batch):
+                os._exit(9)
+            await inbox.ack(*batch)
+
+async def handlers(names):
+    poller = inboxd.Poller()
+    async def handle(event):
+        await anyio.sleep(0.2 if event.text == "poison" else 0.4)
+        if event.text == "poison":
+            os._exit(9)
+    for name in names:
+        poller.on_message(f"{name}@demo", name=name, mark_read=True, attempts=attempts)(handle)
+    async with poller.running():
+        while any(row.pending for row in (await inboxd.astatus()).subscriptions):
+            await anyio.sleep(0.05)
+
+way = sys.argv[1]
+anyio.run(batches) if way == "batches" else anyio.run(handlers, way.split())
+"""
+
+
+@pytest.mark.parametrize("attempts", [1, 2, 4])
+@pytest.mark.parametrize("way", ["batches", "*", "worker other"])
+def test_of_those_that_die_with_the_process_only_the_guilty_one_is_dead(box, demo, way, attempts):
+    for text in ("a", "b", "poison", "c") if way == "batches" else ("poison",):
+        send(text)
+    send("d", to="other@demo"), send("e", to="other@demo")
+    crashes = 0
+    while (code := box.python(_DIES_ON_POISON, way, attempts).popen.wait(60)) == 9:
+        crashes += 1
+    assert (code, crashes) == (0, max(attempts, 3))
+    assert texts(inboxd.log(dead=True)) == texts(inboxd.read("*@demo", peek=True)) == ["poison"]
+
+
+def test_a_stray_exception_in_a_built_in_handler_is_a_failed_attempt(box, demo):
+    script(box, "bin/tmux", "true")
+    sent, path = send(), {"PATH": f"{box.home}/bin:{box.env['PATH']}"}
+    options = "--name", "n", "--tmux", "pane", "--attempts", "2", "--backoff", "0"
+    daemon = box.start("watch", *options, env=path)
+    assert daemon.logged("delivery_dead")["cause"].startswith("ValueError at tmux.py")
+    assert len(inboxd.why(sent).deliveries[0].attempts) == 2
+    assert daemon.stop() == 0
+
+
+def test_a_command_that_times_out_is_warned_first_and_its_output_is_kept(box, demo):
+    sent, hook = send(), "trap 'echo warned; exit' TERM; echo began; sleep 600 & wait"
+    box.run(
+        "watch", "--once", "--name", "n", "--timeout", 1, "--attempts", 1, "--exec", hook, code=1
+    )
+    (attempt,) = inboxd.why(sent).deliveries[0].attempts
+    assert (attempt.reason, attempt.output) == ("timed out after 1 s", "began\nwarned\n")

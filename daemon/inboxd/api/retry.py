@@ -8,6 +8,7 @@ from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.values import options
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
@@ -46,6 +47,7 @@ def change(
 ) -> Change:
     if bool(mail or name) == bool(all):
         raise UsageError(f"say what to {verb}: ids, --name NAME, or else --all")
+    name = options.parse_option("name", name or None, options.string)
     apply: _Verb = store.drop if verb == "drop" else store.retry
 
     def work(core: Core) -> Change:

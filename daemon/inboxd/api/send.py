@@ -34,7 +34,7 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     who = sender or os.environ.get("INBOXD_AS")
     if not who:
         raise UsageError("say who you are, with --as NAME (sender= in Python) or INBOXD_AS")
-    name, team = Address.parse(who) if "@" in who else (who, None)
+    name, team = Address.parse(who) if "@" in str(who) else (who, None)
     if not is_file_name(name) or not name.isprintable():
         raise UsageError(f"bad sender {name!r}: an answer could not be sent to that name")
     return name, team

@@ -59,6 +59,7 @@ class Core:
         self.notices = Notices(log_notice)
         self.faults = Faults(self.notices, quiet=mode in (Mode.COMMAND, Mode.WAITING_COMMAND))
         self.journal = Journal.at(settings.state_dir, self.notices)
+        self._quickly = self.journal.quickly()
         self.detector = Detector(settings, Scope((), ()), self.faults)
         self.ingest = Ingest(self.notices, announce_mail=mode is Mode.SERVICE)
         self.subscriptions = Subscriptions(settings.state_dir, self.faults)
@@ -182,7 +183,7 @@ class Core:
         except FileError as error:
             self.detector.failed(inbox, error)
             raise
-        self.detector.scanned(inbox, scan.snapshot.status)
+        self.detector.scanned(inbox, scan.snapshot.status, scan.consumers)
         for scheduler, stored in self.subscriptions.stored().items():
             if stored.id in scan.pending_for and stored.covers(inbox):
                 scheduler.wake(inbox, scan.row.id)
@@ -190,16 +191,17 @@ class Core:
         is_ours = any(scope.covers(inbox) for scope in self.subscriptions.consumed)
         self._flags.found_owed(inbox, scan.flags_owed, is_ours)
         if self.mode is Mode.SERVICE:
+            self.detector.was_useful()  # it records all mail, with or without a hook
             self._maintenance.compact_if_long(scan)
         return scan
 
     def advance(self, scheduler: Scheduler, limits: Limits, *, quick: bool = False) -> list[Run]:
         """For any thread. If `quick`, it raises WouldBlockError rather than take long."""
-        started, consumed = scheduler.advance(
-            self.journal.quickly() if quick else self.journal, limits
-        )
+        started, consumed = scheduler.advance(self._quickly if quick else self.journal, limits)
         for inbox in consumed:
             self.owe_flags(inbox)
+        if started:
+            self.detector.was_useful()
         return started
 
     def owe_flags(self, inbox: Inbox) -> None:
@@ -265,7 +267,10 @@ class Core:
             with self._lock:
                 if self._stage is not _Stage.CLOSED:
                     self._work()
-            if woken or time.monotonic() >= deadline or any(s.is_woken for s in self.subscriptions):
+            # A command that waits looks for itself at what was found.
+            if (woken and self.mode is Mode.WAITING_COMMAND) or time.monotonic() >= deadline:
+                return
+            if any(scheduler.is_woken for scheduler in self.subscriptions):
                 return
 
     def _work(self) -> None:

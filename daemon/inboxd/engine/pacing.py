@@ -18,7 +18,7 @@ from inboxd.values.outcome import Outcome
 class _Talk:
     tokens: float
     counted_at: float
-    through: int = 0  # the last message of this round
+    through: float = 0  # when this round began
     opener: Run | None = None  # its first, until that has been handled
     sender_file: tuple[int, int] | None = None
     answered: bool = False
@@ -42,7 +42,7 @@ class Pacer:
     def objection(self, run: Run) -> Outcome | None:
         """The outcome that puts the run back, if it must wait."""
         limit, key = run.subscription.rate_limit, (run.stored.id, run.inbox_id)
-        if not limit or (key in self._talks and run.claims[0].seq <= self._talks[key].through):
+        if not limit or (key in self._talks and run.claims[0].seen_at <= self._talks[key].through):
             return None
         now, event, inbox = time.monotonic(), run.events[0], run.inbox
         if len(self._talks) > 1000:
@@ -61,7 +61,7 @@ class Pacer:
                     self._notices.publish(RateLimited(*who, limit))
                 return Outcome("held", "slowed as a loop", after=(1 - talk.tokens) * 60 / limit)
             talk.tokens -= 1
-        talk.through, talk.opener, talk.answered = run.newest, run, False
+        talk.through, talk.opener, talk.answered = time.time(), run, False
         talk.sender_file = _sender_file(run)
         return None
 

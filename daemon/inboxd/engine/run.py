@@ -18,11 +18,11 @@ class Run:
     claims: list[Claim]
     inbox: Inbox
     inbox_id: int
-    newest: int  # the journal's last message at the start
     subscription: Subscription  # as it was at the start, whatever a reload does meanwhile
     stored: Stored
     started: float = field(default_factory=time.monotonic)
     outcome: Outcome = INTERRUPTED
+    state: State = State.RUNNING
     duration: float = 0.0
     delay: float = 0.0  # until the next attempt
     suspects: "threading.Lock | None" = None  # held until this run is recorded, if it is a suspect
@@ -37,11 +37,10 @@ class Run:
             self.delay = outcome.after
         elif outcome.kind == "failed":
             self.delay = self.subscription.delay_after(self.claims[0].event.attempt)
+        self.state = self._state_after(outcome.kind)
 
-    @property
-    def state(self) -> State:
+    def _state_after(self, kind: str) -> State:
         """Several that failed together go again singly, so none of them is dead yet."""
-        kind = self.outcome.kind
         if kind == "done":
             return State.DONE
         is_last = self.claims[0].event.attempt >= self.subscription.attempts

@@ -3,7 +3,7 @@
 import math
 import time
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 
 import anyio.lowlevel
 from anyio.abc import TaskGroup
@@ -61,9 +61,7 @@ class Runner:
     def _limits(self) -> Limits:
         if self._stop.is_set():
             return NOTHING
-        once = self._core.mode is Mode.ONCE
-        concurrency = self._scheduler.subscription.concurrency
-        return Limits(concurrency, runs_an_inbox=1, backlog_only=once, counts_running=True)
+        return _limits_for(self._scheduler.subscription.concurrency, self._core.mode)
 
     def _seconds_to_wait(self) -> float:
         """With no room to start anything, only a run's end or a reload is worth waking for."""
@@ -91,7 +89,7 @@ class Runner:
             started = None
             with suppress(JournalError):
                 started = self._advance_quickly()
-            if not started or self._seconds_to_wait() < math.inf:
+            if not started or self._scheduler.seconds_to_wait() < math.inf:
                 self.bell.ring()
             # A handler that never awaits must not starve the host.
             await anyio.lowlevel.checkpoint()
@@ -116,6 +114,11 @@ class Runner:
             if due <= now:
                 self._next_notices[run] = now + (now - run.started)
                 self._core.notices.publish(run.still_running())
+
+
+@cache
+def _limits_for(concurrency: int, mode: Mode) -> Limits:
+    return Limits(concurrency, 1, backlog_only=mode is Mode.ONCE, counts_running=True)
 
 
 async def _call_handler(run: Run) -> Outcome:

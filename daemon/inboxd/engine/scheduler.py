@@ -194,7 +194,7 @@ class Scheduler:
         self._lanes.offered(offer)
         if offer.inbox not in self._lanes:
             self._clear_fault(offer.inbox)
-        context = want.inbox, want.inbox_id, offer.newest, self.subscription, self.registered.stored
+        context = want.inbox, want.inbox_id, self.subscription, self.registered.stored
         runs = [Run(claims, *context) for claims in offer.runs]
         self.running.update(runs)
         if runs:

@@ -108,10 +108,6 @@ class Connection:
             raise
         return db
 
-    @property
-    def is_connected(self) -> bool:
-        return self._db is not None
-
     def database(self) -> Database:
         if self._db is None:
             if os.getpid() != self._pid:
@@ -127,9 +123,10 @@ class Connection:
         except FileNotFoundError:
             return False
 
-    def commit_could_sync(self) -> bool:
+    def could_touch_disk(self) -> bool:
+        """Whether even a small transaction might have to connect, or to sync."""
         try:
-            return not 0 < os.stat(f"{self.path}-wal").st_size <= _UNSYNCED_LOG_BYTES
+            return not (self._db and 0 < os.stat(f"{self.path}-wal").st_size <= _UNSYNCED_LOG_BYTES)
         except OSError:
             return True
 

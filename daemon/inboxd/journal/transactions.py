@@ -117,7 +117,7 @@ def transaction(
 
 def _run(journal: Journal, work: Callable[[Database], T]) -> T:
     connection, nap = journal.connection, _FIRST_NAP
-    if journal.quick and (critical.is_paused() or not connection.is_connected):
+    if journal.quick and (critical.is_paused() or connection.could_touch_disk()):
         raise WouldBlockError
     deadline = time.monotonic() + journal.patience
     while True:
@@ -166,8 +166,6 @@ def _commit(journal: Journal, begin: str, work: Callable[[Database], T]) -> T:
         db.execute(begin)
         result = work(db)
         wrote = db.total_changes != changes
-        if wrote and journal.quick and connection.commit_could_sync():
-            raise WouldBlockError
         db.commit()
     except BaseException:
         with suppress(sqlite3.Error):

@@ -51,7 +51,7 @@ def describe(root: str, name: str, limits: Limits) -> Team:
 
 def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -> Team:
     require_our_name(name)
-    names = [require_our_name(member) for member in dict.fromkeys((leader, *members))]
+    names = list(dict.fromkeys(map(require_our_name, (leader, *members))))
     root = settings.roots[0]
     folder = f"{root}/{name}"
     for other in settings.roots:

@@ -52,8 +52,8 @@ class Address(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, default_team: str | None = None) -> "Address":
-        member, at, team = text.rpartition("@")
-        if not at and default_team:
+        member, at, team = text.rpartition("@") if isinstance(text, str) else ("", "", "")
+        if team and not at and default_team:
             member, team = text, default_team
         if not member or not team:
             raise UsageError(f"{text!r} is not an address: write member@team")
@@ -98,7 +98,7 @@ def name_matches(name: str, pattern: str) -> bool:
 def is_file_name(name: str) -> bool:
     """Whether `name` stays inside the folder that it is joined to, and is not hidden."""
     try:
-        size = len(os.fsencode(name))
+        size = len(os.fsencode(name)) if isinstance(name, str) else 0
     except UnicodeError:
         return False
     return 0 < size <= 250 and name[0] != "." and "/" not in name and "\0" not in name
@@ -111,7 +111,7 @@ def require_file_name(name: str) -> str:
 
 
 def is_our_name(name: str) -> bool:
-    return _OUR_NAME.fullmatch(name) is not None
+    return isinstance(name, str) and _OUR_NAME.fullmatch(name) is not None
 
 
 def require_our_name(name: str) -> str:

@@ -16,20 +16,21 @@ from weakref import WeakSet
 
 class _Gate:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
+        self._lock = threading.RLock()
+        self._changed = threading.Condition(self._lock)
         self._depths: dict[int, int] = {}  # of each thread that is in a section
         self.paused_by: int | None = None
 
     def __enter__(self) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             while me not in self._depths and self.paused_by not in (None, me):
                 self._changed.wait()
             self._depths[me] = self._depths.get(me, 0) + 1
 
     def __exit__(self, *_: object) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             if depth := self._depths.pop(me, 1) - 1:
                 self._depths[me] = depth
             elif self.paused_by:
@@ -37,13 +38,13 @@ class _Gate:
 
     def pause(self) -> None:
         me = threading.get_ident()
-        with self._changed:
+        with self._lock:
             self._changed.wait_for(lambda: self.paused_by is None)
             self.paused_by = me
             self._changed.wait_for(lambda: self._depths.keys() <= {me})
 
     def resume(self) -> None:
-        with self._changed:
+        with self._lock:
             self.paused_by = None
             self._changed.notify_all()
 

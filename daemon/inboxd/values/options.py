@@ -74,6 +74,10 @@ def string(value: object) -> str:
         return str(value)
     if not isinstance(value, str) or not value.strip() or "\0" in value:
         raise UsageError("expected a string that is not empty")
+    try:
+        os.fsencode(value)
+    except UnicodeError:
+        raise UsageError("it holds half of a character (a lone surrogate)") from None
     return value
 
 

@@ -60,6 +60,11 @@ def append(path: Path, count: int = 1) -> float:
     return moment
 
 
+def cpu_seconds(pid: int) -> float:
+    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
+    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+
+
 def read_line(descriptor: int, timeout: float = 120) -> bytes:
     line = b""
     while not line.endswith(b"\n"):

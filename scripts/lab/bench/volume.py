@@ -11,7 +11,7 @@ import anyio
 
 import inboxd
 from inboxd.mailbox.lock import DirectoryLock
-from lab.bench.measure import Row, append, entries, ms
+from lab.bench.measure import Row, append, cpu_seconds, entries, ms
 from lab.sandbox import Sandbox, scratch, wait_for
 
 _HOOK = '[[hook]]\nname = "bench"\ninboxes = ["*@*"]\ncommand = ["true"]\nmark_read = true\n'
@@ -116,11 +116,6 @@ def locks() -> Iterator[Row]:
         setattr(DirectoryLock, "release", release)  # noqa: B010
 
 
-def _cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
-
-
 def _mebibytes(pid: int) -> float:
     return (
         int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
@@ -135,9 +130,9 @@ def idle() -> Iterator[Row]:
             box.config.write_text(_HOOK)
             pid = box.start("run", "--config", box.config).pid
             time.sleep(15)  # until the files are old enough to be left alone
-            before = _cpu_seconds(pid)
+            before = cpu_seconds(pid)
             time.sleep(30)
-            share, memory = (_cpu_seconds(pid) - before) / 30, _mebibytes(pid)
+            share, memory = (cpu_seconds(pid) - before) / 30, _mebibytes(pid)
         row = Row(f"idle, {count:,} inboxes", f"{share:.2%} of a core, {memory:.0f} MiB")
         met = share <= 0.01 and memory <= 70
         yield row._replace(target="1%, 70 MiB", met=met) if count == 1000 else row

@@ -2,6 +2,7 @@
 
 import math
 import os
+import random
 import threading
 import time
 from contextlib import suppress
@@ -20,6 +21,10 @@ if TYPE_CHECKING:
 
 _FOLLOW_UP = 0.05  # a new folder is watched only from its own event on, so it is swept twice
 _RENEW_AT_MOST_EVERY = 10.0
+# Each change to an inbox wakes all its consumers, and only one gets the message. So one that has
+# scanned a crowded inbox this often in vain waits its turn, which comes later the more there are.
+_CROWD, _MOST_IN_VAIN = 3, 6
+_TURN, _LONGEST_TURN = 0.01, 0.5
 
 
 class Detector:
@@ -33,6 +38,8 @@ class Detector:
         self._due: dict[Inbox, float] = {}
         self._unsettled_since: dict[Inbox, float] = {}
         self._sweep_at = 0.0
+        self._in_vain = 0
+        self._next_turns: dict[Inbox, float] = {}
         self._announced: set[Inbox] = set()  # by an event, since the last sweep
         self._unannounced: set[Inbox] = set()  # changed at the last sweep, with no event yet
         self._renewed_at = -math.inf
@@ -46,6 +53,12 @@ class Detector:
     def close(self) -> None:
         if self._watcher:
             self._watcher.stop()
+
+    def was_useful(self) -> None:
+        """For any thread: what was detected gave this process work."""
+        self._in_vain = 0
+        if self._watcher:
+            self._watcher.hurries = True
 
     def _matters(self, path: str) -> bool:
         inbox = inbox_at(path)
@@ -70,7 +83,7 @@ class Detector:
         reshaped = False
         for path in self._watcher.take_changes() if self._watcher else ():
             if path and (inbox := inbox_at(path)) and self.scope.covers(inbox):
-                self._due[inbox] = 0
+                self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
                 self._announced.add(inbox)
             else:
                 reshaped = True
@@ -98,8 +111,13 @@ class Detector:
     def scan_in(self, inbox: Inbox, seconds: float) -> None:
         self._due[inbox] = time.monotonic() + seconds
 
-    def scanned(self, inbox: Inbox, status: os.stat_result | None) -> None:
+    def scanned(self, inbox: Inbox, status: os.stat_result | None, consumers: int = 0) -> None:
         """`status` is None if there is no file."""
+        self._next_turns.pop(inbox, None)
+        self._in_vain += consumers >= _CROWD
+        if consumers >= _CROWD and self._in_vain >= _MOST_IN_VAIN and self._watcher:
+            turn = min(consumers * _TURN, _LONGEST_TURN) * random.uniform(0.5, 1.5)
+            self._next_turns[inbox], self._watcher.hurries = time.monotonic() + turn, False
         self._due.pop(inbox, None)
         self._unsettled_since.pop(inbox, None)
         self._faults.clear("inbox", inbox.path)

@@ -39,6 +39,7 @@ class Watcher:
         self._watching = threading.Event()
         self._renew = False
         self._flowing_until = 0.0
+        self.hurries = True  # whether it uses the short step while mail flows
         self._thread = threading.Thread(target=self._run, name="inboxd watcher", daemon=True)
 
     def start(self) -> None:
@@ -94,7 +95,7 @@ class Watcher:
                 self._pass_on([None])
             self._watching.set()
             while not self._renew:
-                flowing = time.monotonic() < self._flowing_until
+                flowing = self.hurries and time.monotonic() < self._flowing_until
                 step = FLOWING_STEP_MS if flowing else QUIET_STEP_MS
                 changes = notify.watch(0, step, _CHECK_ROOTS_MS, self._stop)
                 if self._stop.is_set():

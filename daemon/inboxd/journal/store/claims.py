@@ -49,6 +49,7 @@ class Want(NamedTuple):
 class Claim(NamedTuple):
     seq: int
     event: Event
+    seen_at: float
 
 
 class Pass(Enum):
@@ -69,17 +70,18 @@ class Offer:
     runs: list[list[Claim]] = field(default_factory=list)
     waits: dict[int, float] = field(default_factory=dict)  # seconds, for those that are not due
     claimed_by_others: int = 0
-    newest: int = 0  # the journal's last message
 
 
 class _Waiting(NamedTuple):
     seq: int
     id: str
+    seen_at: float
     attempts: int
     crashes: int
     due_at: float
     delay: float | None  # None if release 0.1 set `due_at`
     size: int
+    source: bytes | None  # only if it is small, since it may not be wanted
     read_by_others: bool
     claimant: str | None  # the owner of another consumer's claim
 
@@ -149,7 +151,6 @@ class _Claimer:
                 if not room and len(offer.runs) >= most_runs:
                     offer.end = Pass.FULL
                     break
-        offer.newest = rows.last_seq(self._db) if offer.runs else 0
         return offer
 
     def _pending(self, want: Want, needed: float) -> Iterator[_Waiting]:
@@ -157,12 +158,14 @@ class _Claimer:
         terms, after, page = self._terms, want.after, int(min(needed, 256))
         while True:
             found = self._db.execute(
-                "SELECT m.seq, m.id, d.attempts, d.crashes, d.due_at, d.delay,"
-                f" (SELECT length(source) FROM entries WHERE message = m.seq), {IS_READ_BY_OTHERS},"
+                "SELECT m.seq, m.id, m.seen_at, d.attempts, d.crashes, d.due_at, d.delay,"
+                f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
+                f" {IS_READ_BY_OTHERS},"
                 " (SELECT s.owner FROM deliveries o JOIN subscriptions s ON s.id = o.subscription"
                 "  WHERE o.message = d.message AND o.claimed AND o.subscription != d.subscription)"
                 " FROM deliveries d INDEXED BY deliveries_pending"
-                f" CROSS JOIN messages m ON m.seq = d.message WHERE {IS_PENDING}"
+                " CROSS JOIN messages m ON m.seq = d.message"
+                f" CROSS JOIN entries e ON e.message = d.message WHERE {IS_PENDING}"
                 " AND d.subscription = ? AND d.inbox = ? AND d.message > ? AND d.message <= ?"
                 " ORDER BY d.message LIMIT ?",
                 (
@@ -187,7 +190,7 @@ class _Claimer:
     def _begin(self, waiting: _Waiting, want: Want) -> Claim | None:
         db, key = self._db, (waiting.seq, self._terms.stored.id)
         self.spend(waiting.size // _BYTES_A_STEP)
-        entry = decode_entry(rows.source_of(db, waiting.seq))
+        entry = decode_entry(waiting.source or rows.source_of(db, waiting.seq))
         backlog = waiting.seq <= self._terms.backlog_through
         event = make_event(want.inbox, waiting.id, entry, waiting.attempts + 1, backlog)
         # The roster or the filters may have changed since it was queued.
@@ -201,7 +204,7 @@ class _Claimer:
             f" started_at = ?, note = NULL {THIS_ONE}",
             (self._selection.mark_read, time.time(), *key),
         )
-        return Claim(waiting.seq, event)
+        return Claim(waiting.seq, event, waiting.seen_at)
 
 
 def _wait_of(waiting: _Waiting, want: Want) -> float:

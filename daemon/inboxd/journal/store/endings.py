@@ -73,8 +73,10 @@ def _consume(db: Database, seq: int, consumer: str) -> None:
         "UPDATE messages SET consumed_by = ? WHERE seq = ? AND consumed_by IS NULL", (consumer, seq)
     )
     # Skipping it for the other consumers here saves each of them a write of its own.
-    db.execute(
-        f"UPDATE deliveries AS d SET state = 'skipped', claimed = 0 WHERE message = ? AND {IS_IDLE}"
-        " AND (SELECT consumer FROM subscriptions WHERE id = d.subscription)",
+    others = db.execute(
+        "SELECT message, subscription FROM deliveries d JOIN subscriptions s ON s.id = subscription"
+        f" WHERE message = ? AND {IS_IDLE} AND consumer",
         (seq,),
     )
+    for _, subscription in others.fetchall():
+        close(db, seq, subscription, State.SKIPPED)

@@ -27,6 +27,7 @@ class Recorded(NamedTuple):
     arrivals: list[Arrival]
     pending_for: set[int]  # the subscriptions that have deliveries pending here
     flags_owed: set[int]
+    consumers: int = 0  # that the file's last message was queued for
 
 
 @transaction
@@ -73,8 +74,8 @@ def record_scan(
         after = row  # a new checksum alone is not worth the write lock
     else:
         _save(db, after)
-    pending_for, owed = _pending_for(db, row.id), rows.flags_owed(db, row.id)
-    return Recorded(inbox, snapshot, db.generation, after, copy, work.arrivals, pending_for, owed)
+    news = _pending_for(db, row.id), rows.flags_owed(db, row.id), _consumers_of_last(db, copy)
+    return Recorded(inbox, snapshot, db.generation, after, copy, work.arrivals, *news)
 
 
 def _file_of(snapshot: Snapshot) -> str | None:
@@ -110,6 +111,15 @@ def _pending_for(db: Database, inbox_id: int) -> set[int]:
         (inbox_id,),
     )
     return {subscription for (subscription,) in found}
+
+
+def _consumers_of_last(db: Database, copy: Copy) -> int:
+    found = db.execute(
+        "SELECT count(*) FROM deliveries JOIN subscriptions s ON s.id = subscription"
+        " WHERE message = ? AND consumer",
+        (copy.seqs[-1] if copy.seqs else 0,),
+    )
+    return int(found.fetchone()[0])
 
 
 def _add_inbox(db: Database, inbox: Inbox) -> InboxRow:

@@ -1,0 +1,85 @@
+"""Today's code beside a real install of release 0.1, on one journal."""
+
+import json
+import sqlite3
+import subprocess
+from contextlib import closing
+
+import pytest
+
+import inboxd
+from inboxd.journal import schema, selection
+from inboxd.values.subscription_options import make_subscription
+from lab.sandbox import wait_for, whole_lines
+from support import PROJECT, hook_table, need, send, texts
+
+RELEASED = PROJECT / ".venv-0.1/bin/inboxd"
+
+
+@pytest.fixture
+def released(box):
+    need("scripts/install-released", RELEASED.exists())
+
+    def run(*args):
+        result = subprocess.run([RELEASED, *args], env=box.env, capture_output=True, text=True)
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+def query(box, statement):
+    with closing(sqlite3.connect(box.state / "journal.sqlite3")) as db:
+        return db.execute(statement).fetchall()
+
+
+def test_a_running_service_of_0_1_goes_on_delivering_across_the_migration(box, demo, released):
+    hook = f'echo "$INBOXD_ID" >> handled; {RELEASED} reply "$INBOXD_ID" done'
+    box.config.write_text(hook_table(command=["sh", "-c", hook], mark_read=True))
+    service = box.spawn(RELEASED, "run", "--config", box.config)
+    sent = [send("before")]
+    service.logged("delivered")
+    assert query(box, "SELECT value FROM settings WHERE key = 'schema'") == []
+    observer = box.start("watch", "worker@demo", "--json", "--name", "new", "--since", "now")
+    assert query(box, "SELECT value FROM settings WHERE key = 'schema'") == [
+        (len(schema.MIGRATIONS),)
+    ]
+    sent += [send(str(number)) for number in range(5)]
+    service.logged("delivered", 6)
+    wait_for(lambda: all(box.flags()) and len(observer.texts()) >= 5)
+    assert whole_lines(box.home / "handled") == [event.id for event in sent]
+    assert (observer.texts(), texts(box.entries("lead"))) == (texts(sent[1:]), ["done"] * 6)
+    assert service.logs("fault") == service.logs("delivery_failed") == []
+
+
+def test_a_name_resumes_in_either_release_and_in_both_directions(box, demo, released):
+    options = "watch", "worker@demo", "--once", "--json", "--name", "n", "--from", "le*"
+    started = set()
+    for turn in range(4):
+        send(str(turn))
+        printed = box.run(*options).stdout if turn % 2 else released(*options)
+        assert texts(map(json.loads, printed.splitlines())) == [str(turn)]
+        started.update(query(box, "SELECT started_at, selection FROM subscriptions"))
+    assert len(started) == 1
+
+
+def test_what_0_1_records_in_a_large_inbox_is_not_taken_for_todays_copy(box, demo, released):
+    send("x" * 100_000)
+    inboxd.status()
+    aside = box.inbox().rename(box.home / "aside")
+    box.put([])
+    released("status")
+    aside.rename(box.inbox())
+    assert [row.unread for row in inboxd.status().inboxes if row.member == "worker"] == [1]
+
+
+def test_a_stored_selection_keeps_its_bytes_and_ignores_what_a_later_release_adds():
+    keys = {"inboxes": ["w@t", "é@*"], "types": "a", "kind": "plain", "mark_read": True}
+    selected = make_subscription("test", keys).selection(("/a", "/b"))
+    assert selection.encode(selected) == (
+        '{"roots": ["/a", "/b"], "inboxes": [["w", "t"], ["\\u00e9", "*"]],'
+        ' "filter": [["a"], [], [], "plain"], "mark_read": true, "force": false}'
+    )
+    later = json.loads(selection.encode(selected)) | {"threads": ["x"]}
+    later["filter"].append("fifth")
+    assert selection.decode(json.dumps(later)) == selected

@@ -2,6 +2,7 @@ import json
 import logging
 import os
 import subprocess
+import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
 
@@ -51,6 +52,8 @@ def anyio_backend(request):
 @pytest.fixture
 def namespaces():
     """The start of a command that runs with mounts and limits of its own."""
+    if sys.platform != "linux":
+        pytest.skip("needs Linux")
     need("unshare")
     prefix = ["unshare", "--map-root-user", "--mount"]
     need("user namespaces", subprocess.run([*prefix, "true"], capture_output=True).returncode == 0)

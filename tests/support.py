@@ -70,6 +70,14 @@ def claude_team(box, name="session-1a2b3c4d", outsiders=()):
     return name
 
 
+def recorded_team(box, program):
+    """The team that a real program made. Returns its name, and a request that it wrote there."""
+    recorded = json.loads((PROJECT / f"tests/recorded/{program}.json").read_text())
+    (folder := box.root / recorded["config"]["name"]).mkdir(parents=True)
+    (folder / "config.json").write_text(json.dumps(recorded["config"]))
+    return folder.name, recorded["request"]
+
+
 def script(box, name, body):
     path = box.home / name
     path.parent.mkdir(exist_ok=True)

@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 
 import inboxd
-from inboxd.mailbox.settings import default_config
+from inboxd.mailbox.places import default_config
 from lab.sandbox import INBOXD, NODE, wait_for
 from support import PROJECT, claude_team, need_proper_lockfile, script, send, texts
 

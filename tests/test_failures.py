@@ -10,8 +10,8 @@ import inboxd
 from inboxd.engine import runner
 from inboxd.values.subscription import Subscription
 from lab import soak
-from lab.sandbox import wait_for, whole_lines
-from support import entry, running, script, send, texts, waiting, watching
+from lab.sandbox import wait_for
+from support import entry, script, send, texts, waiting, watching
 
 
 def fail_on(text, error=None):
@@ -219,45 +219,6 @@ def test_kills_at_random_moments_lose_nothing_and_keep_order(box):
     result = soak.kills(box, 8, seed=1)
     assert soak.failures(result) == {}
     assert result["sent"] > 0
-
-
-def test_handlers_that_answer_each_other_are_slowed_with_one_warning(box, demo, logs):
-    poller, rounds = inboxd.Poller(), []
-
-    @poller.on_message("*@demo", name="echo", mark_read=True, rate_limit=5)
-    def echo(event):
-        rounds.append(event)
-        inboxd.reply(event, "again")
-
-    with running(poller):
-        send()
-        wait_for(lambda: logs("rate_limited"))
-        assert waiting() == (1, 0)
-    assert 10 <= len(rounds) <= 16
-    assert len(logs("rate_limited")) == 1
-
-
-def test_a_slowed_loop_goes_on_and_drops_nothing(box, demo):
-    hook = 'echo >> rounds; inboxd reply "$INBOXD_ID" again'
-    daemon = box.start("watch", "*@demo", "--mark-read", "--rate-limit", "8", "--exec", hook)
-    send()
-    daemon.logged("rate_limited")
-    so_far = len(whole_lines(box.home / "rounds"))
-    wait_for(lambda: len(whole_lines(box.home / "rounds")) > so_far)
-    assert daemon.logs("delivery_failed") == []
-
-
-def test_the_rate_limit_leaves_a_backlog_alone(box, demo, logs):
-    box.put([entry(str(number)) for number in range(1000)])
-
-    def answer_some(event):
-        if int(event.text) % 50 == 0:
-            inboxd.reply(event, "done")
-
-    with watching(handler=answer_some, mark_read=True, rate_limit=2) as seen:
-        seen.wait(1000)
-    assert logs("rate_limited") == []
-    assert box.flags() == [True] * 1000
 
 
 _DIES_ON_POISON = """

@@ -28,7 +28,11 @@ def test_mail_from_another_process_runs_the_hook_and_is_marked_afterwards(box, d
     assert json.loads((box.home / "during").read_text())[0]["read"] is False
     assert json.loads((box.home / "event").read_text()) == sent
     lines = (box.home / "env").read_text().splitlines()
-    assert dict(line.split("=", 1) for line in lines if line.startswith("INBOXD_")) == {
+    variables = dict(line.split("=", 1) for line in lines if line.startswith("INBOXD_"))
+    assert variables.pop("INBOXD_RECEIPT").startswith(str(box.state))
+    assert variables == {
+        "INBOXD_THREAD": sent["extra"]["msg_id"],
+        "INBOXD_HOPS": "0",
         "INBOXD_ID": sent["id"],
         "INBOXD_TEAM": "demo",
         "INBOXD_MEMBER": "worker",

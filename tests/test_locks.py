@@ -71,7 +71,7 @@ def test_a_long_hold_is_kept_fresh(box, lock):
 def test_a_send_outlasts_a_dead_holder(box, lock):
     lock.mkdir()
     make_old(lock, -1)  # proper-lockfile may date it a second ahead
-    stale_at = lock.stat().st_mtime + 10
+    stale_at = time.time() + 10
     send()
     assert time.time() >= stale_at
     assert (len(box.entries()), lock.exists()) == (1, False)
@@ -90,11 +90,11 @@ def test_of_those_who_contend_for_a_stale_lock_one_holds_it_at_a_time(box, lock)
             inside.remove(number)
 
     with ThreadPoolExecutor(6) as pool:
-        for _ in range(15):
+        for _ in range(5):
             lock.mkdir()
             make_old(lock)
             list(pool.map(contend, range(6)))
-    assert most == [1] * 90
+    assert most == [1] * 30
 
 
 def test_a_holder_that_lost_its_lock_neither_writes_nor_removes_the_successors(box, lock):

@@ -3,7 +3,9 @@
 import json
 import shutil
 import tempfile
+import time
 from pathlib import Path
+from unittest import mock
 
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -29,8 +31,10 @@ class Promises(RuleBasedStateMachine):
         self.folder = Path(tempfile.mkdtemp(dir="."))
         self.where = {"roots": self.folder / "teams", "state_dir": self.folder / "state"}
         self.settings = resolve(self.where)
-        self.inbox = Inbox(self.settings.roots[0], "demo", "worker")
-        self.path = Path(self.inbox.path)
+        self.path = Path(self.settings.roots[0], "demo/inboxes/worker.json")
+        self.clock_is_ahead, real_time = 0, time.time
+        self.clock = mock.patch("time.time", lambda: real_time() + self.clock_is_ahead)
+        self.clock.start()
         self.path.parent.mkdir(parents=True)
         self.save([])
         self.sent = 0
@@ -61,6 +65,7 @@ class Promises(RuleBasedStateMachine):
             self.write_flags()
         finally:
             self.core.close(0)
+            self.clock.stop()
             shutil.rmtree(self.folder)
 
     def advance(self, name, limits=ONE_AN_INBOX):
@@ -105,8 +110,28 @@ class Promises(RuleBasedStateMachine):
         self.save([each | {"read": False} for each in self.load()])
 
     @rule()
+    def drop_ids(self):
+        self.save([{key: each[key] for key in each if key != "msg_id"} for each in self.load()])
+
+    @rule(seconds=st.sampled_from([-3600, -3, 3, 3600]))
+    def shift_the_clock(self, seconds):
+        self.clock_is_ahead += seconds
+
+    @rule(while_running=st.booleans())
+    def move_the_root(self, while_running):
+        if not while_running:
+            self.core.close(0)
+        root = self.path.parents[2].resolve()
+        root.symlink_to(root.rename(root.with_name(f"{root.name}+")))
+        if while_running:
+            self.core.reload(self.settings, list(self.core.subscriptions.wanted.values()))
+            self.note_what_is_there()
+        else:
+            self.start()
+
+    @rule()
     def look(self):
-        assert self.core.scan(self.inbox)
+        assert self.core.scan(Inbox(self.core.settings.roots[0], "demo", "worker"))
         self.note_what_is_there()
 
     @rule()

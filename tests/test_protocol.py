@@ -74,26 +74,19 @@ def test_a_gist_is_one_telling_line(demo, body, expected):
          {"type": "plan_approval_response", "requestId": "p", "approved": False,
           "feedback": "note"}),
         ({"type": "shutdown_request", "requestId": "s"}, "approve",
-         {"type": "shutdown_approved", "requestId": "s", "from": "worker"}),
+         {"type": "shutdown_approved", "requestId": "s", "from": "worker", "backendId": "",
+          "backendType": "external"}),
         ({"type": "shutdown_request", "requestId": "s"}, "reject",
          {"type": "shutdown_rejected", "requestId": "s", "from": "worker", "reason": "note"}),
     ],
 )  # fmt: skip
 def test_a_request_is_answered_in_its_own_dialect(box, demo, request_, verdict, expected):
     asked = send(request_)
-    box.run("reply", asked.id, "note", f"--{verdict}")
+    box.run("reply", asked.id, *["note"] * ("note" in str(expected)), f"--{verdict}")
     (answer,) = box.entries("lead")
     body = json.loads(answer["text"])
     body.pop("timestamp", None)
     assert (body, answer["from"], answer["reply_to"]) == (expected, "worker", asked.id)
-
-
-def test_qwens_answer_has_the_type_on_the_entry(box, demo):
-    box.put([entry("stop", type="shutdown_request", requestId="q")])
-    inboxd.reply(peek()[0], approve=True)
-    assert [(e["type"], e["requestId"]) for e in box.entries("lead")] == [
-        ("shutdown_approved", "q")
-    ]
 
 
 def test_nothing_is_approved_by_default(box, demo):

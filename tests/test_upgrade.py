@@ -83,3 +83,16 @@ def test_a_stored_selection_keeps_its_bytes_and_ignores_what_a_later_release_add
     later = json.loads(selection.encode(selected)) | {"threads": ["x"]}
     later["filter"].append("fifth")
     assert selection.decode(json.dumps(later)) == selected
+
+
+def test_an_inbox_that_0_1_knew_under_two_paths_becomes_one(box, demo, released):
+    (box.root / "current").symlink_to("demo")
+    send("had")
+    options = "--once", "--json", "--name", "n"
+    under_the_link = json.loads(released("watch", "worker@current", *options))["id"]
+    send("owed")
+    released("status")
+    assert texts(box.json("watch", "worker@current", *options)) == ["owed"]
+    assert texts(inboxd.log()) == ["had", "owed"]
+    inboxd.ack(under_the_link)
+    assert box.flags() == [True, False]

@@ -8,10 +8,11 @@ def main() -> None:
     # Imports are most of a short command's time, and make no garbage worth looking for.
     # cli/main.py turns the collector on again once the verb is loaded.
     gc.disable()
-    from inboxd.cli import output, plain_send
+    from inboxd.cli import logs_on_demand, output, plain_send
     from inboxd.service.suspend import defer_ctrl_z
 
     defer_ctrl_z()
+    logs_on_demand.install()
     if arguments := plain_send.parse(sys.argv[1:]):
         sys.exit(output.exit_code_of(lambda: plain_send.send(**arguments)))
     from inboxd.cli import main as cli

@@ -2,11 +2,12 @@
 
 from typing import Unpack
 
+from inboxd.api.mail_settings import mail_settings
 from inboxd.api.oneshot import after_scan, find, id_of
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Message, store
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.settings import Where
 from inboxd.mailbox.stealing import refuse_to_steal
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
@@ -24,7 +25,8 @@ def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None
         for problem in core.faults.unflagged():
             raise FileError(problem)
 
-    after_scan(resolve(where), (), work)
+    with mail_settings(where, by_id=True) as settings:
+        after_scan(settings, (), work)
 
 
 def consume(core: Core, found: list[Message], consumer: str) -> None:

@@ -6,16 +6,18 @@ from contextlib import suppress
 from typing import Unpack
 
 from inboxd.api.ack import consume
-from inboxd.api.send import identity
+from inboxd.api.mail_settings import mail_settings
+from inboxd.api.send import deliver, identity
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core, Mode
 from inboxd.journal import Message, reports, store
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import lookup
+from inboxd.mailbox import listing, lookup
+from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.files import when_settled
-from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.sending import compose
+from inboxd.mailbox.settings import Where, with_poll
 from inboxd.mailbox.stealing import would_steal
 from inboxd.values import cancel, options
 from inboxd.values.address import Address, Inbox, require_our_name
@@ -40,6 +42,7 @@ def ask(
     *,
     sender: str | None = None,
     timeout: float | None = 60,
+    poll: float | None = None,
     **where: Unpack[Where],
 ) -> Event:
     """Send `text` and return the answer, or raise TimedOutError. None waits for ever.
@@ -47,15 +50,17 @@ def ask(
     The answer is the message whose `reply_to` names the question, which is marked read; or else
     that member's next plain message that answers nothing else, which is not.
     """
-    settings, (name, team) = resolve(where), identity(sender)
+    name, team = identity(sender)
     seconds = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
     parsed = Address.parse(address, team)
-    recipient, *others = lookup.find_recipients(settings.roots, parsed, name)
+    with mail_settings(where) as settings:
+        recipient, *others = lookup.find_recipients(settings.roots, parsed, name)
+    settings = with_poll(settings, poll)
     if others or (parsed.is_glob and str(recipient) != str(parsed)):
         raise UsageError(f"ask one member, not {address!r}")
     source = compose(name, {"text": text, "ask": True}, settings.limits)
     try:
-        mine = lookup.find_member(recipient.root, recipient.team, name)
+        mine = Aliases(settings.roots).name_of(lookup.find_member(*recipient[:2], name))
     except NotFoundError:
         mine = recipient._replace(member=require_our_name(name))
     inbox_file.create(mine, settings.limits)
@@ -87,7 +92,7 @@ def _put(
     with exclusively(f"{core.journal.state_dir}/ask-{message_id(recipient, b'')[:2]}.lock"):
         inbox_id = when_settled(lambda: core.scan(mine)).row.id
         after_seq = reports.last_seq(core.journal)
-        question = post(recipient, source, core.settings.limits)
+        question = deliver(recipient, source, core.settings)
         deadline = time.time() + min(timeout, _LONGEST_CLAIM)
         number = store.add_question(core.journal, inbox_id, question, after_seq, deadline)
     return question, number, inbox_id
@@ -100,7 +105,7 @@ def _wait(core: Core, mine: Inbox, inbox_id: int, number: int, timeout: float) -
             looked_at = scan.row
             if answer := store.answer_to(core.journal, inbox_id, number):
                 return answer
-            if not lookup.is_team(mine.team_folder):
+            if not listing.is_team(mine.team_folder):
                 raise TeamNotFoundError(f"team {mine.team!r} was deleted before an answer came")
         if (left := deadline - time.monotonic()) <= 0:
             return None

@@ -42,7 +42,7 @@ def compact(
         lookup.require_exists(settings.roots, address)
 
     def work(core: Core) -> list[Compaction]:
-        known = sorted(core.detector.sweep.known)
+        known = sorted(core.inboxes)
         return [_compact(core, inbox, keep, dry_run) for inbox in known]
 
     return after_scan(settings, scope, work)

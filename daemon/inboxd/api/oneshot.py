@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from inboxd.engine.core import Core
 from inboxd.journal import Message, reports
-from inboxd.mailbox import archive, lookup
+from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address
@@ -49,7 +49,7 @@ def journal_trouble(core: Core) -> list[str]:
 
 def parse_addresses(settings: Settings, texts: str | Sequence[str] | None) -> list[Address]:
     addresses = [Address.parse(text) for text in options.strings(texts or ())]
-    return [lookup.as_on_disk(settings.roots, address) for address in addresses] or [EVERYONE]
+    return [lookup.as_on_disk(settings.roots, each) or each for each in addresses] or [EVERYONE]
 
 
 def id_of(message: Event | str) -> str:
@@ -83,7 +83,7 @@ def find(core: Core, prefix: str) -> Message:
 def find_archived(settings: Settings, prefix: str) -> Event | None:
     found = {
         archived.id: make_event(inbox, archived.id, archived.entry)
-        for team in lookup.all_teams(settings.roots)
+        for team in listing.all_teams(settings.roots)
         for inbox in archive.archives_in(*team)
         for archived in archive.read_backwards(inbox, f'"{prefix}'.encode(errors="replace"))
         if archived.id.startswith(prefix)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from inboxd.api.mail_settings import mail_settings
 from inboxd.api.oneshot import FilterAndWhere, journal_trouble, split_where
 from inboxd.api.twins import twin
 from inboxd.engine import log
@@ -15,7 +16,7 @@ from inboxd.engine.scheduler import Limits
 from inboxd.engine.subscriptions import checked
 from inboxd.journal import reports
 from inboxd.mailbox import lookup
-from inboxd.mailbox.settings import Settings, resolve
+from inboxd.mailbox.settings import Settings, with_poll
 from inboxd.values import cancel, options
 from inboxd.values.address import Address
 from inboxd.values.errors import FileError, UsageError
@@ -37,18 +38,27 @@ class Reading:
 
     @classmethod
     def of(
-        cls, address: str | None, peek: bool, all: bool, force: bool, wait: object, given: Any
+        cls,
+        address: str | None,
+        peek: bool,
+        all: bool,
+        force: bool,
+        wait: object,
+        poll: object,
+        given: Any,
     ) -> "Reading":
         where, filters = split_where(given)
-        settings, me = resolve(where), os.environ.get("INBOXD_AS", "")
+        me = os.environ.get("INBOXD_AS", "")
         if not address and "@" not in me and not peek:
             raise UsageError("say which inbox to read: give member@team, or set INBOXD_AS to it")
         team = me.rpartition("@")[2] if "@" in me else None
         parsed = Address.parse(address or (me if team else "*@*"), team)
         seconds = options.parse_option("wait", wait, parse_duration)
-        # Claude Code makes an inbox with its first message, so a waiter may be early.
-        if seconds is None:
-            lookup.require_exists(settings.roots, parsed)
+        with mail_settings(where) as settings:
+            # Claude Code makes an inbox with its first message, so a waiter may be early.
+            if seconds is None:
+                lookup.require_exists(settings.roots, parsed)
+        settings = with_poll(settings, poll)
         terms = {"inboxes": str(parsed), "mark_read": not peek, "force": force}
         subscription = checked(settings.roots, make_subscription("read", filters | terms))
         return cls(settings, subscription, all, seconds)
@@ -59,11 +69,11 @@ class Reading:
         If `hand_over` raises, that message and those after it stay unread.
         """
         mode = Mode.WAITING_COMMAND if self.wait else Mode.COMMAND
-        selection = self.subscription.selection(self.settings.roots)
         cutoff = self.subscription.cutoff(time.time())
         with Core(self.settings, mode, self.subscription.inboxes) as core:
             # Looking needs no write lock, so a subscription is made only to take or to wait.
             core.start([self.subscription] if self.wait else [])
+            selection = self.subscription.selection(())._replace(scope=core.detector.scope)
             shown: dict[int, Event] = {}
             if self.all or not (selection.mark_read or self.wait):
                 shown = reports.in_files(core.journal, selection, cutoff, read_too=self.all)
@@ -113,6 +123,7 @@ def read(
     all: bool = False,
     force: bool = False,
     wait: float | None = None,
+    poll: float | None = None,
     **given: Unpack[FilterAndWhere],
 ) -> list[Event]:
     """Take an inbox's unread mail and mark it read; returning it counts as handling it.
@@ -121,7 +132,9 @@ def read(
     for some mail before returning none. To lose nothing in a crash, use `listen`.
     """
     events: list[Event] = []
-    _, problems = Reading.of(address, peek, all, force, wait, given).run(events.append, math.inf)
+    _, problems = Reading.of(address, peek, all, force, wait, poll, given).run(
+        events.append, math.inf
+    )
     if problems and not events:
         raise FileError(problems[0])
     for problem in problems:  # raising would lose the mail that was consumed

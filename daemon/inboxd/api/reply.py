@@ -3,19 +3,27 @@
 import time
 from typing import Unpack
 
+from inboxd.api.mail_settings import mail_settings
+from inboxd.api.send import deliver
 from inboxd.api.twins import twin
-from inboxd.mailbox import lookup
-from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.engine import log
+from inboxd.mailbox import listing, lookup, roster
+from inboxd.mailbox.aliases import Aliases
+from inboxd.mailbox.readers import why_unanswerable
+from inboxd.mailbox.sending import compose
+from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import protocol
 from inboxd.values.address import Inbox, is_our_name
 from inboxd.values.entry import Entry
 from inboxd.values.errors import (
+    FileError,
     NotFoundError,
+    RefusedError,
     TeamNotFoundError,
     UsageError,
 )
 from inboxd.values.event import Event, inbox_of
+from inboxd.values.lineage import hops_of, own_id, thread_of
 from inboxd.values.times import format_timestamp
 
 
@@ -35,13 +43,36 @@ def reply(
         raise UsageError("approve or reject, not both")
     if text is None and not (approve or reject):
         raise UsageError("give a text, or approve or reject")
-    settings = resolve(where)
-    event = message if isinstance(message, Event) else _find(settings, message)
+    with mail_settings(where, by_id=True) as settings:
+        event = message if isinstance(message, Event) else _find(settings, message)
+    recipient = Aliases(settings.roots).name_of(_inbox_of_sender(event))
     keys: Entry = {"text": text}
     if approve or reject:
+        protocol.require_request(event)
+        if cause := why_unanswerable(event):
+            raise RefusedError(f"cannot answer {event.id} from here: {cause}")
         keys = protocol.answer(event, approve, text or "", format_timestamp(time.time()))
-    source = compose(event.member, keys | {"reply_to": event.id}, settings.limits)
-    return post(_inbox_of_sender(event), source, settings.limits)
+    keys |= {
+        "reply_to": event.id,
+        "reply_to_msg_id": own_id(event),
+        "thread": thread_of(event),
+        "hops": hops_of(event) or None,
+    }
+    # Unread, an answer to oneself would be handled and answered in its turn, for ever.
+    source = compose(event.member, keys, settings.limits, read=recipient == inbox_of(event))
+    sent = deliver(recipient, source, settings)
+    if approve and event.type == "shutdown_request":
+        _leave_if_joined(inbox_of(event))
+    return sent
+
+
+def _leave_if_joined(inbox: Inbox) -> None:
+    """Claude Code takes only its own teammates off the roster when they shut down."""
+    try:
+        if inbox.member in roster.read_settled_roster(inbox.team_folder).outsiders:
+            roster.remove_member(inbox.team_folder, inbox.member)
+    except FileError as error:  # raising would invite a second answer
+        log.warning("mail_unattended", cause=f"{inbox} shuts down, but is still listed: {error}")
 
 
 def _find(settings: Settings, message_id: str) -> Event:
@@ -51,7 +82,7 @@ def _find(settings: Settings, message_id: str) -> Event:
 
 
 def _inbox_of_sender(event: Event) -> Inbox:
-    if not lookup.is_team(inbox_of(event).team_folder):
+    if not listing.is_team(inbox_of(event).team_folder):
         raise TeamNotFoundError(f"cannot reply to {event.id}: team {event.team!r} is gone")
     name = event.sender.removesuffix(f"@{event.team}")
     try:

@@ -3,11 +3,14 @@
 import os
 from typing import Unpack
 
+from inboxd.api.mail_settings import mail_settings
 from inboxd.api.twins import twin
+from inboxd.engine import log
 from inboxd.mailbox import lookup
+from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Where, resolve
-from inboxd.values.address import Address, is_file_name
+from inboxd.mailbox.settings import Settings, Where
+from inboxd.values.address import Address, Inbox, is_file_name
 from inboxd.values.errors import (
     FileError,
     InboxdError,
@@ -40,6 +43,14 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     return name, team
 
 
+def deliver(recipient: Inbox, source: bytes, settings: Settings) -> Event:
+    """Write the message, and warn if it is known that nobody will read it."""
+    event = post(recipient, source, settings.limits)
+    if cause := why_unread(recipient):
+        log.warning("mail_unattended", cause=cause)
+    return event
+
+
 def send(
     address: str,
     text: str,
@@ -52,14 +63,14 @@ def send(
 
     Returns an event for each inbox. A bare name means the team in a `name@team` sender.
     """
-    settings = resolve(where)
     name, team = identity(sender)
-    recipients = lookup.find_recipients(settings.roots, Address.parse(address, team), name)
+    with mail_settings(where) as settings:
+        recipients = lookup.find_recipients(settings.roots, Address.parse(address, team), name)
     source = compose(name, {"text": text, "summary": summary}, settings.limits)
     sent, errors = [], []
     for recipient in recipients:
         try:
-            sent.append(post(recipient, source, settings.limits))
+            sent.append(deliver(recipient, source, settings))
         except InboxdError as error:
             errors.append(error)
     if errors:

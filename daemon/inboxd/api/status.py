@@ -75,7 +75,7 @@ def _status(core: Core) -> Status:
             )  # fmt: skip
     inbox_rows = []
     owed = (count.inbox for count in overview.counts if core.detector.scope.covers(count.inbox))
-    for inbox in sorted({*core.detector.sweep.known, *owed}):
+    for inbox in sorted({*core.inboxes, *owed}):
         error = errors.get(inbox.path)
         number, oldest = overview.unread.get(inbox, (0, None))
         unread = None if error else number + unrecorded[inbox]

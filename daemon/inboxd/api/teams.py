@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Unpack
 
 from inboxd.api.twins import twin
-from inboxd.mailbox import inbox, lookup, roster, teams
+from inboxd.mailbox import inbox, listing, lookup, roster, teams
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.mailbox.teams import Team
 from inboxd.values import options
@@ -27,7 +27,7 @@ def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> No
 def list_teams(**where: Unpack[Where]) -> list[Team]:
     """Every team in every root."""
     settings = resolve(where)
-    return [teams.describe(*team, settings.limits) for team in lookup.all_teams(settings.roots)]
+    return [teams.describe(*team, settings.limits) for team in listing.all_teams(settings.roots)]
 
 
 def show_team(name: str, **where: Unpack[Where]) -> Team:
@@ -40,6 +40,8 @@ def join_team(address: str, **where: Unpack[Where]) -> None:
     """Put a member on the roster of a team that exists, and give it an inbox. Safe to repeat."""
     settings, (member, team) = resolve(where), Address.parse(address)
     joining = Inbox(*lookup.find_team(settings.roots, team), require_our_name(member))
+    listing.refuse_foreign_layout(joining.team_folder)
+    joining = lookup.spelt_as_known(joining, roster.read_settled_roster(joining.team_folder))
     roster.add_member(joining)
     inbox.create(joining, settings.limits)
 
@@ -47,9 +49,12 @@ def join_team(address: str, **where: Unpack[Where]) -> None:
 def leave_team(address: str, **where: Unpack[Where]) -> None:
     """Take a member off the roster. Its inbox and mail stay."""
     settings, (member, team) = resolve(where), Address.parse(address)
-    folder = "/".join(lookup.find_team(settings.roots, team))
-    if not roster.remove_member(folder, member):
-        hint = did_you_mean(member, roster.read_settled_roster(folder).members)
+    leaving = Inbox(*lookup.find_team(settings.roots, team), member)
+    listed = roster.read_settled_roster(leaving.team_folder)
+    if member not in listed.members:
+        member = lookup.spelt_as_known(leaving, listed).member
+    if not roster.remove_member(leaving.team_folder, member):
+        hint = did_you_mean(member, listed.members)
         raise NotFoundError(f"{member!r} is not on the roster of {team!r}{hint}")
 
 

@@ -13,7 +13,7 @@ from rich.text import Text
 
 from inboxd.cli import output
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import gist
+from inboxd.values.protocol import gist, is_request
 from inboxd.values.text import one_line, printable
 from inboxd.values.times import format_duration, parse_timestamp
 
@@ -104,7 +104,8 @@ def show_brief(event: Event) -> None:
     if not os.isatty(1) or head.cell_len + 2 + body.cell_len <= shutil.get_terminal_size().columns:
         show(Text.assemble(head, "  ", body))
     else:
-        show(head, Text.assemble("  ", body), cut=True)
+        show(head, cut=True)
+        show(Text.assemble("  ", body), cut=not is_request(event))
 
 
 def show_whole(event: Event) -> None:

@@ -1,7 +1,6 @@
 """The entry point: finds the verb and runs it."""
 
 import gc
-import logging
 import sys
 from importlib import import_module
 
@@ -48,18 +47,6 @@ def cli() -> None:
     gc.enable()
 
 
-class _LogOnDemand(logging.Handler):
-    """Most commands log nothing, and are spared importing structlog until one does."""
-
-    def emit(self, record: logging.LogRecord) -> None:
-        from inboxd.engine import log
-        from inboxd.service import logs
-
-        logs.configure(logging.WARNING)
-        event, fields = record.__dict__["inboxd"]
-        getattr(log, record.levelname.lower())(event, **fields)
-
-
 def _run() -> int:
     try:
         code = cli.main(prog_name="inboxd", standalone_mode=False)
@@ -77,5 +64,4 @@ def _run() -> int:
 
 
 def main() -> None:
-    logging.getLogger("inboxd").addHandler(_LogOnDemand(logging.WARNING))
     sys.exit(output.exit_code_of(_run))

@@ -4,13 +4,14 @@ import logging
 
 import click
 
+from inboxd.api.mail_settings import mail_settings
 from inboxd.api.send import identity
 from inboxd.cli.shared import (
     as_option,
     where_options,
 )
 from inboxd.mailbox import lookup
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.settings import Where
 from inboxd.service import logs
 from inboxd.values.address import Address
 from inboxd.values.errors import (
@@ -32,7 +33,8 @@ def mcp(sender: str | None, where: Where) -> None:
     name, team = identity(sender)
     if not team or Address(name, team).is_glob:
         raise UsageError("say whose mail to serve: --as member@team")
-    me = lookup.as_on_disk(resolve(where).roots, Address(name, team))
+    with mail_settings(where) as settings:
+        me = lookup.as_on_disk(settings.roots, Address(name, team)) or Address(name, team)
     try:
         from inboxd.agents.mcp import make_server
     except ImportError:

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from inboxd.values.errors import FileError, InboxdError
-from inboxd.values.text import encodable, json_line, one_line, printable
+from inboxd.values.text import encodable, json_for_programs, one_line, printable
 
 
 class ClosedError(Exception):
@@ -35,7 +35,7 @@ def say(text: str) -> None:
 
 
 def say_json(value: object) -> None:
-    write(json_line(value) + "\n")
+    write(json_for_programs(value) + "\n")
 
 
 def note(text: str) -> None:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from functools import partial
 
 from inboxd.cli import output
+from inboxd.engine import log
 from inboxd.engine.threads import in_abandonable_thread
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
@@ -19,10 +20,11 @@ _ECHO_PATIENCE = 1.0
 class Printer:
     """The handler of a `watch` with no action. Printing is success."""
 
-    def __init__(self, as_json: bool) -> None:
+    def __init__(self, as_json: bool, whole: bool) -> None:
+        """What is marked read is never seen again, so a consumer prints it `whole`."""
         self.stop: Callable[[], None] = lambda: None
         self.error: Exception | None = None
-        self._as_json = as_json
+        self._as_json, self._whole = as_json, whole
 
     async def __call__(self, job: Job) -> Outcome:
         try:
@@ -38,9 +40,9 @@ class Printer:
         if self._as_json:
             output.say_json(event.to_dict())
         else:
-            from inboxd.cli.display import show_brief  # scripts are spared rich
+            from inboxd.cli.display import show_brief, show_whole  # scripts are spared rich
 
-            show_brief(event)
+            (show_whole if self._whole else show_brief)(event)
 
 
 class Echo:
@@ -57,8 +59,10 @@ class Echo:
             return  # standard error is JSON lines
         with suppress(OSError):
             for start in range(0, len(chunk), select.PIPE_BUF):
-                patience = 0 if self._stalled else _ECHO_PATIENCE
+                was_stalled, patience = self._stalled, 0 if self._stalled else _ECHO_PATIENCE
                 self._stalled = not select.select([], [descriptor], [], patience)[1]
                 if self._stalled:
+                    if not was_stalled:
+                        log.warning("output_dropped")
                     return
                 os.write(descriptor, chunk[start : start + select.PIPE_BUF])

@@ -13,6 +13,7 @@ from inboxd.cli.shared import (
     flags_for,
     force_option,
     json_option,
+    poll_option,
     where_options,
 )
 from inboxd.mailbox.settings import Where
@@ -28,12 +29,13 @@ from inboxd.values.subscription_options import FilterOptions
 @click.option("--all", "everything", is_flag=True, help="Show read messages too.")
 @force_option
 @click.option("--wait", metavar="S", help="Wait this long for mail, then exit 4.")
+@poll_option
 @json_option
 @click.option("--xml", "as_xml", is_flag=True, help="<teammate_message> blocks, for a prompt.")
 @where_options
 def read(
     address: str | None, peek: bool, everything: bool, force: bool, wait: str | None,
-    as_json: bool, as_xml: bool, where: Where, **filters: Any,
+    poll: str | None, as_json: bool, as_xml: bool, where: Where, **filters: Any,
 ) -> None:  # fmt: skip
     """Print unread mail, and mark it read.
 
@@ -59,7 +61,7 @@ def read(
             show_whole(event)
 
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that what was printed is marked
-    reading = Reading.of(address, peek, everything, force, wait, {**where, **filters})
+    reading = Reading.of(address, peek, everything, force, wait, poll, {**where, **filters})
     count, problems = reading.run(show, at_once=1)
     if problems:
         raise FileError("; ".join(problems))

@@ -1,5 +1,7 @@
 """`inboxd service` and its verbs."""
 
+import sys
+
 import click
 
 from inboxd.api.check import backlogs
@@ -7,10 +9,17 @@ from inboxd.cli import output
 from inboxd.cli.run import show_backlogs
 from inboxd.cli.shared import json_option, where_options
 from inboxd.handlers.hooks import load_config
+from inboxd.mailbox.places import default_config
 from inboxd.mailbox.settings import Where
-from inboxd.service.managers import launch_for, manager
+from inboxd.service.launchd import Launchd
+from inboxd.service.managers import Manager, launch_for
+from inboxd.service.systemd import Systemd
 
 _launchd_option = click.option("--launchd", is_flag=True, help="Use launchd, as macOS does anyway.")
+
+
+def manager(launchd: bool) -> Manager:
+    return Launchd() if launchd or sys.platform == "darwin" else Systemd()
 
 
 @click.group()
@@ -31,11 +40,16 @@ def install(only_print: bool, launchd: bool, where: Where) -> None:
       inboxd service install --print --launchd
     """
     settings, hooks = load_config(where)
-    chosen, launch = manager(launchd), launch_for(settings, where)
+    chosen, launch = manager(launchd), launch_for(settings, where, hooks)
+    for warning in chosen.warnings(launch):
+        output.complain(f"warning: {warning}")
     if only_print:
         output.write(chosen.text(launch))
         return
     show_backlogs(settings, backlogs(settings, hooks))
+    if not hooks:
+        where_to = settings.config or default_config()
+        output.complain(f"warning: with no hook in {where_to}, the service only records mail")
     chosen.install(launch)
     output.say(f"Installed and started {chosen.path}\nLogs: {chosen.logs}")
     if advice := chosen.advice():

@@ -8,10 +8,10 @@ from typing import Any, TypeVar
 
 import click
 
-from inboxd.mailbox import lookup
+from inboxd.mailbox import listing
 from inboxd.mailbox.roster import read_roster
 from inboxd.mailbox.sending import too_long
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox.settings import Where, resolve, resolve_despite_errors
 from inboxd.values import options
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
@@ -72,6 +72,7 @@ json_option = click.option("--json", "as_json", is_flag=True, help="One JSON obj
 as_option = click.option(
     "--as", "sender", metavar="NAME", help="Who you are: name or name@team. Default: $INBOXD_AS."
 )
+poll_option = click.option("--poll", metavar="S", help="Use no file events; look this often.")
 force_option = click.option("--force", is_flag=True, help="Even if Claude Code runs the member.")
 
 
@@ -79,9 +80,11 @@ def text_argument(text: str, where: Where) -> str:
     """The text itself or, for `-`, standard input."""
     if text != "-":
         return text
-    limits = resolve(where).limits
+    limits = resolve_despite_errors(where).limits
     most = limits.max_text_bytes * 4  # UTF-32 may be that much longer than what is stored
     raw = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
+    if not raw:  # most often, the command before the pipe has failed
+        raise UsageError("standard input is empty, so nothing was sent")
     if len(raw) > most:
         raise too_long(limits)
     try:
@@ -91,7 +94,7 @@ def text_argument(text: str, where: Where) -> str:
 
 
 def _teams(context: click.Context) -> list[tuple[str, str]]:
-    return lookup.all_teams(resolve({"roots": context.params.get("roots")}).roots)
+    return listing.all_teams(resolve({"roots": context.params.get("roots")}).roots)
 
 
 def complete_team(context: click.Context, _: click.Parameter, typed: str) -> list[str]:
@@ -105,7 +108,7 @@ def complete_address(context: click.Context, _: click.Parameter, typed: str) -> 
     with suppress(InboxdError):
         for root, team in _teams(context):
             with suppress(InboxdError):
-                addresses.update(map(str, lookup.inboxes_in(root, team)))
+                addresses.update(map(str, listing.inboxes_in(root, team)))
                 addresses.update(f"{name}@{team}" for name in read_roster(f"{root}/{team}").members)
     return sorted(address for address in addresses if address.startswith(typed))
 

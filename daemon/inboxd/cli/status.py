@@ -23,7 +23,7 @@ def status(as_json: bool, where: Where) -> None:
 
     \b
     Example:
-      inboxd status --json | jq 'select(.dead > 0)'
+      INBOXD_STRICT_JSON=1 inboxd status --json | jq 'select(.dead > 0)'
     """
     state = inboxd.status(**where)
     if as_json:

@@ -16,13 +16,14 @@ from inboxd.cli.shared import (
     flags_for,
     json_option,
     no_teams_hint,
+    poll_option,
     where_options,
 )
 from inboxd.engine import log
 from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import HookOptions, make_hook
-from inboxd.mailbox import lookup
+from inboxd.mailbox import listing
 from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
 from inboxd.service import logs
 from inboxd.service.lifecycle import Lifecycle
@@ -41,7 +42,7 @@ from inboxd.values.subscription_options import make_subscription
 )
 @flags_for(HookOptions)
 @click.option("--once", is_flag=True, help="Deliver what is waiting, then exit.")
-@click.option("--poll", metavar="S", help="Use no file events; sweep this often.")
+@poll_option
 @json_option
 @where_options
 def watch(
@@ -56,7 +57,7 @@ def watch(
       inboxd watch worker-1@demo --name worker --mark-read --exec ./handle
       inboxd watch --type permission_request --notify ntfy://my-topic
     """
-    settings, printer = with_poll(resolve(where), poll), Printer(as_json)
+    settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
     actions = [each for each in (shell_line, given["notify"], given["tmux"]) if each is not None]
     if len(actions) > 1 or shell_line == "":
         raise UsageError("give at most one of --exec, --notify and --tmux, and not an empty one")
@@ -70,9 +71,7 @@ def watch(
         keys = {key: value for key, value in given.items() if value is not None}
         subscription = make_subscription("print", keys)
         # One at a time, so that lines cannot mix and a closed pipe stops them all.
-        subscription = replace(
-            subscription, handler=printer, concurrency=1, rate_limit=0, timeout=None
-        )
+        subscription = replace(subscription, handler=printer, concurrency=1, timeout=None)
     # On a terminal the printed line says it all, and a log line for each would bury it.
     beside_events = not actions and os.isatty(1) and os.isatty(2)
     logs.configure(hidden=("delivered", "stopping", "stopped") if beside_events else ())
@@ -91,7 +90,7 @@ def watch(
 
 def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
     with suppress(FileError):  # the engine reports it
-        if lookup.all_teams(settings.roots):
+        if listing.all_teams(settings.roots):
             if cause := awaited(settings, subscription):
                 log.info("waiting", cause=cause)
         elif os.isatty(2):

@@ -14,6 +14,7 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.mailbox.settings import Where
+from inboxd.values.outcome import OUTPUT_TAIL
 
 _STATE_STYLES = {"done": "green", "dead": "red", "pending": "yellow", "running": "yellow"}
 
@@ -52,5 +53,7 @@ def _attempt(attempt: Attempt) -> list[RenderableType]:
     took = "" if attempt.duration is None else f", {attempt.duration:.2f} s"
     result = attempt.reason or ("exit 0" if attempt.exit_status == 0 else attempt.outcome)
     head = line(f"attempt {attempt.number} at {display.clock(attempt.started_at)}{took}: {result}")
-    tail = "\n".join(attempt.output.rstrip().splitlines()[-8:])
+    lines = attempt.output.rstrip().splitlines()
+    is_cut = len(lines) > 8 or len(attempt.output.encode()) >= OUTPUT_TAIL
+    tail = "\n".join(["…"] * is_cut + lines[-8:])
     return [indented(head), *([indented(line((tail, "dim")), 4)] if tail else [])]

@@ -3,6 +3,8 @@
 The async shell calls it from worker threads; one-shot commands call it directly.
 """
 
+import os
+import sys
 import threading
 import time
 from collections.abc import Sequence
@@ -21,12 +23,19 @@ from inboxd.engine.scheduler import Limits, Scheduler
 from inboxd.engine.subscriptions import Subscriptions
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
-from inboxd.mailbox.files import SETTLED_BY
+from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.lock import PATIENCE
-from inboxd.mailbox.settings import Settings
+from inboxd.mailbox.settings import Settings, real_roots
+from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values import cancel
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.errors import FileError, JournalBusyError, JournalError, JournalReplacedError
+from inboxd.values.errors import (
+    FileError,
+    JournalBusyError,
+    JournalError,
+    JournalReplacedError,
+    UnsettledError,
+)
 from inboxd.values.notices import Notices
 from inboxd.values.subscription import Subscription
 
@@ -55,6 +64,9 @@ class Core:
         self, settings: Settings, mode: Mode = Mode.COMMAND, addresses: Sequence[Address] = ()
     ) -> None:
         """`addresses` are scanned beside those that are subscribed to."""
+        if mode is Mode.WAITING_COMMAND and sys.platform == "darwin":
+            # Agents run these in sandboxes, where a watch fails to start and does not say so.
+            settings = settings._replace(poll=settings.poll or 0.1)
         self.settings, self.mode, self._addresses = settings, mode, tuple(addresses)
         self.notices = Notices(log_notice)
         self.faults = Faults(self.notices, quiet=mode in (Mode.COMMAND, Mode.WAITING_COMMAND))
@@ -63,6 +75,7 @@ class Core:
         self.detector = Detector(settings, Scope((), ()), self.faults)
         self.ingest = Ingest(self.notices, announce_mail=mode is Mode.SERVICE)
         self.subscriptions = Subscriptions(settings.state_dir, self.faults)
+        self._aliases = Aliases(settings.roots)
         self._flags = ReadFlags(self.faults)
         self._maintenance = Maintenance(self.journal, settings, self.faults)
         self._stage = _Stage.CLOSED
@@ -93,6 +106,7 @@ class Core:
     def subscribe(self, subscription: Subscription) -> None:
         """Take up a subscription to inboxes that have just been scanned."""
         self.subscriptions.want(self.settings.roots, [subscription])
+        self.subscriptions.follow_names(self._aliases)
         self.subscriptions.register(self.journal, self.settings.roots)
 
     def reload(self, settings: Settings, subscriptions: Sequence[Subscription]) -> None:
@@ -112,12 +126,13 @@ class Core:
     def _set_up(self, journal: Journal, settle: float) -> None:
         self._stage = _Stage.SET_UP_OWED
         journal.open()
-        self.detector.close()
-        scope = Scope(self.settings.roots, (*self._addresses, *self.subscriptions.addresses))
-        self.detector = Detector(self.settings, scope, self.faults)
-        if self.mode not in (Mode.COMMAND, Mode.ONCE) and not self.settings.poll:
-            self.detector.watch(self._wake)
+        if (roots := real_roots(self.settings.roots)) != self._aliases.roots:
+            self.settings, self._aliases = self.settings._replace(roots=roots), Aliases(roots)
+        with suppress(JournalBusyError):  # then no scan is recorded either
+            store.follow_moved_roots(journal)
         self._first_look(journal, settle)
+        if self._scope() != self.detector.scope:  # the look has found links that lead out of it
+            self._first_look(journal, settle)
         # After the look, so that what was there already is backlog and not news.
         self.subscriptions.register(journal, self.settings.roots)
         self._stage = _Stage.READY
@@ -126,14 +141,24 @@ class Core:
         self._maintenance.do_chores()
         self._wake.set()
 
+    def _scope(self) -> Scope:
+        self.subscriptions.follow_names(self._aliases)
+        addresses = *self._aliases.extend(self._addresses), *self.subscriptions.addresses
+        return Scope(self.settings.roots, addresses)
+
     def _first_look(self, journal: Journal, settle: float) -> None:
-        detector, deadline = self.detector, time.monotonic() + settle
+        self.detector.close()
+        self.detector = detector = Detector(self.settings, self._scope(), self.faults)
+        if self.mode not in (Mode.COMMAND, Mode.ONCE) and not self.settings.poll:
+            detector.watch(self._wake)
+        deadline = time.monotonic() + settle
         # Those that have gone since the last look must be scanned too, to record that.
         for inbox in (*reports.known_inboxes(journal, detector.scope), *self.unrecorded):
             detector.scan_in(inbox, 0)
         for inbox in detector.due() if self.mode is Mode.COMMAND else ():
             with suppress(FileError):
-                if status := self.ingest.unchanged(journal, inbox, self.settings.limits):
+                status = self.ingest.unchanged(journal, inbox, self.settings.limits)
+                if status and self._aliases.name_of(inbox) == inbox:
                     detector.scanned(inbox, status)
         obstacle = self._scan_due(journal)
         while not obstacle and detector.next_scan < deadline:
@@ -174,16 +199,18 @@ class Core:
 
     def scan(self, inbox: Inbox, journal: Journal | None = None) -> Recorded:
         """Raises FileError if the inbox cannot be read, or JournalError if it is not recorded."""
+        journal, path = journal or self.journal, inbox
         try:
-            scan = self.ingest.scan(journal or self.journal, inbox, self.settings.limits)
+            inbox = self._name_of(path, journal)
+            scan = self.ingest.scan(journal, inbox, self.settings.limits)
         except JournalError as error:
-            self.detector.sweep.remember(inbox, None)
-            self.detector.scan_in(inbox, _BRIEFLY if isinstance(error, JournalBusyError) else TICK)
+            self.detector.sweep.remember(path, None)
+            self.detector.scan_in(path, _BRIEFLY if isinstance(error, JournalBusyError) else TICK)
             raise
         except FileError as error:
-            self.detector.failed(inbox, error)
+            self.detector.failed(path, error)
             raise
-        self.detector.scanned(inbox, scan.snapshot.status, scan.consumers)
+        self.detector.scanned(path, scan.snapshot.status, scan.consumers)
         for scheduler, stored in self.subscriptions.stored().items():
             if stored.id in scan.pending_for and stored.covers(inbox):
                 scheduler.wake(inbox, scan.row.id)
@@ -194,6 +221,23 @@ class Core:
             self.detector.was_useful()  # it records all mail, with or without a hook
             self._maintenance.compact_if_long(scan)
         return scan
+
+    def _name_of(self, path: Inbox, journal: Journal) -> Inbox:
+        """The one name that the journal has for the file at this path."""
+        if os.path.realpath(path.root) != path.root:
+            self._stage = _Stage.SET_UP_OWED
+            raise UnsettledError(f"{path.root} has moved")
+        earlier = self._aliases.known.get(path, path)
+        if (inbox := self._aliases.name_of(path)) != path:
+            store.rename_inbox(journal, path, inbox)
+        if self._aliases.known.get(path, path) != earlier:
+            self._stage = _Stage.SET_UP_OWED
+        return inbox
+
+    @property
+    def inboxes(self) -> list[Inbox]:
+        """Those in the scope that were there when last scanned, each once."""
+        return [inbox for inbox in self.detector.sweep.known if inbox not in self._aliases.known]
 
     def advance(self, scheduler: Scheduler, limits: Limits, *, quick: bool = False) -> list[Run]:
         """For any thread. If `quick`, it raises WouldBlockError rather than take long."""
@@ -223,6 +267,8 @@ class Core:
             self._flags.begin(inbox)
             try:
                 row, owed = reports.flags_owed(journal, inbox)
+                if not row:  # it has a new name since it was consumed from
+                    self.adopt_flags(*self.subscriptions.consumed)
                 if owed:
                     scan = self.ingest.latest(inbox)
                     if not scan or scan.row != row or self._flags.is_in_trouble(inbox):
@@ -257,7 +303,9 @@ class Core:
         deadline = time.monotonic() + longest
         while True:
             due = min(self.detector.next_due, self._tick_at, deadline)
-            if self._stage is _Stage.READY and not self.journal.failure:
+            if self._stage is _Stage.SET_UP_OWED and not self._is_held_up:
+                due = min(due, time.monotonic() + _BRIEFLY)
+            elif self._stage is _Stage.READY and not self.journal.failure:
                 due = min(due, self._flags.next_due, self._maintenance.next_due)
             elif not self.journal.connection.is_open:
                 due = min(self._tick_at, deadline)
@@ -305,9 +353,9 @@ class Core:
         return bool(self.journal.failure or self.unrecorded)
 
     def _follow_teams(self) -> None:
-        if self.subscriptions.follow_names(self.settings.roots):
+        if self._scope() != self.detector.scope:
             self._stage = _Stage.SET_UP_OWED
-        self._maintenance.join(self.subscriptions.wanted.values(), self.detector.sweep.teams)
+        self._maintenance.join(self.subscriptions.joining, self.detector.sweep.teams)
 
     def _report_journal(self) -> None:
         self.faults.update("journal", self.journal.path, self.journal.failure, at_once=True)

@@ -4,7 +4,7 @@ import threading
 import time
 from dataclasses import dataclass
 
-from inboxd.mailbox.files import SETTLED_BY
+from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values.notices import FaultCleared, FaultRaised, Notices
 
 

@@ -9,14 +9,16 @@ from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
 from inboxd.mailbox.document import Document, decode_entry
 from inboxd.mailbox.files import read_file
-from inboxd.mailbox.inbox import RECENT_INBOXES, checksum, load
+from inboxd.mailbox.inbox import RECENT_INBOXES, checksum, load, within_memory
 from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox
 from inboxd.values.errors import JournalError
 from inboxd.values.event import make_event
 from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
+from inboxd.values.text import one_line
 
 _LARGE = 32 << 10  # below this, parsing a file costs little more than asking the journal
+_MOST_ANNOUNCED = 10  # skipped entries, for each scan
 
 
 class Ingest:
@@ -36,9 +38,10 @@ class Ingest:
         """
         snapshot = load(inbox, limits)
         try:
-            scan = store.record_scan(
-                journal, inbox, snapshot, limits, self.latest(inbox), self.unrecorded.of(inbox)
-            )
+            with within_memory(inbox):
+                scan = store.record_scan(
+                    journal, inbox, snapshot, limits, self.latest(inbox), self.unrecorded.of(inbox)
+                )
         except JournalError:
             self._keep(journal, inbox, snapshot.document)
             self._announce_skipped(inbox, snapshot.document)
@@ -82,17 +85,28 @@ class Ingest:
         earlier = self._skipped.pop(inbox, set())
         if document.problems:
             self._skipped[inbox] = skipped = set()
+            new = []
             for index, problem in document.problems.items():
                 # Known by its content, since its place and layout change when others rewrite.
-                skipped.add(mark := hash(b"".join(document.source(index).split())))
+                skipped.add(mark := hash(document.source(index).translate(None, b" \t\r\n")))
                 if mark not in earlier:
-                    self._notices.publish(EntrySkipped(inbox.path, index, problem))
+                    new.append((index, problem))
+            if (more := len(new) - _MOST_ANNOUNCED) > 0:
+                index, problem = new[_MOST_ANNOUNCED - 1]
+                new[_MOST_ANNOUNCED - 1 :] = [(index, f"{problem}; {more} more are skipped too")]
+            for index, problem in new:
+                self._notices.publish(EntrySkipped(inbox.path, index, problem))
 
     def _announce_arrivals(self, scan: Recorded) -> None:
         for arrival in scan.arrivals:
             event = make_event(scan.inbox, arrival.id, decode_entry(arrival.source))
             self._notices.publish(
                 MessageSeen(
-                    event.id, event.team, event.member, event.sender[:200], event.type, arrival.read
+                    event.id,
+                    event.team,
+                    event.member,
+                    one_line(event.sender, 200),
+                    event.type,
+                    arrival.read,
                 )
             )

@@ -15,6 +15,7 @@ EVENTS = {
     notices.EntrySkipped: (log.warning, "entry_skipped"),
     notices.InboxSkipped: (log.warning, "inbox_skipped"),
     notices.MailNotKept: (log.error, "mail_not_kept"),
+    notices.MailUnattended: (log.warning, "mail_unattended"),
     notices.FaultRaised: (log.error, "fault"),
     notices.FaultCleared: (log.info, "fault_cleared"),
     notices.JournalSetAside: (log.error, "journal_set_aside"),

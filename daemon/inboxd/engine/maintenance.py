@@ -1,6 +1,7 @@
 """What a running process does beside delivering: joining teams, compacting and pruning."""
 
 import math
+import os
 import time
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -11,9 +12,9 @@ from inboxd.engine.faults import Faults
 from inboxd.journal import Journal, store
 from inboxd.journal.store import Recorded
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import roster
+from inboxd.mailbox import lookup, receipts, roster
 from inboxd.mailbox.settings import Settings
-from inboxd.values.address import Inbox, name_matches
+from inboxd.values.address import Address, Inbox, name_matches
 from inboxd.values.errors import (
     FileError,
     InboxdError,
@@ -22,7 +23,6 @@ from inboxd.values.errors import (
     TeamNotFoundError,
 )
 from inboxd.values.notices import Compacted, Joined
-from inboxd.values.subscription import Subscription
 
 _RETRY = 0.25
 _PRUNE_EVERY = 60.0
@@ -34,6 +34,7 @@ class Maintenance:
     def __init__(self, journal: Journal, settings: Settings, faults: Faults) -> None:
         self._journal, self._settings, self._faults = journal.within(0), settings, faults
         self._chores: dict[tuple[str, Inbox], Callable[[], None]] = {}
+        self._joined: set[Inbox] = set()
         self._chores_at = math.inf
         self._prune_at = 0.0
 
@@ -41,8 +42,10 @@ class Maintenance:
     def next_due(self) -> float:
         return min(self._chores_at, self._prune_at)
 
-    def join(self, subscriptions: Iterable[Subscription], teams: list[tuple[str, str]]) -> None:
-        for member, pattern in (a for each in subscriptions if each.join for a in each.inboxes):
+    def join(self, addresses: Iterable[Address], teams: list[tuple[str, str]]) -> None:
+        present = set(teams)
+        self._joined = {inbox for inbox in self._joined if inbox[:2] in present}
+        for member, pattern in addresses:
             for root, team in teams:
                 if name_matches(team, pattern):
                     inbox = Inbox(root, team, member)
@@ -79,16 +82,22 @@ class Maintenance:
     def prune_if_due(self) -> None:
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
+            receipts.remove_uncollected(self._journal.state_dir)
             with suppress(JournalBusyError):
                 more = store.prune(self._journal, self._settings.history)
                 self._prune_at = time.monotonic() + (_RETRY if more else _PRUNE_EVERY)
 
     def _join(self, inbox: Inbox) -> None:
+        # One that has left, as by approving its shutdown, stays out until the team is made anew.
+        if inbox in self._joined and os.path.lexists(inbox.path):
+            return
         current = roster.read_roster(inbox.team_folder)
-        if current.layout and inbox.member not in current.members:
-            if roster.add_member(inbox, patience=0):
+        inbox = lookup.spelt_as_known(wanted := inbox, current)
+        if current.layout:
+            if inbox.member not in current.members and roster.add_member(inbox, patience=0):
                 self._faults.notices.publish(Joined(inbox.team, inbox.member))
-            inbox_file.create(inbox, self._settings.limits, patience=0)
+                inbox_file.create(inbox, self._settings.limits, patience=0)
+            self._joined.add(wanted)
 
     def _compact(self, scan: Recorded) -> None:
         if moved := compact_batch(self._journal, scan, self._settings.limits, 0, 0):

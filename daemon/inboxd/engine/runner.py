@@ -16,6 +16,7 @@ from inboxd.engine.scheduler import NOTHING, Limits, Scheduler, Standing
 from inboxd.engine.threads import Bell, Workers, task_group
 from inboxd.journal import WouldBlockError
 from inboxd.values.errors import JournalError
+from inboxd.values.lineage import HANDLING, Origin
 from inboxd.values.outcome import INTERRUPTED, Job, Outcome
 
 STILL_RUNNING_EVERY = 60.0
@@ -95,12 +96,13 @@ class Runner:
             await anyio.lowlevel.checkpoint()
 
     async def _handle(self, run: Run) -> None:
-        outcome = INTERRUPTED
+        outcome, origin = INTERRUPTED, Origin.of(run.events)
         self._next_notices[run] = run.started + STILL_RUNNING_EVERY
         try:
             if not self._stop.is_set():
-                outcome = self._pacer.objection(run) or await _call_handler(run)
-                self._pacer.handled(run)
+                outcome = self._pacer.objection(run, origin) or await _call_handler(run, origin)
+                if origin.has_sent:
+                    self._pacer.has_sent(run, origin)
         except SystemExit:  # it counts, so that a message that ends the process every time dies
             outcome = Outcome("failed", "the handler ended the process")
             raise
@@ -121,10 +123,11 @@ def _limits_for(concurrency: int, mode: Mode) -> Limits:
     return Limits(concurrency, 1, backlog_only=mode is Mode.ONCE, counts_running=True)
 
 
-async def _call_handler(run: Run) -> Outcome:
+async def _call_handler(run: Run, origin: Origin) -> Outcome:
     handler, timeout = run.subscription.handler, run.subscription.timeout
     assert handler
-    job = Job(run.events, None if timeout is None else time.monotonic() + timeout)
+    HANDLING.set(origin)  # in a task of ours, so the host never sees it
+    job = Job(run.events, origin, None if timeout is None else time.monotonic() + timeout)
     try:
         if timeout is None:  # a cancel scope for each message would slow a backlog
             return await handler(job)

@@ -64,7 +64,7 @@ class Scheduler:
         self._lock = threading.Lock()
         self._lanes = Lanes()
         self._has_more = False  # lanes that the last advance had room for, but did not come to
-        self._busy = Counter[Inbox]()  # runs in each inbox
+        self._busy = Counter[int]()  # runs in each inbox, by its row, which outlasts a move
         self._news: deque[tuple[Inbox, int] | None] = deque()  # None: anything may have changed
         self._ended: deque[Run] = deque()
         self._held_by_fault: set[Inbox] = set()
@@ -167,7 +167,8 @@ class Scheduler:
         for inbox, lane in self._lanes.ready():
             if len(wants) >= most:
                 break
-            busy = self._busy[inbox] and self._busy[inbox] - sum(r.inbox == inbox for r in ended)
+            if busy := self._busy[lane.inbox_id]:
+                busy -= sum(run.inbox_id == lane.inbox_id for run in ended)
             room = limits.runs_an_inbox - limits.counts_running * busy
             if room >= 1 and (steals := self._steals(inbox, lane)) is not None:
                 wants[inbox] = Want(
@@ -198,7 +199,7 @@ class Scheduler:
         runs = [Run(claims, *context) for claims in offer.runs]
         self.running.update(runs)
         if runs:
-            self._busy[offer.inbox] += len(runs)
+            self._busy[want.inbox_id] += len(runs)
         return runs
 
     def _start_suspect(
@@ -229,9 +230,9 @@ class Scheduler:
     def _retire(self, run: Run) -> None:
         self._ended.popleft()
         self.running.discard(run)
-        self._busy[run.inbox] -= 1
-        if not self._busy[run.inbox]:
-            del self._busy[run.inbox]
+        self._busy[run.inbox_id] -= 1
+        if not self._busy[run.inbox_id]:
+            del self._busy[run.inbox_id]
         if run.suspects:
             run.suspects.release()
         if run.outcome.fault:

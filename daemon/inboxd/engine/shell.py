@@ -14,12 +14,14 @@ from inboxd.engine.scheduler import Scheduler
 from inboxd.engine.threads import Bell, Workers, task_group
 from inboxd.engine.totals import Totals
 from inboxd.journal import reports
-from inboxd.mailbox.files import SETTLED_BY
+from inboxd.journal.fault_files import FaultFile
 from inboxd.mailbox.lock import PATIENCE
+from inboxd.mailbox.readers import overlooked_teams
 from inboxd.mailbox.settings import Settings
+from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import JournalError
-from inboxd.values.notices import Ready
+from inboxd.values.notices import MailUnattended, Ready
 from inboxd.values.subscription import Subscription
 
 # How long the last flags may wait for a lock. Those that miss it are written at the next start.
@@ -38,6 +40,8 @@ class Engine:
         self.mail = Bell()  # for a subscription whose owner fetches its mail
         self.totals = Totals()
         self.core.notices.subscribe(self.totals.count)
+        self.fault_file = FaultFile(settings.state_dir)
+        self.core.notices.subscribe(self.fault_file.update)
         self._subscriptions = subscriptions
         self._runners: dict[Scheduler, Runner] = {}
         self._pacer = Pacer(self.core.notices)
@@ -119,18 +123,22 @@ class Engine:
 
     def _start(self) -> Ready:
         core, backlog = self.core, 0
+        self.fault_file.remove()  # a process that died may have had this process id
         core.start(self._subscriptions, SETTLED_BY if core.mode is Mode.ONCE else 0.25)
+        if overlooked := overlooked_teams(core.settings.roots):
+            core.notices.publish(MailUnattended(overlooked))
         ours = {stored.id: stored for stored in core.subscriptions.stored().values()}
         with suppress(JournalError):  # the core reports it, and recovers by itself
             for count in reports.overview(core.journal).counts:
                 if count.subscription in ours and ours[count.subscription].covers(count.inbox):
                     backlog += count.pending
-        return Ready(list(core.settings.roots), len(core.detector.sweep.known), len(ours), backlog)
+        return Ready(list(core.settings.roots), len(core.inboxes), len(ours), backlog)
 
     def _close(self, patience: float) -> None:
         self.core.close(patience)
         if self.core.mode is Mode.ONCE:
             self.core.faults.announce_lasting(final=True)
+        self.fault_file.remove()
 
     async def _turn_core(self) -> None:
         while True:

@@ -11,20 +11,17 @@ from inboxd.journal import Journal, State, Stored, store
 from inboxd.journal.owners import Owner
 from inboxd.journal.store.subscriptions import CRASHED
 from inboxd.mailbox import lookup, stealing
+from inboxd.mailbox.aliases import Aliases
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import FileError, JournalError
 from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped
 from inboxd.values.subscription import Subscription
 
 
-def as_on_disk(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
-    addresses = tuple(lookup.as_on_disk(roots, each) for each in subscription.inboxes)
-    return replace(subscription, inboxes=addresses)
-
-
 def checked(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
     """The subscription with the names that the files have. Refused if it would steal mail."""
-    subscription = as_on_disk(roots, subscription)
+    addresses = tuple(lookup.as_on_disk(roots, each) or each for each in subscription.inboxes)
+    subscription = replace(subscription, inboxes=addresses)
     for address in subscription.inboxes:
         for root in () if address.is_glob else roots:
             with suppress(FileError):  # the scheduler waits until the roster can be read
@@ -35,7 +32,8 @@ def checked(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
 
 class Subscriptions:
     def __init__(self, state_dir: str, faults: Faults) -> None:
-        self.wanted: dict[Scheduler, Subscription] = {}
+        self.wanted: dict[Scheduler, Subscription] = {}  # with the names that the files have
+        self._spellings: dict[Scheduler, dict[Address, Address]] = {}  # of each that was given
         self._owners: dict[Scheduler, Owner] = {}  # the retired ones too
         self._state_dir, self._faults = state_dir, faults
         self._suspects = threading.Lock()
@@ -61,25 +59,33 @@ class Subscriptions:
     def want(self, roots: tuple[str, ...], subscriptions: Sequence[Subscription]) -> None:
         """Make these the subscriptions, and retire the others. A refusal changes nothing."""
         by_name = {each.subscription.name: each for each in self if each.subscription.name}
-        wanted, owners = {}, self._owners.copy()
+        wanted, spellings, owners = {}, {}, self._owners.copy()
         with ExitStack() as undo:
-            for subscription in [checked(roots, each) for each in subscriptions]:
+            for given, subscription in [(each, checked(roots, each)) for each in subscriptions]:
                 if not (scheduler := by_name.get(subscription.name or "")):
                     scheduler = Scheduler(subscription, self._faults, self._suspects)
                     owners[scheduler] = owner = Owner(self._state_dir, subscription.name)
                     owner.acquire()
                     undo.callback(owner.release)
                 wanted[scheduler] = subscription
+                spellings[scheduler] = dict(zip(given.inboxes, subscription.inboxes, strict=True))
             undo.pop_all()
-        self.wanted, self._owners = wanted, owners
+        self.wanted, self._spellings, self._owners = wanted, spellings, owners
         for scheduler in owners.keys() - wanted.keys():
             scheduler.standing = Standing.RETIRED
 
-    def follow_names(self, roots: tuple[str, ...]) -> bool:
-        """Returns whether an address has changed, which it can once its team is there."""
-        before = self.wanted
-        self.wanted = {scheduler: as_on_disk(roots, each) for scheduler, each in before.items()}
-        return self.wanted != before
+    def follow_names(self, aliases: Aliases) -> None:
+        """How an address is spelt, and where its links lead, shows only once its team is there."""
+        for scheduler, spellings in self._spellings.items():
+            for given, last in spellings.items():
+                spellings[given] = lookup.as_on_disk(aliases.roots, given) or last
+            addresses = aliases.extend(tuple(spellings.values()))
+            if set(addresses) != set(self.wanted[scheduler].inboxes):
+                self.wanted[scheduler] = replace(self.wanted[scheduler], inboxes=addresses)
+
+    @property
+    def joining(self) -> list[Address]:
+        return [a for s, each in self.wanted.items() if each.join for a in self._spellings[s]]
 
     def register(self, journal: Journal, roots: tuple[str, ...]) -> None:
         if not self.wanted:

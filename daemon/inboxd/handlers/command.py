@@ -11,11 +11,12 @@ from functools import partial
 
 from inboxd.engine.threads import in_thread
 from inboxd.handlers.process import Child, Echo
+from inboxd.mailbox import receipts
 from inboxd.mailbox.settings import Settings, absolute
 from inboxd.values.errors import NotFoundError, UsageError
-from inboxd.values.event import Event, inbox_of
+from inboxd.values.event import inbox_of
 from inboxd.values.outcome import DONE, Job, Outcome
-from inboxd.values.text import encodable, json_line
+from inboxd.values.text import encodable, json_for_programs
 
 EXIT_DEAD = 65
 SHELL = "/bin/sh"
@@ -80,17 +81,18 @@ class CommandHandler:
         return await in_thread(partial(self._run, job))
 
     def _run(self, job: Job) -> Outcome:
-        event = job.event
+        event, receipt = job.event, receipts.new_receipt(self.settings.state_dir)
         try:
-            child = Child(list(self.argv), self.cwd, self._environment(event), self.echo)
+            child = Child(list(self.argv), self.cwd, self._environment(job, receipt), self.echo)
         except OSError as error:
             cause = self.missing() or (
                 f"cannot run {self.argv[0]}: {error.strerror}; if it is a script, check its #! line"
             )
             return Outcome("held", cause, after=_HOLD, fault=True)
         try:
-            status = child.finish(json_line(event.to_dict()).encode() + b"\n", job)
+            status = child.finish(json_for_programs(event.to_dict()).encode() + b"\n", job)
         finally:
+            job.origin.has_sent |= receipts.collect(receipt)
             job.output = output = child.tail.decode(errors="replace")
         if status == 0:
             return DONE
@@ -101,8 +103,9 @@ class CommandHandler:
         reason = f"exit {status}" if status > 0 else f"killed by signal {-status}"
         return Outcome("rejected" if status == EXIT_DEAD else "failed", reason, output, status)
 
-    def _environment(self, event: Event) -> dict[str, str]:
-        variables = {
+    def _environment(self, job: Job, receipt: str) -> dict[str, str]:
+        event = job.event
+        variables = receipts.variables_for(job.origin, receipt) | {
             "INBOXD_ID": event.id,
             "INBOXD_TEAM": event.team,
             "INBOXD_MEMBER": event.member,

@@ -127,8 +127,7 @@ def make_hook(
             handler = TmuxHandler(keys["tmux"], prompt, env, settings.limits, once)
     except InboxdError as error:
         raise type(error)(f"{action}: {error}") from None
-    rate_limit = subscription.rate_limit if action == "command" else 0  # the others never answer
-    return replace(subscription, handler=handler, rate_limit=rate_limit)
+    return replace(subscription, handler=handler)
 
 
 def _tables(keys: Mapping[str, Any]) -> list[Any]:

@@ -5,6 +5,7 @@ The URL holds secrets, so neither it nor anything that Apprise says about it is 
 
 import re
 from functools import partial
+from typing import Any
 
 from inboxd.engine.threads import in_abandonable_thread
 from inboxd.values.errors import UsageError, missing_extra
@@ -14,6 +15,11 @@ from inboxd.values.protocol import gist
 from inboxd.values.text import one_line
 
 _BODY_LENGTH = 500
+_SHORTEST_BODY = 60
+# These read markup in what Apprise calls text, and take a backslash to mean that there is none.
+_NEED_ESCAPES = ("NotifyDiscord", "NotifyGuilded", "NotifyMattermost")
+# These ring everybody for an `@all`, escaped or not. A zero-width space breaks the word.
+_HAVE_MENTIONS = (*_NEED_ESCAPES, "NotifyRocketChat", "NotifyZulip")
 
 
 class NotifyHandler:
@@ -22,10 +28,11 @@ class NotifyHandler:
             import apprise
         except ImportError:
             raise missing_extra("notify", "notify") from None
-        self._apprise = apprise.Apprise()
-        if not self._apprise.add(url):
+        services = apprise.Apprise()
+        if not services.add(url):
             hint = "; a webhook is json://HOST/PATH or jsons://" if re.match("https?:", url) else ""
             raise UsageError(f"Apprise does not understand the URL{hint}")
+        self._services = [(service, apprise.Apprise(service)) for service in services]
 
     async def __call__(self, job: Job) -> Outcome:
         return await in_abandonable_thread(partial(self._send, job.event))
@@ -33,9 +40,29 @@ class NotifyHandler:
     def _send(self, event: Event) -> Outcome:
         what = "Message" if event.type == PLAIN else event.type.replace("_", " ").capitalize()
         title = f"{what} from {one_line(event.sender, 60) or '?'} to {event.member}@{event.team}"
-        body = f"{gist(event, _BODY_LENGTH)}\nid {event.id}".lstrip()
         try:
-            sent = self._apprise.notify(body=body, title=one_line(title), body_format="text")
+            # A list, so that a service that fails does not keep the alert from the others.
+            results = [
+                sender.notify(**_alert(service, one_line(title), event))
+                for service, sender in self._services
+            ]
         except Exception as error:  # its traceback, which `why` would show, may hold the URL
             return Outcome("failed", f"Apprise raised {type(error).__name__}")
-        return DONE if sent else Outcome("failed", "the service was unreachable or refused it")
+        return (
+            DONE if all(results) else Outcome("failed", "the service was unreachable or refused it")
+        )
+
+
+def _alert(service: Any, title: str, event: Event) -> dict[str, Any]:
+    """Short enough that the service need not cut it, since it would not mark the cut."""
+    last_line = f"\nid {event.id}"
+    room = service.body_maxlen - len(last_line) - (0 if service.title_maxlen else len(title) + 2)
+    body = (gist(event, max(_SHORTEST_BODY, min(_BODY_LENGTH, room))) + last_line).lstrip()
+    kind = type(service).__name__
+
+    def as_text(text: str) -> str:
+        text = re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text) if kind in _NEED_ESCAPES else text
+        return text.replace("@", "@\u200b") if kind in _HAVE_MENTIONS else text
+
+    body_format = None if kind in _NEED_ESCAPES else "text"  # with none, Apprise adds no escapes
+    return {"title": as_text(title), "body": as_text(body), "body_format": body_format}

@@ -8,11 +8,11 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from inboxd.journal import locks, schema
+from inboxd.mailbox.places import JOURNAL
 from inboxd.values import critical
 from inboxd.values.errors import JournalError, JournalReplacedError, UsageError
 from inboxd.values.notices import JournalSetAside, Notices
 
-FILE_NAME = "journal.sqlite3"
 # SQLite syncs to disk when it checkpoints its log, which it does at _CHECKPOINT_PAGES, and when
 # it next starts the log afresh, which cuts the file back to _UNSYNCED_LOG_BYTES. The first is
 # a little more than the second, so a small commit to a log within that size syncs nothing.
@@ -40,7 +40,7 @@ class Connection:
 
     def __init__(self, state_dir: str, notices: Notices) -> None:
         self.state_dir = state_dir
-        self.path = f"{state_dir}/{FILE_NAME}"
+        self.path = f"{state_dir}/{JOURNAL}"
         self.lock = threading.Lock()
         self.is_open = False
         self.generation = 0
@@ -100,6 +100,7 @@ class Connection:
             schema.migrate(db)
             db.executescript(
                 "PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0; PRAGMA temp_store = MEMORY;"
+                "PRAGMA checkpoint_fullfsync = ON;"  # for macOS
                 f"PRAGMA wal_autocheckpoint = {_CHECKPOINT_PAGES};"
                 f"PRAGMA journal_size_limit = {_UNSYNCED_LOG_BYTES}"
             )

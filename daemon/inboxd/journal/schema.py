@@ -108,6 +108,7 @@ CREATE TABLE questions (
 
 _VERSION_2 = """
 ALTER TABLE inboxes ADD COLUMN checksum TEXT;  -- of the file that `revision` was made from
+ALTER TABLE messages ADD COLUMN same_as INTEGER;  -- it was a second copy of that message
 ALTER TABLE deliveries ADD COLUMN delay REAL;  -- the length of the wait that ends at due_at
 CREATE INDEX deliveries_pending ON deliveries (subscription, inbox, message)
     WHERE state = 'pending';

@@ -6,10 +6,11 @@ import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from inboxd.mailbox import files, lookup
+from inboxd.mailbox import files, listing
 from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, fingerprint
+from inboxd.values.jsontext import affordable
 
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|\s+', re.DOTALL)
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
@@ -26,7 +27,7 @@ def path_of(inbox: Inbox) -> str:
 
 
 def archives_in(root: str, team: str) -> list[Inbox]:
-    names = lookup.visible_names(f"{root}/{team}/archive")
+    names = listing.visible_names(f"{root}/{team}/archive")
     return [Inbox(root, team, name[:-6]) for name in names if name.endswith(".jsonl")]
 
 
@@ -52,7 +53,7 @@ def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
             elif os.pread(descriptor, 1, size - 1) != b"\n":  # a crash cut the last line short
                 lines = b"\n" + lines
             files.write_all(descriptor, lines)
-            os.fsync(descriptor)
+            files.sync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -73,7 +74,7 @@ def read_backwards(inbox: Inbox, containing: bytes = b"") -> Iterator[Archived]:
         if containing not in line:
             continue
         try:
-            record = decode_entry(line)
+            record = decode_entry(affordable(line))
             archived = Archived(str(record["id"]), float(record["seen_at"]), record["entry"])
             fingerprint(archived.entry)
         except (ValueError, KeyError, TypeError, RecursionError):

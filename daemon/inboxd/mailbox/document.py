@@ -8,19 +8,69 @@ import json
 import re
 from bisect import bisect_left
 from dataclasses import dataclass, field
+from typing import cast
 
 from inboxd.values.cancel import checkpoint
 from inboxd.values.entry import Entry, NotAMessageError, fingerprint, is_read
-from inboxd.values.jsontext import DECODER, detect_encoding, is_deeper_than
+from inboxd.values.jsontext import (
+    DECODER,
+    SMALL_VALUE,
+    TooManyPartsError,
+    detect_encoding,
+    end_of_value,
+    is_deeper_than,
+)
 
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _AFTER_ENTRY = re.compile(rb"[ \t\r\n]*(?:(,)[ \t\r\n]*)?")
-_STRING_OR_BRACKET = re.compile(r'"(?:[^"\\]++|\\.)*+"|([\[{]+)|([\]}]+)', re.DOTALL)
+MOST_ENTRIES = 1_000_000
+MOST_SKIPPED = 1000  # entries that are no message
 NO_MESSAGE = b""
 
 
 class ParseError(ValueError):
     """The file is not a JSON array. The text says where, and never quotes the file."""
+
+
+class OverLimitError(ParseError):
+    """The file may be valid, but is refused for what parsing it would cost."""
+
+
+class Reader:
+    """Decodes values through a window, so that no one call can take long or fill the memory."""
+
+    def __init__(self, data: bytes) -> None:
+        self._data, self._start, self._text = data, 0, ""
+
+    def value_at(self, start: int) -> tuple[object, int]:
+        """The value and its end. Raises JSONDecodeError with a `pos` in the data."""
+        if not self._start <= start < self._start + len(self._text):
+            self._move(start, start + SMALL_VALUE)
+        if not (found := self._try(start)) and self._start < start:
+            self._move(start, start + SMALL_VALUE)
+            found = self._try(start)
+        if not found:
+            self._move(start, end_of_value(self._data, start) + 1)
+            found = self._try(start, is_whole=True)
+        assert found
+        return found
+
+    def _move(self, start: int, end: int) -> None:
+        # In Latin-1 a character is a byte, so the decoder's offsets are the file's.
+        self._start, self._text = start, str(memoryview(self._data)[start:end], "latin-1")
+
+    def _try(self, start: int, is_whole: bool = False) -> tuple[object, int] | None:
+        """None if the window's edge may have cut the value."""
+        is_whole = is_whole or self._start + len(self._text) == len(self._data)
+        try:
+            value, end = DECODER.raw_decode(self._text, start - self._start)
+        except json.JSONDecodeError as error:
+            if not is_whole:
+                return None
+            error.pos += self._start
+            raise
+        # Room for an exponent, which would belong to a number that seems to have ended.
+        return (value, self._start + end) if is_whole or end + 2 < len(self._text) else None
 
 
 @dataclass
@@ -122,8 +172,7 @@ def _first_difference(new: bytes, old: bytes, start: int) -> int:
 
 def _read_entries(document: Document, previous: Document, position: int, max_depth: int) -> int:
     data, old = document.data, memoryview(previous.data)
-    # In Latin-1 a character is a byte, so the decoder's offsets are the file's.
-    offset, text = position, str(memoryview(data)[position:], "latin-1")
+    reader = Reader(data)
     known, more, in_a_row = len(previous.ends), True, 0
     while more:
         index = len(document.ends)
@@ -137,28 +186,35 @@ def _read_entries(document: Document, previous: Document, position: int, max_dep
             document.flags.append(previous.flags[index])
             in_a_row += 1
         else:
-            end, in_a_row = _read_entry(document, text, offset, position, max_depth), 0
+            end, in_a_row = _read_entry(document, reader, position, max_depth), 0
         document.starts.append(position)
         document.ends.append(end)
         if in_a_row == 2 and end == previous.ends[index]:  # past some flags that were set in place
             _keep_unchanged(document, previous, end)
         position, more = _after_entry(data, document.ends[-1])
+        if len(document.ends) > MOST_ENTRIES:
+            raise OverLimitError(f"it has more than {MOST_ENTRIES:,} entries")
+        if len(document.problems) > MOST_SKIPPED:
+            raise OverLimitError(f"more than {MOST_SKIPPED:,} of its entries are no message")
         if index % 1024 == 1023:
             checkpoint()
     return position
 
 
-def _read_entry(document: Document, text: str, offset: int, start: int, max_depth: int) -> int:
+def _read_entry(document: Document, reader: Reader, start: int, max_depth: int) -> int:
     """Note what the entry at `start` is, and return where it ends."""
     too_deep = False
     try:
-        value, end = DECODER.raw_decode(text, start - offset)
+        try:
+            value, end = reader.value_at(start)
+        except RecursionError:
+            value, end, too_deep = None, end_of_value(document.data, start), True
     except json.JSONDecodeError as error:
         cause = error.msg.removesuffix(" at").removesuffix(" starting").lower()
-        raise _error(document.data, offset + error.pos, cause) from None
-    except RecursionError:
-        value, end, too_deep = None, end_of_brackets(text, start - offset), True
-    source = document.data[start : offset + end]
+        raise _error(document.data, error.pos, cause) from None
+    except TooManyPartsError as error:
+        raise OverLimitError(f"at index {len(document.ends)}, {error}") from None
+    source = document.data[start:end]
     try:
         if too_deep or (
             len(source) > 2 * max_depth
@@ -168,24 +224,14 @@ def _read_entry(document: Document, text: str, offset: int, start: int, max_dept
             raise NotAMessageError(f"it nests deeper than {max_depth} (max_depth in the config)")
         if not source.isascii():
             value = decode_entry(source)
-        identity, read = fingerprint(value), is_read(value)
+        identity, read = fingerprint(value), is_read(cast(Entry, value))
     except (NotAMessageError, UnicodeError) as error:
         problem = "its text is not UTF-8" if isinstance(error, UnicodeError) else str(error)
         document.problems[len(document.flags)] = problem
         identity, read = NO_MESSAGE, False
     document.fingerprints.append(identity)
     document.flags.append(read)
-    return offset + end
-
-
-def end_of_brackets(text: str, start: int) -> int:
-    """The end of a value that is too deep to decode, or of the text if it never closes."""
-    depth = 0
-    for token in _STRING_OR_BRACKET.finditer(text, start):
-        depth += len(token[1] or "") - len(token[2] or "")
-        if depth <= 0:
-            return token.end() + depth
-    return len(text)
+    return end
 
 
 def _skip_space(data: bytes, position: int) -> int:

@@ -1,6 +1,7 @@
 """Reading a shared file without blocking, and replacing one without showing half of it."""
 
 import errno
+import fcntl
 import os
 import stat
 import time
@@ -10,34 +11,17 @@ from contextlib import contextmanager, suppress
 from typing import TypeVar
 
 from inboxd.mailbox.lock import DirectoryLock
+from inboxd.mailbox.stillness import SETTLED_BY, may_be_in_mid_write, observe, stamp_of
 from inboxd.values.cancel import pause
 from inboxd.values.errors import DamagedError, FileError, UnsettledError
 
 T = TypeVar("T")
-Stamp = tuple[int, int, int, int]
-
-# A file this young may be in mid-write. It is also the coarsest tick of any file system's clock.
-SETTLE = 2.0
-SETTLED_BY = SETTLE + 0.5  # how long to wait for one that is
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-def stamp_of(status: os.stat_result) -> Stamp:
-    # ctime, because a writer can put mtime back.
-    return status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-
-
-def settled_stamp(status: os.stat_result) -> Stamp | None:
-    """A stamp that any later change will alter, or None if a change could share its tick."""
-    return stamp_of(status) if abs(time.time() - status.st_ctime) > SETTLE else None
-
-
-def is_young(status: os.stat_result) -> bool:
-    return abs(time.time() - status.st_mtime) < SETTLE
-
-
 def unparsable(path: str, status: os.stat_result, cause: object) -> FileError:
-    return (UnsettledError if is_young(status) else DamagedError)(f"{path}: {cause}")
+    kind = UnsettledError if may_be_in_mid_write(path, status) else DamagedError
+    return kind(f"{path}: {cause}")
 
 
 def is_absent(error: OSError) -> bool:
@@ -88,9 +72,10 @@ def read_descriptor(descriptor: int, path: str, max_bytes: int) -> tuple[bytes, 
         with suppress(OSError):
             os.lseek(descriptor, 0, os.SEEK_DATA)
     after = os.fstat(descriptor)
+    observe(path, after)
     if (after.st_size, after.st_mtime_ns) != (len(raw), status.st_mtime_ns):
         raise UnsettledError(f"{path}: it changed while it was read")
-    return raw, status
+    return raw, after
 
 
 def when_settled(action: Callable[[], T], patience: float = SETTLED_BY) -> T:
@@ -111,6 +96,15 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
         view = view[os.write(descriptor, view) :]
+
+
+def sync(descriptor: int) -> None:
+    """On macOS `fsync` stops at the drive's cache. Not every file system there can do better."""
+    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
+        with suppress(OSError):
+            fcntl.fcntl(descriptor, full_sync)
+            return
+    os.fsync(descriptor)
 
 
 def temp_path_of(real_path: str) -> str:
@@ -140,7 +134,7 @@ def replace_file(lock: DirectoryLock, raw: bytes, old: os.stat_result | None) ->
         if old:
             copy_access(descriptor, old)
         write_all(descriptor, raw)
-        os.fsync(descriptor)
+        sync(descriptor)
         lock.confirm()
         _require_unchanged(path, old)
         os.rename(temp, path)
@@ -170,7 +164,7 @@ def sync_folder(path: str) -> None:
     with suppress(OSError):  # the write is visible, so an error now would invite a duplicate
         descriptor = os.open(os.path.dirname(os.path.realpath(path)), os.O_RDONLY)
         try:
-            os.fsync(descriptor)
+            sync(descriptor)
         finally:
             os.close(descriptor)
 

@@ -4,17 +4,19 @@ import os
 import threading
 import zlib
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from inboxd.mailbox import edits, files
-from inboxd.mailbox.document import Document, ParseError, parse
+from inboxd.mailbox.document import Document, OverLimitError, ParseError, parse
 from inboxd.mailbox.lease import leased
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Limits
+from inboxd.mailbox.stillness import may_be_in_mid_write
 from inboxd.values import critical
 from inboxd.values.address import Inbox, inboxes_folder
-from inboxd.values.errors import RefusedError, TeamNotFoundError, UnsettledError
+from inboxd.values.errors import RefusedError, TeamNotFoundError, TooCostlyError, UnsettledError
 
 RECENT_INBOXES = 32
 RECENT_BYTES = 32 << 20
@@ -33,9 +35,11 @@ def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> 
     key = path, limits.max_depth
     try:
         document = parse(raw, limits.max_depth, _recent.get(key))
+    except OverLimitError as error:
+        raise TooCostlyError(f"{path}: refused as too costly to read: {error}") from None
     except ParseError as error:
         raise files.unparsable(path, status, error) from None
-    if not document.ends and not document.data.strip() and files.is_young(status):
+    if not document.ends and not document.data.strip() and may_be_in_mid_write(path, status):
         raise UnsettledError(f"{path}: it is empty, and may be in mid-write")
     with critical.section(), _recent_lock:
         _recent.pop(key, None)
@@ -47,10 +51,20 @@ def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> 
     return Snapshot(document, status)
 
 
+@contextmanager
+def within_memory(inbox: Inbox) -> Iterator[None]:
+    """Running out of memory for one inbox is that inbox's fault, and stops no other."""
+    try:
+        yield
+    except MemoryError:
+        raise TooCostlyError(f"{inbox.path}: there is not enough memory to read it") from None
+
+
 def load(inbox: Inbox, limits: Limits) -> Snapshot:
     """The inbox as it is now. Takes no lock, so a stuck one never hides mail."""
-    found = files.read_file(inbox.path, limits.max_inbox_bytes)
-    return _snapshot(inbox.path, *found, limits) if found else Snapshot(Document(b""), None)
+    with within_memory(inbox):
+        found = files.read_file(inbox.path, limits.max_inbox_bytes)
+        return _snapshot(inbox.path, *found, limits) if found else Snapshot(Document(b""), None)
 
 
 def checksum(raw: bytes, status: os.stat_result) -> str:

@@ -6,9 +6,10 @@ import random
 import stat
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
+from inboxd.mailbox.stillness import observe, stamp_of
 from inboxd.values import critical
 from inboxd.values.cancel import pause
 from inboxd.values.errors import FileError, UnsettledError
@@ -36,11 +37,13 @@ class DirectoryLock:
     def __init__(self, path: str) -> None:
         self.path = path
         self._descriptor = -1
+        self._status: os.stat_result | None = None
 
     def try_acquire(self) -> bool:
         if self._make() or (remove_if_stale(self.path) and self._make()):
             with suppress(FileNotFoundError):  # a Node contender took it for the stale one
                 self._descriptor = os.open(self.path, _FOLDER)
+                self._status = os.fstat(self._descriptor)
                 return True
         return False
 
@@ -51,14 +54,26 @@ class DirectoryLock:
             return False
         return True
 
+    def unpin(self) -> None:
+        """Give the descriptor back. The directory is then told by its dates too, so no refresh."""
+        if self._descriptor >= 0:
+            os.close(self._descriptor)
+            self._descriptor = -1
+
+    def _is_ours(self) -> bool:
+        if self._descriptor >= 0:
+            return _is_at(self._descriptor, self.path)
+        with suppress(FileNotFoundError):
+            return bool(self._status and stamp_of(os.lstat(self.path)) == stamp_of(self._status))
+        return False
+
     def release(self) -> None:
         try:
-            if _is_at(self._descriptor, self.path):
+            if self._is_ours():
                 with suppress(FileNotFoundError):
                     os.rmdir(self.path)
         finally:
-            os.close(self._descriptor)
-            self._descriptor = -1
+            self.unpin()
 
     def refresh(self) -> None:
         with suppress(OSError):
@@ -66,7 +81,7 @@ class DirectoryLock:
 
     def confirm(self) -> None:
         """Call just before a write shows: a holder that was stopped may have lost the lock."""
-        if not _is_at(self._descriptor, self.path):
+        if not self._is_ours():
             raise UnsettledError(f"{self.path}: another program took the lock over")
 
 
@@ -87,8 +102,26 @@ def _try_flock(descriptor: int) -> bool:
     return True
 
 
-def is_stale(status: os.stat_result) -> bool:
-    return time.time() - status.st_mtime > STALE_AFTER
+def looks_old(status: os.stat_result) -> bool:
+    """Or dated far ahead, as after the clock was set back."""
+    return abs(time.time() - status.st_mtime) > STALE_AFTER
+
+
+def is_stale(lock_path: str, status: os.stat_result) -> bool:
+    """Its date may be by another clock, so we must also have seen that nobody refreshes it."""
+    is_old = time.time() - status.st_mtime > STALE_AFTER
+    return observe(lock_path, status).seconds > (_REFRESH_EVERY * 1.25 if is_old else STALE_AFTER)
+
+
+def proves_stale(lock_path: str) -> bool:
+    """Watch a lock that looks old until that is certain, or until it changes."""
+    with suppress(OSError):
+        first = os.lstat(lock_path)
+        while looks_old(status := os.lstat(lock_path)) and stamp_of(status) == stamp_of(first):
+            if is_stale(lock_path, status):
+                return True
+            pause(0.05)
+    return False
 
 
 def remove_if_stale(lock_path: str, *, regular_file: bool = False) -> bool:
@@ -99,7 +132,7 @@ def remove_if_stale(lock_path: str, *, regular_file: bool = False) -> bool:
     except OSError:
         return False
     try:
-        stale = is_stale(os.fstat(descriptor))
+        stale = is_stale(lock_path, os.fstat(descriptor))
         if stale and _try_flock(descriptor) and _is_at(descriptor, lock_path):
             (os.unlink if regular_file else os.rmdir)(lock_path)
             return True
@@ -177,18 +210,15 @@ def _rest(lock_path: str, held: float, contended: bool) -> None:
 
 
 @contextmanager
-def locked(path: str, patience: float = PATIENCE, *, flock: bool = True) -> Iterator[DirectoryLock]:
-    """Hold the locks on `path`. With no patience there is one try, and no rest before it.
-
-    Inboxes share a flock, so whoever locks several at once must ask for it only once.
-    """
+def locked(path: str, patience: float = PATIENCE) -> Iterator[DirectoryLock]:
+    """Hold the locks on `path`. With no patience there is one try, and no rest before it."""
     lock, contended = DirectoryLock(lock_path_of(path)), False
     if patience:
         pause(min(patience, _rest_until.get(lock.path, 0) - time.monotonic()))
     deadline = time.monotonic() + patience
     while True:
         with critical.section(), ExitStack() as held:
-            if not (obstacle := _try_all(lock, _flock_paths(path) if flock else [], held)):
+            if not (obstacle := _try_all(lock, _flock_paths(path), held)):
                 taken = time.monotonic()
                 try:
                     with _refreshed(lock):
@@ -202,3 +232,24 @@ def locked(path: str, patience: float = PATIENCE, *, flock: bool = True) -> Iter
             raise _busy(obstacle, path)
         contended = True
         pause(random.uniform(0.002, 0.012))
+
+
+@contextmanager
+def all_locked(paths: Sequence[str]) -> Iterator[list[DirectoryLock]]:
+    """Hold the locks on a folder's inboxes briefly, with few descriptors however many they are."""
+    locks, deadline = [DirectoryLock(lock_path_of(p)) for p in paths], time.monotonic() + PATIENCE
+    while True:
+        with critical.section(), ExitStack() as held:
+            for number, (path, lock) in enumerate(zip(paths, locks, strict=True)):
+                # The inboxes share the folder's flock, so it is taken only once.
+                if obstacle := _try_all(lock, [] if number else _flock_paths(path), held):
+                    error = _busy(obstacle, path)
+                    break
+                held.callback(lock.release)
+                lock.unpin()
+            else:
+                yield locks
+                return
+        if time.monotonic() >= deadline:
+            raise error
+        pause(random.uniform(0.02, 0.1))

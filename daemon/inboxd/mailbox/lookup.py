@@ -1,18 +1,19 @@
 """From names and addresses to the folders and files that they mean."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
-from inboxd.mailbox import files
-from inboxd.mailbox.roster import FILE_NAMES, read_roster, read_settled_roster
+from inboxd.mailbox.aliases import Aliases
+from inboxd.mailbox.listing import all_teams, inboxes_in, is_team, refuse_foreign_layout
+from inboxd.mailbox.readers import overlooked_teams
+from inboxd.mailbox.roster import FILE_NAMES, Roster, read_roster, read_settled_roster
+from inboxd.mailbox.spelling import ignores_case, on_disk, same_but_for_spelling
 from inboxd.values.address import (
-    INBOXES,
     Address,
     Inbox,
     agent_cli_file_name,
     inbox_at,
-    inboxes_folder,
     is_file_name,
     is_glob,
     is_our_name,
@@ -27,46 +28,10 @@ from inboxd.values.errors import (
     did_you_mean,
 )
 
-TEAM_PARTS = (INBOXES, *FILE_NAMES.values())  # a folder with any of these is a team
-
-
-def visible_names(folder: str) -> list[str]:
-    """A folder's names in order, without hidden ones. A folder that is not there has none."""
-    with files.naming(folder, "list"):
-        try:
-            return sorted(name for name in os.listdir(folder) if not name.startswith("."))
-        except OSError as error:
-            if files.is_absent(error):
-                return []
-            raise
-
-
-def is_team(folder: str) -> bool:
-    if os.path.isdir(folder) and not os.access(folder, os.X_OK):
-        return True  # whoever reads it will say why it cannot
-    return any(os.path.exists(f"{folder}/{name}") for name in TEAM_PARTS)
-
-
-def all_teams(roots: Iterable[str]) -> list[tuple[str, str]]:
-    """Each team's root and name."""
-    return [
-        (root, team) for root in roots for team in visible_names(root) if is_team(f"{root}/{team}")
-    ]
-
-
-def listed_inboxes(team_folder: str) -> list[Inbox]:
-    """Whatever has an inbox's name there, be it a file or not."""
-    folder = inboxes_folder(team_folder)
-    return [inbox for name in visible_names(folder) if (inbox := inbox_at(f"{folder}/{name}"))]
-
-
-def inboxes_in(root: str, team: str) -> list[Inbox]:
-    return [inbox for inbox in listed_inboxes(f"{root}/{team}") if os.path.isfile(inbox.path)]
-
 
 def _folder_of(root: str, team: str) -> str | None:
     if is_team(f"{root}/{team}"):
-        return team
+        return on_disk(root, team)
     folder = agent_cli_file_name(team)
     with suppress(FileError):
         if folder != team and read_roster(f"{root}/{folder}").name == team:
@@ -82,6 +47,8 @@ def find_teams(roots: Sequence[str], team: str) -> list[tuple[str, str]]:
         found = [(root, name) for root, name in all_teams(roots) if name_matches(name, team)]
     if not found:
         hint = did_you_mean(team, (name for _, name in all_teams(roots)))
+        if overlooked := overlooked_teams(roots):
+            hint = f"; {overlooked}"
         raise TeamNotFoundError(f"no team {team!r} in {' or '.join(roots)}{hint}")
     return found
 
@@ -89,7 +56,8 @@ def find_teams(roots: Sequence[str], team: str) -> list[tuple[str, str]]:
 def require_one_root(teams: Sequence[tuple[str, str]]) -> None:
     roots: dict[str, str] = {}
     for root, team in teams:
-        if roots.setdefault(team, root) != root:
+        first = roots.setdefault(team, root)
+        if os.path.realpath(f"{first}/{team}") != os.path.realpath(f"{root}/{team}"):
             raise RefusedError(
                 f"team {team!r} is in both {roots[team]} and {root}: choose one with --root"
             )
@@ -98,19 +66,35 @@ def require_one_root(teams: Sequence[tuple[str, str]]) -> None:
 def find_team(roots: Sequence[str], team: str) -> tuple[str, str]:
     teams = find_teams(roots, team)
     require_one_root(teams)
-    if teams[0][1] not in (team, agent_cli_file_name(team)):
+    if not _folder_of(teams[0][0], team):
         raise TeamNotFoundError(f"no team {team!r}: name one team, not a glob")
     return teams[0]
+
+
+def spelt_as_known(inbox: Inbox, roster: Roster | None = None) -> Inbox:
+    """On a disk that ignores case, the inbox under the name that its file or the roster has."""
+    folder, name = os.path.split(inbox.path)
+    if os.path.lexists(inbox.path):
+        return inbox_at(f"{folder}/{on_disk(folder, name)}") or inbox
+    roster = roster or read_roster(inbox.team_folder)
+    if roster.layout and inbox.member not in roster.members:
+        listed = same_but_for_spelling(inbox.member, roster.members)
+        if listed and ignores_case(f"{inbox.team_folder}/{FILE_NAMES[roster.layout]}"):
+            return inbox._replace(member=listed)
+    return inbox
 
 
 def find_member(root: str, team: str, member: str) -> Inbox:
     """The inbox of a member who has a file or a place on the roster."""
     inbox = Inbox(root, team, require_file_name(member))
-    if os.path.lexists(inbox.path):
-        return inbox
+    has_file = os.path.lexists(inbox.path)
+    if not has_file or os.path.isdir(os.path.splitext(inbox.path)[0]):
+        refuse_foreign_layout(inbox.team_folder)
+    if has_file:
+        return spelt_as_known(inbox)
     roster = read_settled_roster(inbox.team_folder)
-    if member in roster.members:
-        return Inbox(root, team, roster.file_name(member))
+    if (listed := spelt_as_known(inbox, roster).member) in roster.members:
+        return Inbox(root, team, roster.file_name(listed))
     known = {*roster.members, *(inbox.member for inbox in inboxes_in(root, team))}
     hint = did_you_mean(member, known) or f"; `inboxd team show {team}` lists them"
     raise NotFoundError(f"no member {member!r} in team {team!r}{hint}")
@@ -121,10 +105,11 @@ def find_recipients(roots: Sequence[str], address: Address, sender: str) -> list
     teams = find_teams(roots, address.team)
     require_one_root(teams)
     named = not address.is_glob or os.path.lexists(Inbox(*teams[0], address.member).path)
-    if named and len(teams) == 1:
-        return [find_member(*teams[0], address.member)]
+    aliases = Aliases(roots)
+    if named and len({team for _, team in teams}) == 1:
+        return [aliases.name_of(find_member(*teams[0], address.member))]
     recipients = [
-        find_member(root, team, member)
+        aliases.name_of(find_member(root, team, member))
         for root, team in teams
         for member in read_settled_roster(f"{root}/{team}").members
         or [inbox.member for inbox in inboxes_in(root, team)]
@@ -148,17 +133,33 @@ def require_exists(roots: Sequence[str], address: Address) -> None:
         find_member(*teams[0], address.member)
 
 
-def as_on_disk(roots: Sequence[str], address: Address) -> Address:
-    """agent-cli's roster keeps raw names, and its files have underscores in their place."""
-    if all(is_glob(name) or is_our_name(name) for name in address):
+def as_on_disk(roots: Sequence[str], address: Address) -> Address | None:
+    """The address with the names that the files have, or None if that cannot be told yet.
+
+    The disk may ignore case, and agent-cli's files have underscores for its roster's raw names.
+    """
+    if is_glob(address.member) and is_glob(address.team):
         return address
-    with suppress(NotFoundError, FileError):
-        if not is_glob(address.team):
-            root, team = find_teams(roots, address.team)[0]
-            address = Address(address.member, team)
-            if (
-                not is_glob(address.member)
-                and agent_cli_file_name(address.member) != address.member
-            ):
-                address = Address(find_member(root, team, address.member).member, team)
-    return address
+    with suppress(FileError):
+        if is_glob(address.team):
+            return _in_any_team(roots, address)
+        for root in roots:
+            if team := _folder_of(root, address.team):
+                inbox = Inbox(root, team, address.member)
+                if not is_glob(address.member):
+                    inbox = spelt_as_known(inbox)
+                    if not is_our_name(inbox.member) and not os.path.lexists(inbox.path):
+                        roster = read_roster(inbox.team_folder)
+                        if inbox.member in roster.members:
+                            return Address(roster.file_name(inbox.member), team)
+                return Address(inbox.member, team)
+    return None
+
+
+def _in_any_team(roots: Sequence[str], address: Address) -> Address | None:
+    """One spelling must do for all the teams, so it is the first team's that has the member."""
+    for root, team in all_teams(filter(ignores_case, roots)):
+        inbox = Inbox(root, team, address.member)
+        if name_matches(team, address.team) and os.path.lexists(inbox.path):
+            return Address(spelt_as_known(inbox).member, address.team)
+    return None

@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 
 from inboxd.mailbox import files
 from inboxd.mailbox.lock import PATIENCE, locked
+from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.errors import RefusedError
-from inboxd.values.jsontext import decode_text, encode_json
+from inboxd.values.jsontext import affordable, decode_text, encode_json
 
 CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
 FILE_NAMES = {CLAUDE_CODE: "config.json", AGENT_CLI: "team.json"}
 _MAX_BYTES = 16 << 20
+_OUTSIDER = "external"
 
 
 class Roster(NamedTuple):
@@ -24,6 +26,8 @@ class Roster(NamedTuple):
     leader: str | None = None
     members: tuple[str, ...] = ()
     run_by_claude: frozenset[str] = frozenset()
+    lead_process: tuple[object, object] | None = None  # only a recent Claude Code writes it
+    outsiders: frozenset[str] = frozenset()  # those that `add_member` put on Claude Code's
 
     def file_name(self, member: str) -> str:
         return agent_cli_file_name(member) if self.layout == AGENT_CLI else member
@@ -41,7 +45,7 @@ def _find(team_folder: str) -> tuple[str, str] | None:
 
 def _decode(raw: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(decode_text(raw))
+        value = json.loads(affordable(decode_text(raw)))
     except RecursionError:
         raise ValueError("it nests too deep") from None
     if not isinstance(value, dict) or not isinstance(value.get("members", []), list):
@@ -58,7 +62,7 @@ def _name_of(member: object) -> str | None:
 def _parse(layout: str, raw: bytes) -> Roster:
     value = _decode(raw)
     leader, names, run_by_claude = _name_of(value.get("leader")), [], set()
-    lead_id = value.get("leadAgentId")
+    lead_id, outsiders = value.get("leadAgentId"), set()
     if layout == CLAUDE_CODE and isinstance(lead_id, str):
         leader = lead_id.rpartition("@")[0] or lead_id
     for member in value.get("members", []):
@@ -69,9 +73,18 @@ def _parse(layout: str, raw: bytes) -> Roster:
                     leader = name
                 if member.get("backendType"):
                     run_by_claude.add(name)
+                if member.get("agentType") == _OUTSIDER:
+                    outsiders.add(name)
     if layout == CLAUDE_CODE and lead_id and leader:  # older leads have no backendType
         run_by_claude.add(leader)
-    return Roster(layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude))
+        if leader not in names:  # Qwen Code names its leader nowhere else
+            names.insert(0, leader)
+    lead = value.get("leadProcess") if layout == CLAUDE_CODE else None
+    return Roster(
+        layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude),
+        (lead.get("pid"), lead.get("pidSpace")) if isinstance(lead, dict) else None,
+        frozenset(outsiders - run_by_claude),
+    )  # fmt: skip
 
 
 def _load(layout: str, path: str) -> tuple[Roster, bytes, os.stat_result] | None:
@@ -120,7 +133,7 @@ def _edit(
         files.sync_folder(path)
         return True
 
-    return files.when_settled(attempt, min(patience, files.SETTLED_BY))
+    return files.when_settled(attempt, min(patience, SETTLED_BY))
 
 
 def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
@@ -129,6 +142,11 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
     def change(roster: Roster, members: list[Any]) -> list[Any]:
         if inbox.member in roster.run_by_claude:
             raise RefusedError(f"Claude Code runs {inbox}: join under another name")
+        if inbox.member in roster.outsiders:  # release 0.1 wrote no model
+            return [
+                {"model": "", **each} if _name_of(each) == inbox.member else each
+                for each in members
+            ]
         if inbox.member in roster.members:
             return members
         if roster.layout == AGENT_CLI:
@@ -136,7 +154,8 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
         newcomer: dict[str, Any] = {
             "agentId": f"{inbox.member}@{roster.name or inbox.team}",
             "name": inbox.member,
-            "agentType": "external",
+            "agentType": _OUTSIDER,
+            "model": "",  # cc-team and claude-code-teams-mcp cannot load a roster without it
             "joinedAt": int(time.time() * 1000),
             "tmuxPaneId": "",
             "cwd": os.getcwd(),

@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from inboxd.mailbox import inbox
+from inboxd.mailbox import inbox, receipts
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox
@@ -14,8 +14,14 @@ from inboxd.values.jsontext import encode_json
 from inboxd.values.times import format_timestamp
 
 
-def compose(sender: str, keys: Entry, limits: Limits) -> bytes:
-    """An entry that Claude Code accepts. `keys` holds `text`; those that are None are left out."""
+def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> bytes:
+    """An entry that Claude Code accepts. `keys` holds `text`; those that are None are left out.
+
+    Inside a handler it joins the thread of the mail that is being handled, one hop further on.
+    """
+    if origin := receipts.current_origin():
+        hops = max(origin.hops, keys.get("hops") or 0) + 1
+        keys = keys | {"thread": keys.get("thread") or origin.thread, "hops": hops}
     for key in ("text", "summary"):
         value = keys.get(key)
         if not isinstance(value, str) and (value is not None or key == "text"):
@@ -28,7 +34,7 @@ def compose(sender: str, keys: Entry, limits: Limits) -> bytes:
             **{key: value for key, value in keys.items() if value is not None},
             "timestamp": format_timestamp(time.time()),
             "msg_id": str(uuid.uuid4()),
-            "read": False,
+            "read": read,
         }
     )
 
@@ -42,5 +48,6 @@ def too_long(limits: Limits) -> RefusedError:
 
 def post(recipient: Inbox, source: bytes, limits: Limits) -> Event:
     inbox.append(recipient, source, limits)
+    receipts.note_sent()
     entry = decode_entry(source)
     return make_event(recipient, message_id(recipient, fingerprint(entry)), entry)

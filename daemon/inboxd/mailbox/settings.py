@@ -2,15 +2,19 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import suppress
 from contextvars import ContextVar
 from typing import Any, NamedTuple, TypedDict
 
+from inboxd.mailbox.places import default_config, default_state_dir
+from inboxd.mailbox.spelling import real_path
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, UsageError
 from inboxd.values.jsontext import decode_text
 from inboxd.values.times import parse_duration
 
 PathArg = str | os.PathLike[str]
+CLAUDE_ROOT = "~/.claude/teams"
 
 
 class Where(TypedDict, total=False):
@@ -60,12 +64,6 @@ def absolute(path: PathArg, start: str = "") -> str:
     return os.path.abspath(os.path.join(start, os.path.expanduser(path)))
 
 
-def default_config() -> str:
-    import platformdirs
-
-    return os.path.join(platformdirs.user_config_dir("inboxd"), "config.toml")
-
-
 def find_config(config: PathArg | None) -> str | None:
     """The config that was asked for, else the default one if it exists."""
     if named := config or os.environ.get("INBOXD_CONFIG"):
@@ -75,6 +73,22 @@ def find_config(config: PathArg | None) -> str | None:
 
 def read_config(path: str) -> dict[str, Any]:
     """The config's top-level keys, checked."""
+    try:
+        return options.parse_options(_read_toml(path), TOP_LEVEL_KEYS)
+    except UsageError as error:
+        raise ConfigError(f"{path}: {error}") from None
+
+
+def _good_keys(path: str | None) -> dict[str, Any]:
+    keys: dict[str, Any] = {}
+    with suppress(ConfigError):
+        for key, value in _read_toml(path).items() if path else ():
+            with suppress(UsageError):
+                keys |= options.parse_options({key: value}, TOP_LEVEL_KEYS)
+    return keys
+
+
+def _read_toml(path: str) -> dict[str, Any]:
     import tomllib
 
     try:
@@ -86,11 +100,9 @@ def read_config(path: str) -> dict[str, Any]:
         raise ConfigError(f"{path}: it is not UTF-8 or UTF-16; save it as UTF-8") from None
     text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
     try:
-        return options.parse_options(tomllib.loads(text), TOP_LEVEL_KEYS)
+        return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
         raise ConfigError(f"{path}: not valid TOML: {error}{_typing_hint(text)}") from None
-    except UsageError as error:
-        raise ConfigError(f"{path}: {error}") from None
 
 
 def _typing_hint(text: str) -> str:
@@ -106,8 +118,8 @@ def _typing_hint(text: str) -> str:
 
 
 def _default_roots() -> list[str]:
-    claude = os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"
-    return ["~/.agent-cli/teams", os.path.join(claude, "teams")]
+    claude = os.environ.get("CLAUDE_CONFIG_DIR")
+    return ["~/.agent-cli/teams", os.path.join(claude, "teams") if claude else CLAUDE_ROOT]
 
 
 def _roots_in_environment() -> list[str]:
@@ -116,16 +128,22 @@ def _roots_in_environment() -> list[str]:
     return [listed] if os.path.isdir(listed) else list(filter(None, listed.split(os.pathsep)))
 
 
-def _real_roots(roots: Sequence[PathArg], start: str = "") -> tuple[str, ...]:
-    return tuple(dict.fromkeys(os.path.realpath(absolute(root, start)) for root in roots))
+def real_roots(roots: Sequence[PathArg], start: str = "") -> tuple[str, ...]:
+    """Each folder once, even if it is mounted in two places."""
+    found: dict[object, str] = {}
+    for root in (real_path(absolute(root, start)) for root in roots):
+        try:
+            status = os.stat(root)
+            found.setdefault((status.st_dev, status.st_ino), root)
+        except OSError:
+            found[root] = root
+    return tuple(found.values())
 
 
 def _state_dir(named: PathArg | None) -> str:
     if named := named or os.environ.get("INBOXD_STATE_DIR"):
         return absolute(named)
-    import platformdirs
-
-    return platformdirs.user_state_dir("inboxd")
+    return default_state_dir()
 
 
 def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
@@ -136,7 +154,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
     roots = given.get("roots")
     if (current := CURRENT.get()) and "config" not in given:
         return current._replace(
-            roots=_real_roots(roots) if roots else current.roots,
+            roots=real_roots(roots or current.roots),
             state_dir=absolute(given.get("state_dir", current.state_dir)),
         )
     roots = roots or _roots_in_environment()
@@ -148,15 +166,19 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
             # Hooks are told their root, and must go on working while the config is half edited.
             if not roots or "config" in given:
                 raise
-            keys = {}
+            keys = _good_keys(config)
     start = os.path.dirname(config) if config and not roots else ""
     return Settings(
-        _real_roots(roots or keys.get("roots") or _default_roots(), start),
+        real_roots(roots or keys.get("roots") or _default_roots(), start),
         _state_dir(given.get("state_dir")),
         config,
         Limits(**{key: keys[key] for key in Limits._fields if key in keys}),
         **{key: keys[key] for key in keys if key not in (*Limits._fields, "roots", "hook")},
     )
+
+
+def resolve_despite_errors(where: Where) -> Settings:
+    return resolve(where, keys=_good_keys(find_config(where.get("config"))))
 
 
 def with_poll(settings: Settings, poll: object) -> Settings:

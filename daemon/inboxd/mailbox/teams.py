@@ -4,13 +4,14 @@ import os
 import shutil
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
-from inboxd.mailbox import files, inbox, lookup
-from inboxd.mailbox.lock import locked
+from inboxd.mailbox import files, inbox, listing, lookup
+from inboxd.mailbox.lock import all_locked, locked
 from inboxd.mailbox.roster import AGENT_CLI, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings
+from inboxd.mailbox.stillness import observe
 from inboxd.values.address import Inbox, inboxes_folder, require_our_name
 from inboxd.values.errors import FileError, RefusedError
 from inboxd.values.jsontext import encode_json
@@ -35,10 +36,13 @@ def describe(root: str, name: str, limits: Limits) -> Team:
     roster, inboxes, errors = Roster(), [], []
     unread: dict[str, int | None] = {}
     try:
-        inboxes = lookup.inboxes_in(root, name)
+        inboxes = listing.inboxes_in(root, name)
         roster = read_settled_roster(f"{root}/{name}")
     except FileError as error:
         errors.append(str(error))
+    for member_inbox in inboxes:  # a first look at all, so that those that must settle do together
+        with suppress(OSError):
+            observe(member_inbox.path, os.stat(member_inbox.path))
     for member_inbox in inboxes:
         try:
             document = inbox.load_settled(member_inbox, limits).document
@@ -89,10 +93,11 @@ def delete(settings: Settings, name: str, force: bool) -> None:
         with ExitStack() as locks:
             if not force:
                 _refuse_if_unread(root, name, settings.limits)  # parses before any lock is held
-                held = {os.path.realpath(each.path) for each in lookup.inboxes_in(root, name)}
-                for number, path in enumerate(sorted(held)):
-                    locks.enter_context(locked(path, flock=number == 0))
+                held = {os.path.realpath(each.path) for each in listing.inboxes_in(root, name)}
+                taken = locks.enter_context(all_locked(sorted(held)))
                 _refuse_if_unread(root, name, settings.limits)
+                for lock in taken:
+                    lock.confirm()
             os.rename(folder, doomed)  # all at once, so that no sender finds half a team
         if os.path.islink(doomed):
             os.unlink(doomed)

@@ -69,12 +69,18 @@ class Lifecycle:
                 settings, subscriptions = await in_thread(self._load)
                 await self._engine.reload(settings, subscriptions)
                 log.info("reloaded", subscriptions=len(subscriptions))
-                self._reload_failed = False
+                self._tell_doctor(None)
             except InboxdError as error:
-                self._reload_failed = True
+                self._tell_doctor(f"its last reload failed, so the old config runs: {error}")
                 log.error("reload_failed", cause=str(error))
             if not self._engine.is_stopping:
                 self._supervisor.tell("READY=1", self._status())
+
+    def _tell_doctor(self, reload_failure: str | None) -> None:
+        self._reload_failed = bool(reload_failure)
+        self._engine.fault_file.set(
+            "reload", self._engine.core.settings.config or "", reload_failure
+        )
 
     def _status(self) -> str:
         engine, totals = self._engine, self._engine.totals

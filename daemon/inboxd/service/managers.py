@@ -1,20 +1,19 @@
-"""Installing the service under systemd or launchd."""
+"""What installing the service takes, under any manager."""
 
-import getpass
 import os
-import re
 import shutil
 import subprocess
 import sys
-import time
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from collections.abc import Sequence
 from typing import NamedTuple
 
+from inboxd.handlers.command import CommandHandler
 from inboxd.mailbox.files import naming
-from inboxd.mailbox.settings import Settings, Where, absolute
+from inboxd.mailbox.settings import Settings, Where
 from inboxd.service import units
 from inboxd.values.errors import InboxdError
+from inboxd.values.subscription import Subscription
 from inboxd.values.text import one_line
 
 
@@ -25,9 +24,10 @@ class ServiceStatus(NamedTuple):
     detail: str
     file: str
     logs: str
+    last_exit_code: int | None = None
 
 
-def launch_for(settings: Settings, where: Where) -> units.Launch:
+def launch_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) -> units.Launch:
     """Roots are fixed only if the caller chose them, so that the config's can be reloaded."""
     # -P keeps a folder named inboxd in the home folder from being imported.
     argv = [os.path.abspath(sys.executable), "-P", "-m", "inboxd", "run"]
@@ -40,10 +40,15 @@ def launch_for(settings: Settings, where: Where) -> units.Launch:
     elif listed:
         env["INBOXD_ROOT"] = os.pathsep.join(settings.roots)
     env["INBOXD_STATE_DIR"] = settings.state_dir
-    return units.Launch(argv, env, settings.grace)
+    paths = [argv[0], __file__, settings.state_dir, settings.config or "", *settings.roots]
+    for hook in hooks:
+        if isinstance(hook.handler, CommandHandler):
+            paths += (hook.handler.cwd, shutil.which(hook.handler.argv[0]) or "")
+    startup_log = units.launchd_startup_log()
+    return units.Launch(argv, env, settings.grace, startup_log, list(filter(None, paths)))
 
 
-def _call(*argv: str) -> subprocess.CompletedProcess[str]:
+def call(*argv: str) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
         argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
     )
@@ -72,11 +77,15 @@ class Manager(ABC):
     def advice(self) -> str | None:
         return None
 
+    def warnings(self, launch: units.Launch) -> list[str]:
+        """What this manager would do to the service that its user may not expect."""
+        return []
+
     def _forget(self) -> None:  # noqa: B027
         """Called once the file is gone."""
 
     def _must(self, *argv: str) -> None:
-        if (result := _call(*argv)).returncode:
+        if (result := call(*argv)).returncode:
             cause = one_line(result.stderr) or f"exit {result.returncode}"
             raise InboxdError(f"`{' '.join(argv)}` failed: {cause} (logs: {self.logs})")
 
@@ -109,100 +118,3 @@ class Manager(ABC):
         if there:
             self._forget()
         return True
-
-
-class Systemd(Manager):
-    program = "systemctl --user"
-    logs = "journalctl --user -u inboxd"
-    _CTL = ("systemctl", "--user")
-
-    def __init__(self) -> None:
-        self.path = absolute(
-            f"systemd/user/{units.UNIT_NAME}",
-            absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config"),
-        )
-
-    def text(self, launch: units.Launch) -> str:
-        return units.systemd_unit(launch)
-
-    def is_there(self) -> bool:
-        return (
-            bool(shutil.which("systemctl")) and not _call(*self._CTL, "show-environment").returncode
-        )
-
-    def _start(self) -> None:
-        self._must(*self._CTL, "daemon-reload")
-        self._must(*self._CTL, "enable", self.path)
-        self._must(*self._CTL, "restart", units.UNIT_NAME)
-
-    def _stop(self) -> None:
-        self._must(*self._CTL, "disable", "--now", units.UNIT_NAME)
-
-    def _forget(self) -> None:
-        self._must(*self._CTL, "daemon-reload")
-        _call(*self._CTL, "reset-failed", units.UNIT_NAME)
-
-    def status(self) -> ServiceStatus:
-        self.require()
-        shown = _call(*self._CTL, "show", units.UNIT_NAME).stdout
-        keys = dict(line.split("=", 1) for line in shown.splitlines() if "=" in line)
-        running = keys.get("ActiveState") in ("active", "reloading")
-        detail = keys.get("StatusText", "") if running else keys.get("SubState", "")
-        if not running and keys.get("ExecMainStatus") == "78":
-            detail = "its config is bad: see `inboxd run --check`"
-        pid = int(keys.get("MainPID", 0)) or None
-        return ServiceStatus(os.path.exists(self.path), running, pid, detail, self.path, self.logs)
-
-    def advice(self) -> str | None:
-        with suppress(OSError, KeyError):
-            if os.path.exists(f"/var/lib/systemd/linger/{getpass.getuser()}"):
-                return None
-        return "It stops when you log out. To keep it running (lingering): loginctl enable-linger"
-
-
-class Launchd(Manager):
-    program = "launchctl"
-
-    def __init__(self) -> None:
-        self.path = absolute(f"~/Library/LaunchAgents/{units.LAUNCHD_LABEL}.plist")
-        self.logs = units.launchd_log()
-        self._domain = f"gui/{os.getuid()}"
-        self._target = f"{self._domain}/{units.LAUNCHD_LABEL}"
-
-    def text(self, launch: units.Launch) -> str:
-        return units.launchd_plist(launch)
-
-    def is_there(self) -> bool:
-        return (
-            bool(shutil.which("launchctl"))
-            and not _call("launchctl", "print", self._domain).returncode
-        )
-
-    def _describe(self) -> str | None:
-        result = _call("launchctl", "print", self._target)
-        return None if result.returncode else result.stdout
-
-    def _start(self) -> None:
-        self._stop()
-        self._must("launchctl", "enable", self._target)
-        self._must("launchctl", "bootstrap", self._domain, self.path)
-
-    def _stop(self) -> None:
-        if self._describe() is not None:
-            _call("launchctl", "bootout", self._target)
-            # bootout may return first, and bootstrap fails until the old one has gone.
-            deadline = time.monotonic() + 120
-            while self._describe() is not None:
-                if time.monotonic() > deadline:
-                    raise InboxdError(f"`launchctl bootout {self._target}` did not stop it")
-                time.sleep(0.1)
-
-    def status(self) -> ServiceStatus:
-        self.require()
-        found = re.search(r"^\s*pid = (\d+)", self._describe() or "", re.MULTILINE)
-        pid = int(found[1]) if found else None
-        return ServiceStatus(os.path.exists(self.path), bool(pid), pid, "", self.path, self.logs)
-
-
-def manager(launchd: bool) -> Manager:
-    return Launchd() if launchd or sys.platform == "darwin" else Systemd()

@@ -9,7 +9,7 @@ from inboxd.values.errors import ConfigError, UsageError
 
 UNIT_NAME = "inboxd.service"
 LAUNCHD_LABEL = "inboxd"
-_STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
+STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
 _CARRIED_OVER = (
     "PATH",
     "CLAUDE_CONFIG_DIR",
@@ -24,6 +24,8 @@ class Launch(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     grace: float
+    startup_log: str  # launchd's alone
+    paths: Sequence[str] = ()  # what the service and its hooks must be able to read
 
 
 def carried_over(environ: Mapping[str, str]) -> dict[str, str]:
@@ -67,7 +69,7 @@ RestartPreventExitStatus={ConfigError.exit_code}
 WatchdogSec=30
 # SIGTERM goes to the daemon alone, which lets running hooks finish.
 KillMode=mixed
-TimeoutStopSec={int(launch.grace) + _STOP_MARGIN}
+TimeoutStopSec={int(launch.grace) + STOP_MARGIN}
 
 [Install]
 WantedBy=default.target
@@ -75,15 +77,16 @@ WantedBy=default.target
 
 
 def launchd_plist(launch: Launch) -> str:
-    """It names no output file: launchd would let that grow, so the daemon rotates its own."""
+    """Only errors from before the daemon is up go to launchd's file, which nothing rotates."""
     agent = {
         "Label": LAUNCHD_LABEL,
         "ProgramArguments": [*launch.argv, "--launchd"],
         "EnvironmentVariables": dict(launch.env),
+        "StandardErrorPath": launch.startup_log,
         "RunAtLoad": True,
         "KeepAlive": {"SuccessfulExit": False},
         "ThrottleInterval": 2,
-        "ExitTimeOut": int(launch.grace) + _STOP_MARGIN,
+        "ExitTimeOut": int(launch.grace) + STOP_MARGIN,
         "ProcessType": "Interactive",  # anything less has its timers coalesced
     }
     return plistlib.dumps(agent, sort_keys=False).decode()
@@ -91,3 +94,7 @@ def launchd_plist(launch: Launch) -> str:
 
 def launchd_log() -> str:
     return os.path.expanduser("~/Library/Logs/inboxd/inboxd.log")
+
+
+def launchd_startup_log() -> str:
+    return os.path.join(os.path.dirname(launchd_log()), "startup.log")

@@ -45,6 +45,14 @@ def _spelling(value: object) -> str:
     return ""
 
 
+def own_id_of(entry: Entry) -> object:
+    return next((entry[key] for key in _ID_KEYS if _spelling(entry.get(key))), None)
+
+
+def without_own_id(entry: Entry) -> Entry:
+    return {key: value for key, value in entry.items() if key not in _ID_KEYS}
+
+
 def fingerprint(entry: object) -> bytes:
     """Equal for entries that differ in nothing but layout, flag and other keys.
 

@@ -53,6 +53,14 @@ class DamagedError(FileError):
     """The file has been unparsable for too long to be in mid-write."""
 
 
+class TooCostlyError(DamagedError):
+    """Parsing the file would take far more time or memory than mail ever needs."""
+
+
+class ForeignLayoutError(FileError):
+    """The team's mail is kept in a way that we neither read nor write."""
+
+
 class JournalError(FileError):
     """The journal cannot be used just now."""
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, sender_of, text_key
-from inboxd.values.jsontext import DECODER, is_deeper_than
+from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
 
@@ -80,7 +80,7 @@ def _decode_object(text: str) -> dict[str, Any] | None:
     if not text.lstrip().startswith("{"):
         return None
     try:
-        payload: dict[str, Any] = DECODER.decode(text)
+        payload: dict[str, Any] = DECODER.decode(affordable(text))
     except (ValueError, RecursionError):
         return None
     return None if is_deeper_than(payload, _PAYLOAD_DEPTH) else payload

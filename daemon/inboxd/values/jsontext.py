@@ -3,7 +3,8 @@
 import codecs
 import json
 import math
-from typing import Any
+import re
+from typing import Any, AnyStr
 
 _BOMS = (
     (codecs.BOM_UTF8, "utf-8"),
@@ -29,6 +30,40 @@ def _number(digits: str) -> float | str:
 DECODER = json.JSONDecoder(
     strict=False, parse_int=_integer, parse_float=_number, parse_constant=str
 )
+
+
+# Decoding takes some 25 times a value's size in memory if it is all brackets, and no other thread
+# runs meanwhile. So a value over SMALL_VALUE bytes is first checked for how many parts it has.
+SMALL_VALUE = 1 << 20
+MOST_PARTS = 100_000
+# The closing quote is optional, or a string that never ends would be tried again at each `\"`.
+_TOKEN = r'"(?:[^"\\]++|\\.)*+"?|([\[{]+)|([\]}]+)|,'
+
+
+class TooManyPartsError(ValueError):
+    def __init__(self) -> None:
+        super().__init__(f"a value of over 1 MiB has more than {MOST_PARTS:,} parts")
+
+
+def end_of_value(text: AnyStr, start: int) -> int:
+    """Found without decoding; the text's end if it never closes. Raises TooManyPartsError."""
+    depth = parts = 0
+    pattern: Any = _TOKEN if isinstance(text, str) else _TOKEN.encode()
+    for token in re.compile(pattern, re.DOTALL).finditer(text, start):
+        opened, closed = token.end(1) - token.start(1), token.end(2) - token.start(2)
+        depth, parts = depth + opened - closed, parts + (opened or 1)
+        if parts > MOST_PARTS and token.end() - start > SMALL_VALUE:
+            raise TooManyPartsError
+        if depth <= 0:
+            return int(token.end() + depth)
+    return len(text)
+
+
+def affordable(text: AnyStr) -> AnyStr:
+    """The text, unless decoding it would cost too much."""
+    if len(text) > SMALL_VALUE:
+        end_of_value(text, 0)
+    return text
 
 
 def detect_encoding(raw: bytes) -> tuple[bytes, str]:

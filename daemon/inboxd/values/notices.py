@@ -103,6 +103,11 @@ class MailNotKept(Notice):
 
 
 @dataclass(frozen=True)
+class MailUnattended(Notice):
+    cause: str
+
+
+@dataclass(frozen=True)
 class FaultRaised(Notice):
     kind: str
     file: str

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from inboxd.values.event import Event
+from inboxd.values.lineage import Origin
 
 OUTPUT_TAIL = 4096
 
@@ -30,6 +31,7 @@ class Job:
     """What one call of a handler is given."""
 
     events: Sequence[Event]
+    origin: Origin
     deadline: float | None = None  # on the monotonic clock; the runner cancels the handler then
     output: str = ""  # a handler keeps its output here, so that it outlasts a cancellation
 

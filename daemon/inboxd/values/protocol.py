@@ -6,7 +6,7 @@ from typing import Any
 from inboxd.values.entry import Entry
 from inboxd.values.errors import UsageError
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.text import one_line
+from inboxd.values.text import one_line, spelt_out
 
 # A request's type, and the types that approve and reject it.
 _ANSWERS = {
@@ -22,6 +22,22 @@ _TELLING_KEYS = (
 
 def _is_agent_cli(event: Event) -> bool:
     return event.payload is not None and event.payload.get("protocol") == event.type
+
+
+def is_qwens(event: Event) -> bool:
+    return event.type != PLAIN and event.extra.get("type") == event.type
+
+
+def is_request(event: Event) -> bool:
+    return event.type in _ANSWERS or event.type == "sandbox_permission_request"
+
+
+def require_request(event: Event) -> None:
+    if not is_request(event):
+        raise UsageError(
+            f"{event.id} is of type {event.type}: only a permission, plan or shutdown request"
+            " can be approved or rejected"
+        )
 
 
 def _fields(event: Event) -> dict[str, Any]:
@@ -52,26 +68,34 @@ def gist(event: Event, width: int = 200) -> str:
     if event.type == "permission_request":
         lead = _words(_first(fields, "tool_name", "toolName"))
         detail = _words(_first(fields, "input", "toolInput")) or detail
+    elif event.type == "sandbox_permission_request":
+        wanted = fields.get("hostPattern")
+        lead, detail = "network", _words(wanted.get("host") if isinstance(wanted, dict) else wanted)
     elif "approved" in fields or event.type == "permission_response":
         approved = fields.get("approved") is True or fields.get("subtype") == "success"
         lead = "approved" if approved else "rejected"
     elif "taskId" in fields:
         lead = f"#{_words(fields['taskId'])}"
-    return one_line(": ".join(part for part in (lead, detail) if part), width)
+    said = ": ".join(part for part in (lead, detail) if part)
+    if not is_request(event):
+        return one_line(said, width)
+    # Somebody may approve on the strength of this line, so it leaves nothing out unannounced.
+    line = " ".join(spelt_out(said.strip()).replace("\n", " ⏎ ").split())
+    return line if len(line) <= width else one_line(f"[too long to show whole] {line}", width)
 
 
 def answer(request: Event, approve: bool, note: str, timestamp: str) -> Entry:
     """The keys of an entry that approves or rejects `request` in the dialect that it came in."""
-    if request.type not in _ANSWERS:
-        raise UsageError(
-            f"{request.id} is of type {request.type}: only a permission, plan or shutdown request"
-            " can be approved or rejected"
-        )
     type_ = _ANSWERS[request.type][0 if approve else 1]
     fields = _fields(request)
     request_id = _first(fields, "requestId", "request_id")
     if request_id is None:
         raise UsageError(f"{request.id} carries no request id to answer")
+    if note and approve and not _is_agent_cli(request) and type_ != "plan_approval_response":
+        raise UsageError(
+            f"Claude Code's approval of a {request.type} has no place for a note: approve without"
+            " one, and send the note as a reply of its own"
+        )
     body: dict[str, Any]
     if _is_agent_cli(request):
         payload = {"approved": approve, **({"message": note} if note else {})}
@@ -88,8 +112,7 @@ def answer(request: Event, approve: bool, note: str, timestamp: str) -> Entry:
         if request.type == "plan_approval_request":
             body |= {"approved": approve, **({"feedback": note} if note else {})}
         else:
-            body |= {"from": request.member, **({} if approve else {"reason": note})}
-    entry: Entry = {"text": json.dumps(body, ensure_ascii=False, separators=(",", ":"))}
-    if request.extra.get("type") == request.type:  # Qwen Code
-        entry |= {"type": type_, "requestId": request_id}
-    return entry
+            # Without a backend, cc-team loses this message and those that came with it.
+            backend = {"backendId": "", "backendType": "external"}
+            body |= {"from": request.member, **(backend if approve else {"reason": note})}
+    return {"text": json.dumps(body, ensure_ascii=False, separators=(",", ":"))}

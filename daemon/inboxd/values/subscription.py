@@ -71,6 +71,7 @@ class Subscription:
     timeout: float | None = None
     concurrency: int = 8
     rate_limit: int = 100
+    max_hops: int | None = None
 
     def selection(self, roots: tuple[str, ...]) -> Selection:
         return Selection(Scope(roots, self.inboxes), self.filter, self.mark_read, self.force)

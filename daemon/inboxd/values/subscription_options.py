@@ -60,6 +60,10 @@ class SubscriptionOptions(FilterOptions, total=False):
     rate_limit: Annotated[
         int, Option(whole_number(0), "N", "Turns a minute that a loop may take. Default: 100.")
     ]
+    max_hops: Annotated[
+        int | None,
+        Option(whole_number(0), "N", "Mail that has come through more handlers is dead."),
+    ]
 
 
 PARSERS = {**options.parsers_of(SubscriptionOptions), "inboxes": _addresses}

@@ -1,6 +1,7 @@
 """Keeping untrusted text harmless on its way to a terminal, XML or JSON."""
 
 import json
+import os
 import re
 
 # Characters that move a cursor, reorder a line or cannot be encoded.
@@ -22,9 +23,21 @@ def printable(text: str) -> str:
     return re.sub(_NOT_FOR_TERMINALS, "", encodable(text))
 
 
+def spelt_out(text: str) -> str:
+    """`text` with an escape for each character that would not show, but for newlines and tabs."""
+    return re.sub(
+        f"[\x00-\x08\x0b-\x1f\u200b\u200e\u200f\u2060\ufeff{_HIDDEN}]",
+        lambda found: found[0].encode("unicode_escape").decode(),
+        text,
+    )
+
+
 def one_line(text: str, width: int = 1000) -> str:
-    line = " ".join(printable(text[: width * 8]).split())
-    return line if len(line) <= width else line[: width - 1] + "…"
+    """A line that is cut ends in an ellipsis."""
+    for part in (text[: width * 8], text):  # the start is nearly always enough to fill the line
+        if len(line := " ".join(printable(part).split())) > width:
+            return line[: width - 1] + "…"
+    return line
 
 
 def escape_xml(text: str, *, attribute: bool = False) -> str:
@@ -40,6 +53,13 @@ def json_line(value: object) -> str:
     if line.isascii() and "\x7f" not in line:
         return line
     return re.sub(f"[{_HIDDEN}]", lambda found: f"\\u{ord(found[0]):04x}", line)
+
+
+def json_for_programs(value: object) -> str:
+    """`json_line`, but INBOXD_STRICT_JSON puts U+FFFD for the lone surrogates that stop jq."""
+    if os.environ.get("INBOXD_STRICT_JSON", "") not in ("", "0"):
+        value = json.loads(encodable(json.dumps(value, ensure_ascii=False, default=str)))
+    return json_line(value)
 
 
 def counted(number: int, one: str, many: str = "") -> str:

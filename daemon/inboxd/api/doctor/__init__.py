@@ -1,26 +1,30 @@
 """Finding what keeps mail from arriving, and mending what is safe to mend."""
 
 import os
-import shlex
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack
 
 from inboxd.api.check import check_hooks
 from inboxd.api.doctor.finding import Check, Finding
+from inboxd.api.doctor.journal import check_journal
 from inboxd.api.doctor.root import check_access, check_events
 from inboxd.api.doctor.team import check_team
-from inboxd.api.oneshot import after_scan, journal_trouble
+from inboxd.api.oneshot import after_scan
 from inboxd.api.twins import twin
-from inboxd.engine.core import Core
 from inboxd.handlers.hooks import load_config
-from inboxd.journal import reports
-from inboxd.mailbox import lookup
-from inboxd.mailbox.settings import Settings, Where, find_config, resolve
+from inboxd.mailbox import listing
+from inboxd.mailbox.readers import overlooked_teams
+from inboxd.mailbox.settings import (
+    CLAUDE_ROOT,
+    Settings,
+    Where,
+    absolute,
+    find_config,
+    resolve_despite_errors,
+)
 from inboxd.values.address import inboxes_folder
 from inboxd.values.errors import ConfigError, FileError, InboxdError
-from inboxd.values.text import counted
 
 
 def doctor(*, fix: bool = False, **where: Unpack[Where]) -> list[Finding]:
@@ -46,14 +50,14 @@ def _checks(where: Where) -> Iterator[Check]:
         path = find_config(where.get("config")) or ""
         problem = str(error).removeprefix(f"{path}: ")
         yield Finding("bad_config", path, problem, "Correct it, then: inboxd run --check"), None
-    try:
-        settings = resolve(where)
-    except ConfigError:
-        settings = resolve(where, keys={})
+    settings = resolve_despite_errors(where)
+    if overlooked := overlooked_teams(settings.roots):
+        remedy = "Add it to `roots` in the config, or unset CLAUDE_CONFIG_DIR."
+        yield Finding("overlooked_teams", absolute(CLAUDE_ROOT), f"{overlooked}.", remedy), None
     for root in settings.roots:
         yield from _check_root(root, settings)
     try:
-        yield from after_scan(settings, (), _check_deliveries)
+        yield from ((finding, None) for finding in after_scan(settings, (), check_journal))
     except InboxdError as error:
         remedy = "Free some space, correct its permissions, or use another --state-dir."
         yield Finding("journal", settings.state_dir, str(error), remedy), None
@@ -65,7 +69,7 @@ def _check_root(root: str, settings: Settings) -> Iterator[Check]:
             yield Finding("unreadable", root, "This root is not a folder.", "Name another."), None
         return
     try:
-        teams = lookup.all_teams([root])
+        teams = listing.all_teams([root])
     except FileError as error:
         yield Finding("unreadable", root, str(error), "Correct its permissions."), None
         return
@@ -78,25 +82,6 @@ def _check_root(root: str, settings: Settings) -> Iterator[Check]:
             folder = f"{root}/{team}"
             yield from list(check_access(folder)) or check_access(inboxes_folder(folder))
         yield from check_team(root, team, settings.limits)
-
-
-def _check_deliveries(core: Core) -> list[Check]:
-    overview, path, findings = reports.overview(core.journal), core.journal.path, []
-    for cause in journal_trouble(core):
-        remedy = "Continue or end that process; the mail then goes ahead by itself."
-        findings.append(Finding("journal_locked", path, f"Delivery waits: {cause}.", remedy))
-    for subscription, cause in overview.held.items():
-        problem = f"{overview.subscriptions[subscription].label!r} cannot deliver: {cause}."
-        remedy = "Mend that; the mail then goes ahead by itself."
-        findings.append(Finding("held_deliveries", path, problem, remedy))
-    dead = Counter[str]()
-    for count in overview.counts:
-        dead[overview.subscriptions[count.subscription].label] += count.dead
-    for label, number in (+dead).items():
-        problem = f"{label!r} has {counted(number, 'dead delivery', 'dead deliveries')}."
-        remedy = f"See inboxd log --dead, then: inboxd retry --name {shlex.quote(label)}"
-        findings.append(Finding("dead_deliveries", path, problem, remedy))
-    return [(finding, None) for finding in findings]
 
 
 adoctor = twin(doctor)

@@ -8,14 +8,21 @@ from contextlib import suppress
 from functools import partial
 
 from inboxd.api.doctor.finding import Check, Finding
-from inboxd.mailbox import lock, lookup
+from inboxd.mailbox import listing, lock
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.inbox import load_settled
+from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.roster import CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.salvage import salvage
 from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
-from inboxd.values.errors import DamagedError, FileError, nearest
+from inboxd.values.errors import (
+    DamagedError,
+    FileError,
+    ForeignLayoutError,
+    TooCostlyError,
+    nearest,
+)
 from inboxd.values.text import counted
 
 MANY_ENTRIES = 1000  # Claude Code has been reported to stall near this
@@ -25,7 +32,14 @@ _FIX = "inboxd doctor --fix"
 def check_team(root: str, team: str, limits: Limits) -> Iterator[Check]:
     folder, roster = f"{root}/{team}", Roster()
     try:
-        inboxes = lookup.inboxes_in(root, team)
+        listing.refuse_foreign_layout(folder)
+        inboxes = listing.inboxes_in(root, team)
+    except ForeignLayoutError as error:
+        yield (
+            Finding("foreign_layout", folder, f"{error}.", "Use that program's own commands."),
+            None,
+        )
+        return
     except FileError as error:
         yield Finding("unreadable", folder, str(error), "Correct its permissions."), None
         return
@@ -40,7 +54,7 @@ def check_team(root: str, team: str, limits: Limits) -> Iterator[Check]:
 
 def _check_locks(folder: str) -> Iterator[Check]:
     paths = {f"{folder}/{name}.lock" for name in FILE_NAMES.values()}
-    for name in lookup.visible_names(inboxes_folder(folder)):  # a lock may have no inbox yet
+    for name in listing.visible_names(inboxes_folder(folder)):  # a lock may have no inbox yet
         if inbox := inbox_at(f"{inboxes_folder(folder)}/{name.removesuffix('.lock')}"):
             paths.add(lock.lock_path_of(inbox.path))
     for path in sorted(paths):
@@ -50,7 +64,7 @@ def _check_locks(folder: str) -> Iterator[Check]:
             occupied = is_folder and bool(os.listdir(path))
         except OSError:
             continue
-        if not lock.is_stale(status):
+        if not lock.proves_stale(path):
             continue
         if occupied:
             problem = "This stale lock has files inside, which blocks every writer for good."
@@ -78,6 +92,10 @@ def _check_inbox(inbox: Inbox, roster: Roster, limits: Limits) -> Iterator[Check
     path, address = inbox.path, shlex.quote(str(inbox))
     try:
         document = load_settled(inbox, limits).document
+    except TooCostlyError as error:
+        problem = str(error).removeprefix(f"{path}: ")
+        yield Finding("oversized", path, problem, "Correct it by hand, or move it away."), None
+        return
     except DamagedError as error:
         problem = str(error).removeprefix(f"{path}: ").capitalize() + "."
         yield Finding("damaged", path, problem, _FIX), partial(_salvage, inbox, limits)
@@ -97,6 +115,9 @@ def _check_inbox(inbox: Inbox, roster: Roster, limits: Limits) -> Iterator[Check
         remedy = f"If that is a member: inboxd team join {address}. If not: inboxd read {address}"
         hint = f" Was {meant!r} meant?" if meant else ""
         yield Finding("not_on_roster", path, problem + hint, remedy), None
+    if unread and (cause := why_unread(inbox)):
+        problem = f"{counted(len(unread), 'message')} will stay unread: {cause}."
+        yield Finding("unattended", path, problem, f"inboxd read --force {address}"), None
     if len(document.ends) >= MANY_ENTRIES or len(document.data) > limits.max_inbox_bytes * 0.8:
         problem = f"It has {len(document.ends):,} entries in {len(document.data):,} bytes."
         first = "Have its mail read, then: " if len(unread) * 2 > len(document.ends) else ""

@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING
 
 from inboxd.engine.detect.sweep import Sweep
 from inboxd.engine.faults import Faults
-from inboxd.mailbox import files
-from inboxd.mailbox.lookup import TEAM_PARTS
+from inboxd.mailbox.listing import TEAM_PARTS
 from inboxd.mailbox.settings import Settings
+from inboxd.mailbox.stillness import settled_stamp
 from inboxd.values.address import Inbox, Scope, inbox_at
 from inboxd.values.errors import DamagedError, FileError, UnsettledError
 
@@ -61,8 +61,13 @@ class Detector:
             self._watcher.hurries = True
 
     def _matters(self, path: str) -> bool:
+        return bool(self._inbox_in_scope(path)) or self._shapes_a_team(path)
+
+    def _inbox_in_scope(self, path: str) -> Inbox | None:
         inbox = inbox_at(path)
-        return bool(inbox and self.scope.covers(inbox)) or self._shapes_a_team(path)
+        if inbox and not self.scope.covers(inbox):  # a linked folder's events come under one name
+            inbox = inbox_at(os.path.realpath(path))
+        return inbox if inbox and self.scope.covers(inbox) else None
 
     def _shapes_a_team(self, path: str) -> bool:
         """Whether it is a team's folder, its folder of inboxes or its roster."""
@@ -82,7 +87,7 @@ class Detector:
     def due(self) -> list[Inbox]:
         reshaped = False
         for path in self._watcher.take_changes() if self._watcher else ():
-            if path and (inbox := inbox_at(path)) and self.scope.covers(inbox):
+            if path and (inbox := self._inbox_in_scope(path)):
                 self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
                 self._announced.add(inbox)
             else:
@@ -101,7 +106,7 @@ class Detector:
             # If a change has had no event by the next sweep, the watch has gone deaf. A symlink's
             # target gives no events anyway.
             missed = self._unannounced - self._announced
-            deaf = any(not os.path.islink(inbox.path) for inbox in missed)
+            deaf = any(os.path.realpath(inbox.path) == inbox.path for inbox in missed)
             if deaf and now - self._renewed_at > _RENEW_AT_MOST_EVERY:
                 self._renewed_at = now
                 self._watcher.renew()
@@ -122,7 +127,7 @@ class Detector:
         self._unsettled_since.pop(inbox, None)
         self._faults.clear("inbox", inbox.path)
         if status:
-            self.sweep.remember(inbox, files.settled_stamp(status))
+            self.sweep.remember(inbox, settled_stamp(inbox.path, status))
         else:
             self.sweep.forget(inbox)
 
@@ -130,7 +135,7 @@ class Detector:
         stamp, unsettled = None, isinstance(error, UnsettledError)
         if isinstance(error, DamagedError):  # it stays so until it changes; other errors may not
             with suppress(OSError):
-                stamp = files.settled_stamp(os.stat(inbox.path))
+                stamp = settled_stamp(inbox.path, os.stat(inbox.path))
         self.sweep.remember(inbox, stamp)
         if unsettled:
             now = time.monotonic()

@@ -6,12 +6,14 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 from inboxd.engine.faults import Faults
-from inboxd.mailbox import files, lookup
+from inboxd.mailbox import files
+from inboxd.mailbox.listing import listed_inboxes, visible_names
+from inboxd.mailbox.stillness import Stamp, settled_stamp, stamp_of
 from inboxd.values.address import Inbox, Scope, inboxes_folder
 from inboxd.values.errors import FileError
 
 T = TypeVar("T")
-_Listings = dict[str, tuple[files.Stamp | None, list[Any]]]
+_Listings = dict[str, tuple[Stamp | None, list[Any]]]
 
 
 class Sweep:
@@ -21,14 +23,14 @@ class Sweep:
         self._scope = scope
         self._faults = faults
         self._listings: _Listings = {}
-        self._stamps: dict[Inbox, files.Stamp | None] = {}
+        self._stamps: dict[Inbox, Stamp | None] = {}
 
     @property
     def known(self) -> list[Inbox]:
         """The inboxes that were there when last scanned, readable or not."""
         return list(self._stamps)
 
-    def remember(self, inbox: Inbox, stamp: files.Stamp | None) -> None:
+    def remember(self, inbox: Inbox, stamp: Stamp | None) -> None:
         """With no stamp, the next sweep takes the inbox for changed."""
         self._stamps[inbox] = stamp
 
@@ -52,7 +54,7 @@ class Sweep:
                         continue
                     if stat.S_ISREG(status.st_mode):
                         found.add(inbox)
-                        if (known := self._stamps.get(inbox, ())) != files.stamp_of(status):
+                        if (known := self._stamps.get(inbox, ())) != stamp_of(status):
                             changed[inbox] = known is not None
         for folder in earlier.keys() - self._listings.keys():
             self._faults.clear("folder", folder)
@@ -70,8 +72,8 @@ class Sweep:
                     if not files.is_absent(error):
                         raise
                     return []
-            if stamp != files.stamp_of(status):
-                listing, stamp = lister(folder), files.settled_stamp(status)
+            if stamp != stamp_of(status):
+                listing, stamp = lister(folder), settled_stamp(folder, status)
                 self._faults.clear("folder", folder)
         except FileError as error:
             self._faults.report("folder", folder, error, at_once=True)
@@ -80,7 +82,7 @@ class Sweep:
         return listing
 
     def _teams_in(self, root: str) -> list[str]:
-        return [team for team in lookup.visible_names(root) if self._scope.covers_team(team)]
+        return [team for team in visible_names(root) if self._scope.covers_team(team)]
 
     def _inboxes_in(self, folder: str) -> list[Inbox]:
-        return list(filter(self._scope.covers, lookup.listed_inboxes(os.path.dirname(folder))))
+        return list(filter(self._scope.covers, listed_inboxes(os.path.dirname(folder))))

@@ -1,16 +1,17 @@
 """File events from watchfiles. Each is only a hint to look again; the sweep has the last word."""
 
 import os
+import sys
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 from watchfiles._rust_notify import RustNotify
 
 from inboxd.engine.faults import Faults
-from inboxd.mailbox.lookup import visible_names
+from inboxd.mailbox.listing import visible_names
 from inboxd.values.address import INBOXES, inboxes_folder
 from inboxd.values.errors import FileError
 
@@ -21,6 +22,7 @@ QUIET_STEP_MS = 25
 FLOWING_FOR = 3.0
 _CHECK_ROOTS_MS = 250
 _LONGEST_PAUSE = 2.0
+_PATIENCE = 2.0  # for the watch to start, and to stop
 
 
 class Watcher:
@@ -37,14 +39,17 @@ class Watcher:
         self._changes: deque[str | None] = deque()
         self._stop = threading.Event()
         self._watching = threading.Event()
-        self._renew = False
+        self._renew = self._has_had_events = False
         self._flowing_until = 0.0
         self.hurries = True  # whether it uses the short step while mail flows
         self._thread = threading.Thread(target=self._run, name="inboxd watcher", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
-        self._watching.wait()
+        if not self._watching.wait(_PATIENCE):
+            self._watching.set()  # if it does start, it then asks for a sweep
+            cause = "no file events, so only the sweep: the watch has not started"
+            self._faults.report("watch", os.pathsep.join(self._roots), cause, at_once=True)
 
     def take_changes(self) -> set[str | None]:
         """None among them means that some may have been missed."""
@@ -60,7 +65,7 @@ class Watcher:
 
     def stop(self) -> None:
         self._stop.set()
-        self._thread.join()
+        self._thread.join(_PATIENCE)
 
     def _run(self) -> None:
         pause, where = 0.0, os.pathsep.join(self._roots)
@@ -69,13 +74,23 @@ class Watcher:
             try:
                 self._watch(where)
                 pause = 0.0
-            except (OSError, RuntimeError, ValueError) as error:
+            except Exception as error:
                 # Out of watches, a root that went meanwhile, or a name that is not UTF-8.
                 self._faults.report("watch", where, f"no file events, so only the sweep: {error}")
                 lasted = time.monotonic() - started > _LONGEST_PAUSE
                 pause = 0.02 if lasted else min(max(pause * 2, 0.02), _LONGEST_PAUSE)
             finally:
                 self._watching.set()
+
+    def _close(self, notify: RustNotify) -> None:
+        if sys.platform == "darwin" and not self._has_had_events:
+            # There a watch can fail to start in silence, and closing that one never returns. So
+            # one that has not proved itself is left open, even when the interpreter exits.
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(notify))
+        else:
+            notify.close()
 
     def _identities(self) -> dict[str, int]:
         identities = {}
@@ -89,7 +104,8 @@ class Watcher:
         self._renew = False
         roots = self._identities()
         notify, recursive = _open(list(roots))
-        with notify:
+        with ExitStack() as watching:
+            watching.callback(self._close, notify)
             self._faults.clear("watch", where)
             if self._watching.is_set():
                 self._pass_on([None])
@@ -101,6 +117,7 @@ class Watcher:
                 if self._stop.is_set():
                     return
                 paths = {path for _, path in changes} if isinstance(changes, set) else set()
+                self._has_had_events |= bool(paths)
                 if wanted := list(filter(self._matter, paths)):
                     self._pass_on(wanted)
                     self._flowing_until = time.monotonic() + FLOWING_FOR

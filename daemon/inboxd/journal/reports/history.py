@@ -62,7 +62,7 @@ def history(
 
 
 def _recorded(db: Database, search: Search, inbox_id: int) -> Iterable[_Line]:
-    condition = "m.inbox = ?1"
+    condition = "m.inbox = ?1 AND m.same_as IS NULL"
     if search.dead_only:
         condition = (
             "m.seq IN (SELECT message FROM subscriptions s CROSS JOIN deliveries d"

@@ -20,8 +20,13 @@ _IN_FILE = "m.inbox = ? AND m.gone_at IS NULL AND NOT i.missing"
 @transaction
 def with_prefix(db: Database, prefix: str) -> list[Message]:
     """The latest message under each id that begins so."""
-    found = rows.messages(db, "m.id >= ? AND m.id < ?", (prefix, prefix + "g"), "+m.seq")
-    return list({each.id: each for each in found if each.id.startswith(prefix)}.values())
+    found = db.execute(
+        "SELECT m.id, coalesce(kept.seq, m.seq) FROM messages m LEFT JOIN messages kept"
+        " ON kept.seq = m.same_as WHERE m.id >= ? AND m.id < ? ORDER BY +m.seq",
+        (prefix, prefix + "g"),
+    )
+    latest = {id_: seq for id_, seq in found.fetchall() if id_.startswith(prefix)}
+    return [rows.message(db, seq) for seq in set(latest.values())]
 
 
 @transaction

@@ -3,6 +3,7 @@
 from inboxd.journal.store.by_hand import drop, retry
 from inboxd.journal.store.claims import Claim, Offer, Pass, Terms, Want, finish_and_claim
 from inboxd.journal.store.endings import Ending, consume
+from inboxd.journal.store.moves import follow_moved_roots, rename_inbox
 from inboxd.journal.store.pruning import prune
 from inboxd.journal.store.questions import add_question, answer_to, withdraw_question
 from inboxd.journal.store.reconcile import Arrival, Copy
@@ -10,8 +11,31 @@ from inboxd.journal.store.scans import Recorded, note_unreadable, record_removal
 from inboxd.journal.store.subscriptions import Applicant, Registered, register, sign_off, try_out
 
 __all__ = [
-    "Applicant", "Arrival", "Claim", "Copy", "Ending", "Offer", "Pass", "Recorded", "Registered",
-    "Terms", "Want", "add_question", "answer_to", "consume", "drop", "finish_and_claim",
-    "note_unreadable", "prune", "record_removal", "record_scan", "register", "retry", "sign_off",
-    "try_out", "withdraw_question",
+    "Applicant",
+    "Arrival",
+    "Claim",
+    "Copy",
+    "Ending",
+    "Offer",
+    "Pass",
+    "Recorded",
+    "Registered",
+    "Terms",
+    "Want",
+    "add_question",
+    "answer_to",
+    "consume",
+    "drop",
+    "finish_and_claim",
+    "follow_moved_roots",
+    "note_unreadable",
+    "prune",
+    "record_removal",
+    "record_scan",
+    "register",
+    "rename_inbox",
+    "retry",
+    "sign_off",
+    "try_out",
+    "withdraw_question",
 ]  # fmt: skip

@@ -1,20 +1,22 @@
 """Bringing the journal's copy of an inbox into line with the file."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import last_seq
+from inboxd.journal.rows import last_seq, source_of
 from inboxd.journal.store.alignment import align
-from inboxd.mailbox.document import Document, parse
+from inboxd.mailbox.document import Document, decode_entry, parse
 from inboxd.mailbox.edits import array_of
 from inboxd.mailbox.settings import Limits
 from inboxd.values import cancel
 from inboxd.values.address import Inbox
-from inboxd.values.entry import has_own_id, message_id
+from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
 from inboxd.values.times import parse_timestamp
+
+_Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
 
 
 class Arrival(NamedTuple):
@@ -62,7 +64,7 @@ class Reconciliation:
             " SELECT fingerprint, id FROM messages WHERE inbox = ?1 AND gone_at >= ?2",
             (self._inbox_id, min(each.seen_at for each in sightings)),
         ).fetchall()
-        known = Counter(fingerprint for fingerprint, _ in found)
+        known = Counter(row[0] for row in found)
         new = [each.source for each in sightings if each.repeat >= known[each.fingerprint]]
         document = parse(array_of(new), limits.max_depth)
         self._add(document, range(len(new)), [0] * len(new), frozenset(id_ for _, id_ in found))
@@ -90,6 +92,7 @@ class Reconciliation:
         ).fetchall()
         entries = list(zip(document.fingerprints, map(bool, document.flags), strict=True))
         matched = [None if i is None else rows[i] for i in align([r[:2] for r in rows], entries)]
+        self._match_across_a_lost_id(document, rows, matched)
         seqs = [row[2] if row else 0 for row in matched]
         pairs = zip(matched, document.flags, strict=True)
         self._set_flags([(flag, row[2]) for row, flag in pairs if row and row[1] != flag])
@@ -97,6 +100,30 @@ class Reconciliation:
             mark_gone(self._db, gone, self._now)
             self.changed = True
         return seqs, frozenset(row[3] for row in matched if row)
+
+    def _match_across_a_lost_id(
+        self, document: Document, rows: list[_Row], matched: list[_Row | None]
+    ) -> None:
+        """Some readers rewrite an entry without its id. It is still the same message.
+
+        Its timestamp must vouch for that, or a new message with the same words would pass for it.
+        """
+        new = [i for i, row in enumerate(matched) if not row and document.fingerprints[i]]
+        kinds = {has_own_id(document.fingerprints[index]) for index in new}
+        taken = {row[2] for row in matched if row} if new else set()
+        lost = defaultdict(list)
+        for row in rows if new else ():
+            if row[2] not in taken and (not has_own_id(row[0])) in kinds:
+                entry = decode_entry(source_of(self._db, row[2]))
+                if entry.get("timestamp"):
+                    lost[fingerprint(without_own_id(entry)), has_own_id(row[0])].append(row)
+        for index in new if lost else ():
+            now = document.fingerprints[index]
+            bare = fingerprint(without_own_id(document.entry(index)))
+            if candidates := lost.get((bare, not has_own_id(now))):
+                matched[index] = row = candidates.pop(0)
+                self._db.execute("UPDATE messages SET fingerprint = ? WHERE seq = ?", (now, row[2]))
+                self.changed = True
 
     def _set_flags(self, flags: list[tuple[int, int]]) -> None:
         if flags:
@@ -116,15 +143,15 @@ class Reconciliation:
             "SELECT 1 FROM messages WHERE inbox = ? AND gone_at IS NOT NULL", (self._inbox_id,)
         ).fetchone()
         for count, index in enumerate(indexes, 1):
-            fingerprint, read = document.fingerprints[index], bool(document.flags[index])
-            repeat = repeats.get(fingerprint, 0)
-            while (id_ := message_id(self._inbox, fingerprint, repeat)) in taken:
+            identity, read = document.fingerprints[index], bool(document.flags[index])
+            repeat = repeats.get(identity, 0)
+            while (id_ := message_id(self._inbox, identity, repeat)) in taken:
                 repeat += 1
-            repeats[fingerprint] = repeat + 1
+            repeats[identity] = repeat + 1
             ids.add(id_)
             if (
                 some_have_left
-                and has_own_id(fingerprint)
+                and has_own_id(identity)
                 and (returned := self._bring_back(id_, read))
             ):
                 seqs[index], self.some_returned = returned, True
@@ -132,7 +159,7 @@ class Reconciliation:
             seqs[index] = seq = seq + 1
             date = parse_timestamp(document.entry(index).get("timestamp"))
             dated = self._now if date is None else date
-            rows.append((seq, self._inbox_id, id_, fingerprint, self._now, dated, read))
+            rows.append((seq, self._inbox_id, id_, identity, self._now, dated, read))
             sources.append((seq, source := document.source(index)))
             self.arrivals.append(Arrival(seq, id_, source, read, dated, date is not None))
             if not count % 512:

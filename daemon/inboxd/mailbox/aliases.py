@@ -1,0 +1,81 @@
+"""One file under several paths is one inbox, and one of those paths is its name."""
+
+import os
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+
+from inboxd.mailbox import listing
+from inboxd.mailbox.spelling import real_path
+from inboxd.values.address import Address, Inbox, inbox_at
+from inboxd.values.errors import FileError
+
+_Identity = str | tuple[int, int]
+
+
+def _identity(inbox: Inbox) -> _Identity:
+    """The real path, which a file that is not there yet has too; for hard links, the inode."""
+    with suppress(OSError):
+        if (status := os.stat(inbox.path)).st_nlink > 1:
+            return status.st_dev, status.st_ino
+    real = os.path.realpath(inbox.path)
+    return real if real == inbox.path else real_path(real)
+
+
+def _rank(inbox: Inbox) -> tuple[float, Inbox]:
+    """A path with no symlink comes first, then the oldest, so that a new link renames nothing."""
+    made = [0.0]
+    for path in (inbox.team_folder, os.path.dirname(inbox.path), inbox.path):
+        with suppress(OSError):
+            if os.path.islink(path):
+                made.append(os.lstat(path).st_mtime)
+    return max(made), inbox
+
+
+class Aliases:
+    def __init__(self, roots: Sequence[str]) -> None:
+        self.roots = roots
+        self.known: dict[Inbox, Inbox] = {}  # each other path that was met, and the inbox's name
+        self._groups: dict[_Identity, list[Inbox]] = {}
+
+    def name_of(self, inbox: Inbox) -> Inbox:
+        name = self._find_name(inbox)
+        if name != inbox:
+            self.known[inbox] = name
+        elif inbox in self.known and os.path.exists(inbox.path):
+            # A link that has merely gone is remembered, so that what it was owed still comes.
+            del self.known[inbox]
+        return name
+
+    def _find_name(self, inbox: Inbox) -> Inbox:
+        if (identity := _identity(inbox)) == inbox.path:
+            return inbox
+        if isinstance(identity, str) and (real := inbox_at(identity)) and real.root in self.roots:
+            return real
+        group = self._groups.get(identity, [])
+        if inbox not in group or _identity(group[0]) != identity:
+            self._regroup(inbox)
+        return self._groups.get(identity, [inbox])[0]
+
+    def _regroup(self, wanted: Inbox) -> None:
+        """Only for a file outside the roots, or with hard links, since it looks at every inbox."""
+        paths = {wanted}
+        for root in self.roots:
+            with suppress(FileError):
+                for _, team in listing.all_teams([root]):
+                    paths.add(Inbox(root, team, wanted.member))
+                    with suppress(FileError):
+                        paths.update(listing.listed_inboxes(f"{root}/{team}"))
+        self._groups = defaultdict(list)
+        for inbox in sorted(paths, key=_rank):
+            self._groups[_identity(inbox)].append(inbox)
+
+    def extend(self, addresses: Sequence[Address]) -> tuple[Address, ...]:
+        """The addresses, then the names of the inboxes that they reach only by another path."""
+        reached = {
+            Address(name.member, name.team)
+            for alias, name in self.known.items()
+            if any(each.matches(alias) for each in addresses)
+            and not any(each.matches(name) for each in addresses)
+        }
+        return (*addresses, *sorted(reached))

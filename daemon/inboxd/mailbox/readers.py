@@ -1,0 +1,73 @@
+"""Telling when mail will not be read or heeded, from what we know of a team's own program."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+
+from inboxd.mailbox import listing
+from inboxd.mailbox.roster import Roster, read_roster, read_settled_roster
+from inboxd.mailbox.settings import CLAUDE_ROOT
+from inboxd.mailbox.spelling import real_path
+from inboxd.values.address import Inbox
+from inboxd.values.errors import FileError
+from inboxd.values.event import Event, inbox_of
+from inboxd.values.protocol import is_qwens
+from inboxd.values.text import counted
+
+
+def why_unread(inbox: Inbox) -> str | None:
+    """Why the agent that this inbox belongs to will not read it, where that can be told."""
+    try:
+        roster = read_roster(inbox.team_folder)
+    except FileError:
+        return None
+    if inbox.member not in roster.run_by_claude:
+        return None
+    if _has_ended(roster):
+        return f"the Claude Code session that ran {inbox} has ended"
+    if roster.lead_process and roster.run_by_claude == {inbox.member}:
+        return f"Claude Code reads {inbox} only once that lead has started a teammate"
+    return None
+
+
+def why_unanswerable(request: Event) -> str | None:
+    """Why the program that made a request would not honour our verdict, and where to give it."""
+    if is_qwens(request):
+        return "Qwen Code takes approvals in its own window, and not from the inbox files"
+    if request.type == "sandbox_permission_request":
+        return "Claude Code takes the answer to this only from the dialog in the lead's terminal"
+    if request.type in ("permission_request", "plan_approval_request"):
+        roster = read_settled_roster(inbox_of(request).team_folder)
+        # The releases that write `leadProcess` are those that sign their lead's mail.
+        sender = request.sender.removesuffix(f"@{request.team}")
+        if roster.lead_process and sender in roster.run_by_claude - {roster.leader}:
+            return (
+                "a Claude Code teammate takes any answer but its lead's signed one for a denial;"
+                f" answer in the terminal of {roster.leader}"
+            )
+    return None
+
+
+def _has_ended(roster: Roster) -> bool:
+    """A process id means nothing in another container, so the namespaces must be the same."""
+    if roster.lead_process:
+        pid, namespace = roster.lead_process
+        with suppress(OSError):
+            ours = f"{os.uname().nodename}#{os.readlink('/proc/self/ns/pid')}"
+            return namespace == ours and not os.path.exists(f"/proc/{pid}")
+    return False
+
+
+def overlooked_teams(roots: Sequence[str]) -> str | None:
+    """Says so if CLAUDE_CONFIG_DIR hides teams that are in Claude Code's usual folder."""
+    chosen = os.environ.get("CLAUDE_CONFIG_DIR")
+    if not chosen or real_path(os.path.expanduser(f"{chosen}/teams")) not in roots:
+        return None
+    usual = real_path(os.path.expanduser(CLAUDE_ROOT))
+    with suppress(FileError):
+        if usual not in roots and (teams := listing.all_teams([usual])):
+            return (
+                f"{usual} has {counted(len(teams), 'team')}, such as {teams[0][1]!r}, but is not"
+                " looked at while CLAUDE_CONFIG_DIR points elsewhere; name it with --root"
+            )
+    return None

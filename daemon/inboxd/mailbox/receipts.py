@@ -1,0 +1,59 @@
+"""How an Origin reaches a command, and how the command's sends are made known to its runner.
+
+A command gets a path in the state folder, and any send of ours makes an empty file there.
+"""
+
+import os
+import time
+from contextlib import suppress
+
+from inboxd.values.lineage import HANDLING, MOST_HOPS, Origin
+
+_FOLDER = "sent"
+_KEPT_FOR = 86400.0
+
+
+def new_receipt(state_dir: str) -> str:
+    return f"{state_dir}/{_FOLDER}/{os.urandom(12).hex()}"
+
+
+def variables_for(origin: Origin, receipt: str) -> dict[str, str]:
+    hops = str(origin.hops)
+    return {"INBOXD_THREAD": origin.thread, "INBOXD_HOPS": hops, "INBOXD_RECEIPT": receipt}
+
+
+def collect(receipt: str) -> bool:
+    """Whether the command sent anything."""
+    try:
+        os.unlink(receipt)
+    except OSError:
+        return False
+    return True
+
+
+def current_origin() -> Origin | None:
+    """That of the handler which this code runs in, be it a callback or a command."""
+    if origin := HANDLING.get():
+        return origin
+    thread, hops = os.environ.get("INBOXD_THREAD"), os.environ.get("INBOXD_HOPS", "")
+    if not thread:
+        return None
+    return Origin(thread, min(int(hops[:10]), MOST_HOPS) if hops.isdecimal() else 0)
+
+
+def note_sent() -> None:
+    if origin := HANDLING.get():
+        origin.has_sent = True
+    elif receipt := os.environ.get("INBOXD_RECEIPT"):
+        with suppress(OSError):  # the folder may be out of reach, as from a container
+            with suppress(FileExistsError):
+                os.mkdir(os.path.dirname(receipt), 0o700)
+            os.close(os.open(receipt, os.O_CREAT | os.O_EXCL, 0o600))
+
+
+def remove_uncollected(state_dir: str) -> None:
+    """Those of a runner that died, or of a background job that outlived its command."""
+    with suppress(OSError), os.scandir(f"{state_dir}/{_FOLDER}") as receipts:
+        for receipt in receipts:
+            if time.time() - receipt.stat().st_mtime > _KEPT_FOR:
+                os.unlink(receipt)

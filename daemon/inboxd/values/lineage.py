@@ -1,0 +1,48 @@
+"""What a message comes from: its thread, and how many handlers it has come through."""
+
+from collections.abc import Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from inboxd.values.entry import own_id_of
+from inboxd.values.event import Event
+
+_LONGEST_ID = 200
+MOST_HOPS = 10**9
+
+
+def _usable(value: object) -> str | None:
+    """These come from other programs, and go on into variables and indexes."""
+    fits = isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable()
+    return str(value) if fits else None
+
+
+def own_id(event: Event) -> str | None:
+    """The id in the entry itself, which is the same under any path and on any machine."""
+    return _usable(own_id_of(event.extra))
+
+
+def thread_of(event: Event) -> str:
+    return _usable(event.extra.get("thread")) or own_id(event) or event.id
+
+
+def hops_of(event: Event) -> int:
+    hops = event.extra.get("hops")
+    return min(max(hops, 0), MOST_HOPS) if type(hops) is int else 0
+
+
+@dataclass(slots=True)
+class Origin:
+    """What a handler's messages inherit from the mail that it is handling."""
+
+    thread: str
+    hops: int  # of that mail; what the handler sends has one more
+    has_sent: bool = False
+
+    @classmethod
+    def of(cls, events: Sequence[Event]) -> "Origin":
+        return cls(thread_of(events[-1]), max(map(hops_of, events)))
+
+
+# Set while a handler runs. A command gets the same in its environment.
+HANDLING: ContextVar[Origin | None] = ContextVar("inboxd_origin", default=None)

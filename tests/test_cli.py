@@ -55,7 +55,7 @@ def test_a_team_from_creation_to_deletion(box):
         ("read other@demo", 1, "other.json: not a valid inbox"),
         ("read worker@demo --json --xml", 2, "not both"),
         ("watch --mark-read", 2, "explicit address"),
-        ("watch --since yesterday", 2, "not all, now or a duration"),
+        ("watch --since soon", 2, "not all, now, a duration"),
         ("watch --attempts 0", 2, "attempts"),
         ("watch --poll 0", 2, "poll"),
         ("watch --exec true --tmux a", 2, "at most one"),
@@ -137,7 +137,12 @@ words = st.sampled_from(["a@b", "", "-", "--", "--as", "--json", "-h", "send"]) 
 def test_the_shortcut_for_send_agrees_with_click(address, text, rest):
     arguments = plain_send.parse(["send", address, text, *rest])
     assume(arguments)
-    defaults = {"summary": None, "as_json": False, "roots": (), "state_dir": None, "config": None}
+    defaults = dict.fromkeys(["summary", "thread", "type", "payload"]) | {
+        "as_json": False,
+        "roots": (),
+        "state_dir": None,
+        "config": None,
+    }
     assert sending.send.make_context("send", [address, text, *rest]).params == defaults | arguments
 
 

@@ -1,7 +1,9 @@
 """Every code block in the docs that has a title runs here, as it is written."""
 
 import json
+import os
 import re
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -19,6 +21,13 @@ BLOCKS = {
     for page in PAGES
     for title, body in re.findall(r'```\w+ title="(.+?)"\n(.*?)```', page.read_text(), re.DOTALL)
 }
+
+
+@pytest.fixture(autouse=True)
+def llm(box, monkeypatch):
+    program = script(box, "bin/llm", "printf 'Done: '; cat")
+    box.env["PATH"] = f"{program.parent}:{box.env['PATH']}"
+    monkeypatch.setenv("PATH", box.env["PATH"])
 
 
 def shell(title, **env):
@@ -61,7 +70,7 @@ def test_the_readmes_three_ways(box, way):
         Path(default_config()).write_text(BLOCKS[way])
         box.start("run")
     wait_for(lambda: box.flags("worker-1") == [True])
-    assert texts(box.entries("lead")) == ["On it"]
+    assert texts(box.entries("lead")) == ["FIX THE LOGIN"]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +78,8 @@ def test_the_readmes_three_ways(box, way):
     [
         ("worker.py", "Done: Fix the login"),
         ("busy.py", "I read"),
-        ("shell worker", "Done: Fix the"),
+        ("one line", "Done: <teammate_message"),
+        ("pool", "Done: Fix the login"),
     ],
 )
 def test_a_worker_answers(box, recipe, answer):
@@ -77,10 +87,74 @@ def test_a_worker_answers(box, recipe, answer):
     if recipe.endswith(".py"):
         box.python(BLOCKS[recipe])
     else:
-        script(box, "handle", BLOCKS["handle"])
         keep_running(box, recipe)
     assert shell("ask").startswith(answer)
     wait_for(lambda: box.flags("worker-1") == [True])
+
+
+def test_a_worker_is_tested_away_from_real_mail(box):
+    shell("start")
+    for name in ("worker.py", "test_worker.py"):
+        Path(name).write_text(BLOCKS[name])
+    assert subprocess.run([sys.executable, "-m", "pytest", "-q", "test_worker.py"]).returncode == 0
+    assert box.flags("worker-1") == [False]
+
+
+def test_twenty_tasks_are_fanned_out_and_gathered(box):
+    shell("team")
+    keep_running(box, "pool")
+    tasks = [f"Review chapter {number}" for number in range(1, 21)]
+    gatherer = box.python(BLOCKS["gather.py"])
+    assert gatherer.popen.wait(120) == 0
+    assert gatherer.stdout.read_text().splitlines() == [f"{task}: Done: {task}" for task in tasks]
+    assert sorted(shell("gather").splitlines()) == sorted(f"Done: {task}" for task in tasks)
+
+
+@pytest.mark.parametrize("way", [0, 1], ids=["approve", "reject"])
+def test_a_person_answers_a_request(box, way):
+    shell("team")
+    Path("build").mkdir()
+    agent = box.spawn("sh", "-c", BLOCKS["may I"])
+    (request,) = wait_for(inboxd.requests)
+    shown = shell("requests").strip()
+    assert shown[9:].replace(request.id, "3f9a1c0b77de") in (PROJECT / "docs/agents.md").read_text()
+    subprocess.run(["sh", "-c", shown.splitlines()[-2:][way]], check=True)
+    assert (agent.popen.wait(60), Path("build").exists()) == (way, bool(way))
+
+
+def test_of_fastapis_two_workers_one_answers_and_the_other_takes_over(box):
+    shell("team")
+    Path("app.py").write_text(BLOCKS["app.py"])
+    command = BLOCKS["uvicorn"].strip()
+    server = box.spawn("sh", "-c", f"exec {command} --port 0")
+    try:
+        wait_for(lambda: server.stderr.read_text().count("startup complete") == 2)
+        first = shell("ask")
+        assert shell("ask") == first
+        wait_for(lambda: all(box.flags("worker-1")))
+        os.kill(int(first.split()[-1]), signal.SIGKILL)
+        second = shell("ask")
+        assert (second.startswith("Done by"), second != first) == (True, True)
+    finally:
+        assert server.stop() == 0
+
+
+def test_a_worker_in_a_container(box, namespaces):
+    """`docker` here makes the recipe's mounts, under a folder of its own, and runs the command."""
+    docker = """
+        shift 3
+        while [ "$1" = -v ]; do
+            mkdir -p ".${2#*:}"; mount --bind "${2%:*}" ".${2#*:}"; shift 2
+        done
+        shift
+        exec $(echo "$@" | sed 's, /, ./,g')
+    """
+    script(box, "bin/docker", f'exec {" ".join(namespaces)} {script(box, "inside", docker)} "$@"')
+    shell("team")
+    Path("worker-state").mkdir()
+    keep_running(box, "container")
+    assert shell("ask") == "Done: Fix the login\n"
+    assert Path("worker-state/journal.sqlite3").exists()
 
 
 def test_a_terminal_agent_is_woken_and_reads(box, tmux):
@@ -104,11 +178,10 @@ def test_a_permission_request_is_alerted_and_approved(box, webhook):
 
 
 def test_a_worker_joins_claude_codes_team(box):
-    script(box, "handle", BLOCKS["handle"])
     keep_running(box, "join")
     team = claude_team(box)
     wait_for(lambda: "pybot" in inboxd.show_team(team).members)
-    assert inboxd.ask(f"pybot@{team}", "it", sender="team-lead").text == "Done: it\n"
+    assert inboxd.ask(f"pybot@{team}", "it", sender="team-lead").text.startswith("Done: <teammate")
 
 
 def test_the_mcp_servers_command_line_is_good():

@@ -9,14 +9,12 @@ import typing
 import click
 
 import inboxd
-from inboxd.api import status, why
+from inboxd import testing
 from inboxd.cli.main import cli
 from inboxd.engine import logbook
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
 from support import PROJECT
-
-NESTED = status.SubscriptionStatus, status.InboxStatus, why.DeliveryStory, why.Attempt
 
 
 def commands(group=cli, prefix="inboxd"):
@@ -36,9 +34,8 @@ def flags(command):
 def parameters(call):
     for parameter in inspect.signature(call).parameters.values():
         if parameter.kind is parameter.VAR_KEYWORD:
-            yield from (
-                f"{key}=" for key in typing.get_args(parameter.annotation)[0].__annotations__
-            )
+            for keys in typing.get_args(parameter.annotation):
+                yield from (f"{key}=" for key in keys.__annotations__)
         elif parameter.kind is parameter.VAR_POSITIONAL:
             yield "*"
         elif parameter.name != "self":
@@ -48,10 +45,12 @@ def parameters(call):
 def python_names():
     for name, value in [
         *((n, getattr(inboxd, n)) for n in inboxd.__all__),
-        *((c.__name__, c) for c in NESTED),
+        *((f"testing.{n}", getattr(testing, n)) for n in testing.__all__),
     ]:
         if dataclasses.is_dataclass(value):
             yield name, [field.name for field in dataclasses.fields(value)]
+        elif typing.is_typeddict(value):
+            yield name, [f"{key}=" for key in value.__annotations__]
         elif inspect.isclass(value) and issubclass(value, Exception):
             yield name, [base.__name__ for base in value.__bases__]
         else:
@@ -107,7 +106,7 @@ def test_each_call_has_an_async_twin():
 
 def test_each_verb_has_an_example_and_its_flags_are_in_the_reference():
     text = page("commands.md")
-    shared = re.search(r"FILTERS: .*", text)[0] + " --root --state-dir --config"
+    shared = re.search(r"FILTERS: .*\n.*MESSAGE: .*", text)[0] + " --root --state-dir --config"
     for name, command in commands():
         assert f"  {name}" in command.help
         synopsis = re.search(rf"^    {name}\b.*(\n {{8}}.*)*", text, re.MULTILINE)[0]

@@ -96,3 +96,16 @@ def test_an_inbox_that_0_1_knew_under_two_paths_becomes_one(box, demo, released)
     assert texts(inboxd.log()) == ["had", "owed"]
     inboxd.ack(under_the_link)
     assert box.flags() == [True, False]
+
+
+def test_what_0_1_recorded_has_its_threads_and_its_requests_their_states(box, demo, released):
+    for number in "12":
+        request = json.dumps({"protocol": "shutdown_request", "requestId": number})
+        id_ = released("send", "worker@demo", request, "--as", "lead").strip()
+    released("reply", id_, "--approve")
+    released("status")
+    assert [each.state for each in inboxd.requests(all=True)] == ["open", "approved"]
+    assert [each.type for each in inboxd.log(thread=id_)] == [
+        "shutdown_request",
+        "shutdown_approved",
+    ]

@@ -17,9 +17,11 @@ if TYPE_CHECKING:
     from inboxd.api.poller import Poller
     from inboxd.api.read import aread, read
     from inboxd.api.reply import areply, reply
+    from inboxd.api.requests import Request, arequests, requests
     from inboxd.api.retry import adrop, aretry, drop, retry
     from inboxd.api.send import PartlySentError, asend, send
-    from inboxd.api.status import Status, astatus, status
+    from inboxd.api.show import ashow, show
+    from inboxd.api.status import InboxStatus, Status, SubscriptionStatus, astatus, status
     from inboxd.api.teams import (
         acreate_team,
         adelete_team,
@@ -34,7 +36,9 @@ if TYPE_CHECKING:
         list_teams,
         show_team,
     )
-    from inboxd.api.why import Story, awhy, why
+    from inboxd.api.why import Attempt, DeliveryStory, Story, awhy, why
+    from inboxd.handlers.hooks import HookOptions
+    from inboxd.mailbox.settings import Where
     from inboxd.mailbox.teams import Team
     from inboxd.values.errors import (
         ConfigError,
@@ -48,6 +52,7 @@ if TYPE_CHECKING:
         UsageError,
     )
     from inboxd.values.event import Event, to_xml
+    from inboxd.values.subscription_options import FilterOptions, SubscriptionOptions
 
 _HOMES = {
     "api.ask": "ask aask",
@@ -60,26 +65,32 @@ _HOMES = {
     "api.ack": "ack aack",
     "api.read": "read aread",
     "api.reply": "reply areply",
+    "api.requests": "Request requests arequests",
     "api.retry": "retry aretry drop adrop",
     "api.send": "PartlySentError send asend",
-    "api.status": "Status status astatus",
-    "api.why": "Story why awhy",
+    "api.show": "show ashow",
+    "api.status": "Status InboxStatus SubscriptionStatus status astatus",
+    "api.why": "Story DeliveryStory Attempt why awhy",
     "api.teams": "create_team acreate_team delete_team adelete_team list_teams alist_teams"
     " show_team ashow_team join_team ajoin_team leave_team aleave_team",
+    "handlers.hooks": "HookOptions",
+    "mailbox.settings": "Where",
     "mailbox.teams": "Team",
     "values.errors": "InboxdError UsageError NotFoundError TimedOutError ConfigError"
     " RefusedError FileError Reject Retry",
     "values.event": "Event to_xml",
+    "values.subscription_options": "FilterOptions SubscriptionOptions",
 }
 __all__ = [
-    "Compaction", "ConfigError", "Event", "FileError", "Finding", "InboxdError", "Listener",
-    "NotFoundError", "PartlySentError", "Poller", "RefusedError", "Reject", "Retry", "Status",
-    "Story", "Team", "TimedOutError", "UsageError", "aack", "aask", "ack", "acompact",
-    "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team",
-    "alist_teams", "alog", "aread", "areply", "aretry", "asend", "ashow_team", "ask", "astatus",
-    "awhy", "compact", "create_team", "delete_team", "doctor", "drop", "join_team", "leave_team",
-    "list_teams", "listen", "log", "read", "reply", "retry", "send", "show_team", "status",
-    "to_xml", "why",
+    "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
+    "Finding", "HookOptions", "InboxStatus", "InboxdError", "Listener", "NotFoundError",
+    "PartlySentError", "Poller", "RefusedError", "Reject", "Request", "Retry", "Status", "Story",
+    "SubscriptionOptions", "SubscriptionStatus", "Team", "TimedOutError", "UsageError", "Where",
+    "aack", "aask", "ack", "acompact", "acreate_team", "adelete_team", "adoctor", "adrop",
+    "ajoin_team", "aleave_team", "alist_teams", "alog", "aread", "areply", "arequests", "aretry",
+    "asend", "ashow", "ashow_team", "ask", "astatus", "awhy", "compact", "create_team",
+    "delete_team", "doctor", "drop", "join_team", "leave_team", "list_teams", "listen", "log",
+    "read", "reply", "requests", "retry", "send", "show", "show_team", "status", "to_xml", "why",
 ]  # fmt: skip
 
 

@@ -9,9 +9,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 import inboxd
-from inboxd.api.oneshot import find_event
-from inboxd.engine.threads import in_thread
-from inboxd.mailbox.settings import Where, resolve_despite_errors
+from inboxd.mailbox.settings import Where
 from inboxd.values.address import Address
 from inboxd.values.errors import InboxdError, RefusedError
 from inboxd.values.event import Event, inbox_of
@@ -69,7 +67,7 @@ def make_server(me: Address, where: Where) -> MCPServer:
     ) -> str:
         """Answer a message of yours by its id. Approve or reject answers a request."""
         with _explained():
-            message = await in_thread(lambda: find_event(resolve_despite_errors(where), id))
+            message = await inboxd.ashow(id, **where)
             if not me.matches(inbox_of(message)):  # an agent must not approve its own request
                 raise RefusedError(f"{message.id} was sent to {inbox_of(message)}, not to you")
             sent = await inboxd.areply(message, text, approve=approve, reject=reject, **where)

@@ -2,6 +2,7 @@
 
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.mail_settings import mail_settings
 from inboxd.api.oneshot import after_scan, find, id_of
 from inboxd.api.twins import twin
@@ -14,6 +15,7 @@ from inboxd.values.event import Event
 from inboxd.values.subscription import Selection
 
 
+@help.explained(mail=f"The messages. {help.MESSAGE}", force="Even if Claude Code runs the member.")
 def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None:
     """Mark messages read, given as events or ids. If one is refused, none is marked."""
 

@@ -2,26 +2,29 @@
 
 import math
 import time
-from contextlib import suppress
-from typing import Unpack
+from collections.abc import Mapping
+from contextlib import ExitStack, suppress
+from typing import Any, Unpack
 
+from inboxd.api import help
 from inboxd.api.ack import consume
+from inboxd.api.draft import Draft
 from inboxd.api.mail_settings import mail_settings
-from inboxd.api.send import deliver, identity
+from inboxd.api.oneshot import one_at_a_time
+from inboxd.api.send import identity, warn_if_unattended
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core, Mode
-from inboxd.journal import Message, reports, store
-from inboxd.journal.locks import exclusively
+from inboxd.journal import reports, store
+from inboxd.journal.owners import Owner
+from inboxd.journal.store import Answer
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.aliases import Aliases
-from inboxd.mailbox.files import when_settled
-from inboxd.mailbox.sending import compose
-from inboxd.mailbox.settings import Where, with_poll
+from inboxd.mailbox.sending import event_for, post
+from inboxd.mailbox.settings import Settings, Where, with_poll
 from inboxd.mailbox.stealing import would_steal
 from inboxd.values import cancel, options
 from inboxd.values.address import Address, Inbox, require_our_name
-from inboxd.values.entry import message_id
 from inboxd.values.errors import (
     FileError,
     NotFoundError,
@@ -33,83 +36,102 @@ from inboxd.values.event import Event
 from inboxd.values.subscription import Selection
 from inboxd.values.times import parse_duration
 
-_LONGEST_CLAIM = 86400.0  # an asker that was killed must not be first in line for ever
+_CHECK_DELIVERY_EVERY = 0.1
 
 
+@help.explained(
+    address=help.ADDRESS,
+    text="The question.",
+    sender=help.SENDER,
+    timeout="Seconds to wait, or None for ever.",
+    poll=help.POLL,
+    thread=help.THREAD,
+    type=f"{help.TYPE} A request is answered only by a verdict: see `Event.approved`.",
+    payload=help.PAYLOAD,
+)
 def ask(
     address: str,
-    text: str,
+    text: str | None = None,
     *,
     sender: str | None = None,
     timeout: float | None = 60,
     poll: float | None = None,
+    thread: Event | str | None = None,
+    type: str | None = None,
+    payload: Mapping[str, Any] | None = None,
     **where: Unpack[Where],
 ) -> Event:
-    """Send `text` and return the answer, or raise TimedOutError. None waits for ever.
+    """Send a question and return its answer.
 
-    The answer is the message whose `reply_to` names the question, which is marked read; or else
-    that member's next plain message that answers nothing else, which is not.
+    The answer is the message that names the question, which is marked read; or else that member's
+    next plain message that answers nothing else, which is not. Raises TimedOutError if none comes,
+    and at once if the question's delivery dies with no other consumer there to take it.
     """
     name, team = identity(sender)
     seconds = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
     parsed = Address.parse(address, team)
     with mail_settings(where) as settings:
         recipient, *others = lookup.find_recipients(settings.roots, parsed, name)
-    settings = with_poll(settings, poll)
     if others or (parsed.is_glob and str(recipient) != str(parsed)):
         raise UsageError(f"ask one member, not {address!r}")
-    source = compose(name, {"text": text, "ask": True}, settings.limits)
+    draft = Draft.of(name, {"text": text, "ask": True}, thread, type, payload, settings)
+    source, mine = draft.source_for(recipient), _own_inbox(recipient, name, settings)
+    scope = [Address(mine.member, mine.team)]
+    with Core(with_poll(settings, poll), Mode.WAITING_COMMAND, scope) as core, ExitStack() as undo:
+        core.start()
+        owner, question = Owner(settings.state_dir, None), event_for(recipient, source)
+        owner.acquire()
+        undo.callback(owner.release)
+        with one_at_a_time(core, recipient):  # so that questions are numbered as they are sent
+            inbox_id = core.scan_settled(mine).row.id
+            number = store.add_question(core.journal, inbox_id, question, owner.file_name)
+            undo.callback(_withdraw, core, number)
+            post(recipient, source, settings.limits)
+        core.record_if_possible(recipient)  # for `requests`, before its reader can remove it
+        warn_if_unattended(question)
+        answer = _wait(core, mine, question, number, seconds)
+        cancel.defer()
+        with suppress(FileError):  # the answer matters more than its flag
+            if not answer.is_guess and not would_steal(Selection(mark_read=True), mine):
+                consume(core, [answer.message], "ask")
+        return answer.event
+
+
+def _own_inbox(recipient: Inbox, name: str, settings: Settings) -> Inbox:
     try:
         mine = Aliases(settings.roots).name_of(lookup.find_member(*recipient[:2], name))
     except NotFoundError:
         mine = recipient._replace(member=require_our_name(name))
     inbox_file.create(mine, settings.limits)
-    with Core(settings, Mode.WAITING_COMMAND, [Address(mine.member, mine.team)]) as core:
-        core.start()
-        question, number, inbox_id = _put(core, mine, recipient, source, seconds)
-        try:
-            answer = _wait(core, mine, inbox_id, number, seconds)
-        finally:
-            cancel.defer()
-            with suppress(FileError):
-                store.withdraw_question(core.journal, number)
-        if not answer:
-            raise TimedOutError(
-                f"no answer from {recipient} in {seconds:g} s; `inboxd why {question.id}` says"
-                " what became of the question"
-            )
-        event = reports.event_of(core.journal, answer)
-        with suppress(FileError):  # the answer matters more than its flag
-            if event.extra.get("reply_to") and not would_steal(Selection(mark_read=True), mine):
-                consume(core, [answer], "ask")
-        return event
+    return mine
 
 
-def _put(
-    core: Core, mine: Inbox, recipient: Inbox, source: bytes, timeout: float
-) -> tuple[Event, int, int]:
-    """Send the question. Under a lock, so that the journal numbers questions as they are sent."""
-    with exclusively(f"{core.journal.state_dir}/ask-{message_id(recipient, b'')[:2]}.lock"):
-        inbox_id = when_settled(lambda: core.scan(mine)).row.id
-        after_seq = reports.last_seq(core.journal)
-        question = deliver(recipient, source, core.settings)
-        deadline = time.time() + min(timeout, _LONGEST_CLAIM)
-        number = store.add_question(core.journal, inbox_id, question, after_seq, deadline)
-    return question, number, inbox_id
+def _withdraw(core: Core, number: int) -> None:
+    with cancel.shielded(), suppress(FileError):  # else pruning does it, once we have gone
+        store.withdraw_question(core.journal.within(1), number)
 
 
-def _wait(core: Core, mine: Inbox, inbox_id: int, number: int, timeout: float) -> Message | None:
-    deadline, looked_at = time.monotonic() + timeout, None
+def _wait(core: Core, mine: Inbox, question: Event, number: int, timeout: float) -> Answer:
+    deadline, looked_at, check_at = time.monotonic() + timeout, None, 0.0
     while True:
+        now, cause = time.monotonic(), None
+        if now >= check_at:
+            check_at = now + _CHECK_DELIVERY_EVERY
+            if cause := reports.why_hopeless(core.journal, question):
+                core.record_if_possible(mine)  # the handler may have answered before it failed
         if (scan := core.ingest.latest(mine)) and scan.row != looked_at:
             looked_at = scan.row
-            if answer := store.answer_to(core.journal, inbox_id, number):
+            if answer := store.answer_to(core.journal, scan.row.id, number):
                 return answer
             if not listing.is_team(mine.team_folder):
                 raise TeamNotFoundError(f"team {mine.team!r} was deleted before an answer came")
-        if (left := deadline - time.monotonic()) <= 0:
-            return None
-        core.step(min(left, cancel.SLICE))
+        if cause or now >= deadline:
+            outcome = f": {cause}" if cause else f" in {timeout:g} s"
+            raise TimedOutError(
+                f"no answer from {question.member}@{question.team}{outcome};"
+                f" `inboxd why {question.id}` says what became of the question"
+            )
+        core.step(min(deadline - now, cancel.SLICE))
 
 
 aask = twin(ask)

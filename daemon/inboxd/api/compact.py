@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.oneshot import after_scan, parse_addresses
 from inboxd.api.twins import twin
 from inboxd.engine.compaction import compact_batch, movable
@@ -26,6 +27,11 @@ class Compaction:
     error: str | None
 
 
+@help.explained(
+    addresses="The inboxes, each member@team or a glob.",
+    keep="Leave the last so many read entries.",
+    dry_run="Only say what would move.",
+)
 def compact(
     *addresses: str, keep: int = 0, dry_run: bool = False, **where: Unpack[Where]
 ) -> list[Compaction]:

@@ -9,6 +9,7 @@ from typing import Self, Unpack
 
 import anyio
 
+from inboxd.api import help
 from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
 from inboxd.engine.core import TICK
 from inboxd.engine.run import Run
@@ -17,8 +18,11 @@ from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import resolve, with_poll
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
+from inboxd.values.options import options_of
 from inboxd.values.outcome import DONE
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
+
+_OPTIONS = options_of(SubscriptionOptions)
 
 
 class Listener:
@@ -42,7 +46,7 @@ class Listener:
         return _Batches(self)
 
     async def ack(self, *mail: Event | str) -> None:
-        """Record that these were handled. Their read flags follow."""
+        """Record that `mail`, as events or ids, was handled. The read flags follow."""
         self._require_open()
         ids = [id_of(message) for message in mail]
         for message, id_ in zip(mail, ids, strict=True):
@@ -95,6 +99,11 @@ class _Batches:
 
 
 @asynccontextmanager
+@help.explained(
+    inboxes="Each is member@team, and either side may be a glob.",
+    poll=help.POLL,
+    **{key: _OPTIONS[key].help for key in ("name", "force", "join", "attempts", "standby")},
+)
 async def listen(
     *inboxes: str,
     name: str | None = None,
@@ -102,11 +111,12 @@ async def listen(
     join: bool = False,
     attempts: int | None = None,
     poll: float | None = None,
+    standby: bool = False,
     **given: Unpack[FilterAndWhere],
 ) -> AsyncIterator[Listener]:
     """Consume these inboxes. What is never acknowledged is unread again when the block ends."""
     where, filters = split_where(given)
-    terms = {"name": name, "force": force, "join": join, "attempts": attempts}
+    terms = {"name": name, "force": force, "join": join, "attempts": attempts, "standby": standby}
     subscription = make_subscription(
         "listen", {**filters, **terms, "inboxes": inboxes, "mark_read": True}
     )

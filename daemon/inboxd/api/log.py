@@ -1,44 +1,58 @@
 """The conversation across inboxes: from the files, the journal and the archive."""
 
+import math
 import re
 import time
 from functools import partial
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.oneshot import (
     FilterAndWhere,
     after_scan,
-    journal_trouble,
+    find,
+    link_everything,
     parse_addresses,
     split_where,
+    warn_if_incomplete,
 )
 from inboxd.api.twins import twin
-from inboxd.engine import log as engine_log
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import archive, lookup
 from inboxd.mailbox.settings import resolve
 from inboxd.values import options
+from inboxd.values.address import EVERYONE, Scope
+from inboxd.values.entry import could_be_id
+from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
 from inboxd.values.subscription_options import make_subscription
+from inboxd.values.times import moment_of, parse_until
 
 
+@help.explained(
+    addresses=help.ADDRESSES,
+    grep="A regular expression for the text or summary. Any case, if it has no capital.",
+    dead="Only messages with a dead delivery.",
+    limit="The last so many; 0 or None for all.",
+    until="Nothing later than this, in the forms of `since`. A day includes its end.",
+    thread="Only this thread: its id, or any of its messages.",
+)
 def log(
     *addresses: str,
     grep: str | None = None,
     dead: bool = False,
     limit: int | None = 50,
+    until: str | float | None = None,
+    thread: Event | str | None = None,
     **given: Unpack[FilterAndWhere],
 ) -> list[Event]:
-    """The last `limit` matching messages (0 or None for all), oldest first, each once.
-
-    `grep` is a regular expression for the text and summary, which ignores case unless it has a
-    capital. `dead` keeps only messages with a dead delivery.
-    """
+    """The last messages that fit, oldest first, each once. Nothing is marked read."""
     where, filters = split_where(given)
     settings, selection = resolve(where), make_subscription("log", filters)
     named = parse_addresses(settings, addresses)
     most = options.parse_option("limit", limit, options.whole_number(0), default=0)
+    end = options.parse_option("until", until, parse_until)
     flags = re.IGNORECASE if str(grep).islower() else 0
     pattern = options.parse_option("grep", grep, partial(options.pattern, flags=flags))
 
@@ -47,13 +61,16 @@ def log(
         return bool(found) and not selection.filter.objection(event)
 
     def work(core: Core) -> list[Event]:
-        for cause in core.faults.unreadable() + journal_trouble(core):
-            engine_log.warning("read_incomplete", cause=cause)
-        scope, teams = core.detector.scope, core.detector.sweep.teams
-        archives = [each for team in teams for each in archive.archives_in(*team)]
+        warn_if_incomplete(core)
+        scope, now = Scope(core.settings.roots, core.aliases.extend(named)), time.time()
+        last = math.inf if end is None else moment_of(end, now)
+        search = reports.Search(scope, wanted, most, selection.cutoff(now), dead, last)
+        if thread is not None:
+            return _in_thread(core, thread, search)
+        archives = [a for team in core.detector.sweep.teams for a in archive.archives_in(*team)]
         events = reports.history(
             core.journal,
-            reports.Search(scope, wanted, most, selection.cutoff(time.time()), dead),
+            search,
             list(filter(scope.covers, archives)),
             core.ingest.unrecorded.events(read_too=True),
         )
@@ -61,7 +78,16 @@ def log(
             lookup.require_exists(settings.roots, address)
         return events or []
 
-    return after_scan(settings, named, work)
+    return after_scan(settings, named if thread is None else [EVERYONE], work)
+
+
+def _in_thread(core: Core, thread: Event | str, search: reports.Search) -> list[Event]:
+    link_everything(core)
+    name = thread.id if isinstance(thread, Event) else options.string(thread).strip()
+    start = find(core, name) if could_be_id(name) else name
+    if (events := reports.thread(core.journal, start, search)) is None:
+        raise NotFoundError(f"no thread has the id {name!r}; any of its messages' ids will do")
+    return events
 
 
 alog = twin(log)

@@ -1,17 +1,19 @@
 """What the one-shot calls share: starting a core, and finding a message by its id."""
 
-import re
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from typing import Any, TypeVar
 
+from inboxd.engine import log
 from inboxd.engine.core import Core
-from inboxd.journal import Message, reports
+from inboxd.journal import Message, reports, store
+from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.settings import Settings, Where
-from inboxd.values import options
-from inboxd.values.address import EVERYONE, Address
-from inboxd.values.entry import ID_LENGTH
-from inboxd.values.errors import JournalReplacedError, NotFoundError, UsageError
+from inboxd.values import cancel, options
+from inboxd.values.address import EVERYONE, Address, Inbox
+from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
+from inboxd.values.errors import JournalBusyError, JournalReplacedError, NotFoundError, UsageError
 from inboxd.values.event import Event, make_event
 from inboxd.values.subscription_options import FilterOptions
 
@@ -47,6 +49,23 @@ def journal_trouble(core: Core) -> list[str]:
     return [cause] if cause else []
 
 
+def warn_if_incomplete(core: Core) -> None:
+    for cause in core.faults.unreadable() + journal_trouble(core):
+        log.warning("read_incomplete", cause=cause)
+
+
+def link_everything(core: Core) -> None:
+    """What release 0.1 recorded has no thread and no state until this has been done, once."""
+    with suppress(JournalBusyError):
+        while store.link_older(core.journal.within(1)):
+            cancel.pause(0.005)  # others get a turn at the journal
+
+
+def one_at_a_time(core: Core, inbox: Inbox) -> AbstractContextManager[None]:
+    """A lock among our own processes, for a look and a write to this inbox that go together."""
+    return exclusively(f"{core.journal.state_dir}/ask-{message_id(inbox, b'')[:2]}.lock")
+
+
 def parse_addresses(settings: Settings, texts: str | Sequence[str] | None) -> list[Address]:
     addresses = [Address.parse(text) for text in options.strings(texts or ())]
     return [lookup.as_on_disk(settings.roots, each) or each for each in addresses] or [EVERYONE]
@@ -66,7 +85,7 @@ def _only(core: Core, prefix: str) -> Message | None:
 
 def find(core: Core, prefix: str) -> Message:
     """The latest message with this id or unique prefix, in the journal or the files."""
-    if re.fullmatch("[0-9a-f]+", prefix):
+    if could_be_id(prefix):
         message = _only(core, prefix) if len(prefix) == ID_LENGTH else None
         if not message:
             core.widen(EVERYONE)
@@ -91,8 +110,8 @@ def find_archived(settings: Settings, prefix: str) -> Event | None:
     return next(iter(found.values())) if len(found) == 1 else None
 
 
-def find_event(settings: Settings, message_id: str) -> Event:
-    prefix = id_of(message_id)
+def find_event(settings: Settings, message: str) -> Event:
+    prefix = id_of(message)
     try:
         return after_scan(
             settings, (), lambda core: reports.event_of(core.journal, find(core, prefix))

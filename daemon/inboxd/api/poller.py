@@ -9,13 +9,18 @@ from typing import TypeVar, Unpack
 import anyio
 from anyio.abc import TaskStatus
 
+from inboxd.api import help
+from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, CallbackHandler
 from inboxd.handlers.hooks import HookOptions, make_hook
+from inboxd.mailbox import settings
 from inboxd.mailbox.settings import Where, resolve, with_poll
 from inboxd.values.errors import UsageError
+from inboxd.values.options import parse_option
 from inboxd.values.subscription import Subscription
 from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
+from inboxd.values.times import parse_duration
 
 C = TypeVar("C", bound=Callback)
 
@@ -23,32 +28,35 @@ C = TypeVar("C", bound=Callback)
 class Poller:
     """Raises new mail to the handlers that are registered before it starts.
 
-    `poll` is a number of seconds between sweeps, for file systems that give no events.
+    Its roots are fixed when it is made. To test one that is made at import, use `inboxd.testing`.
     """
 
+    @help.explained(poll=help.POLL)
     def __init__(self, *, poll: float | None = None, **where: Unpack[Where]) -> None:
+        """Make a poller with no handlers."""
         self._settings = with_poll(resolve(where), poll)
         self._subscriptions: list[Subscription] = []
         self._is_running = False
 
+    @help.explained(inboxes=help.ADDRESSES)
     def on_message(
         self, *inboxes: str | Sequence[str], **options: Unpack[SubscriptionOptions]
     ) -> Callable[[C], C]:
-        """Decorate a function of one event. Returning is success; raising is a failed attempt.
+        """Decorate a function of one event or, with `batch`, of a list of them.
 
-        A plain `def` runs in a thread.
+        Returning is success, and raising is a failed attempt. A plain `def` runs in a thread.
         """
         subscription = make_subscription("callback", {"inboxes": _flat(inboxes), **options})
 
         def register(callback: C) -> C:
-            handler = CallbackHandler(callback, self._settings)
-            self._add(replace(subscription, handler=handler))
+            self._add(replace(subscription, handler=CallbackHandler(callback, subscription)))
             return callback
 
         return register
 
+    @help.explained(inboxes=help.ADDRESSES)
     def add_hook(self, *inboxes: str | Sequence[str], **options: Unpack[HookOptions]) -> None:
-        """Subscribe a `command`, `notify` URL or `tmux` pane, with the config's keys."""
+        """Subscribe a `command`, a `notify` URL or a `tmux` pane, with the config's keys."""
         self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
 
     def _add(self, subscription: Subscription) -> None:
@@ -59,25 +67,31 @@ class Poller:
         self._subscriptions.append(subscription)
 
     @contextmanager
-    def _engine(self) -> Iterator[Engine]:
+    def _engine(self, mode: Mode = Mode.LIVE) -> Iterator[Engine]:
         if self._is_running:
             raise UsageError("this poller is already running")
         self._is_running = True
         try:
-            yield Engine(self._settings, self._subscriptions)
+            yield Engine(settings.confined or self._settings, self._subscriptions, mode)
         finally:
             self._is_running = False
 
+    @help.explained(task_status="anyio's, for `await task_group.start(poller.run)`.")
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Deliver until cancelled. Handlers that are cut short use up no attempt."""
         with self._engine() as engine:
             await engine.run(task_status=task_status)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator["Poller"]:
+    @help.explained(
+        grace="Seconds that running handlers then get, before they are cancelled and their mail is"
+        " put back. A plain `def` is left to its thread. Default: as long as they take."
+    )
+    async def running(self, *, grace: float | None = None) -> AsyncIterator["Poller"]:
         """Deliver beside the block. On the way out, handlers finish and flags are written."""
+        seconds = parse_option("grace", grace, parse_duration)
         with self._engine() as engine:
-            async with engine.running():
+            async with engine.running(seconds):
                 yield self
 
 

@@ -7,6 +7,7 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Unpack
 
+from inboxd.api import help
 from inboxd.api.mail_settings import mail_settings
 from inboxd.api.oneshot import FilterAndWhere, journal_trouble, split_where
 from inboxd.api.twins import twin
@@ -116,6 +117,14 @@ class Reading:
         return count
 
 
+@help.explained(
+    address="member@team, or a glob. Default: INBOXD_AS.",
+    peek="Mark nothing read.",
+    all="Add the mail that is read already.",
+    force="Even if Claude Code runs the member.",
+    wait="Seconds to wait for some mail, before returning none.",
+    poll=help.POLL,
+)
 def read(
     address: str | None = None,
     *,
@@ -128,8 +137,7 @@ def read(
 ) -> list[Event]:
     """Take an inbox's unread mail and mark it read; returning it counts as handling it.
 
-    `peek` marks nothing, `all` adds what is read already, and `wait` waits that many seconds
-    for some mail before returning none. To lose nothing in a crash, use `listen`.
+    To lose nothing in a crash, use `listen`.
     """
     events: list[Event] = []
     _, problems = Reading.of(address, peek, all, force, wait, poll, given).run(

@@ -3,66 +3,88 @@
 import time
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.mail_settings import mail_settings
-from inboxd.api.send import deliver
+from inboxd.api.oneshot import after_scan, find_event, link_everything, one_at_a_time
+from inboxd.api.send import warn_if_unattended
 from inboxd.api.twins import twin
 from inboxd.engine import log
-from inboxd.mailbox import listing, lookup, roster
-from inboxd.mailbox.aliases import Aliases
+from inboxd.engine.core import Core
+from inboxd.journal import reports
+from inboxd.mailbox import roster
 from inboxd.mailbox.readers import why_unanswerable
-from inboxd.mailbox.sending import compose
+from inboxd.mailbox.replying import inbox_of_sender, post_reply
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import protocol
-from inboxd.values.address import Inbox, is_our_name
-from inboxd.values.entry import Entry
-from inboxd.values.errors import (
-    FileError,
-    NotFoundError,
-    RefusedError,
-    TeamNotFoundError,
-    UsageError,
-)
+from inboxd.values.address import Inbox
+from inboxd.values.errors import FileError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.lineage import hops_of, own_id, thread_of
 from inboxd.values.times import format_timestamp
 
 
+@help.explained(
+    message=help.MESSAGE,
+    text="The answer or, with a verdict, its note.",
+    approve="Grant a permission, plan or shutdown request.",
+    reject="Deny one.",
+    force="Send a verdict even if the request has had the opposite one.",
+)
 def reply(
     message: Event | str,
     text: str | None = None,
     *,
     approve: bool = False,
     reject: bool = False,
+    force: bool = False,
     **where: Unpack[Where],
 ) -> Event:
     """Answer a message's sender, in the name of the member that it was sent to.
 
-    `approve` or `reject` answers a permission, plan or shutdown request, with `text` as the note.
+    A verdict that the request has had already is not sent again; the earlier one is returned.
     """
     if approve and reject:
         raise UsageError("approve or reject, not both")
     if text is None and not (approve or reject):
         raise UsageError("give a text, or approve or reject")
     with mail_settings(where, by_id=True) as settings:
-        event = message if isinstance(message, Event) else _find(settings, message)
-    recipient = Aliases(settings.roots).name_of(_inbox_of_sender(event))
-    keys: Entry = {"text": text}
+        event = message if isinstance(message, Event) else find_event(settings, message)
     if approve or reject:
-        protocol.require_request(event)
-        if cause := why_unanswerable(event):
-            raise RefusedError(f"cannot answer {event.id} from here: {cause}")
-        keys = protocol.answer(event, approve, text or "", format_timestamp(time.time()))
-    keys |= {
-        "reply_to": event.id,
-        "reply_to_msg_id": own_id(event),
-        "thread": thread_of(event),
-        "hops": hops_of(event) or None,
-    }
-    # Unread, an answer to oneself would be handled and answered in its turn, for ever.
-    source = compose(event.member, keys, settings.limits, read=recipient == inbox_of(event))
-    sent = deliver(recipient, source, settings)
-    if approve and event.type == "shutdown_request":
-        _leave_if_joined(inbox_of(event))
+        sent = _give_verdict(event, bool(approve), text or "", force, settings)
+    else:
+        sent = post_reply(event, {"text": text}, settings)
+    warn_if_unattended(sent)
+    return sent
+
+
+def _give_verdict(
+    request: Event, approve: bool, note: str, force: bool, settings: Settings
+) -> Event:
+    protocol.require_request(request)
+    asker = inbox_of_sender(request, settings)
+    if cause := why_unanswerable(request):
+        raise RefusedError(f"cannot answer {request.id} from here: {cause}")
+    keys = protocol.answer(request, approve, note, format_timestamp(time.time()))
+
+    def work(core: Core) -> Event:
+        link_everything(core)
+        with one_at_a_time(core, asker):
+            for inbox in (inbox_of(request), asker):
+                core.scan_settled(inbox)
+            if earlier := reports.verdict_on(core.journal, request):
+                if earlier.approved == approve:
+                    return earlier
+                if not force:
+                    raise RefusedError(
+                        f"{request.id} was already {protocol.state_after(earlier)}, by"
+                        f" {earlier.id}; --force sends the opposite verdict too"
+                    )
+            sent = post_reply(request, keys, settings)
+            core.record_if_possible(asker)  # before the asker can remove it
+            return sent
+
+    sent = after_scan(settings, (), work)
+    if approve and request.type == "shutdown_request":
+        _leave_if_joined(inbox_of(request))
     return sent
 
 
@@ -73,24 +95,6 @@ def _leave_if_joined(inbox: Inbox) -> None:
             roster.remove_member(inbox.team_folder, inbox.member)
     except FileError as error:  # raising would invite a second answer
         log.warning("mail_unattended", cause=f"{inbox} shuts down, but is still listed: {error}")
-
-
-def _find(settings: Settings, message_id: str) -> Event:
-    from inboxd.api.oneshot import find_event  # an Event needs no journal
-
-    return find_event(settings, message_id)
-
-
-def _inbox_of_sender(event: Event) -> Inbox:
-    if not listing.is_team(inbox_of(event).team_folder):
-        raise TeamNotFoundError(f"cannot reply to {event.id}: team {event.team!r} is gone")
-    name = event.sender.removesuffix(f"@{event.team}")
-    try:
-        return lookup.find_member(event.root, event.team, name)
-    except (NotFoundError, UsageError):
-        if is_our_name(name):  # an outsider wrote, and there is no typo to guard against
-            return Inbox(event.root, event.team, name)
-        raise NotFoundError(f"cannot reply to {event.id}: its sender has no inbox") from None
 
 
 areply = twin(reply)

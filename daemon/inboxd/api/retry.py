@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Unpack
 
+from inboxd.api import help
 from inboxd.api.oneshot import after_scan, find, id_of
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
@@ -16,11 +17,19 @@ from inboxd.values.event import Event
 _Verb = Callable[[Journal, Sequence[Message], str | None], list[tuple[str, str]]]
 
 
+_explained = help.explained(
+    mail=f"The deliveries of these messages. {help.MESSAGE}",
+    name="Those of this subscription.",
+    all="Those of every subscription.",
+)
+
+
 class Change(NamedTuple):
     deliveries: list[tuple[str, str]]  # message id and subscription
     running: set[str]
 
 
+@_explained
 def retry(
     *mail: Event | str, name: str | None = None, all: bool = False, **where: Unpack[Where]
 ) -> list[tuple[str, str]]:
@@ -31,6 +40,7 @@ def retry(
     return change("retry", mail, name, all, where).deliveries
 
 
+@_explained
 def drop(
     *mail: Event | str, name: str | None = None, all: bool = False, **where: Unpack[Where]
 ) -> list[tuple[str, str]]:

@@ -1,22 +1,25 @@
 """Sending a message."""
 
 import os
-from typing import Unpack
+from collections.abc import Mapping
+from typing import Any, Unpack
 
+from inboxd.api import help
+from inboxd.api.draft import Draft
 from inboxd.api.mail_settings import mail_settings
 from inboxd.api.twins import twin
 from inboxd.engine import log
 from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unread
-from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Settings, Where
-from inboxd.values.address import Address, Inbox, is_file_name
+from inboxd.mailbox.sending import post
+from inboxd.mailbox.settings import Where
+from inboxd.values.address import Address, is_file_name
 from inboxd.values.errors import (
     FileError,
     InboxdError,
     UsageError,
 )
-from inboxd.values.event import Event
+from inboxd.values.event import Event, inbox_of
 
 
 class PartlySentError(FileError):
@@ -43,34 +46,41 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     return name, team
 
 
-def deliver(recipient: Inbox, source: bytes, settings: Settings) -> Event:
-    """Write the message, and warn if it is known that nobody will read it."""
-    event = post(recipient, source, settings.limits)
-    if cause := why_unread(recipient):
+def warn_if_unattended(sent: Event) -> None:
+    if cause := why_unread(inbox_of(sent)):
         log.warning("mail_unattended", cause=cause)
-    return event
 
 
+@help.explained(
+    address=f"{help.ADDRESS} With a glob, every matching member but the sender.",
+    text="The message.",
+    sender=help.SENDER,
+    summary="A few words that `log` and Claude Code show as a preview.",
+    thread=help.THREAD,
+    type=help.TYPE,
+    payload=help.PAYLOAD,
+)
 def send(
     address: str,
-    text: str,
+    text: str | None = None,
     *,
     sender: str | None = None,
     summary: str | None = None,
+    thread: Event | str | None = None,
+    type: str | None = None,
+    payload: Mapping[str, Any] | None = None,
     **where: Unpack[Where],
 ) -> list[Event]:
-    """Append a message to an inbox or, for `*@team`, to every member's but the sender's.
-
-    Returns an event for each inbox. A bare name means the team in a `name@team` sender.
-    """
+    """Append a message to an inbox, or to several. Returns an event for each."""
     name, team = identity(sender)
     with mail_settings(where) as settings:
         recipients = lookup.find_recipients(settings.roots, Address.parse(address, team), name)
-    source = compose(name, {"text": text, "summary": summary}, settings.limits)
+    draft = Draft.of(name, {"text": text, "summary": summary}, thread, type, payload, settings)
     sent, errors = [], []
-    for recipient in recipients:
+    for recipient, source in [(each, draft.source_for(each)) for each in recipients]:
         try:
-            sent.append(deliver(recipient, source, settings))
+            sent.append(post(recipient, source, settings.limits))
+            warn_if_unattended(sent[-1])
         except InboxdError as error:
             errors.append(error)
     if errors:

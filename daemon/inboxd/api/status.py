@@ -1,17 +1,24 @@
 """The state of every subscription and inbox."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Unpack
 
-from inboxd.api.oneshot import after_scan, journal_trouble
+from inboxd.api import help
+from inboxd.api.oneshot import after_scan, journal_trouble, parse_addresses
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
-from inboxd.journal import reports
+from inboxd.journal import Stored, reports
+from inboxd.journal.reports import Overview, Presence
+from inboxd.mailbox import lookup
+from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.values.address import EVERYONE, Inbox
+from inboxd.mailbox.stealing import is_known_to_steal
+from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import inbox_of
+from inboxd.values.subscription import Selection
+from inboxd.values.times import format_timestamp
 
 
 @dataclass(frozen=True)
@@ -33,9 +40,13 @@ class InboxStatus:
     member: str
     unread: int | None  # None if the file cannot be read
     oldest_age: float | None  # seconds since the oldest unread message was sent
-    pending: int
+    pending: int  # messages, however many subscriptions each is owed to
     dead: int
     error: str | None
+    state: str = "unattended"  # or busy, retrying or idle
+    working_on: tuple[str, ...] = ()  # ids
+    last_active: str | None = None  # when it last sent, read or began on a message
+    busy_for: float | None = None  # seconds
 
 
 @dataclass(frozen=True)
@@ -45,43 +56,94 @@ class Status:
     errors: list[str]  # a folder that cannot be listed, a hook that cannot run, a stuck journal
 
 
-def status(**where: Unpack[Where]) -> Status:
-    """Which subscriptions are running, and how much mail waits in each inbox."""
-    return after_scan(resolve(where), [EVERYONE], _status)
+@help.explained(addresses=help.ADDRESSES)
+def status(*addresses: str, **where: Unpack[Where]) -> Status:
+    """Which subscriptions are running, who is doing what, and how much mail waits."""
+    settings = resolve(where)
+    named = parse_addresses(settings, addresses)
+
+    def work(core: Core) -> Status:
+        overview = reports.overview(
+            core.journal, Scope(core.settings.roots, core.aliases.extend(named))
+        )
+        inboxes = _inbox_rows(core, overview, named)
+        for address in () if inboxes else named:
+            lookup.require_exists(settings.roots, address)
+        shown = [
+            each
+            for each in overview.subscriptions.values()
+            if not addresses or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
+        ]
+        errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
+        errors += (
+            f"{each.label} cannot deliver: {overview.held[each.id]}"
+            for each in shown
+            if each.id in overview.held
+        )
+        return Status(_subscription_rows(overview, shown), inboxes, errors)
+
+    # What a member has sent is in the others' inboxes, so whole teams are scanned.
+    return after_scan(settings, [Address("*", each.team) for each in named], work)
 
 
-def _status(core: Core) -> Status:
-    errors, now = core.faults.causes("inbox"), time.time()
-    overview = reports.overview(core.journal, core.detector.scope)
-    unrecorded = Counter(map(inbox_of, core.ingest.unrecorded.events(read_too=False)))
-    pending: Counter[Inbox | int] = Counter()
-    dead: Counter[Inbox | int] = Counter()
+def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[SubscriptionStatus]:
+    pending, dead = Counter[int](), Counter[int]()
     for count in overview.counts:
-        for key in (count.inbox, count.subscription):
-            pending[key] += count.pending
-            dead[key] += count.dead
-    subscription_rows, faults = [], [*core.faults.causes("folder").values(), *journal_trouble(core)]
-    for each in overview.subscriptions.values():
-        running = each.id in overview.running
-        if each.id in overview.held:
-            faults.append(f"{each.label} cannot deliver: {overview.held[each.id]}")
-        if each.active or pending[each.id] or dead[each.id]:
-            subscription_rows.append(
-                SubscriptionStatus(
-                    each.label, each.action, tuple(map(str, each.selection.scope.addresses)),
-                    each.selection.mark_read, running, each.pid if running else None,
-                    pending[each.id], dead[each.id],
-                )
-            )  # fmt: skip
-    inbox_rows = []
-    owed = (count.inbox for count in overview.counts if core.detector.scope.covers(count.inbox))
-    for inbox in sorted({*core.inboxes, *owed}):
-        error = errors.get(inbox.path)
+        pending[count.subscription] += count.pending
+        dead[count.subscription] += count.dead
+    return [
+        SubscriptionStatus(
+            each.label, each.action, tuple(map(str, each.selection.scope.addresses)),
+            each.selection.mark_read, each.id in overview.running,
+            each.pid if each.id in overview.running else None, pending[each.id], dead[each.id],
+        )
+        for each in shown
+        if each.active or pending[each.id] or dead[each.id]
+    ]  # fmt: skip
+
+
+def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[InboxStatus]:
+    errors, now = core.faults.causes("inbox"), time.time()
+    unrecorded = Counter(map(inbox_of, core.ingest.unrecorded.events(read_too=False)))
+    owed = defaultdict(list)
+    for count in overview.counts:
+        owed[count.inbox].append((count.pending, count.dead))
+    scope = Scope(core.settings.roots, core.aliases.extend(named))
+    inboxes = sorted(filter(scope.covers, {*core.inboxes, *owed}))
+    running = [overview.subscriptions[each] for each in overview.running]
+    presence, rows = reports.presence(core.journal, inboxes, running), []
+    for inbox in inboxes:
+        error, doing, counts = errors.get(inbox.path), presence[inbox], owed[inbox] or [(0, 0)]
+        pending, dead = reports.messages_owed(core.journal, inbox) if counts[1:] else counts[0]
         number, oldest = overview.unread.get(inbox, (0, None))
-        unread = None if error else number + unrecorded[inbox]
-        age = None if error or oldest is None else round(max(0, now - oldest), 3)
-        inbox_rows.append(InboxStatus(*inbox, unread, age, pending[inbox], dead[inbox], error))
-    return Status(subscription_rows, inbox_rows, faults)
+        rows.append(
+            InboxStatus(
+                *inbox,
+                unread=None if error else number + unrecorded[inbox],
+                oldest_age=None if error else _seconds_since(oldest, now),
+                pending=pending,
+                dead=dead,
+                error=error,
+                state=_state(inbox, doing, running),
+                working_on=tuple(dict.fromkeys(doing.working_on)),
+                last_active=format_timestamp(doing.last_active) if doing.last_active else None,
+                busy_for=_seconds_since(doing.busy_since, now),
+            )
+        )
+    return rows
+
+
+def _seconds_since(moment: float | None, now: float) -> float | None:
+    return None if moment is None else round(max(0, now - moment), 3)
+
+
+def _state(inbox: Inbox, doing: Presence, running: list[Stored]) -> str:
+    if doing.working_on or doing.is_retrying:
+        return "busy" if doing.working_on else "retrying"
+    if is_known_to_steal(Selection(mark_read=True), inbox):  # so its own program reads it
+        return "unattended" if why_unread(inbox) else "idle"
+    readers = (each for each in running if each.selection.mark_read or each.action == "tmux")
+    return "idle" if any(each.covers(inbox) for each in readers) else "unattended"
 
 
 astatus = twin(status)

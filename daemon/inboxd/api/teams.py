@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.twins import twin
 from inboxd.mailbox import inbox, listing, lookup, roster, teams
 from inboxd.mailbox.settings import Where, resolve
@@ -12,6 +13,7 @@ from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import NotFoundError, did_you_mean
 
 
+@help.explained(name="The team.", leader="The member who leads it.", members="The others.")
 def create_team(
     name: str, leader: str, members: Sequence[str] = (), **where: Unpack[Where]
 ) -> Team:
@@ -19,23 +21,27 @@ def create_team(
     return teams.create(resolve(where), name, leader, options.strings(members))
 
 
+@help.explained(name="The team.", force="Even if it has unread mail.")
 def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> None:
     """Remove a team's folder, archive included. Refused while it has unread mail."""
     teams.delete(resolve(where), name, force)
 
 
+@help.explained()
 def list_teams(**where: Unpack[Where]) -> list[Team]:
     """Every team in every root."""
     settings = resolve(where)
     return [teams.describe(*team, settings.limits) for team in listing.all_teams(settings.roots)]
 
 
+@help.explained(name="The team.")
 def show_team(name: str, **where: Unpack[Where]) -> Team:
     """One team, with its roster and unread counts."""
     settings = resolve(where)
     return teams.describe(*lookup.find_team(settings.roots, name), settings.limits)
 
 
+@help.explained(address="member@team.")
 def join_team(address: str, **where: Unpack[Where]) -> None:
     """Put a member on the roster of a team that exists, and give it an inbox. Safe to repeat."""
     settings, (member, team) = resolve(where), Address.parse(address)
@@ -46,6 +52,7 @@ def join_team(address: str, **where: Unpack[Where]) -> None:
     inbox.create(joining, settings.limits)
 
 
+@help.explained(address="member@team.")
 def leave_team(address: str, **where: Unpack[Where]) -> None:
     """Take a member off the roster. Its inbox and mail stay."""
     settings, (member, team) = resolve(where), Address.parse(address)

@@ -5,7 +5,8 @@ import time
 from dataclasses import dataclass
 from typing import Unpack
 
-from inboxd.api.oneshot import after_scan, find, find_archived, id_of
+from inboxd.api import help
+from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
@@ -16,8 +17,9 @@ from inboxd.mailbox.stealing import is_known_to_steal
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
+from inboxd.values.protocol import is_request, state_after
 from inboxd.values.subscription import Selection, is_since
-from inboxd.values.text import counted
+from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp
 
 _UNDER_WAY = (State.PENDING, State.RUNNING)
@@ -53,10 +55,12 @@ class Story:
     explanation: str
     command: str | None
     deliveries: list[DeliveryStory]
+    answer: Event | None = None  # the latest; for a request, the one that closed it
 
 
+@help.explained(message=help.MESSAGE)
 def why(message: Event | str, **where: Unpack[Where]) -> Story:
-    """What has happened to a message, given as an event, an id or a unique prefix."""
+    """What has happened to a message, and what would move it on."""
     settings, prefix = resolve(where), id_of(message)
     try:
         return after_scan(settings, [EVERYONE], lambda core: _story(core, prefix))
@@ -68,6 +72,7 @@ def why(message: Event | str, **where: Unpack[Where]) -> Story:
 
 
 def _story(core: Core, prefix: str) -> Story:
+    link_everything(core)
     trace = reports.trace(core.journal, message := find(core, prefix))
     event, teller = trace.event, _Teller(trace, core.settings)
     told = [teller.tell(each) for each in trace.progress]
@@ -75,15 +80,18 @@ def _story(core: Core, prefix: str) -> Story:
     sentences = [_whereabouts(message, core.faults.causes("inbox").get(message.inbox.path))]
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
     command = next((each.command for each in told if each.command), None)
+    if answer := trace.answer:
+        sentences.append(f"{one_line(answer.sender, 40)} {state_after(answer)} it in {answer.id}.")
+    elif is_request(event) or event.extra.get("ask"):
+        sentences.append("It has had no answer; `inboxd requests` says how to give one.")
     if not told:
         sentences.append("Nothing is subscribed to this inbox.")
     if message.is_unread and is_known_to_steal(Selection(mark_read=True), message.inbox):
         sentences.append("Claude Code runs this member, and reads the inbox itself.")
     elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
         command = read_it
-    return Story(
-        event, format_timestamp(message.seen_at), state, " ".join(sentences), command, told
-    )
+    seen_at, explanation = format_timestamp(message.seen_at), " ".join(sentences)
+    return Story(event, seen_at, state, explanation, command, told, answer)
 
 
 def _whereabouts(message: Message, error: str | None) -> str:
@@ -102,7 +110,7 @@ def _whereabouts(message: Message, error: str | None) -> str:
 
 class _Teller:
     def __init__(self, trace: Trace, settings: Settings) -> None:
-        self._message, self._event, self._progress = trace
+        self._message, self._event, self._progress, _ = trace
         self._hooks = hook_names(settings)
 
     def tell(self, progress: Progress) -> DeliveryStory:

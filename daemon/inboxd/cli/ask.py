@@ -1,41 +1,43 @@
 """`inboxd ask`."""
 
+from typing import Any
+
 import click
 
 import inboxd
 from inboxd.cli import output
 from inboxd.cli.shared import (
-    as_option,
-    complete_address,
     json_option,
+    message_options,
+    message_text,
     poll_option,
-    text_argument,
     where_options,
 )
 from inboxd.mailbox.settings import Where
+from inboxd.values.protocol import note_of, state_after
 
 
 @click.command()
-@click.argument("address", shell_complete=complete_address)
-@click.argument("text")
-@as_option
+@message_options
 @click.option("--timeout", default="60", metavar="S", help="Exit 4 after this long. Default: 60.")
 @poll_option
 @json_option
 @where_options
-def ask(
-    address: str, text: str, sender: str, timeout: float, poll: float, as_json: bool, where: Where
-) -> None:
+def ask(text: str | None, as_json: bool, where: Where, **given: Any) -> int:
     """Send a question, and print its answer.
 
+    For a request, it prints the verdict, and exits 1 if that is a rejection.
+
     \b
-    Example:
+    Examples:
       inboxd ask worker-1@demo "Which tables hold the users?" --as lead
+      inboxd ask lead@demo "Drop the old table" --type plan_approval_request --as worker-1
     """
-    answer = inboxd.ask(
-        address, text_argument(text, where), sender=sender, timeout=timeout, poll=poll, **where
-    )
+    answer = inboxd.ask(text=message_text(text, given["type"], where), **given, **where)
     if as_json:
         output.say_json(answer.to_dict())
-    else:
+    elif answer.approved is None:
         output.say(answer.text.removesuffix("\n"))
+    else:
+        output.say(": ".join(filter(None, (state_after(answer), note_of(answer)))))
+    return int(answer.approved is False)

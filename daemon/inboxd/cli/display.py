@@ -13,11 +13,13 @@ from rich.text import Text
 
 from inboxd.cli import output
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import gist, is_request
-from inboxd.values.text import one_line, printable
+from inboxd.values.protocol import gist, is_request, laid_out
+from inboxd.values.text import one_line, printable, spelt_out
+from inboxd.values.threads import as_tree
 from inboxd.values.times import format_duration, parse_timestamp
 
 _SENDER_STYLES = ("cyan", "green", "blue", "magenta")
+_DEEPEST = 12  # a loop's thread would otherwise run off the screen
 _UNLIMITED = 100_000
 
 
@@ -98,14 +100,41 @@ def _type(event: Event) -> tuple[str, str]:
     return ("", "") if event.type == PLAIN else (f"{event.type} ", style)
 
 
-def show_brief(event: Event) -> None:
+def show_brief(event: Event, depth: int = 0) -> None:
     """Who wrote to whom, then the gist: on one line in a pipe, or if that fits."""
-    head, body = heading(event), line(_type(event), gist(event, 300))
+    # A summary is the sender's own word, so it never stands in front of what a request asks for.
+    summary = "" if is_request(event) else one_line(event.summary or "", 80)
+    head = Text.assemble(_branch(depth), heading(event))
+    body = line(_type(event), (summary and f"{summary} · ", "bold"), gist(event, 300))
     if not os.isatty(1) or head.cell_len + 2 + body.cell_len <= shutil.get_terminal_size().columns:
         show(Text.assemble(head, "  ", body))
     else:
         show(head, cut=True)
-        show(Text.assemble("  ", body), cut=not is_request(event))
+        show(Text.assemble(" " * (len(_branch(depth)) + 2), body), cut=not is_request(event))
+
+
+def _branch(depth: int) -> str:
+    return "  " * (min(depth, _DEEPEST) - 1) + "└ " if depth else ""
+
+
+def show_laid_out(event: Event, *labels: tuple[str, str], depth: int = 0) -> None:
+    """The whole message for a person. All of it is indented, so no text can pass for a heading."""
+    show(Text.assemble(_branch(depth), heading(event), "  ", line(_type(event), *labels)))
+    margin = " " * (len(_branch(depth)) + 2)
+    parts = [("summary", event.summary)] if event.summary else []
+    for label, text in parts + laid_out(event):
+        name = f"{one_line(spelt_out(label), 100)}:" if label else ""
+        lines = spelt_out(text).removesuffix("\n").split("\n")
+        if len(lines) == 1 and name:
+            output.say(f"{margin}{name} {lines[0]}")
+        else:
+            quoted = [f"{margin}│ {each}".rstrip() for each in lines]
+            output.say("\n".join([margin + name] * bool(name) + quoted))
+
+
+def show_tree(events: Sequence[Event], *, whole: bool) -> None:
+    for depth, event in as_tree(events):
+        (show_laid_out if whole else show_brief)(event, depth=depth)
 
 
 def show_whole(event: Event) -> None:

@@ -13,10 +13,17 @@ from inboxd.mailbox.settings import Where
 @click.argument("text", required=False)
 @click.option("--approve", is_flag=True, help="Grant a permission, plan or shutdown request.")
 @click.option("--reject", is_flag=True, help="Deny one, with TEXT as the reason.")
+@click.option("--force", is_flag=True, help="Even if it has had the opposite verdict.")
 @json_option
 @where_options
 def reply(
-    message: str, text: str | None, approve: bool, reject: bool, as_json: bool, where: Where
+    message: str,
+    text: str | None,
+    approve: bool,
+    reject: bool,
+    force: bool,
+    as_json: bool,
+    where: Where,
 ) -> None:
     """Answer a message's sender.
 
@@ -27,5 +34,5 @@ def reply(
     """
     text = text and text_argument(text, where)
     plain_send.report(
-        [inboxd.reply(message, text, approve=approve, reject=reject, **where)], as_json
+        [inboxd.reply(message, text, approve=approve, reject=reject, force=force, **where)], as_json
     )

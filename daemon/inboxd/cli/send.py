@@ -1,20 +1,25 @@
 """`inboxd send`."""
 
+from typing import Any
+
 import click
 
 from inboxd.cli import plain_send
-from inboxd.cli.shared import as_option, complete_address, json_option, text_argument, where_options
+from inboxd.cli.shared import (
+    json_option,
+    message_options,
+    message_text,
+    where_options,
+)
 from inboxd.mailbox.settings import Where
 
 
 @click.command()
-@click.argument("address", shell_complete=complete_address)
-@click.argument("text")
-@as_option
+@message_options
 @click.option("--summary", metavar="TEXT", help="A few words that Claude Code shows as a preview.")
 @json_option
 @where_options
-def send(address: str, text: str, sender: str, summary: str, as_json: bool, where: Where) -> None:
+def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:
     """Send a message, and print its id.
 
     \b
@@ -22,6 +27,6 @@ def send(address: str, text: str, sender: str, summary: str, as_json: bool, wher
       inboxd send worker-1@demo "Fix the login" --as lead
       inboxd send '*@demo' "Stand-up in five" --as lead
       git diff | inboxd send reviewer - --as lead@demo
+      inboxd send worker-1@demo "We are done" --type shutdown_request --as lead
     """
-    text = text_argument(text, where)
-    plain_send.send(as_json, address=address, text=text, sender=sender, summary=summary, **where)
+    plain_send.send(as_json, text=message_text(text, given["type"], where), **given, **where)

@@ -113,6 +113,25 @@ def complete_address(context: click.Context, _: click.Parameter, typed: str) -> 
     return sorted(address for address in addresses if address.startswith(typed))
 
 
+addresses_argument = click.argument(
+    "addresses", nargs=-1, metavar="[ADDRESS]...", shell_complete=complete_address
+)
+message_options = _stacked(
+    click.argument("address", shell_complete=complete_address),
+    click.argument("text", required=False),
+    as_option,
+    click.option("--thread", metavar="ID", help="Join this thread, or this message's."),
+    click.option("--type", metavar="T", help="Send a protocol message, such as shutdown_request."),
+    click.option("--payload", metavar="JSON", help="More keys for that message, as an object."),
+)
+
+
+def message_text(text: str | None, type_: str | None, where: Where) -> str | None:
+    if text is None and type_ is None:
+        raise click.MissingParameter(param_hint="'TEXT'", param_type="argument")
+    return text and text_argument(text, where)
+
+
 def no_teams_hint(roots: tuple[str, ...]) -> str:
     return (
         f"No teams yet in {' or '.join(roots)}. Try:\n"

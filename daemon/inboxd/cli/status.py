@@ -1,5 +1,6 @@
 """`inboxd status`."""
 
+import time
 from dataclasses import asdict
 
 import click
@@ -8,24 +9,27 @@ import inboxd
 from inboxd.cli import display, output
 from inboxd.cli.display import line
 from inboxd.cli.shared import (
+    addresses_argument,
     json_option,
     no_teams_hint,
     where_options,
 )
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.values.times import parse_timestamp
 
 
 @click.command()
+@addresses_argument
 @json_option
 @where_options
-def status(as_json: bool, where: Where) -> None:
-    """Show the subscriptions, and what waits in each inbox.
+def status(addresses: tuple[str, ...], as_json: bool, where: Where) -> None:
+    """Show the subscriptions, who is doing what, and what waits in each inbox.
 
     \b
     Example:
-      INBOXD_STRICT_JSON=1 inboxd status --json | jq 'select(.dead > 0)'
+      inboxd status '*@demo'
     """
-    state = inboxd.status(**where)
+    state = inboxd.status(*addresses, **where)
     if as_json:
         for kind, rows in (("inbox", state.inboxes), ("subscription", state.subscriptions)):
             for row in rows:
@@ -52,8 +56,19 @@ def _show_subscriptions(state: inboxd.Status) -> None:
     display.show(display.table(headings, rows) if rows else line("No subscriptions."), line())
 
 
+def _doing(inbox: inboxd.InboxStatus) -> tuple[str, str]:
+    if inbox.state == "busy":
+        first, *others = inbox.working_on
+        more = f" +{len(others)}" if others else ""
+        return f"busy {display.age(inbox.busy_for)} on {first}{more}", "green"
+    moment = parse_timestamp(inbox.last_active)
+    active = "" if moment is None else f", active {display.age(time.time() - moment)} ago"
+    is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
+    return inbox.state + active, "yellow" if is_trouble else "dim"
+
+
 def _show_inboxes(state: inboxd.Status, where: Where) -> None:
-    headings = ("TEAM", "MEMBER", "UNREAD>", "OLDEST>", "PENDING>", "DEAD>")
+    headings = ("TEAM", "MEMBER", "UNREAD>", "OLDEST>", "PENDING>", "DEAD>", "STATE")
     rows = [
         (
             each.team,
@@ -62,6 +77,7 @@ def _show_inboxes(state: inboxd.Status, where: Where) -> None:
             display.age(each.oldest_age),
             display.count(each.pending, "yellow"),
             display.count(each.dead, "red"),
+            _doing(each),
         )
         for each in state.inboxes
     ]

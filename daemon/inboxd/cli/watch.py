@@ -54,7 +54,7 @@ def watch(
     Examples:
       inboxd watch
       inboxd watch '*@demo' --kind plain --json
-      inboxd watch worker-1@demo --name worker --mark-read --exec ./handle
+      inboxd watch worker-1@demo --name worker --mark-read --input text --reply --exec ./agent
       inboxd watch --type permission_request --notify ntfy://my-topic
     """
     settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
@@ -67,6 +67,8 @@ def watch(
         )
     elif given["prompt"]:
         raise UsageError("--prompt only goes with --tmux")
+    elif misplaced := [key for key in ("reply", "input", "batch") if given[key]]:
+        raise UsageError(f"--{misplaced[0]} only goes with --exec")
     else:
         keys = {key: value for key, value in given.items() if value is not None}
         subscription = make_subscription("print", keys)

@@ -32,7 +32,8 @@ def why(message: str, as_json: bool, where: Where) -> None:
     """
     story = inboxd.why(message, **where)
     if as_json:
-        output.say_json({"id": story.event.id, **asdict(story), "event": story.event.to_dict()})
+        events = {"event": story.event.to_dict(), "answer": story.answer and story.answer.to_dict()}
+        output.say_json({"id": story.event.id, **asdict(story), **events})
         return
     display.show_brief(story.event)
     seen = f"First seen {display.clock(story.seen_at)}. " if story.seen_at else ""

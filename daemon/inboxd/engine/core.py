@@ -24,6 +24,7 @@ from inboxd.engine.subscriptions import Subscriptions
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
 from inboxd.mailbox.aliases import Aliases
+from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Settings, real_roots
 from inboxd.mailbox.stillness import SETTLED_BY
@@ -75,7 +76,7 @@ class Core:
         self.detector = Detector(settings, Scope((), ()), self.faults)
         self.ingest = Ingest(self.notices, announce_mail=mode is Mode.SERVICE)
         self.subscriptions = Subscriptions(settings.state_dir, self.faults)
-        self._aliases = Aliases(settings.roots)
+        self.aliases = Aliases(settings.roots)
         self._flags = ReadFlags(self.faults)
         self._maintenance = Maintenance(self.journal, settings, self.faults)
         self._stage = _Stage.CLOSED
@@ -106,7 +107,7 @@ class Core:
     def subscribe(self, subscription: Subscription) -> None:
         """Take up a subscription to inboxes that have just been scanned."""
         self.subscriptions.want(self.settings.roots, [subscription])
-        self.subscriptions.follow_names(self._aliases)
+        self.subscriptions.follow_names(self.aliases)
         self.subscriptions.register(self.journal, self.settings.roots)
 
     def reload(self, settings: Settings, subscriptions: Sequence[Subscription]) -> None:
@@ -126,8 +127,8 @@ class Core:
     def _set_up(self, journal: Journal, settle: float) -> None:
         self._stage = _Stage.SET_UP_OWED
         journal.open()
-        if (roots := real_roots(self.settings.roots)) != self._aliases.roots:
-            self.settings, self._aliases = self.settings._replace(roots=roots), Aliases(roots)
+        if (roots := real_roots(self.settings.roots)) != self.aliases.roots:
+            self.settings, self.aliases = self.settings._replace(roots=roots), Aliases(roots)
         with suppress(JournalBusyError):  # then no scan is recorded either
             store.follow_moved_roots(journal)
         self._first_look(journal, settle)
@@ -142,8 +143,8 @@ class Core:
         self._wake.set()
 
     def _scope(self) -> Scope:
-        self.subscriptions.follow_names(self._aliases)
-        addresses = *self._aliases.extend(self._addresses), *self.subscriptions.addresses
+        self.subscriptions.follow_names(self.aliases)
+        addresses = *self.aliases.extend(self._addresses), *self.subscriptions.addresses
         return Scope(self.settings.roots, addresses)
 
     def _first_look(self, journal: Journal, settle: float) -> None:
@@ -158,7 +159,7 @@ class Core:
         for inbox in detector.due() if self.mode is Mode.COMMAND else ():
             with suppress(FileError):
                 status = self.ingest.unchanged(journal, inbox, self.settings.limits)
-                if status and self._aliases.name_of(inbox) == inbox:
+                if status and self.aliases.name_of(inbox) == inbox:
                     detector.scanned(inbox, status)
         obstacle = self._scan_due(journal)
         while not obstacle and detector.next_scan < deadline:
@@ -222,22 +223,30 @@ class Core:
             self._maintenance.compact_if_long(scan)
         return scan
 
+    def scan_settled(self, inbox: Inbox) -> Recorded:
+        """Scan an inbox, in the scope or not, waiting for it if it is in mid-write."""
+        return when_settled(lambda: self.ingest.scan(self.journal, inbox, self.settings.limits))
+
+    def record_if_possible(self, inbox: Inbox) -> None:
+        with suppress(FileError):
+            self.ingest.scan(self.journal.within(_REPORT_PATIENCE), inbox, self.settings.limits)
+
     def _name_of(self, path: Inbox, journal: Journal) -> Inbox:
         """The one name that the journal has for the file at this path."""
         if os.path.realpath(path.root) != path.root:
             self._stage = _Stage.SET_UP_OWED
             raise UnsettledError(f"{path.root} has moved")
-        earlier = self._aliases.known.get(path, path)
-        if (inbox := self._aliases.name_of(path)) != path:
+        earlier = self.aliases.known.get(path, path)
+        if (inbox := self.aliases.name_of(path)) != path:
             store.rename_inbox(journal, path, inbox)
-        if self._aliases.known.get(path, path) != earlier:
+        if self.aliases.known.get(path, path) != earlier:
             self._stage = _Stage.SET_UP_OWED
         return inbox
 
     @property
     def inboxes(self) -> list[Inbox]:
         """Those in the scope that were there when last scanned, each once."""
-        return [inbox for inbox in self.detector.sweep.known if inbox not in self._aliases.known]
+        return [inbox for inbox in self.detector.sweep.known if inbox not in self.aliases.known]
 
     def advance(self, scheduler: Scheduler, limits: Limits, *, quick: bool = False) -> list[Run]:
         """For any thread. If `quick`, it raises WouldBlockError rather than take long."""
@@ -325,6 +334,8 @@ class Core:
         journal = self.journal.within(_BRIEFLY)
         is_tick = time.monotonic() >= self._tick_at
         try:
+            if is_tick and self.subscriptions.can_take_over():
+                self._stage = _Stage.SET_UP_OWED
             if self._stage is _Stage.SET_UP_OWED and (is_tick or not self._is_held_up):
                 self._set_up(journal, 0)
             sweeps = self.detector.sweep.count
@@ -337,7 +348,7 @@ class Core:
                 for scheduler in self.subscriptions:
                     scheduler.wake_all()
             self._maintenance.do_chores()
-            self._maintenance.prune_if_due()
+            self._maintenance.prune_if_due(link=self.mode in (Mode.LIVE, Mode.SERVICE))
         except JournalReplacedError:
             self._stage = _Stage.SET_UP_OWED
             self.journal.close()
@@ -388,5 +399,5 @@ class Core:
             self._stage = _Stage.CLOSED
             with suppress(JournalError):
                 self.finish_flags(patience)
-                self._maintenance.prune_if_due()
+                self._maintenance.prune_if_due(link=False)
             self._report_journal()

@@ -19,6 +19,8 @@ EVENTS = {
     notices.FaultRaised: (log.error, "fault"),
     notices.FaultCleared: (log.info, "fault_cleared"),
     notices.JournalSetAside: (log.error, "journal_set_aside"),
+    notices.StandingBy: (log.info, "standing_by"),
+    notices.TookOver: (log.info, "took_over"),
     notices.Joined: (log.info, "joined"),
     notices.Compacted: (log.info, "compacted"),
 }

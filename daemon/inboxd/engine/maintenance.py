@@ -79,12 +79,14 @@ class Maintenance:
             del self._chores[kind, inbox]
         self._chores_at = time.monotonic() + _RETRY if self._chores else math.inf
 
-    def prune_if_due(self) -> None:
+    def prune_if_due(self, *, link: bool) -> None:
+        """To `link` what release 0.1 recorded saves the first report on threads from doing it."""
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
             receipts.remove_uncollected(self._journal.state_dir)
             with suppress(JournalBusyError):
                 more = store.prune(self._journal, self._settings.history)
+                more = (link and store.link_older(self._journal)) or more
                 self._prune_at = time.monotonic() + (_RETRY if more else _PRUNE_EVERY)
 
     def _join(self, inbox: Inbox) -> None:

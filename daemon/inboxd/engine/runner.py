@@ -8,16 +8,19 @@ from functools import cache, partial
 import anyio.lowlevel
 from anyio.abc import TaskGroup
 
+from inboxd.engine import answering
 from inboxd.engine.core import TICK, Core, Mode
 from inboxd.engine.failures import is_being_cancelled, outcome_of
 from inboxd.engine.pacing import Pacer
 from inboxd.engine.run import Run
 from inboxd.engine.scheduler import NOTHING, Limits, Scheduler, Standing
-from inboxd.engine.threads import Bell, Workers, task_group
+from inboxd.engine.threads import Bell, Workers, in_thread, task_group
 from inboxd.journal import WouldBlockError
+from inboxd.mailbox.settings import CURRENT
 from inboxd.values.errors import JournalError
+from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING, Origin
-from inboxd.values.outcome import INTERRUPTED, Job, Outcome
+from inboxd.values.outcome import DONE, INTERRUPTED, Job, Outcome
 
 STILL_RUNNING_EVERY = 60.0
 
@@ -28,6 +31,7 @@ class Runner:
     ) -> None:
         """Once `stop` is set, nothing new is started."""
         self.bell = Bell()
+        self.has_grace = False  # whether a stop waits only so long for the handlers
         self._core, self._scheduler, self._workers = core, scheduler, workers
         self._pacer, self._stop = pacer, stop
         self._next_notices: dict[Run, float] = {}  # of each handler that is running
@@ -62,7 +66,8 @@ class Runner:
     def _limits(self) -> Limits:
         if self._stop.is_set():
             return NOTHING
-        return _limits_for(self._scheduler.subscription.concurrency, self._core.mode)
+        terms = self._scheduler.subscription
+        return _limits_for(terms.concurrency, terms.unordered, terms.batch, self._core.mode)
 
     def _seconds_to_wait(self) -> float:
         """With no room to start anything, only a run's end or a reload is worth waking for."""
@@ -100,7 +105,7 @@ class Runner:
         self._next_notices[run] = run.started + STILL_RUNNING_EVERY
         try:
             if not self._stop.is_set():
-                outcome = self._pacer.objection(run, origin) or await _call_handler(run, origin)
+                outcome = self._pacer.objection(run, origin) or await self._attempt(run, origin)
                 if origin.has_sent:
                     self._pacer.has_sent(run, origin)
         except SystemExit:  # it counts, so that a message that ends the process every time dies
@@ -109,6 +114,40 @@ class Runner:
         finally:
             del self._next_notices[run]
             self._scheduler.end(run, outcome)
+
+    async def _attempt(self, run: Run, origin: Origin) -> Outcome:
+        # These are set in a task of ours, so the host never sees them.
+        CURRENT.set(settings := self._core.settings)
+        HANDLING.set(origin)
+        try:
+            if not run.subscription.reply:
+                return await self._call(run, run.events, origin)
+            journal = self._core.journal
+            claims = await in_thread(partial(answering.unanswered, journal, run, settings))
+            if not claims:
+                return DONE
+            outcome = await self._call(run, [claim.event for claim in claims], origin)
+            if outcome.kind != "done" or not outcome.answer.strip():
+                return outcome
+            return await in_thread(
+                partial(answering.answer, journal, run, claims, outcome.answer, settings)
+            )
+        except Exception as error:
+            return outcome_of(error)
+        except anyio.get_cancelled_exc_class() as error:
+            if is_being_cancelled():
+                raise
+            return outcome_of(error)  # the handler awaited a task of its own that was cancelled
+
+    async def _call(self, run: Run, events: list[Event], origin: Origin) -> Outcome:
+        handler, timeout = run.subscription.handler, run.subscription.timeout
+        assert handler
+        if timeout is None:  # a cancel scope for each message would slow a backlog
+            return await handler(Job(events, origin, may_abandon=self.has_grace))
+        job = Job(events, origin, time.monotonic() + timeout, may_abandon=True)
+        with anyio.move_on_after(timeout):
+            return await handler(job)
+        return Outcome("failed", f"timed out after {timeout:g} s", job.output)
 
     def announce_slow_handlers(self) -> None:
         now = time.monotonic()
@@ -119,24 +158,12 @@ class Runner:
 
 
 @cache
-def _limits_for(concurrency: int, mode: Mode) -> Limits:
-    return Limits(concurrency, 1, backlog_only=mode is Mode.ONCE, counts_running=True)
-
-
-async def _call_handler(run: Run, origin: Origin) -> Outcome:
-    handler, timeout = run.subscription.handler, run.subscription.timeout
-    assert handler
-    HANDLING.set(origin)  # in a task of ours, so the host never sees it
-    job = Job(run.events, origin, None if timeout is None else time.monotonic() + timeout)
-    try:
-        if timeout is None:  # a cancel scope for each message would slow a backlog
-            return await handler(job)
-        with anyio.move_on_after(timeout):
-            return await handler(job)
-        return Outcome("failed", f"timed out after {timeout:g} s", job.output)
-    except Exception as error:
-        return outcome_of(error)
-    except anyio.get_cancelled_exc_class() as error:
-        if is_being_cancelled():
-            raise
-        return outcome_of(error)  # it awaited a task of its own that was cancelled
+def _limits_for(concurrency: int, unordered: bool, batch: int | None, mode: Mode) -> Limits:
+    return Limits(
+        runs=concurrency,
+        runs_an_inbox=concurrency if unordered else 1,
+        run_size=batch or 1,
+        in_order=not unordered,
+        backlog_only=mode is Mode.ONCE,
+        counts_running=True,
+    )

@@ -43,7 +43,7 @@ class Advance(NamedTuple):
 
 
 class Standing(Enum):
-    NEW = auto()  # not yet in the journal
+    NEW = auto()  # not yet in the journal, as while it stands by
     ACTIVE = auto()
     RETIRED = auto()  # a reload has dropped it; it starts nothing, unless another wants it back
     CLOSED = auto()
@@ -104,14 +104,17 @@ class Scheduler:
     @property
     def is_drained(self) -> bool:
         """Whether nothing is left that waiting would deliver."""
-        return not (self.running or self._news or set(self._lanes.hopeful()) - self._held_by_fault)
+        return bool(self.registered) and not (
+            self.running or self._news or set(self._lanes.hopeful()) - self._held_by_fault
+        )
 
     def advance(self, journal: Journal, limits: Limits) -> Advance:
         """Record what has ended and start what is due, in one transaction."""
         if not self._lock.acquire(blocking=not journal.quick):
             raise WouldBlockError
         try:
-            if self.standing in (Standing.NEW, Standing.CLOSED):
+            if not self.registered or self.standing is Standing.CLOSED:
+                self._news.clear()
                 return Advance([], set())
             self._take_news(journal)
             return self._advance(journal, limits if self.standing is Standing.ACTIVE else NOTHING)

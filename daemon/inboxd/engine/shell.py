@@ -46,6 +46,7 @@ class Engine:
         self._runners: dict[Scheduler, Runner] = {}
         self._pacer = Pacer(self.core.notices)
         self._group: TaskGroup | None = None
+        self._grace: float | None = None
         self._stop = anyio.Event()
         self._changed = Bell()
 
@@ -55,8 +56,9 @@ class Engine:
             group.start_soon(self._run, task_status)
 
     @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        error = None
+    async def running(self, grace: float | None = None) -> AsyncIterator[None]:
+        """On the way out, handlers get `grace` seconds to finish, or as long as they take."""
+        error, self._grace = None, grace
         async with task_group() as group:
             await group.start(self._run)
             try:
@@ -64,6 +66,8 @@ class Engine:
             except Exception as raised:  # handlers finish first, as on any other way out
                 error = raised
             self.stop()
+            if grace is not None:
+                group.cancel_scope.deadline = anyio.current_time() + grace
         if error:
             raise error
 
@@ -156,6 +160,7 @@ class Engine:
                 self._runners[scheduler].bell.ring()
             elif scheduler.subscription.handler and self._group and not self.is_stopping:
                 runner = Runner(self.core, scheduler, self.workers, self._pacer, self._stop)
+                runner.has_grace = self._grace is not None
                 self._runners[scheduler] = runner
                 self._group.start_soon(self._keep_running, scheduler)
 

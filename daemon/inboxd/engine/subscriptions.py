@@ -14,7 +14,7 @@ from inboxd.mailbox import lookup, stealing
 from inboxd.mailbox.aliases import Aliases
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import FileError, JournalError
-from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped
+from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped, StandingBy, TookOver
 from inboxd.values.subscription import Subscription
 
 
@@ -36,6 +36,7 @@ class Subscriptions:
         self._spellings: dict[Scheduler, dict[Address, Address]] = {}  # of each that was given
         self._owners: dict[Scheduler, Owner] = {}  # the retired ones too
         self._state_dir, self._faults = state_dir, faults
+        self._standing_by: set[Scheduler] = set()
         self._suspects = threading.Lock()
         self._warned_of_stealing: set[Inbox] = set()
 
@@ -65,7 +66,8 @@ class Subscriptions:
                 if not (scheduler := by_name.get(subscription.name or "")):
                     scheduler = Scheduler(subscription, self._faults, self._suspects)
                     owners[scheduler] = owner = Owner(self._state_dir, subscription.name)
-                    owner.acquire()
+                    if not subscription.standby:
+                        owner.acquire()
                     undo.callback(owner.release)
                 wanted[scheduler] = subscription
                 spellings[scheduler] = dict(zip(given.inboxes, subscription.inboxes, strict=True))
@@ -87,16 +89,34 @@ class Subscriptions:
     def joining(self) -> list[Address]:
         return [a for s, each in self.wanted.items() if each.join for a in self._spellings[s]]
 
+    def can_take_over(self) -> bool:
+        """Whether a name that was waited for is ours now, and needs registering."""
+        return any(
+            self._owners[each].try_acquire() for each in self._standing_by & set(self.wanted)
+        )
+
     def register(self, journal: Journal, roots: tuple[str, ...]) -> None:
-        if not self.wanted:
-            return
-        stored, applicants = self.stored(), []
+        stored, applicants = self.stored(), {}
         for scheduler, subscription in self.wanted.items():
+            # Again for one that is running, since the state folder may have been removed.
             owner = self._owners[scheduler]
-            owner.acquire()  # again, if the state folder has been removed
-            applicants.append(store.Applicant(subscription, owner.file_name, stored.get(scheduler)))
-        results = store.register(journal, applicants, roots)
-        for (scheduler, subscription), result in zip(self.wanted.items(), results, strict=True):
+            if not (subscription.standby or scheduler in self._standing_by):
+                owner.acquire()
+            elif not owner.try_acquire():
+                if scheduler not in self._standing_by:
+                    self._standing_by.add(scheduler)
+                    self._faults.notices.publish(StandingBy(subscription.name or ""))
+                continue
+            applicants[scheduler] = store.Applicant(
+                subscription, owner.file_name, stored.get(scheduler)
+            )
+        results = store.register(journal, list(applicants.values()), roots) if applicants else []
+        for (scheduler, (subscription, *_)), result in zip(
+            applicants.items(), results, strict=True
+        ):
+            if scheduler in self._standing_by:
+                self._standing_by.remove(scheduler)
+                self._faults.notices.publish(TookOver(result.stored.label))
             scheduler.activate(subscription, result)
             for inbox, id_, attempt, state in result.crashes:
                 about = result.stored.label, id_, inbox.team, inbox.member, attempt, None

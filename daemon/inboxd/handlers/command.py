@@ -4,18 +4,18 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from inboxd.engine.threads import in_thread
-from inboxd.handlers.process import Child, Echo
+from inboxd.handlers.process import Child, Echo, TooMuchOutputError
 from inboxd.mailbox import receipts
-from inboxd.mailbox.settings import Settings, absolute
+from inboxd.mailbox.settings import CURRENT, Settings, absolute
 from inboxd.values.errors import NotFoundError, UsageError
-from inboxd.values.event import inbox_of
-from inboxd.values.outcome import DONE, Job, Outcome
+from inboxd.values.event import Event, inbox_of, to_xml
+from inboxd.values.outcome import Job, Outcome
 from inboxd.values.text import encodable, json_for_programs
 
 EXIT_DEAD = 65
@@ -28,6 +28,12 @@ _SHELL_WORDS = frozenset(
     " function getopts hash if kill let local printf pwd read readonly return set shift source test"
     " time times trap true type ulimit umask unalias unset until wait while".split()
 )
+_INPUTS: dict[str, Callable[[Sequence[Event]], str]] = {
+    "json": lambda events: "".join(json_for_programs(each.to_dict()) + "\n" for each in events),
+    "text": lambda events: "\n".join(encodable(e.text).removesuffix("\n") + "\n" for e in events),
+    "xml": lambda events: to_xml(events) + "\n",
+}
+INPUT_FORMS = tuple(_INPUTS)
 
 
 def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
@@ -54,9 +60,10 @@ def program_of_shell_line(line: str) -> str | None:
 class CommandHandler:
     argv: Sequence[str]
     program: str | None  # what must exist for the command to run
-    settings: Settings
     cwd: str
     env: Mapping[str, str]
+    input: str = "json"
+    replies: bool = False  # standard output is the answer
     echo: Echo | None = None
 
     def missing(self) -> str | None:
@@ -81,21 +88,28 @@ class CommandHandler:
         return await in_thread(partial(self._run, job))
 
     def _run(self, job: Job) -> Outcome:
-        event, receipt = job.event, receipts.new_receipt(self.settings.state_dir)
+        event, settings = job.event, CURRENT.get()
+        assert settings
+        receipt = receipts.new_receipt(settings.state_dir)
+        most = settings.limits.max_text_bytes if self.replies else None
+        env = self._environment(job, settings, receipt)
         try:
-            child = Child(list(self.argv), self.cwd, self._environment(job, receipt), self.echo)
+            child = Child(list(self.argv), self.cwd, env, self.echo, most)
         except OSError as error:
             cause = self.missing() or (
                 f"cannot run {self.argv[0]}: {error.strerror}; if it is a script, check its #! line"
             )
             return Outcome("held", cause, after=_HOLD, fault=True)
         try:
-            status = child.finish(json_for_programs(event.to_dict()).encode() + b"\n", job)
+            status = child.finish(_INPUTS[self.input](job.events).encode(), job)
+        except TooMuchOutputError:
+            cause = f"its output is over the limit of {most:,} bytes (max_text_bytes in the config)"
+            return Outcome("failed", cause, child.tail.decode(errors="replace"))
         finally:
             job.origin.has_sent |= receipts.collect(receipt)
             job.output = output = child.tail.decode(errors="replace")
         if status == 0:
-            return DONE
+            return Outcome("done", answer=child.stdout.decode(errors="replace").rstrip("\r\n"))
         if status in _SHELL_CANNOT_RUN and (gone := self.missing()):
             return Outcome("held", gone, after=_HOLD, fault=True)
         if status == NotFoundError.exit_code and not os.path.isdir(inbox_of(event).team_folder):
@@ -103,7 +117,7 @@ class CommandHandler:
         reason = f"exit {status}" if status > 0 else f"killed by signal {-status}"
         return Outcome("rejected" if status == EXIT_DEAD else "failed", reason, output, status)
 
-    def _environment(self, job: Job, receipt: str) -> dict[str, str]:
+    def _environment(self, job: Job, settings: Settings, receipt: str) -> dict[str, str]:
         event = job.event
         variables = receipts.variables_for(job.origin, receipt) | {
             "INBOXD_ID": event.id,
@@ -113,9 +127,9 @@ class CommandHandler:
             "INBOXD_TYPE": event.type,
             "INBOXD_ATTEMPT": str(event.attempt),
             "INBOXD_ROOT": event.root,
-            "INBOXD_STATE_DIR": self.settings.state_dir,
+            "INBOXD_STATE_DIR": settings.state_dir,
             "INBOXD_AS": str(inbox_of(event)),
         }
-        if self.settings.config:
-            variables["INBOXD_CONFIG"] = self.settings.config
+        if settings.config:
+            variables["INBOXD_CONFIG"] = settings.config
         return child_environment({**variables, **self.env})

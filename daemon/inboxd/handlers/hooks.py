@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Annotated, Any
 
-from inboxd.handlers.command import SHELL, CommandHandler, program_of_shell_line
+from inboxd.handlers.command import INPUT_FORMS, SHELL, CommandHandler, program_of_shell_line
 from inboxd.handlers.notify import NotifyHandler
 from inboxd.handlers.process import Echo
 from inboxd.handlers.tmux import DEFAULT_PROMPT, TmuxHandler
@@ -75,6 +75,9 @@ class HookOptions(SubscriptionOptions, total=False):
     prompt: Annotated[
         str, Option(options.pattern, "REGEX", "What that pane's empty prompt looks like.")
     ]
+    input: Annotated[
+        str, options.choice("What the command gets on stdin. Default: json.", *INPUT_FORMS)
+    ]
     cwd: Annotated[PathArg, Option(options.string, "PATH", "Where the command runs.", "")]
     env: Annotated[
         Mapping[str, str], Option(_env, "TABLE", "More variables for the command or tmux.", "")
@@ -103,6 +106,9 @@ def make_hook(
     action, env = actions[0], keys.get("env", {})
     if "prompt" in keys and action != "tmux":
         raise UsageError("prompt: it only goes with tmux")
+    for key in ("reply", "input", "batch") if action != "command" else ():
+        if keys.get(key):
+            raise UsageError(f"{key}: it only goes with a command")
     subscription = make_subscription(action, {key: given[key] for key in keys if key in PARSERS})
     handler: Handler
     try:
@@ -113,7 +119,8 @@ def make_hook(
             handler = CommandHandler(
                 [program, *arguments],
                 program if shell_line is None else program_of_shell_line(shell_line),
-                settings, absolute(keys.get("cwd", "."), start), env, echo,
+                absolute(keys.get("cwd", "."), start), env, keys.get("input", "json"),
+                subscription.reply, echo,
             )  # fmt: skip
             handler.check()
         elif action == "notify":

@@ -19,18 +19,29 @@ _CHUNK = 1 << 16
 _TERM_GRACE = 1.0
 
 
+class TooMuchOutputError(Exception):
+    pass
+
+
 class Child:
     """A process in a session of its own, so that Ctrl-C spares it and a timeout ends it all."""
 
     def __init__(
-        self, argv: list[str], cwd: str | None, env: dict[str, str], echo: Echo | None
+        self,
+        argv: list[str],
+        cwd: str | None,
+        env: dict[str, str],
+        echo: Echo | None,
+        keep: int | None,
     ) -> None:
+        """With `keep`, standard output is kept and not echoed, up to that many bytes."""
         self.tail = b""
-        self._echo = echo
+        self.stdout = bytearray()
+        self._echo, self._keep = echo, keep
         with critical.section():
             self._process = subprocess.Popen(
                 argv, bufsize=0, stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE if echo else subprocess.STDOUT,
+                stderr=subprocess.PIPE if echo or keep else subprocess.STDOUT,
                 cwd=cwd, env=env, start_new_session=True,
             )  # fmt: skip
             # The command would never see the end of its input while a forked child has the pipe.
@@ -97,7 +108,11 @@ class Child:
         pipe = next(pipe for pipe in self._outputs if pipe is key.fileobj)
         if chunk := os.read(key.fd, _CHUNK):
             self.tail = (self.tail + chunk)[-OUTPUT_TAIL:]
-            if self._echo:
+            if self._keep and pipe is self._process.stdout:
+                self.stdout += chunk
+                if len(self.stdout) > self._keep + 2:  # a last newline is not part of the answer
+                    raise TooMuchOutputError
+            elif self._echo:
                 self._echo(chunk, pipe is self._process.stderr)
         else:
             selector.unregister(pipe)

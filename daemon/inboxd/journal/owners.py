@@ -22,19 +22,22 @@ class Owner:
         self._lock = FileLock(f"{self._folder}/{self.file_name}", mode=0o600, thread_local=False)
 
     def acquire(self) -> None:
+        if not self.try_acquire(_PROBE_PATIENCE):
+            raise RefusedError(
+                f"the subscription {self._name!r} is already running; `inboxd status` shows"
+                " where, and `standby` waits for it to end"
+            )
+
+    def try_acquire(self, patience: float = 0) -> bool:
         """Does nothing if it is held, unless the state folder was removed meanwhile."""
         if self._lock.is_locked and os.path.exists(self._lock.lock_file):
-            return
+            return True
         self._lock.release(force=True)
         with naming(self._lock.lock_file, "lock"):
             os.makedirs(self._folder, 0o700, exist_ok=True)
-            try:
-                self._lock.acquire(timeout=_PROBE_PATIENCE, poll_interval=0.01)
-            except Timeout:
-                raise RefusedError(
-                    f"the subscription {self._name!r} is already running;"
-                    " `inboxd status` shows where"
-                ) from None
+            with suppress(Timeout):
+                self._lock.acquire(timeout=patience, poll_interval=0.01)
+        return self._lock.is_locked
 
     def release(self) -> None:
         # A name's file stays: removing it would let two processes lock two different files.

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Iterator, Sequence
-from enum import StrEnum
+from enum import IntEnum, StrEnum
 from typing import Any, NamedTuple
 
 from inboxd.journal import selection
@@ -117,6 +117,36 @@ def source_of(db: Database, seq: int) -> bytes:
 
 def event_of(db: Database, message: Message) -> Event:
     return make_event(message.inbox, message.id, decode_entry(source_of(db, message.seq)))
+
+
+class Role(IntEnum):
+    OTHER = 0
+    REQUEST = 1  # a protocol request, or an `ask`
+    VERDICT = 2
+
+
+class Link(NamedTuple):
+    role: Role
+    own_id: str | None
+    thread: str | None  # None for a thread's first message
+    answers: str | None  # the id or own id of the message that it answers
+    request: str | None  # the request id of a request, or of a verdict
+
+
+def link(db: Database, seq: int) -> Link:
+    query = f"SELECT {', '.join(Link._fields)} FROM messages WHERE seq = ?"
+    role, *names = db.execute(query, (seq,)).fetchone()
+    return Link(Role(role or 0), *names)
+
+
+def named(db: Database, columns: Sequence[str], name: str | None) -> list[int]:
+    """The messages that have `name` in one of these columns."""
+    queries = (f"SELECT seq FROM messages WHERE {c} = ?1 AND same_as IS NULL" for c in columns)
+    return [seq for (seq,) in db.execute(" UNION ".join(queries), (name,))] if name else []
+
+
+def activity_key(inbox: Inbox) -> bytes:
+    return inbox.path.encode("utf-8", "surrogatepass")
 
 
 def last_seq(db: Database) -> int:

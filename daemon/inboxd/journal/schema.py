@@ -114,6 +114,37 @@ CREATE INDEX deliveries_pending ON deliveries (subscription, inbox, message)
     WHERE state = 'pending';
 CREATE INDEX deliveries_held ON deliveries (subscription) WHERE state = 'pending' AND fault;
 CREATE INDEX messages_by_date ON messages (inbox, dated, seen_at);
+
+-- What links a message to others: rows.Link. `role` is empty where release 0.1 recorded it.
+ALTER TABLE messages ADD COLUMN role INTEGER;
+ALTER TABLE messages ADD COLUMN own_id TEXT;
+ALTER TABLE messages ADD COLUMN thread TEXT;
+ALTER TABLE messages ADD COLUMN answers TEXT;
+ALTER TABLE messages ADD COLUMN request TEXT;
+ALTER TABLE messages ADD COLUMN closed_by INTEGER;  -- the message that answered this request
+ALTER TABLE messages ADD COLUMN kept_for TEXT;      -- the lock file of the asker that it answers
+CREATE INDEX messages_unlinked ON messages (seq) WHERE role IS NULL;
+CREATE INDEX messages_requests ON messages (closed_by) WHERE role = 1;
+CREATE INDEX messages_by_own_id ON messages (own_id) WHERE own_id IS NOT NULL;
+CREATE INDEX messages_by_thread ON messages (thread) WHERE thread IS NOT NULL;
+CREATE INDEX messages_by_answers ON messages (answers) WHERE answers IS NOT NULL;
+CREATE INDEX messages_by_request ON messages (request) WHERE request IS NOT NULL;
+
+ALTER TABLE questions ADD COLUMN request TEXT;
+ALTER TABLE questions ADD COLUMN owner TEXT;
+CREATE INDEX questions_open ON questions (inbox) WHERE answer IS NULL;
+CREATE INDEX questions_by_answer ON questions (answer);
+
+-- The answers that the `reply` option has sent, or was about to.
+CREATE TABLE answers (
+    message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE,
+    answerer TEXT NOT NULL,
+    msg_id TEXT NOT NULL,
+    is_sent INTEGER NOT NULL,
+    PRIMARY KEY (message, answerer)
+) WITHOUT ROWID;
+
+CREATE TABLE activity (inbox BLOB PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
 """
 
 # Item N takes a journal from version N to version N + 1.

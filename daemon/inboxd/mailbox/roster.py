@@ -11,6 +11,7 @@ from inboxd.mailbox import files
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values.address import Inbox, agent_cli_file_name
+from inboxd.values.dialects import Dialect
 from inboxd.values.errors import RefusedError
 from inboxd.values.jsontext import affordable, decode_text, encode_json
 
@@ -27,7 +28,14 @@ class Roster(NamedTuple):
     members: tuple[str, ...] = ()
     run_by_claude: frozenset[str] = frozenset()
     lead_process: tuple[object, object] | None = None  # only a recent Claude Code writes it
+    is_qwens: bool = False
     outsiders: frozenset[str] = frozenset()  # those that `add_member` put on Claude Code's
+
+    @property
+    def dialect(self) -> Dialect:
+        if self.layout != CLAUDE_CODE:
+            return Dialect.AGENT_CLI
+        return Dialect.QWEN_CODE if self.is_qwens else Dialect.CLAUDE_CODE
 
     def file_name(self, member: str) -> str:
         return agent_cli_file_name(member) if self.layout == AGENT_CLI else member
@@ -83,7 +91,7 @@ def _parse(layout: str, raw: bytes) -> Roster:
     return Roster(
         layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude),
         (lead.get("pid"), lead.get("pidSpace")) if isinstance(lead, dict) else None,
-        frozenset(outsiders - run_by_claude),
+        "leadPid" in value, frozenset(outsiders - run_by_claude),
     )  # fmt: skip
 
 

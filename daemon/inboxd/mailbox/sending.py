@@ -31,9 +31,9 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
     return encode_json(
         {
             "from": sender,
-            **{key: value for key, value in keys.items() if value is not None},
+            **{key: value for key, value in keys.items() if value is not None and key != "msg_id"},
             "timestamp": format_timestamp(time.time()),
-            "msg_id": str(uuid.uuid4()),
+            "msg_id": keys.get("msg_id") or str(uuid.uuid4()),
             "read": read,
         }
     )
@@ -49,5 +49,9 @@ def too_long(limits: Limits) -> RefusedError:
 def post(recipient: Inbox, source: bytes, limits: Limits) -> Event:
     inbox.append(recipient, source, limits)
     receipts.note_sent()
+    return event_for(recipient, source)
+
+
+def event_for(recipient: Inbox, source: bytes) -> Event:
     entry = decode_entry(source)
     return make_event(recipient, message_id(recipient, fingerprint(entry)), entry)

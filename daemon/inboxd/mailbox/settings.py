@@ -4,13 +4,14 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from typing import Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 from inboxd.mailbox.places import default_config, default_state_dir
 from inboxd.mailbox.spelling import real_path
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, UsageError
 from inboxd.values.jsontext import decode_text
+from inboxd.values.options import Option
 from inboxd.values.times import parse_duration
 
 PathArg = str | os.PathLike[str]
@@ -20,9 +21,14 @@ CLAUDE_ROOT = "~/.claude/teams"
 class Where(TypedDict, total=False):
     """The keyword arguments that every call takes."""
 
-    roots: PathArg | Sequence[PathArg] | None
-    state_dir: PathArg | None
-    config: PathArg | None
+    roots: Annotated[
+        PathArg | Sequence[PathArg] | None,
+        Option(
+            options.strings, "PATH", "Folders of teams. Default: agent-cli's and Claude Code's."
+        ),
+    ]
+    state_dir: Annotated[PathArg | None, Option(options.string, "PATH", "The journal's folder.")]
+    config: Annotated[PathArg | None, Option(options.string, "PATH", "The config file.")]
 
 
 class Limits(NamedTuple):
@@ -45,7 +51,10 @@ class Settings(NamedTuple):
 
 # Inside a callback, calls default to the settings of the poller that runs it.
 CURRENT: ContextVar[Settings | None] = ContextVar("inboxd_settings", default=None)
+# Set by inboxd.testing, and then used in place of any others.
+confined: Settings | None = None
 
+_WHERE_PARSERS = options.parsers_of(Where)
 TOP_LEVEL_KEYS: dict[str, options.Parser] = {
     "roots": options.strings,
     "sweep": options.positive_duration,
@@ -148,9 +157,9 @@ def _state_dir(named: PathArg | None) -> str:
 
 def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
     """The settings for one call. `keys` is the config, if the caller has read it already."""
-    given = options.parse_options(
-        where, {"roots": options.strings, "state_dir": options.string, "config": options.string}
-    )
+    given = options.parse_options(where, _WHERE_PARSERS)
+    if confined:
+        return confined
     roots = given.get("roots")
     if (current := CURRENT.get()) and "config" not in given:
         return current._replace(

@@ -81,3 +81,8 @@ def message_id(inbox: Inbox, fingerprint: bytes, repeat: int = 0) -> str:
     place = f"{inbox.root}\0{inbox.team}\0{inbox.member}\0{repeat}\0"
     digest = hashlib.sha256(place.encode("utf-8", "surrogatepass") + fingerprint)
     return digest.hexdigest()[:ID_LENGTH]
+
+
+def could_be_id(text: str) -> bool:
+    """Whether it is an inboxd id or the start of one, as against an entry's own id."""
+    return 0 < len(text) <= ID_LENGTH and set(text) <= set("0123456789abcdef")

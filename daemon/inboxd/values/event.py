@@ -12,7 +12,13 @@ from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
 
 PLAIN = "message"
-_TYPE_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,99}", re.ASCII)
+TYPE_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,99}", re.ASCII)
+VERDICTS = (
+    "permission_response",
+    "plan_approval_response",
+    "shutdown_approved",
+    "shutdown_rejected",
+)
 # Fixed, so that an entry has the same type in every process.
 _PAYLOAD_DEPTH = 100
 
@@ -35,12 +41,34 @@ class Event:
     attempt: int = 1
     backlog: bool = False
 
+    @property
+    def approved(self) -> bool | None:
+        """Whether a verdict on a request grants it. None for any other message."""
+        if self.type not in VERDICTS:
+            return None
+        if self.type.startswith("shutdown_"):
+            return self.type == "shutdown_approved"
+        keys = protocol_fields(self)
+        return keys.get("approved") is True or keys.get("subtype") == "success"
+
     def to_dict(self) -> dict[str, Any]:
         """The JSON form, in which `sender` is `from`."""
         return {
             "from" if name == "sender" else name: getattr(self, name)
             for name in self.__dataclass_fields__
         }
+
+
+def is_agent_clis(event: Event) -> bool:
+    return event.payload is not None and event.payload.get("protocol") == event.type
+
+
+def protocol_fields(event: Event) -> dict[str, Any]:
+    """A protocol message's keys, wherever its dialect keeps them."""
+    if event.payload is None:
+        return {**event.extra, "message": event.text}
+    inner = event.payload.get("payload") if is_agent_clis(event) else None
+    return {**event.extra, **event.payload, **(inner if isinstance(inner, dict) else {})}
 
 
 def inbox_of(event: Event) -> Inbox:
@@ -71,7 +99,7 @@ def _classify(text: str, entry_type: object) -> tuple[str, dict[str, Any] | None
     # agent-cli, Claude Code, then Qwen Code.
     named = (payload.get("protocol"), payload.get("type"), entry_type) if payload else (entry_type,)
     for name in named:
-        if isinstance(name, str) and name != PLAIN and _TYPE_NAME.fullmatch(name):
+        if isinstance(name, str) and name != PLAIN and TYPE_NAME.fullmatch(name):
             return name, payload
     return PLAIN, None
 
@@ -87,7 +115,7 @@ def _decode_object(text: str) -> dict[str, Any] | None:
 
 
 def to_xml(events: Event | Iterable[Event]) -> str:
-    """`<teammate_message>` blocks for a prompt. No text can close a block or forge another."""
+    """`<teammate_message>` blocks of `events`, for a prompt. No text can close or forge a block."""
     return "\n".join(
         f'<teammate_message from="{escape_xml(event.sender, attribute=True)}"'
         f' time="{escape_xml(event.timestamp or "", attribute=True)}">\n'

@@ -11,7 +11,7 @@ _LONGEST_ID = 200
 MOST_HOPS = 10**9
 
 
-def _usable(value: object) -> str | None:
+def usable_id(value: object) -> str | None:
     """These come from other programs, and go on into variables and indexes."""
     fits = isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable()
     return str(value) if fits else None
@@ -19,11 +19,16 @@ def _usable(value: object) -> str | None:
 
 def own_id(event: Event) -> str | None:
     """The id in the entry itself, which is the same under any path and on any machine."""
-    return _usable(own_id_of(event.extra))
+    return usable_id(own_id_of(event.extra))
 
 
 def thread_of(event: Event) -> str:
-    return _usable(event.extra.get("thread")) or own_id(event) or event.id
+    return usable_id(event.extra.get("thread")) or own_id(event) or event.id
+
+
+def answered_id(event: Event) -> str | None:
+    """The own id or else the inboxd id of the message that this one answers."""
+    return usable_id(event.extra.get("reply_to_msg_id")) or usable_id(event.extra.get("reply_to"))
 
 
 def hops_of(event: Event) -> int:

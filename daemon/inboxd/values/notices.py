@@ -128,6 +128,15 @@ class JournalSetAside(Notice):
 
 
 @dataclass(frozen=True)
+class StandingBy(Notice):
+    subscription: str
+
+
+class TookOver(StandingBy):
+    pass
+
+
+@dataclass(frozen=True)
 class Joined(Notice):
     team: str
     member: str

@@ -36,7 +36,7 @@ def parsers_of(keys: type) -> dict[str, Parser]:
 def choice(help: str, *choices: str) -> Option:
     def parse(value: object) -> str:
         if (word := str(value).strip().lower()) not in choices:
-            raise UsageError(f"{value!r} is neither {' nor '.join(choices)}")
+            raise UsageError(f"{value!r} is not {', '.join(choices[:-1])} or {choices[-1]}")
         return word
 
     return Option(parse, f"[{'|'.join(choices)}]", help, choices=choices)

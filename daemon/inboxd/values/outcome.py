@@ -20,6 +20,7 @@ class Outcome(NamedTuple):
     exit_status: int | None = None
     after: float | None = None  # seconds to the next attempt, in place of the backoff
     fault: bool = False  # held until a person mends something
+    answer: str = ""  # of a success, for the `reply` option
 
 
 DONE = Outcome("done")
@@ -33,6 +34,7 @@ class Job:
     events: Sequence[Event]
     origin: Origin
     deadline: float | None = None  # on the monotonic clock; the runner cancels the handler then
+    may_abandon: bool = False  # a cancellation must not wait for a thread that cannot be stopped
     output: str = ""  # a handler keeps its output here, so that it outlasts a cancellation
 
     @property

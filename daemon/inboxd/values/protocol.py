@@ -5,8 +5,8 @@ from typing import Any
 
 from inboxd.values.entry import Entry
 from inboxd.values.errors import UsageError
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.text import one_line, spelt_out
+from inboxd.values.event import PLAIN, Event, is_agent_clis, protocol_fields
+from inboxd.values.text import one_line, printable, spelt_out
 
 # A request's type, and the types that approve and reject it.
 _ANSWERS = {
@@ -14,14 +14,14 @@ _ANSWERS = {
     "plan_approval_request": ("plan_approval_response", "plan_approval_response"),
     "shutdown_request": ("shutdown_approved", "shutdown_rejected"),
 }
+_ENVELOPE = (
+    "type", "protocol", "requestId", "request_id", "from", "timestamp", "agent_id", "tool_use_id",
+    "permission_suggestions",
+)  # fmt: skip
 _TELLING_KEYS = (
     "subject", "result", "summary", "feedback", "message", "error", "reason", "planContent",
     "plan", "description", "idleReason",
 )  # fmt: skip
-
-
-def _is_agent_cli(event: Event) -> bool:
-    return event.payload is not None and event.payload.get("protocol") == event.type
 
 
 def is_qwens(event: Event) -> bool:
@@ -40,16 +40,44 @@ def require_request(event: Event) -> None:
         )
 
 
-def _fields(event: Event) -> dict[str, Any]:
-    """A protocol message's keys, wherever its dialect keeps them."""
-    if event.payload is None:
-        return {**event.extra, "message": event.text}
-    inner = event.payload.get("payload") if _is_agent_cli(event) else None
-    return {**event.extra, **event.payload, **(inner if isinstance(inner, dict) else {})}
-
-
 def _first(fields: dict[str, Any], *keys: str) -> Any:
     return next((fields[key] for key in keys if fields.get(key) not in (None, "")), None)
+
+
+def request_id_of(event: Event) -> str | None:
+    found = _first(protocol_fields(event), "requestId", "request_id")
+    return None if found is None else printable(str(found))[:200]
+
+
+def state_after(answer: Event | None) -> str:
+    """A request's state, given what closed it."""
+    if not answer:
+        return "open"
+    return {True: "approved", False: "rejected", None: "answered"}[answer.approved]
+
+
+def note_of(verdict: Event) -> str:
+    return _words(_first(protocol_fields(verdict), "feedback", "message", "error", "reason"))
+
+
+def laid_out(event: Event) -> list[tuple[str, str]]:
+    """All that a protocol message says, as labels and texts, less its envelope."""
+    if event.payload is None:
+        return [("", event.text)]
+    parts = []
+    for key, value in event.payload.items():
+        is_wrapper = key in ("payload", "input") and isinstance(value, dict)
+        for label, item in value.items() if is_wrapper else [(key, value)]:
+            if (is_wrapper or key not in _ENVELOPE) and item not in (None, "", [], {}):
+                nested = item.items() if label == "toolInput" and isinstance(item, dict) else None
+                parts += [(name, _lines(each)) for name, each in nested or [(label, item)]]
+    return parts
+
+
+def _lines(value: object) -> str:
+    if isinstance(value, list) and all(isinstance(each, str) for each in value):
+        return "\n".join(f"- {each}" for each in value)
+    return _words(value)
 
 
 def _words(value: object) -> str:
@@ -62,7 +90,7 @@ def gist(event: Event, width: int = 200) -> str:
     """One line that tells a person what the message says, without its type."""
     if event.type == PLAIN:
         return one_line(event.text, width)
-    fields = _fields(event)
+    fields = protocol_fields(event)
     detail = _words(_first(fields, *_TELLING_KEYS))
     lead = ""
     if event.type == "permission_request":
@@ -87,17 +115,17 @@ def gist(event: Event, width: int = 200) -> str:
 def answer(request: Event, approve: bool, note: str, timestamp: str) -> Entry:
     """The keys of an entry that approves or rejects `request` in the dialect that it came in."""
     type_ = _ANSWERS[request.type][0 if approve else 1]
-    fields = _fields(request)
+    fields = protocol_fields(request)
     request_id = _first(fields, "requestId", "request_id")
     if request_id is None:
         raise UsageError(f"{request.id} carries no request id to answer")
-    if note and approve and not _is_agent_cli(request) and type_ != "plan_approval_response":
+    if note and approve and not is_agent_clis(request) and type_ != "plan_approval_response":
         raise UsageError(
             f"Claude Code's approval of a {request.type} has no place for a note: approve without"
             " one, and send the note as a reply of its own"
         )
     body: dict[str, Any]
-    if _is_agent_cli(request):
+    if is_agent_clis(request):
         payload = {"approved": approve, **({"message": note} if note else {})}
         body = {"protocol": type_, "requestId": request_id, "payload": payload}
     elif request.type == "permission_request":

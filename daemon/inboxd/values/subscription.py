@@ -7,6 +7,7 @@ from typing import NamedTuple
 from inboxd.values.address import EVERYONE, Address, Scope, name_matches
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.outcome import Handler
+from inboxd.values.times import moment_of
 
 BACKOFF_CAP = 300.0
 JITTER = 0.1
@@ -72,12 +73,16 @@ class Subscription:
     concurrency: int = 8
     rate_limit: int = 100
     max_hops: int | None = None
+    reply: bool = False
+    batch: int | None = None
+    unordered: bool = False
+    standby: bool = False
 
     def selection(self, roots: tuple[str, ...]) -> Selection:
         return Selection(Scope(roots, self.inboxes), self.filter, self.mark_read, self.force)
 
     def cutoff(self, now: float) -> float:
-        return 0 if self.since is None else now - self.since
+        return 0 if self.since is None else moment_of(self.since, now)
 
     def delay_after(self, attempt: int) -> float:
         """Seconds from a failed attempt to the next."""

@@ -33,7 +33,9 @@ class FilterOptions(TypedDict, total=False):
     kind: Annotated[str | None, options.choice("Only this kind of message.", "plain", "protocol")]
     since: Annotated[
         str | float | None,
-        Option(parse_since, "WHEN", "How far back to go: all, now, or such as 2h."),
+        Option(
+            parse_since, "WHEN", "How far back to go: all, now, 2h, yesterday, 2026-12-24 or 14:30."
+        ),
     ]
 
 
@@ -55,7 +57,10 @@ class SubscriptionOptions(FilterOptions, total=False):
         Option(options.positive_duration, "S", "End a handler after this long. Default: never."),
     ]
     concurrency: Annotated[
-        int, Option(whole_number(1), "N", "Handlers at once, one an inbox. Default: 8.")
+        int,
+        Option(
+            whole_number(1), "N", "Handlers at once; one an inbox, unless unordered. Default: 8."
+        ),
     ]
     rate_limit: Annotated[
         int, Option(whole_number(0), "N", "Turns a minute that a loop may take. Default: 100.")
@@ -64,6 +69,17 @@ class SubscriptionOptions(FilterOptions, total=False):
         int | None,
         Option(whole_number(0), "N", "Mail that has come through more handlers is dead."),
     ]
+    reply: Annotated[
+        bool, Option(boolean, None, "Answer with the command's output, or the returned string.")
+    ]
+    batch: Annotated[
+        int | None,
+        Option(whole_number(1), "N", "Give one run up to this many of an inbox's messages."),
+    ]
+    unordered: Annotated[
+        bool, Option(boolean, None, "Handle several of an inbox's messages at once: a pool.")
+    ]
+    standby: Annotated[bool, Option(boolean, None, "If the name is taken, wait until it is free.")]
 
 
 PARSERS = {**options.parsers_of(SubscriptionOptions), "inboxes": _addresses}
@@ -76,6 +92,8 @@ def make_subscription(action: str, given: Mapping[str, Any]) -> Subscription:
             key = "mark_read" if parsed.get("mark_read") else "join"
             raise UsageError(f"{key} needs an explicit address, such as worker-1@demo")
         parsed["inboxes"] = (EVERYONE,)
+    if parsed.get("standby") and not parsed.get("name"):
+        raise UsageError("standby needs a name to wait for")
     if parsed.get("join"):
         for address in parsed["inboxes"]:
             try:

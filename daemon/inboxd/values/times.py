@@ -2,12 +2,14 @@
 
 import math
 import re
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, date, datetime, time, timedelta
 
 from inboxd.values.errors import UsageError
 
 _SECONDS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _PART = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*(ms|[smhdw])\s*")
+_DAY_AND_MONTH = re.compile(r"\d\d?[/.-]\d\d?(?!\d)")
 _YEAR_5000 = 1e11
 
 
@@ -47,15 +49,48 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
+class Moment(float):
+    """Epoch seconds, where a plain float would be seconds ago."""
+
+
 def parse_since(value: object) -> float | None:
-    """How many seconds to look back; None is without end."""
+    """A Moment, or how many seconds to look back. None is without end."""
+    return _parse_when(value, time.min)
+
+
+def parse_until(value: object) -> float | None:
+    """The same, but a day means its end."""
+    return _parse_when(value, time.max)
+
+
+def moment_of(when: float, now: float) -> float:
+    return float(when) if isinstance(when, Moment) else now - when
+
+
+def _parse_when(value: object, time_of_day: time) -> float | None:
     word = str(value).strip().lower()
     if word in ("all", "now"):
         return None if word == "all" else 0.0
-    try:
+    with suppress(UsageError):
         return parse_duration(value)
-    except UsageError:
-        raise UsageError(f"{value!r} is not all, now or a duration such as 2h") from None
+    if _DAY_AND_MONTH.match(word):
+        raise UsageError(
+            f"{value!r} is an ambiguous date, since the day or the month may come first:"
+            " write YEAR-MONTH-DAY, such as 2026-12-24"
+        )
+    for name, days_ago in (("today", 0), ("yesterday", 1)):
+        word = word.replace(name, str(date.today() - timedelta(days_ago)))
+    # Python wants two digits for the hour, and a time alone is today's.
+    word = re.sub(r"(^| )(\d:)", r"\g<1>0\2", word)
+    word = f"{date.today()} {word}" if re.match(r"\d\d:", word) else word
+    with suppress(ValueError, OverflowError, OSError):
+        if re.fullmatch(r"[\d-]+", word):
+            return Moment(datetime.combine(date.fromisoformat(word), time_of_day).timestamp())
+        return Moment(datetime.fromisoformat(word.upper()).timestamp())
+    raise UsageError(
+        f"{value!r} is not all, now, a duration such as 2h, or a time such as yesterday,"
+        " 2026-12-24 or 14:30"
+    )
 
 
 def format_duration(seconds: float) -> str:

@@ -1,5 +1,6 @@
 """Long queues, crowds of consumers, and a long history."""
 
+import json
 import os
 import sys
 import time
@@ -88,19 +89,33 @@ main()
 """
 
 
+def _conversations(count: int) -> list[dict[str, object]]:
+    """Threads of five. Each is a request, its verdict and three more messages."""
+    mail = entries(count, read=True)
+    for start in range(0, count, 5):
+        request, verdict, *others = mail[start : start + 5]
+        for each, type_ in ((request, "shutdown_request"), (verdict, "shutdown_approved")):
+            each["text"] = json.dumps({"type": type_, "requestId": request["msg_id"]})
+        for each in (verdict, *others):
+            each |= {"thread": request["msg_id"], "reply_to_msg_id": request["msg_id"]}
+    return mail
+
+
 def history() -> Iterator[Row]:
     """500,000 messages in ten inboxes. Four fifths are archived, and the rest are in the files."""
     with scratch() as box:
         inboxd.create_team("demo", "lead", members := [f"m{number}" for number in range(10)])
-        commands = [["log", "--limit", "1"], ["status"]]
-        empty = [_command(box, *command) for command in commands]
+        id_ = inboxd.send("lead@demo", "why", sender="m0", type="shutdown_request")[0].id
+        commands = ["log --limit 1", "status", "requests", "show ID", "log --thread ID"]
+        empty = [_command(box, *each.replace("ID", id_).split()) for each in commands]
         for turn in range(5):
             for member in members:
-                box.put(entries(10_000, read=True), member)
-            inboxd.compact("*@demo", dry_run=turn == 4)
+                box.put([each | {"from": member} for each in _conversations(10_000)], member)
+            inboxd.compact("m*@demo", dry_run=turn == 4)
+        id_ = inboxd.log("m0@demo", limit=1)[0].id
         for command, (least, _) in zip(commands, empty, strict=True):
-            took, memory = _command(box, *command)
+            took, memory = _command(box, *command.replace("ID", id_).split())
             yield Row(
-                f"`inboxd {' '.join(command)}` on 500,000 messages",
-                f"{ms(took)}, {memory:.0f} MiB", f"with no mail {ms(least)}", "1 s", took <= 1,
+                f"`inboxd {command}` on 500,000 messages",
+                f"{ms(took)}, {memory:.0f} MiB", f"with one message {ms(least)}", "1 s", took <= 1,
             )  # fmt: skip

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Unpack
 
+from inboxd.api import help
 from inboxd.api.check import check_hooks
 from inboxd.api.doctor.finding import Check, Finding
 from inboxd.api.doctor.journal import check_journal
@@ -27,11 +28,11 @@ from inboxd.values.address import inboxes_folder
 from inboxd.values.errors import ConfigError, FileError, InboxdError
 
 
+@help.explained(
+    fix="Clear leftover locks and salvage damaged inboxes; those findings come back `fixed`."
+)
 def doctor(*, fix: bool = False, **where: Unpack[Where]) -> list[Finding]:
-    """Check the config, the roots and the journal. No findings means that all is well.
-
-    `fix` clears leftover locks and salvages damaged inboxes; those findings come back `fixed`.
-    """
+    """Check the config, the roots and the journal. No findings means that all is well."""
     findings = []
     for finding, repair in _checks(where):
         try:

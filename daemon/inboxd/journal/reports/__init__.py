@@ -1,5 +1,12 @@
 """The verbs that only read the journal. None takes the write lock, or waits for it."""
 
+from inboxd.journal.reports.conversations import (
+    answers_given,
+    requests,
+    thread,
+    verdict_on,
+    why_hopeless,
+)
 from inboxd.journal.reports.counts import Overview, overview, running_labels
 from inboxd.journal.reports.deliveries import Attempt, Progress, Trace, trace
 from inboxd.journal.reports.history import Search, history
@@ -15,14 +22,15 @@ from inboxd.journal.reports.messages import (
     event_of,
     has_mail_to_take,
     in_files,
-    last_seq,
     messages_in_file,
     with_prefix,
 )
+from inboxd.journal.reports.presence import Presence, messages_owed, presence
 
 __all__ = [
-    "Attempt", "Overview", "Progress", "Search", "Trace", "event_of", "fingerprints_in_file",
-    "flags_owed", "has_mail_to_take", "history", "in_files", "inboxes_owed_flags",
-    "inboxes_with_pending", "is_recorded", "known_inboxes", "last_seq", "messages_in_file",
-    "overview", "running_labels", "trace", "with_prefix",
+    "Attempt", "Overview", "Presence", "Progress", "Search", "Trace", "answers_given", "event_of",
+    "fingerprints_in_file", "flags_owed", "has_mail_to_take", "history", "in_files",
+    "inboxes_owed_flags", "inboxes_with_pending", "is_recorded", "known_inboxes",
+    "messages_in_file", "messages_owed", "overview", "presence", "requests", "running_labels",
+    "thread", "trace", "verdict_on", "why_hopeless", "with_prefix",
 ]  # fmt: skip

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
+from inboxd.journal.reports.conversations import latest_answer
 from inboxd.journal.reports.counts import living_subscriptions
 from inboxd.journal.rows import (
     IS_AS_GOOD_AS_SKIPPED,
@@ -47,6 +48,7 @@ class Trace(NamedTuple):
     message: Message
     event: Event
     progress: list[Progress]
+    answer: Event | None
 
 
 @transaction
@@ -61,7 +63,7 @@ def trace(db: Database, message: Message) -> Trace:
             ahead = _ahead_of(db, message, each.id) if waits else None
             attempts = _attempts(db, message.seq, each.id)
             progress.append(Progress(each, each.id in running, delivery, attempts, ahead))
-    return Trace(message, rows.event_of(db, message), progress)
+    return Trace(message, rows.event_of(db, message), progress, latest_answer(db, message))
 
 
 def _ahead_of(db: Database, message: Message, subscription: int) -> Ahead | None:

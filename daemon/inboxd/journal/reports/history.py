@@ -33,6 +33,7 @@ class Search(NamedTuple):
     limit: int  # 0 for all
     cutoff: float = 0
     dead_only: bool = False
+    until: float = math.inf
 
 
 @transaction
@@ -52,7 +53,7 @@ def history(
         if place[0] < search.cutoff:
             break
         cancel.checkpoint()
-        if item and is_since(search.cutoff, *place[:2]):
+        if item and place[0] <= search.until and is_since(search.cutoff, *place[:2]):
             event = item if isinstance(item, Event) else rows.event_of(db, item)
             if search.wanted(event):
                 found.append((place, event))
@@ -69,7 +70,9 @@ def _recorded(db: Database, search: Search, inbox_id: int) -> Iterable[_Line]:
             " INDEXED BY deliveries_open ON d.subscription = s.id AND d.inbox = ?1"
             f" WHERE {IS_OPEN} AND d.state = 'dead')"
         )
-    for message in rows.messages(db, condition, (inbox_id,), _NEWEST_FIRST):
+    for message in rows.messages(
+        db, f"{condition} AND m.dated <= ?2", (inbox_id, search.until), _NEWEST_FIRST
+    ):
         yield (message.dated, message.seen_at, message.seq), message
 
 

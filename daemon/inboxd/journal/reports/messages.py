@@ -12,7 +12,6 @@ from inboxd.values.event import Event
 from inboxd.values.subscription import Selection, is_since
 
 event_of = transaction(rows.event_of)
-last_seq = transaction(rows.last_seq)
 
 _IN_FILE = "m.inbox = ? AND m.gone_at IS NULL AND NOT i.missing"
 

@@ -83,7 +83,7 @@ class _Waiting(NamedTuple):
     size: int
     source: bytes | None  # only if it is small, since it may not be wanted
     read_by_others: bool
-    claimant: str | None  # the owner of another consumer's claim
+    claimant: str | None  # another consumer, or the asker that it answers
 
 
 @transaction
@@ -161,8 +161,9 @@ class _Claimer:
                 "SELECT m.seq, m.id, m.seen_at, d.attempts, d.crashes, d.due_at, d.delay,"
                 f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
                 f" {IS_READ_BY_OTHERS},"
-                " (SELECT s.owner FROM deliveries o JOIN subscriptions s ON s.id = o.subscription"
-                "  WHERE o.message = d.message AND o.claimed AND o.subscription != d.subscription)"
+                " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
+                "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
+                "  AND o.subscription != d.subscription), m.kept_for)"
                 " FROM deliveries d INDEXED BY deliveries_pending"
                 " CROSS JOIN messages m ON m.seq = d.message"
                 f" CROSS JOIN entries e ON e.message = d.message WHERE {IS_PENDING}"

@@ -5,6 +5,7 @@ import time
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import DELIVERIES, IS_AS_GOOD_AS_SKIPPED, IS_OPEN
+from inboxd.journal.store.questions import withdraw_abandoned
 from inboxd.journal.store.subscriptions import forget_the_departed
 from inboxd.journal.transactions import transaction
 
@@ -24,6 +25,7 @@ def prune(db: Database, history: float | None) -> bool:
     if history is not None and history != remembered:
         db.execute("INSERT OR REPLACE INTO settings VALUES ('history', ?)", (history,))
     forget_the_departed(db)
+    withdraw_abandoned(db)
     cutoff = now - (remembered if history is None else history)
     missing_before = min(cutoff, now - _LEAST_AWAY)
 
@@ -44,11 +46,19 @@ def prune(db: Database, history: float | None) -> bool:
         " AND EXISTS (SELECT 1 FROM messages WHERE inbox = i.id AND gone_at IS NULL)",
         missing_before,
     )
+    change(
+        "DELETE FROM activity WHERE inbox = ?",
+        "SELECT inbox FROM activity WHERE at < ?",
+        now - DEFAULT_HISTORY,
+    )
     removed = change(
         "DELETE FROM messages WHERE seq = ?",
         "SELECT old.seq FROM inboxes i CROSS JOIN messages old INDEXED BY messages_by_inbox"
         f" ON old.inbox = i.id AND old.gone_at <= ? WHERE NOT EXISTS (SELECT 1 FROM {DELIVERIES}"
         f"  WHERE d.message = old.seq AND {IS_OPEN} AND NOT {IS_AS_GOOD_AS_SKIPPED})"
+        # An answer outlives its request, which would otherwise look open again.
+        " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
+        "  WHERE role = 1 AND closed_by = old.seq)"
         " AND NOT EXISTS (SELECT 1 FROM questions q"
         "  WHERE q.inbox = i.id AND q.after_seq < old.seq AND q.deadline > ?) LIMIT ?",
         cutoff,

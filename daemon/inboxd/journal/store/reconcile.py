@@ -6,14 +6,16 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import last_seq, source_of
+from inboxd.journal.rows import Link, last_seq, source_of
 from inboxd.journal.store.alignment import align
+from inboxd.journal.store.links import link_of
 from inboxd.mailbox.document import Document, decode_entry, parse
 from inboxd.mailbox.edits import array_of
 from inboxd.mailbox.settings import Limits
 from inboxd.values import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
+from inboxd.values.event import make_event
 from inboxd.values.times import parse_timestamp
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
@@ -26,6 +28,8 @@ class Arrival(NamedTuple):
     read: bool
     dated: float
     has_date: bool
+    sender: str
+    link: Link
 
 
 class Sighting(NamedTuple):
@@ -52,7 +56,7 @@ class Reconciliation:
 
     def __init__(self, db: Database, inbox: Inbox, inbox_id: int, now: float) -> None:
         self.arrivals: list[Arrival] = []
-        self.changed = self.some_returned = False
+        self.changed = self.some_returned = self.some_were_read = False
         self._db, self._inbox, self._inbox_id, self._now = db, inbox, inbox_id, now
 
     def add_sightings(self, sightings: Sequence[Sighting], limits: Limits) -> None:
@@ -128,6 +132,7 @@ class Reconciliation:
     def _set_flags(self, flags: list[tuple[int, int]]) -> None:
         if flags:
             self._db.executemany("UPDATE messages SET read = ? WHERE seq = ?", flags)
+            self.some_were_read = any(flag for flag, _ in flags)
             self.changed = True
 
     def _add(
@@ -157,17 +162,20 @@ class Reconciliation:
                 seqs[index], self.some_returned = returned, True
                 continue
             seqs[index] = seq = seq + 1
-            date = parse_timestamp(document.entry(index).get("timestamp"))
+            event = make_event(self._inbox, id_, entry := document.entry(index))
+            date, link = parse_timestamp(entry.get("timestamp")), link_of(event)
             dated = self._now if date is None else date
-            rows.append((seq, self._inbox_id, id_, identity, self._now, dated, read))
+            rows.append((seq, self._inbox_id, id_, identity, self._now, dated, read, *link))
             sources.append((seq, source := document.source(index)))
-            self.arrivals.append(Arrival(seq, id_, source, read, dated, date is not None))
+            self.arrivals.append(
+                Arrival(seq, id_, source, read, dated, date is not None, event.sender, link)
+            )
             if not count % 512:
                 cancel.checkpoint()
         for start in range(0, len(rows), 2048):
             self._db.executemany(
-                "INSERT INTO messages (seq, inbox, id, fingerprint, seen_at, dated, read)"
-                " VALUES (?, ?, ?, ?, ?, ?, ?)",
+                "INSERT INTO messages (seq, inbox, id, fingerprint, seen_at, dated, read,"
+                f" {', '.join(Link._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
                 rows[start : start + 2048],
             )
             self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources[start : start + 2048])

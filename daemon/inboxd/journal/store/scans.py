@@ -7,6 +7,8 @@ from typing import NamedTuple
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import IS_PENDING, InboxRow
+from inboxd.journal.store.links import close_requests, note_activity
+from inboxd.journal.store.questions import hand_out
 from inboxd.journal.store.queueing import queue_arrivals
 from inboxd.journal.store.reconcile import Arrival, Copy, Reconciliation, Sighting, mark_gone
 from inboxd.journal.transactions import transaction
@@ -70,12 +72,27 @@ def record_scan(
         copy, before = Copy(), row._replace(away_since=None)
         after = row if row.missing else row._replace(away_since=now, missing=True)
     queue_arrivals(db, inbox, before, work.arrivals, work.some_returned)
+    _follow_conversation(db, inbox, row.id, work, now)
     if after[:-1] == row[:-1]:
         after = row  # a new checksum alone is not worth the write lock
     else:
         _save(db, after)
     news = _pending_for(db, row.id), rows.flags_owed(db, row.id), _consumers_of_last(db, copy)
     return Recorded(inbox, snapshot, db.generation, after, copy, work.arrivals, *news)
+
+
+def _follow_conversation(
+    db: Database, inbox: Inbox, inbox_id: int, work: Reconciliation, now: float
+) -> None:
+    active = {inbox: now} if work.some_were_read else {}
+    for each in work.arrivals:
+        sender = inbox._replace(member=each.sender[:200])
+        active[sender] = max(active.get(sender, 0), each.dated)
+    if active:
+        note_activity(db, active)
+    if work.arrivals:
+        close_requests(db, ((each.seq, each.link) for each in work.arrivals))
+        hand_out(db, inbox_id)
 
 
 def _file_of(snapshot: Snapshot) -> str | None:

@@ -1,0 +1,75 @@
+"""Requests: what somebody waits for an answer to."""
+
+from dataclasses import dataclass, fields
+from typing import Unpack
+
+from inboxd.api import help
+from inboxd.api.oneshot import after_scan, link_everything, parse_addresses, warn_if_incomplete
+from inboxd.api.twins import twin
+from inboxd.engine.core import Core
+from inboxd.journal import reports
+from inboxd.mailbox import lookup
+from inboxd.mailbox.readers import why_unanswerable
+from inboxd.mailbox.replying import inbox_of_sender
+from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.values.address import Address, Scope
+from inboxd.values.errors import InboxdError
+from inboxd.values.event import Event
+from inboxd.values.protocol import is_request, request_id_of, state_after
+
+
+@dataclass(frozen=True, slots=True)
+class Request(Event):
+    """A permission, plan or shutdown request, or an `ask`. `reply` takes it like any event."""
+
+    state: str = "open"  # or approved, rejected or answered
+    answerable: bool = True  # whether `reply` can answer it
+    obstacle: str | None = None  # why not, and where it can be answered
+    answer_id: str | None = None
+
+
+@help.explained(
+    addresses=f"The members who were asked. {help.ADDRESSES}", all="Those that are closed too."
+)
+def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list[Request]:
+    """The open requests, oldest first. An answer closes one, whichever program wrote it."""
+    settings = resolve(where)
+    named = parse_addresses(settings, addresses)
+
+    def work(core: Core) -> list[Request]:
+        warn_if_incomplete(core)
+        link_everything(core)
+        scope = Scope(core.settings.roots, core.aliases.extend(named))
+        found = reports.requests(core.journal, scope, closed_too=all)
+        for address in () if found else named:
+            lookup.require_exists(settings.roots, address)
+        return [_describe(*each, settings) for each in found]
+
+    # The answers are in the askers' inboxes, so whole teams are scanned.
+    return after_scan(settings, [Address("*", each.team) for each in named], work)
+
+
+def _describe(request: Event, answer: Event | None, settings: Settings) -> Request:
+    obstacle = "it has been answered" if answer else _obstacle(request, settings)
+    return Request(
+        **{each.name: getattr(request, each.name) for each in fields(Event)},
+        state=state_after(answer),
+        answerable=not obstacle,
+        obstacle=obstacle,
+        answer_id=answer.id if answer else None,
+    )
+
+
+def _obstacle(request: Event, settings: Settings) -> str | None:
+    try:
+        inbox_of_sender(request, settings)
+        if is_request(request) and (cause := why_unanswerable(request)):
+            return cause
+    except InboxdError as error:
+        return str(error)
+    if is_request(request) and not request_id_of(request):
+        return "it carries no request id"
+    return None
+
+
+arequests = twin(requests)

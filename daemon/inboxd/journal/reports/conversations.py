@@ -1,0 +1,147 @@
+"""Threads, requests and answers."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from inboxd.journal import owners, rows
+from inboxd.journal.connection import Database
+from inboxd.journal.reports.history import Search
+from inboxd.journal.rows import Message, Role, State
+from inboxd.journal.transactions import transaction
+from inboxd.values import cancel
+from inboxd.values.address import Scope
+from inboxd.values.event import Event
+from inboxd.values.subscription import is_since
+
+_UNIQUE_FROM = 12  # characters; a shorter id, such as "1", means something only within its team
+
+
+class Asked(NamedTuple):
+    request: Event
+    answer: Event | None
+
+
+@transaction
+def thread(db: Database, start: Message | str, search: Search) -> list[Event] | None:
+    """What fits `search` of all that is linked to a message or a thread's id, in time order."""
+    waiting = rows.named(db, ("thread", "own_id"), start) if isinstance(start, str) else [start.seq]
+    found: dict[int, Message] = {}
+    followed: set[object] = set()
+    answers: set[int] = set()
+    while waiting:
+        if (seq := waiting.pop()) in found:
+            continue
+        cancel.checkpoint()
+        found[seq] = message = rows.message(db, seq)
+        link, team = rows.link(db, seq), message.inbox.team_folder
+        if link.answers or link.role is Role.VERDICT:
+            answers.add(seq)
+        waiting += _other_ends(db, seq, link.request)
+        for name in filter(None, (message.id, link.own_id, link.thread, link.answers)):
+            is_unique = len(name) >= _UNIQUE_FROM
+            if (key := name if is_unique else (name, team)) not in followed:
+                followed.add(key)
+                waiting += (
+                    other
+                    for other in rows.named(db, ("id", "own_id", "thread", "answers"), name)
+                    if is_unique or rows.message(db, other).inbox.team_folder == team
+                )
+    # Within one millisecond, an answer comes after what it answers, whichever was seen first.
+    ordered = sorted(found.values(), key=lambda m: (m.dated, m.seq in answers, m.seq))
+    events = (rows.event_of(db, message) for message in ordered if _fits(db, message, search))
+    return list(filter(search.wanted, events))[-search.limit :] if found else None
+
+
+def _fits(db: Database, message: Message, search: Search) -> bool:
+    return (
+        search.scope.covers(message.inbox)
+        and message.dated <= search.until
+        and is_since(search.cutoff, message.dated, message.seen_at)
+        and (
+            not search.dead_only
+            or any(each.state is State.DEAD for each in rows.deliveries_of(db, message.seq))
+        )
+    )
+
+
+def _other_ends(db: Database, seq: int, request_id: str | None) -> list[int]:
+    """What closed this request, or the request that this verdict closed."""
+    found = db.execute(
+        "SELECT a.seq FROM messages m JOIN messages a ON a.seq = m.closed_by WHERE m.seq = ?1"
+        " UNION SELECT seq FROM messages WHERE request = ?2 AND closed_by = ?1",
+        (seq, request_id),
+    )
+    return [other for (other,) in found]
+
+
+@transaction
+def requests(db: Database, scope: Scope, *, closed_too: bool) -> list[Asked]:
+    """Oldest first. One in a team that has gone can no longer be answered, and is not open."""
+    inboxes = set(rows.inboxes(db, scope, with_missing=closed_too).values())
+    found = db.execute(
+        "SELECT seq, inbox FROM messages INDEXED BY messages_requests"
+        f" WHERE role = {Role.REQUEST} AND same_as IS NULL"
+        f" {'' if closed_too else 'AND closed_by IS NULL'} ORDER BY dated, seq"
+    )
+    return [
+        Asked(rows.event_of(db, rows.message(db, seq)), _closer(db, seq))
+        for seq, inbox in found.fetchall()
+        if inbox in inboxes
+    ]
+
+
+def _closer(db: Database, seq: int) -> Event | None:
+    found = rows.messages(db, "m.seq = (SELECT closed_by FROM messages WHERE seq = ?)", (seq,))
+    return next((rows.event_of(db, message) for message in list(found)), None)
+
+
+def latest_answer(db: Database, message: Message) -> Event | None:
+    """For a request, what closed it."""
+    link = rows.link(db, message.seq)
+    if link.role is Role.REQUEST:
+        return _closer(db, message.seq)
+    seqs = [seq for name in (message.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
+    answers = (rows.event_of(db, rows.message(db, seq)) for seq in sorted(seqs, reverse=True))
+    return next((each for each in answers if each.sender == message.inbox.member), None)
+
+
+@transaction
+def verdict_on(db: Database, request: Event) -> Event | None:
+    seqs = rows.named(db, ["id"], request.id)
+    return _closer(db, max(seqs)) if seqs else None
+
+
+@transaction
+def answers_given(db: Database, seqs: Sequence[int], answerer: str) -> dict[int, tuple[str, bool]]:
+    """For each message that `reply` began to answer: the answer's own id, and whether it went."""
+    query = (
+        "SELECT message, msg_id, is_sent OR EXISTS (SELECT 1 FROM messages WHERE own_id = msg_id)"
+        " FROM answers WHERE message = ? AND answerer = ?"
+    )
+    found = (row for seq in seqs for row in db.execute(query, (seq, answerer)).fetchall())
+    return {seq: (msg_id, bool(is_sent)) for seq, msg_id, is_sent in found}
+
+
+@transaction
+def why_hopeless(db: Database, question: Event) -> str | None:
+    """The cause, if a consumer's delivery of it has died and no other is there to take it."""
+    if not (seqs := rows.named(db, ["id"], question.id)):
+        return None
+    consumers = {each.id: each for each in rows.subscriptions(db) if each.selection.mark_read}
+    dead = None
+    for each in rows.deliveries_of(db, seq := max(seqs)):
+        if stored := consumers.get(each.subscription):
+            if each.state is State.DEAD:
+                dead = stored
+            elif each.state in (State.DONE, State.SKIPPED) or (
+                each.state is not State.DROPPED and owners.is_alive(db.state_dir, stored.owner)
+            ):
+                return None
+    if not dead:
+        return None
+    reason = db.execute(
+        "SELECT reason FROM failures WHERE message = ? AND subscription = ?"
+        " ORDER BY started_at DESC",
+        (seq, dead.id),
+    ).fetchone()
+    return f"its delivery to {dead.label} is dead" + (f" ({reason[0]})" if reason else "")

@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 import inboxd
-from inboxd.engine import ingest
+from inboxd.engine import recorder
 from inboxd.journal import schema
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, message_id
@@ -76,18 +76,18 @@ def test_a_newer_journal_is_refused_and_left_alone(box, demo):
 
 
 def test_a_scan_that_another_process_overtook_makes_nothing_new(box, monkeypatch):
-    first, load = entry("first"), ingest.load
+    first, load = entry("first"), recorder.load
     box.put([first])
     assert texts(box.json("watch", "--once", "--name", "n")) == ["first"]
 
     def overtaken(*arguments):
         snapshot = load(*arguments)
-        monkeypatch.setattr(ingest, "load", load)
+        monkeypatch.setattr(recorder, "load", load)
         box.put([first, entry("second")])
         assert texts(box.json("watch", "--once", "--name", "n")) == ["second"]
         return snapshot
 
-    monkeypatch.setattr(ingest, "load", overtaken)
+    monkeypatch.setattr(recorder, "load", overtaken)
     inboxd.status()
     assert box.json("watch", "--once", "--name", "n") == []
 

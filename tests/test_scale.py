@@ -122,7 +122,7 @@ class TestAQuickTransaction:
             yield core
 
     def take(self, core, most=1, quick=True):
-        core.scan(core.detector.sweep.known[0])
+        core.scan(core.ingest.detector.sweep.known[0])
         (scheduler,) = core.subscriptions
         return [run.events[0].text for run in core.advance(scheduler, Limits(most), quick=quick)]
 
@@ -150,7 +150,7 @@ class TestAQuickTransaction:
 
     def test_waits_for_no_lock(self, box, core):
         send()
-        core.scan(core.detector.sweep.known[0])
+        core.scan(core.ingest.detector.sweep.known[0])
         other = sqlite3.connect(box.state / "journal.sqlite3")
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(WouldBlockError):

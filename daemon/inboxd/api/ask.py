@@ -10,7 +10,7 @@ from inboxd.api import help
 from inboxd.api.ack import consume
 from inboxd.api.draft import Draft
 from inboxd.api.mail_settings import mail_settings
-from inboxd.api.oneshot import one_at_a_time
+from inboxd.api.oneshot import one_at_a_time, record_if_possible
 from inboxd.api.send import identity, warn_if_unattended
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core, Mode
@@ -83,11 +83,11 @@ def ask(
         owner.acquire()
         undo.callback(owner.release)
         with one_at_a_time(core, recipient):  # so that questions are numbered as they are sent
-            inbox_id = core.scan_settled(mine).row.id
+            inbox_id = core.ingest.record(core.journal, mine).row.id
             number = store.add_question(core.journal, inbox_id, question, owner.file_name)
             undo.callback(_withdraw, core, number)
             post(recipient, source, settings.limits)
-        core.record_if_possible(recipient)  # for `requests`, before its reader can remove it
+        record_if_possible(core, recipient)  # for `requests`, before its reader can remove it
         warn_if_unattended(question)
         answer = _wait(core, mine, question, number, seconds)
         cancel.defer()
@@ -118,8 +118,8 @@ def _wait(core: Core, mine: Inbox, question: Event, number: int, timeout: float)
         if now >= check_at:
             check_at = now + _CHECK_DELIVERY_EVERY
             if cause := reports.why_hopeless(core.journal, question):
-                core.record_if_possible(mine)  # the handler may have answered before it failed
-        if (scan := core.ingest.latest(mine)) and scan.row != looked_at:
+                record_if_possible(core, mine)  # the handler may have answered before it failed
+        if (scan := core.ingest.recorder.latest(mine)) and scan.row != looked_at:
             looked_at = scan.row
             if answer := store.answer_to(core.journal, scan.row.id, number):
                 return answer

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inboxd.api.oneshot import after_scan
+from inboxd.api.oneshot import after_scan, record_the_rest
 from inboxd.engine.core import Core
 from inboxd.engine.subscriptions import checked
 from inboxd.journal import store
@@ -55,7 +55,7 @@ def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]
     waiting = {hook.name: awaited(settings, hook) for hook in hooks}
 
     def work(core: Core) -> list[Backlog]:
-        core.record_the_rest()
+        record_the_rest(core)
         applicants = [
             store.Applicant(h, Owner(settings.state_dir, h.name).file_name) for h in hooks
         ]

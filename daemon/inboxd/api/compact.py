@@ -48,7 +48,7 @@ def compact(
         lookup.require_exists(settings.roots, address)
 
     def work(core: Core) -> list[Compaction]:
-        known = sorted(core.inboxes)
+        known = sorted(core.ingest.inboxes)
         return [_compact(core, inbox, keep, dry_run) for inbox in known]
 
     return after_scan(settings, scope, work)

@@ -13,6 +13,7 @@ from inboxd.api.oneshot import (
     find,
     link_everything,
     parse_addresses,
+    scope_of,
     split_where,
     warn_if_incomplete,
 )
@@ -22,7 +23,7 @@ from inboxd.journal import reports
 from inboxd.mailbox import archive, lookup
 from inboxd.mailbox.settings import resolve
 from inboxd.values import options
-from inboxd.values.address import EVERYONE, Scope
+from inboxd.values.address import EVERYONE
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
@@ -62,17 +63,19 @@ def log(
 
     def work(core: Core) -> list[Event]:
         warn_if_incomplete(core)
-        scope, now = Scope(core.settings.roots, core.aliases.extend(named)), time.time()
+        scope, now = scope_of(core, named), time.time()
         last = math.inf if end is None else moment_of(end, now)
         search = reports.Search(scope, wanted, most, selection.cutoff(now), dead, last)
         if thread is not None:
             return _in_thread(core, thread, search)
-        archives = [a for team in core.detector.sweep.teams for a in archive.archives_in(*team)]
+        archives = [
+            a for team in core.ingest.detector.sweep.teams for a in archive.archives_in(*team)
+        ]
         events = reports.history(
             core.journal,
             search,
             list(filter(scope.covers, archives)),
-            core.ingest.unrecorded.events(read_too=True),
+            core.ingest.recorder.unrecorded.events(read_too=True),
         )
         for address in named if events is None else ():
             lookup.require_exists(settings.roots, address)

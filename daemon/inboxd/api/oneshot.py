@@ -11,9 +11,15 @@ from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import cancel, options
-from inboxd.values.address import EVERYONE, Address, Inbox
+from inboxd.values.address import EVERYONE, Address, Inbox, Scope
 from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
-from inboxd.values.errors import JournalBusyError, JournalReplacedError, NotFoundError, UsageError
+from inboxd.values.errors import (
+    FileError,
+    JournalBusyError,
+    JournalReplacedError,
+    NotFoundError,
+    UsageError,
+)
 from inboxd.values.event import Event, make_event
 from inboxd.values.subscription_options import FilterOptions
 
@@ -45,13 +51,28 @@ def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Cor
 
 def journal_trouble(core: Core) -> list[str]:
     """Why the journal cannot be written, if it cannot. A report answers all the same."""
-    cause = core.journal.failure or core.journal.obstruction(0 if core.unrecorded else 1)
+    cause = core.journal.failure or core.journal.obstruction(0 if core.ingest.unrecorded else 1)
     return [cause] if cause else []
 
 
 def warn_if_incomplete(core: Core) -> None:
     for cause in core.faults.unreadable() + journal_trouble(core):
         log.warning("read_incomplete", cause=cause)
+
+
+def record_the_rest(core: Core) -> None:
+    """Wait for the journal as long as any write would, for a call that cannot go without."""
+    for inbox in core.ingest.unrecorded:
+        core.scan(inbox)
+
+
+def record_if_possible(core: Core, inbox: Inbox) -> None:
+    with suppress(FileError):
+        core.ingest.record(core.journal.within(1), inbox)
+
+
+def scope_of(core: Core, addresses: Sequence[Address]) -> Scope:
+    return Scope(core.settings.roots, core.ingest.aliases.extend(addresses))
 
 
 def link_everything(core: Core) -> None:
@@ -90,8 +111,8 @@ def find(core: Core, prefix: str) -> Message:
         if not message:
             core.widen(EVERYONE)
             message = _only(core, prefix)
-        if not message and core.unrecorded:
-            core.record_the_rest()
+        if not message and core.ingest.unrecorded:
+            record_the_rest(core)
             message = _only(core, prefix)
         if message:
             return message

@@ -9,7 +9,7 @@ from typing import Any, Unpack
 
 from inboxd.api import help
 from inboxd.api.mail_settings import mail_settings
-from inboxd.api.oneshot import FilterAndWhere, journal_trouble, split_where
+from inboxd.api.oneshot import FilterAndWhere, journal_trouble, record_the_rest, split_where
 from inboxd.api.twins import twin
 from inboxd.engine import log
 from inboxd.engine.core import Core, Mode
@@ -74,18 +74,18 @@ class Reading:
         with Core(self.settings, mode, self.subscription.inboxes) as core:
             # Looking needs no write lock, so a subscription is made only to take or to wait.
             core.start([self.subscription] if self.wait else [])
-            selection = self.subscription.selection(())._replace(scope=core.detector.scope)
+            selection = self.subscription.selection(())._replace(scope=core.ingest.detector.scope)
             shown: dict[int, Event] = {}
             if self.all or not (selection.mark_read or self.wait):
                 shown = reports.in_files(core.journal, selection, cutoff, read_too=self.all)
             events = list(shown.values())
-            if not selection.mark_read and core.unrecorded:
-                unrecorded = core.ingest.unrecorded.events(read_too=self.all)
+            if not selection.mark_read and core.ingest.unrecorded:
+                unrecorded = core.ingest.recorder.unrecorded.events(read_too=self.all)
                 events += (each for each in unrecorded if not selection.filter.objection(each))
                 for cause in journal_trouble(core):
                     log.warning("read_incomplete", cause=cause)
             if selection.mark_read and not self.wait:
-                core.record_the_rest()
+                record_the_rest(core)
                 core.adopt_flags(selection.scope)
                 if reports.has_mail_to_take(core.journal, selection, cutoff):
                     core.subscribe(self.subscription)

@@ -5,7 +5,13 @@ from typing import Unpack
 
 from inboxd.api import help
 from inboxd.api.mail_settings import mail_settings
-from inboxd.api.oneshot import after_scan, find_event, link_everything, one_at_a_time
+from inboxd.api.oneshot import (
+    after_scan,
+    find_event,
+    link_everything,
+    one_at_a_time,
+    record_if_possible,
+)
 from inboxd.api.send import warn_if_unattended
 from inboxd.api.twins import twin
 from inboxd.engine import log
@@ -69,7 +75,7 @@ def _give_verdict(
         link_everything(core)
         with one_at_a_time(core, asker):
             for inbox in (inbox_of(request), asker):
-                core.scan_settled(inbox)
+                core.ingest.record(core.journal, inbox)
             if earlier := reports.verdict_on(core.journal, request):
                 if earlier.approved == approve:
                     return earlier
@@ -79,7 +85,7 @@ def _give_verdict(
                         f" {earlier.id}; --force sends the opposite verdict too"
                     )
             sent = post_reply(request, keys, settings)
-            core.record_if_possible(asker)  # before the asker can remove it
+            record_if_possible(core, asker)  # before the asker can remove it
             return sent
 
     sent = after_scan(settings, (), work)

@@ -4,7 +4,13 @@ from dataclasses import dataclass, fields
 from typing import Unpack
 
 from inboxd.api import help
-from inboxd.api.oneshot import after_scan, link_everything, parse_addresses, warn_if_incomplete
+from inboxd.api.oneshot import (
+    after_scan,
+    link_everything,
+    parse_addresses,
+    scope_of,
+    warn_if_incomplete,
+)
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import reports
@@ -12,7 +18,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unanswerable
 from inboxd.mailbox.replying import inbox_of_sender
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.values.address import Address, Scope
+from inboxd.values.address import Address
 from inboxd.values.errors import InboxdError
 from inboxd.values.event import Event
 from inboxd.values.protocol import is_request, request_id_of, state_after
@@ -39,7 +45,7 @@ def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list
     def work(core: Core) -> list[Request]:
         warn_if_incomplete(core)
         link_everything(core)
-        scope = Scope(core.settings.roots, core.aliases.extend(named))
+        scope = scope_of(core, named)
         found = reports.requests(core.journal, scope, closed_too=all)
         for address in () if found else named:
             lookup.require_exists(settings.roots, address)

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, Unpack
 
 from inboxd.api import help
-from inboxd.api.oneshot import after_scan, find, id_of
+from inboxd.api.oneshot import after_scan, find, id_of, record_the_rest
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
@@ -61,7 +61,7 @@ def change(
     apply: _Verb = store.drop if verb == "drop" else store.retry
 
     def work(core: Core) -> Change:
-        core.record_the_rest()
+        record_the_rest(core)
         changed = apply(core.journal, [find(core, id_of(message)) for message in mail], name)
         return Change(changed, reports.running_labels(core.journal))
 

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from inboxd.api import help
-from inboxd.api.oneshot import after_scan, journal_trouble, parse_addresses
+from inboxd.api.oneshot import after_scan, journal_trouble, parse_addresses, scope_of
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
@@ -15,7 +15,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.mailbox.stealing import is_known_to_steal
-from inboxd.values.address import Address, Inbox, Scope
+from inboxd.values.address import Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
 from inboxd.values.times import format_timestamp
@@ -63,9 +63,7 @@ def status(*addresses: str, **where: Unpack[Where]) -> Status:
     named = parse_addresses(settings, addresses)
 
     def work(core: Core) -> Status:
-        overview = reports.overview(
-            core.journal, Scope(core.settings.roots, core.aliases.extend(named))
-        )
+        overview = reports.overview(core.journal, scope_of(core, named))
         inboxes = _inbox_rows(core, overview, named)
         for address in () if inboxes else named:
             lookup.require_exists(settings.roots, address)
@@ -104,12 +102,12 @@ def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[Subscrip
 
 def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[InboxStatus]:
     errors, now = core.faults.causes("inbox"), time.time()
-    unrecorded = Counter(map(inbox_of, core.ingest.unrecorded.events(read_too=False)))
+    unrecorded = Counter(map(inbox_of, core.ingest.recorder.unrecorded.events(read_too=False)))
     owed = defaultdict(list)
     for count in overview.counts:
         owed[count.inbox].append((count.pending, count.dead))
-    scope = Scope(core.settings.roots, core.aliases.extend(named))
-    inboxes = sorted(filter(scope.covers, {*core.inboxes, *owed}))
+    scope = scope_of(core, named)
+    inboxes = sorted(filter(scope.covers, {*core.ingest.inboxes, *owed}))
     running = [overview.subscriptions[each] for each in overview.running]
     presence, rows = reports.presence(core.journal, inboxes, running), []
     for inbox in inboxes:

@@ -3,7 +3,6 @@
 The async shell calls it from worker threads; one-shot commands call it directly.
 """
 
-import os
 import sys
 import threading
 import time
@@ -12,7 +11,6 @@ from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Self
 
-from inboxd.engine.detect.detector import Detector
 from inboxd.engine.faults import Faults
 from inboxd.engine.ingest import Ingest
 from inboxd.engine.logbook import log_notice
@@ -21,21 +19,17 @@ from inboxd.engine.read_flags import ReadFlags
 from inboxd.engine.run import Run
 from inboxd.engine.scheduler import Limits, Scheduler
 from inboxd.engine.subscriptions import Subscriptions
-from inboxd.journal import Journal, reports, store
+from inboxd.journal import Journal, reports
 from inboxd.journal.store import Recorded
-from inboxd.mailbox.aliases import Aliases
-from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.lock import PATIENCE
-from inboxd.mailbox.settings import Settings, real_roots
+from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.values import cancel
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import (
     FileError,
-    JournalBusyError,
     JournalError,
     JournalReplacedError,
-    UnsettledError,
 )
 from inboxd.values.notices import Notices
 from inboxd.values.subscription import Subscription
@@ -73,10 +67,8 @@ class Core:
         self.faults = Faults(self.notices, quiet=mode in (Mode.COMMAND, Mode.WAITING_COMMAND))
         self.journal = Journal.at(settings.state_dir, self.notices)
         self._quickly = self.journal.quickly()
-        self.detector = Detector(settings, Scope((), ()), self.faults)
-        self.ingest = Ingest(self.notices, announce_mail=mode is Mode.SERVICE)
+        self.ingest = Ingest(settings, self.faults, announce_mail=mode is Mode.SERVICE)
         self.subscriptions = Subscriptions(settings.state_dir, self.faults)
-        self.aliases = Aliases(settings.roots)
         self._flags = ReadFlags(self.faults)
         self._maintenance = Maintenance(self.journal, settings, self.faults)
         self._stage = _Stage.CLOSED
@@ -107,7 +99,7 @@ class Core:
     def subscribe(self, subscription: Subscription) -> None:
         """Take up a subscription to inboxes that have just been scanned."""
         self.subscriptions.want(self.settings.roots, [subscription])
-        self.subscriptions.follow_names(self.aliases)
+        self.subscriptions.follow_names(self.ingest.aliases)
         self.subscriptions.register(self.journal, self.settings.roots)
 
     def reload(self, settings: Settings, subscriptions: Sequence[Subscription]) -> None:
@@ -125,93 +117,41 @@ class Core:
             self.start(list(self.subscriptions.wanted.values()))
 
     def _set_up(self, journal: Journal, settle: float) -> None:
-        self._stage = _Stage.SET_UP_OWED
+        self._stage, ingest = _Stage.SET_UP_OWED, self.ingest
         journal.open()
-        if (roots := real_roots(self.settings.roots)) != self.aliases.roots:
-            self.settings, self.aliases = self.settings._replace(roots=roots), Aliases(roots)
-        with suppress(JournalBusyError):  # then no scan is recorded either
-            store.follow_moved_roots(journal)
-        self._first_look(journal, settle)
-        if self._scope() != self.detector.scope:  # the look has found links that lead out of it
-            self._first_look(journal, settle)
+        self.settings = ingest.follow_roots(journal, self.settings)
+        for _ in range(2):  # again if the look finds links that lead out of the scope
+            watches = self.mode not in (Mode.COMMAND, Mode.ONCE)
+            ingest.aim(journal, self._scope(), self._wake if watches else None)
+            if self.mode is Mode.COMMAND:
+                ingest.pass_over_unchanged(journal)
+            for scan in ingest.look(journal, settle):
+                self._route(scan)
+            if self._scope() == ingest.detector.scope:
+                break
+        if self.subscriptions.wanted:
+            if ingest.obstacle:
+                raise ingest.obstacle
+            ingest.note_unreadable(journal)
         # After the look, so that what was there already is backlog and not news.
         self.subscriptions.register(journal, self.settings.roots)
-        self._stage = _Stage.READY
+        self._stage, ingest.has_new_names = _Stage.READY, False
         self.adopt_flags(*self.subscriptions.consumed)
         self._follow_teams()
         self._maintenance.do_chores()
         self._wake.set()
 
     def _scope(self) -> Scope:
-        self.subscriptions.follow_names(self.aliases)
-        addresses = *self.aliases.extend(self._addresses), *self.subscriptions.addresses
+        self.subscriptions.follow_names(aliases := self.ingest.aliases)
+        addresses = *aliases.extend(self._addresses), *self.subscriptions.addresses
         return Scope(self.settings.roots, addresses)
 
-    def _first_look(self, journal: Journal, settle: float) -> None:
-        self.detector.close()
-        self.detector = detector = Detector(self.settings, self._scope(), self.faults)
-        if self.mode not in (Mode.COMMAND, Mode.ONCE) and not self.settings.poll:
-            detector.watch(self._wake)
-        deadline = time.monotonic() + settle
-        # Those that have gone since the last look must be scanned too, to record that.
-        for inbox in (*reports.known_inboxes(journal, detector.scope), *self.unrecorded):
-            detector.scan_in(inbox, 0)
-        for inbox in detector.due() if self.mode is Mode.COMMAND else ():
-            with suppress(FileError):
-                status = self.ingest.unchanged(journal, inbox, self.settings.limits)
-                if status and self.aliases.name_of(inbox) == inbox:
-                    detector.scanned(inbox, status)
-        obstacle = self._scan_due(journal)
-        while not obstacle and detector.next_scan < deadline:
-            cancel.pause(detector.next_scan - time.monotonic())
-            obstacle = self._scan_due(journal)
-        if self.subscriptions.wanted:
-            if obstacle:
-                raise obstacle
-            unreadable = self.faults.causes("inbox")
-            for inbox in detector.sweep.known if unreadable else ():
-                if inbox.path in unreadable:
-                    store.note_unreadable(journal, inbox)
-
-    @property
-    def unrecorded(self) -> list[Inbox]:
-        """The inboxes whose latest state the journal could not take."""
-        return self.ingest.unrecorded.inboxes
-
-    def record_the_rest(self) -> None:
-        """Wait for the journal as long as a write would, for a command that cannot go without."""
-        for inbox in self.unrecorded:
-            self.scan(inbox)
-
-    def _scan_due(self, journal: Journal) -> JournalError | None:
-        """Returns what kept some scan from being recorded, if anything did."""
-        obstacle = None
-        for inbox in self.detector.due():
-            cancel.checkpoint()
-            try:
-                self.scan(inbox, journal.within(0) if obstacle else journal)
-            except JournalReplacedError:
-                raise
-            except JournalError as error:
-                obstacle = error
-            except FileError:
-                pass  # it is a fault now, and the other inboxes go on
-        return obstacle
-
     def scan(self, inbox: Inbox, journal: Journal | None = None) -> Recorded:
-        """Raises FileError if the inbox cannot be read, or JournalError if it is not recorded."""
-        journal, path = journal or self.journal, inbox
-        try:
-            inbox = self._name_of(path, journal)
-            scan = self.ingest.scan(journal, inbox, self.settings.limits)
-        except JournalError as error:
-            self.detector.sweep.remember(path, None)
-            self.detector.scan_in(path, _BRIEFLY if isinstance(error, JournalBusyError) else TICK)
-            raise
-        except FileError as error:
-            self.detector.failed(path, error)
-            raise
-        self.detector.scanned(path, scan.snapshot.status, scan.consumers)
+        self._route(scan := self.ingest.scan(inbox, journal or self.journal))
+        return scan
+
+    def _route(self, scan: Recorded) -> None:
+        inbox = scan.inbox
         for scheduler, stored in self.subscriptions.stored().items():
             if stored.id in scan.pending_for and stored.covers(inbox):
                 scheduler.wake(inbox, scan.row.id)
@@ -219,34 +159,8 @@ class Core:
         is_ours = any(scope.covers(inbox) for scope in self.subscriptions.consumed)
         self._flags.found_owed(inbox, scan.flags_owed, is_ours)
         if self.mode is Mode.SERVICE:
-            self.detector.was_useful()  # it records all mail, with or without a hook
+            self.ingest.detector.was_useful()  # it records all mail, with or without a hook
             self._maintenance.compact_if_long(scan)
-        return scan
-
-    def scan_settled(self, inbox: Inbox) -> Recorded:
-        """Scan an inbox, in the scope or not, waiting for it if it is in mid-write."""
-        return when_settled(lambda: self.ingest.scan(self.journal, inbox, self.settings.limits))
-
-    def record_if_possible(self, inbox: Inbox) -> None:
-        with suppress(FileError):
-            self.ingest.scan(self.journal.within(_REPORT_PATIENCE), inbox, self.settings.limits)
-
-    def _name_of(self, path: Inbox, journal: Journal) -> Inbox:
-        """The one name that the journal has for the file at this path."""
-        if os.path.realpath(path.root) != path.root:
-            self._stage = _Stage.SET_UP_OWED
-            raise UnsettledError(f"{path.root} has moved")
-        earlier = self.aliases.known.get(path, path)
-        if (inbox := self.aliases.name_of(path)) != path:
-            store.rename_inbox(journal, path, inbox)
-        if self.aliases.known.get(path, path) != earlier:
-            self._stage = _Stage.SET_UP_OWED
-        return inbox
-
-    @property
-    def inboxes(self) -> list[Inbox]:
-        """Those in the scope that were there when last scanned, each once."""
-        return [inbox for inbox in self.detector.sweep.known if inbox not in self.aliases.known]
 
     def advance(self, scheduler: Scheduler, limits: Limits, *, quick: bool = False) -> list[Run]:
         """For any thread. If `quick`, it raises WouldBlockError rather than take long."""
@@ -254,7 +168,7 @@ class Core:
         for inbox in consumed:
             self.owe_flags(inbox)
         if started:
-            self.detector.was_useful()
+            self.ingest.detector.was_useful()
         return started
 
     def owe_flags(self, inbox: Inbox) -> None:
@@ -279,11 +193,11 @@ class Core:
                 if not row:  # it has a new name since it was consumed from
                     self.adopt_flags(*self.subscriptions.consumed)
                 if owed:
-                    scan = self.ingest.latest(inbox)
+                    scan = self.ingest.recorder.latest(inbox)
                     if not scan or scan.row != row or self._flags.is_in_trouble(inbox):
                         scan = self.scan(inbox, journal)
                     self._flags.write(scan, owed, self.settings.limits)
-                    self.detector.scan_in(inbox, _BRIEFLY)  # sooner, if its event comes
+                    self.ingest.detector.scan_in(inbox, _BRIEFLY)  # sooner, if its event comes
                 self._flags.succeeded(inbox)
             except BaseException as error:
                 self._flags.owe(inbox)
@@ -311,7 +225,7 @@ class Core:
         """Work until a scheduler has something to look at, or for `longest` seconds."""
         deadline = time.monotonic() + longest
         while True:
-            due = min(self.detector.next_due, self._tick_at, deadline)
+            due = min(self.ingest.detector.next_due, self._tick_at, deadline)
             if self._stage is _Stage.SET_UP_OWED and not self._is_held_up:
                 due = min(due, time.monotonic() + _BRIEFLY)
             elif self._stage is _Stage.READY and not self.journal.failure:
@@ -338,9 +252,12 @@ class Core:
                 self._stage = _Stage.SET_UP_OWED
             if self._stage is _Stage.SET_UP_OWED and (is_tick or not self._is_held_up):
                 self._set_up(journal, 0)
-            sweeps = self.detector.sweep.count
-            self._scan_due(journal)
-            if self.detector.sweep.count != sweeps:
+            sweeps = self.ingest.detector.sweep.count
+            for scan in self.ingest.look(journal):
+                self._route(scan)
+            if self.ingest.has_new_names:
+                self._stage = _Stage.SET_UP_OWED
+            if self.ingest.detector.sweep.count != sweeps:
                 self._follow_teams()
             self.write_flags()
             if is_tick and journal.changed_elsewhere():
@@ -361,12 +278,12 @@ class Core:
 
     @property
     def _is_held_up(self) -> bool:
-        return bool(self.journal.failure or self.unrecorded)
+        return bool(self.journal.failure or self.ingest.unrecorded)
 
     def _follow_teams(self) -> None:
-        if self._scope() != self.detector.scope:
+        if self._scope() != self.ingest.detector.scope:
             self._stage = _Stage.SET_UP_OWED
-        self._maintenance.join(self.subscriptions.joining, self.detector.sweep.teams)
+        self._maintenance.join(self.subscriptions.joining, self.ingest.detector.sweep.teams)
 
     def _report_journal(self) -> None:
         self.faults.update("journal", self.journal.path, self.journal.failure, at_once=True)
@@ -392,7 +309,7 @@ class Core:
             steps.callback(self._last_writes, patience)
             for scheduler in self.subscriptions:
                 steps.callback(self._release, scheduler)
-            steps.callback(self.detector.close)
+            steps.callback(self.ingest.detector.close)
 
     def _last_writes(self, patience: float) -> None:
         if self._stage is not _Stage.CLOSED:

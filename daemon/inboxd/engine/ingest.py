@@ -1,112 +1,129 @@
-"""The scan: reading one inbox, and having the journal record it."""
+"""Scanning the inboxes that the detector says are due, each under its one name."""
 
 import os
-from collections import Counter
+import threading
+import time
+from collections.abc import Iterator
 from contextlib import suppress
 
-from inboxd.engine import unrecorded
+from inboxd.engine.detect.detector import Detector
+from inboxd.engine.faults import Faults
+from inboxd.engine.recorder import Recorder
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
-from inboxd.mailbox.document import Document, decode_entry
-from inboxd.mailbox.files import read_file
-from inboxd.mailbox.inbox import RECENT_INBOXES, checksum, load, within_memory
-from inboxd.mailbox.settings import Limits
-from inboxd.values.address import Inbox
-from inboxd.values.errors import JournalError
-from inboxd.values.event import make_event
-from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
-from inboxd.values.text import one_line
+from inboxd.mailbox.aliases import Aliases
+from inboxd.mailbox.files import when_settled
+from inboxd.mailbox.settings import Settings, real_roots
+from inboxd.values import cancel
+from inboxd.values.address import Inbox, Scope
+from inboxd.values.errors import (
+    FileError,
+    JournalBusyError,
+    JournalError,
+    JournalReplacedError,
+    UnsettledError,
+)
 
-_LARGE = 32 << 10  # below this, parsing a file costs little more than asking the journal
-_MOST_ANNOUNCED = 10  # skipped entries, for each scan
+_AGAIN_WHEN_BUSY, _AGAIN_WHEN_FAILING = 0.05, 0.5  # seconds, for a scan that the journal refused
 
 
 class Ingest:
     """For one thread at a time."""
 
-    def __init__(self, notices: Notices, announce_mail: bool) -> None:
-        self.unrecorded = unrecorded.Unrecorded()
-        self._notices, self._announce_mail = notices, announce_mail
-        self._latest: dict[Inbox, Recorded] = {}
-        self._skipped: dict[Inbox, set[int]] = {}
-        self._overflowing: set[Inbox] = set()
+    def __init__(self, settings: Settings, faults: Faults, announce_mail: bool) -> None:
+        self.detector = Detector(settings, Scope((), ()), faults)
+        self.aliases = Aliases(settings.roots)
+        self.recorder = Recorder(faults.notices, announce_mail)
+        self.has_new_names = False  # a root has moved, or a link was made or turned
+        self.obstacle: JournalError | None = None  # why the last look was not recorded in full
+        self._settings, self._faults = settings, faults
 
-    def scan(self, journal: Journal, inbox: Inbox, limits: Limits) -> Recorded:
-        """Raises FileError if the file cannot be read, and JournalError if it cannot be recorded.
+    def follow_roots(self, journal: Journal, settings: Settings) -> Settings:
+        """Take on these settings. Returns them with the roots where they are now."""
+        self._settings = settings._replace(roots=real_roots(settings.roots))
+        if self._settings.roots != self.aliases.roots:
+            self.aliases = Aliases(self._settings.roots)
+        with suppress(JournalBusyError):  # then no scan is recorded either
+            store.follow_moved_roots(journal)
+        return self._settings
 
-        In the second case what was seen is kept, and the inbox's next scan records it too.
-        """
-        snapshot = load(inbox, limits)
+    def aim(self, journal: Journal, scope: Scope, wake: threading.Event | None) -> None:
+        """Begin afresh on `scope`. With `wake`, watch it too."""
+        self.detector.close()
+        self.detector = Detector(self._settings, scope, self._faults)
+        if wake and not self._settings.poll:
+            self.detector.watch(wake)
+        # Those that have gone since the last look must be scanned too, to record that.
+        for inbox in (*reports.known_inboxes(journal, scope), *self.unrecorded):
+            self.detector.scan_in(inbox, 0)
+
+    def pass_over_unchanged(self, journal: Journal) -> None:
+        """For a command, which needs the journal to be up to date but has no use for the scans."""
+        for inbox in self.detector.due():
+            with suppress(FileError):
+                status = self.recorder.unchanged(journal, inbox, self._settings.limits)
+                if status and self.aliases.name_of(inbox) == inbox:
+                    self.detector.scanned(inbox, status)
+
+    def look(self, journal: Journal, settle: float = 0) -> Iterator[Recorded]:
+        """Scan what is due, and give files that are in mid-write `settle` seconds."""
+        deadline, self.obstacle = time.monotonic() + settle, None
+        while True:
+            for inbox in self.detector.due():
+                cancel.checkpoint()
+                try:
+                    yield self.scan(inbox, journal.within(0) if self.obstacle else journal)
+                except JournalReplacedError:
+                    raise
+                except JournalError as error:
+                    self.obstacle = error
+                except FileError:
+                    pass  # it is a fault now, and the other inboxes go on
+            if not settle or self.obstacle or self.detector.next_scan >= deadline:
+                return
+            cancel.pause(self.detector.next_scan - time.monotonic())
+
+    def scan(self, path: Inbox, journal: Journal) -> Recorded:
+        """Raises FileError if the inbox cannot be read, or JournalError if it is not recorded."""
         try:
-            with within_memory(inbox):
-                scan = store.record_scan(
-                    journal, inbox, snapshot, limits, self.latest(inbox), self.unrecorded.of(inbox)
-                )
-        except JournalError:
-            self._keep(journal, inbox, snapshot.document)
-            self._announce_skipped(inbox, snapshot.document)
+            scan = self.recorder.scan(journal, self._name_of(path, journal), self._settings.limits)
+        except JournalError as error:
+            is_busy = isinstance(error, JournalBusyError)
+            self.detector.sweep.remember(path, None)
+            self.detector.scan_in(path, _AGAIN_WHEN_BUSY if is_busy else _AGAIN_WHEN_FAILING)
             raise
-        self.unrecorded.forget(inbox)
-        self._overflowing.discard(inbox)
-        self._latest.pop(inbox, None)
-        self._latest[inbox] = scan._replace(arrivals=[])
-        if len(self._latest) > RECENT_INBOXES:
-            del self._latest[next(iter(self._latest))]
-        self._announce_skipped(inbox, scan.snapshot.document)
-        if self._announce_mail:
-            self._announce_arrivals(scan)
+        except FileError as error:
+            self.detector.failed(path, error)
+            raise
+        self.detector.scanned(path, scan.snapshot.status, scan.consumers)
         return scan
 
-    def latest(self, inbox: Inbox) -> Recorded | None:
-        return self._latest.get(inbox)
+    def _name_of(self, path: Inbox, journal: Journal) -> Inbox:
+        if os.path.realpath(path.root) != path.root:
+            self.has_new_names = True
+            raise UnsettledError(f"{path.root} has moved")
+        earlier = self.aliases.known.get(path)
+        if (inbox := self.aliases.name_of(path)) != path:
+            store.rename_inbox(journal, path, inbox)
+        self.has_new_names |= self.aliases.known.get(path) != earlier
+        return inbox
 
-    def unchanged(self, journal: Journal, inbox: Inbox, limits: Limits) -> os.stat_result | None:
-        """The status of a large file that the journal has as it is, found out with no parse."""
-        with suppress(OSError):
-            if os.path.getsize(inbox.path) > _LARGE:
-                found = read_file(inbox.path, limits.max_inbox_bytes)
-                if found and reports.is_recorded(journal, inbox, checksum(*found)):
-                    return found[1]
-        return None
+    def record(self, journal: Journal, inbox: Inbox) -> Recorded:
+        """Scan an inbox that need not be in the scope, waiting for it if it is in mid-write."""
+        return when_settled(lambda: self.recorder.scan(journal, inbox, self._settings.limits))
 
-    def _keep(self, journal: Journal, inbox: Inbox, document: Document) -> None:
-        recorded = Counter[bytes]()
-        with suppress(JournalError):
-            recorded = reports.fingerprints_in_file(journal, inbox)
-        if not self.unrecorded.keep(inbox, document, recorded) and inbox not in self._overflowing:
-            self._overflowing.add(inbox)
-            cause = (
-                f"{unrecorded.MOST_BYTES >> 20} MiB of mail already waits for the journal, so"
-                " what leaves this inbox before the journal can be written is lost"
-            )
-            self._notices.publish(MailNotKept(inbox.path, cause))
+    def note_unreadable(self, journal: Journal) -> None:
+        unreadable = self._faults.causes("inbox")
+        for inbox in self.inboxes if unreadable else ():
+            if inbox.path in unreadable:
+                store.note_unreadable(journal, inbox)
 
-    def _announce_skipped(self, inbox: Inbox, document: Document) -> None:
-        earlier = self._skipped.pop(inbox, set())
-        if document.problems:
-            self._skipped[inbox] = skipped = set()
-            new = []
-            for index, problem in document.problems.items():
-                # Known by its content, since its place and layout change when others rewrite.
-                skipped.add(mark := hash(document.source(index).translate(None, b" \t\r\n")))
-                if mark not in earlier:
-                    new.append((index, problem))
-            if (more := len(new) - _MOST_ANNOUNCED) > 0:
-                index, problem = new[_MOST_ANNOUNCED - 1]
-                new[_MOST_ANNOUNCED - 1 :] = [(index, f"{problem}; {more} more are skipped too")]
-            for index, problem in new:
-                self._notices.publish(EntrySkipped(inbox.path, index, problem))
+    @property
+    def inboxes(self) -> list[Inbox]:
+        """Those in the scope that were there when last scanned, each once."""
+        return [inbox for inbox in self.detector.sweep.known if inbox not in self.aliases.known]
 
-    def _announce_arrivals(self, scan: Recorded) -> None:
-        for arrival in scan.arrivals:
-            event = make_event(scan.inbox, arrival.id, decode_entry(arrival.source))
-            self._notices.publish(
-                MessageSeen(
-                    event.id,
-                    event.team,
-                    event.member,
-                    one_line(event.sender, 200),
-                    event.type,
-                    arrival.read,
-                )
-            )
+    @property
+    def unrecorded(self) -> list[Inbox]:
+        """Those whose latest state the journal could not take."""
+        return self.recorder.unrecorded.inboxes

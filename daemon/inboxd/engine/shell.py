@@ -136,7 +136,7 @@ class Engine:
             for count in reports.overview(core.journal).counts:
                 if count.subscription in ours and ours[count.subscription].covers(count.inbox):
                     backlog += count.pending
-        return Ready(list(core.settings.roots), len(core.inboxes), len(ours), backlog)
+        return Ready(list(core.settings.roots), len(core.ingest.inboxes), len(ours), backlog)
 
     def _close(self, patience: float) -> None:
         self.core.close(patience)

@@ -60,6 +60,7 @@ def test_a_team_from_creation_to_deletion(box):
         ("watch --poll 0", 2, "poll"),
         ("watch --exec true --tmux a", 2, "at most one"),
         ("log --grep (", 2, "regular expression"),
+        ("log --since 1h --until 2h", 2, "until is before since"),
         ("why zzz", 3, "no message has the id"),
         ("reply 0123456789ab hi", 3, "no message has the id"),
         ("team show nowhere", 3, "no team 'nowhere'"),

@@ -283,3 +283,33 @@ def test_a_deleted_team_leaves_no_trace_of_its_link(box, demo):
     inboxd.status()
     shutil.rmtree(box.root / "demo")
     assert (inboxd.status().inboxes, texts(inboxd.log())) == ([], ["hello"])
+
+
+@pytest.mark.parametrize("linked", ["before", "while running"])
+def test_a_glob_on_a_linked_team_gets_a_new_members_first_mail(box, demo, linked):
+    if linked == "before":
+        move_team(box)
+    with watching("*@demo", since="now") as seen:
+        if linked != "before":
+            move_team(box)
+        box.put([entry("first")], "newcomer")
+        assert seen.wait(1) == ["first"]
+
+
+def test_a_move_in_mid_backlog_keeps_the_order(box, demo):
+    steps, moved = [], threading.Event()
+
+    def handler(event):
+        steps.append(event.text)
+        moved.wait(40)
+        inboxd.status()
+        steps.append(event.text)
+
+    box.put([entry(text) for text in TEN])
+    with watching(handler=handler, mark_read=True, name="n") as seen:
+        seen.wait(1)
+        move_team(box)
+        wait_for(lambda: len(inboxd.status().subscriptions[0].inboxes) == 2)
+        moved.set()
+        wait_for(lambda: all(box.flags()))
+    assert steps == sorted(TEN * 2)

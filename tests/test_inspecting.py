@@ -137,7 +137,18 @@ def test_an_ambiguous_prefix_is_refused(box):
 
 
 @pytest.mark.parametrize(
-    "command", ["status", "log", "why ID", "doctor", "watch --once", "team show demo", "team list"]
+    "command",
+    [
+        "status",
+        "log",
+        "why ID",
+        "doctor",
+        "watch --once",
+        "team show demo",
+        "team list",
+        "show ID",
+        "log --full",
+    ],
 )
 def test_output_fits_80_columns_and_honours_no_color(box, demo, command):
     long = "word " * 40

@@ -11,6 +11,7 @@ import pytest
 import inboxd
 from inboxd.engine import recorder
 from inboxd.journal import schema
+from inboxd.journal.store import claims
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, message_id
 from lab.sandbox import wait_for
@@ -172,3 +173,24 @@ def test_history_is_thirty_days_by_default(box, demo, days, kept):
         db.execute("UPDATE messages SET gone_at = gone_at - ?", (days * 86400,))
     inboxd.status()
     assert texts(inboxd.log()) == kept
+
+
+def test_a_daemon_outlives_a_state_folder_that_cannot_be_reached(box, demo):
+    daemon = box.start("watch", "--json", "--name", "n")
+    box.state.rename(box.home / "aside")
+    box.state.touch()
+    assert "cannot open the journal" in daemon.logged("fault")["cause"]
+    box.state.unlink()
+    send()
+    assert wait_for(daemon.texts) == ["hello"]
+
+
+def test_a_read_whose_journal_fails_after_the_claim_still_returns_its_mail(demo, monkeypatch):
+    def fail_once(db, ending):
+        monkeypatch.setattr(claims, "finish", finish)
+        raise sqlite3.OperationalError("disk I/O error")
+
+    finish = claims.finish
+    send()
+    monkeypatch.setattr(claims, "finish", fail_once)
+    assert texts(inboxd.read("worker@demo")) == ["hello"]

@@ -58,6 +58,7 @@ def test_our_permission_request_has_the_keys_of_claude_codes_own(box):
         (["x", "--payload", "{}"], "a type for a protocol message"),
         (["--type", "t", "--payload", "[1]"], "JSON object"),
         (["--type", "t", "--payload", "{oops"], "not JSON"),
+        (["--type", "permision_request"], "did you mean 'permission_request'"),
         (["--type", "a b"], "not a protocol type"),
         (["--type", "permission_response"], "use `reply`"),
         (["x", "--type", "shutdown_request", "--payload", '{"reason": "y"}'], "give only one"),
@@ -95,7 +96,9 @@ def test_requests_shows_the_whole_command_and_how_to_answer(box, team):
 
 def test_an_answer_closes_a_request_and_why_tells_of_it(box, team):
     asked = request()
-    assert "no answer" in inboxd.why(asked).explanation
+    assert "stays open" in box.run("reply", asked.id, "which plan?").stderr
+    story = inboxd.why(asked)
+    assert ("no verdict" in story.explanation, story.command) == (True, "inboxd requests lead@demo")
     verdict = inboxd.reply(asked, approve=True)
     assert (inboxd.requests(), states()) == ([], ["approved"])
     assert f"lead approved it in {verdict.id}" in box.run("why", asked.id).stdout

@@ -28,12 +28,31 @@ async def test_a_poller_made_before_the_scratch_team_leaves_real_mail_alone(box,
 
     with testing.scratch_team(members=["worker"]) as team:
         team.send("worker", "scratch")
-        await team.deliver(poller)
+        await team.deliver(poller, allow_failures=True)
         assert (texts(team.unread("lead")), team.unread("worker")) == (["SCRATCH"], [])
         child = subprocess.run(["inboxd", "log"], capture_output=True, text=True, check=True)
         assert "SCRATCH" in child.stdout
     assert (box.flags(), box.entries("lead"), box.state.exists()) == ([False], [], False)
     assert (dict(os.environ), os.path.exists(team.root)) == (before, False)
+
+
+async def test_a_handlers_exception_fails_the_test_with_its_traceback():
+    poller = inboxd.Poller()
+    poller.on_message("worker-1@demo")(lambda _: 1 / 0)
+    with testing.scratch_team() as team:
+        team.send("worker-1", "hi")
+        with pytest.raises(AssertionError, match="division by zero"):
+            await team.deliver(poller)
+
+
+async def test_a_poller_that_is_simply_started_uses_the_scratch_team_too(box, demo):
+    send("real")
+    poller = inboxd.Poller()
+    poller.on_message("worker@demo", mark_read=True, reply=True)(lambda event: event.text)
+    with testing.scratch_team(members=["worker"]):
+        async with poller.running():
+            assert (await inboxd.aask("worker@demo", "scratch", sender="lead")).text == "scratch"
+    assert box.flags() == [False]
 
 
 def test_an_event_made_by_hand_can_be_answered_only_in_a_scratch_team(demo):

@@ -71,8 +71,8 @@ def test_blank_output_sends_nothing(box, demo):
 def test_no_protocol_message_but_a_task_is_answered(box, demo):
     for type_ in ("shutdown_request", "idle_notification", "task_assignment"):
         inboxd.send("worker@demo", "x", sender="lead", type=type_)
-    work(box, 'echo "$INBOXD_TYPE"')
-    assert texts(box.entries("lead")) == ["task_assignment"]
+    work(box, 'echo "$INBOXD_TYPE: $(cat)"', "--input", "text")
+    assert texts(box.entries("lead")) == ["task_assignment: x"]
     assert [request.type for request in inboxd.requests()] == ["shutdown_request"]
 
 
@@ -206,3 +206,11 @@ def test_the_options_are_config_keys_too(box, demo):
 )
 def test_an_option_that_cannot_work_is_refused(box, options, cause):
     assert cause in box.run("watch", *options.split(), code=2).stderr
+
+
+def test_each_observer_answers_once_and_none_answers_for_the_consumer(box, demo):
+    send()
+    for command in ("echo one", "echo two", "echo one"):
+        box.run("watch", "worker@demo", "--once", "--reply", "--exec", command)
+    work(box, "echo consumer")
+    assert texts(box.entries("lead")) == ["one", "two", "consumer"]

@@ -12,12 +12,14 @@ from typing import Any
 
 import inboxd
 from inboxd.engine.core import Mode
+from inboxd.engine.shell import Engine
 from inboxd.mailbox import settings as settings_module
 from inboxd.mailbox.sending import event_for
 from inboxd.mailbox.settings import Settings, real_roots
 from inboxd.values.address import Address, Inbox
 from inboxd.values.dialects import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.event import Event
+from inboxd.values.notices import DeliveryDead, Notice
 from inboxd.values.times import format_timestamp
 
 __all__ = ["ScratchTeam", "make_event", "scratch_team"]
@@ -40,10 +42,33 @@ class ScratchTeam:
         """The unread mail of `member`. Nothing is marked read."""
         return inboxd.read(f"{member}@{self.name}", peek=True)
 
-    async def deliver(self, poller: inboxd.Poller) -> None:
-        """Run `poller` until it has dealt with the mail that waits now, retries included."""
-        with poller._engine(Mode.ONCE) as engine:
-            await engine.run()
+    async def deliver(self, poller: inboxd.Poller, *, allow_failures: bool = False) -> None:
+        """Run `poller` until it has dealt with the mail that waits now.
+
+        A failed attempt raises AssertionError, with the handler's traceback. With
+        `allow_failures` it is tried again instead, with no backoff.
+        """
+        failures: list[DeliveryDead] = []
+
+        def note(notice: Notice) -> None:
+            if isinstance(notice, DeliveryDead) and not allow_failures:
+                failures.append(notice)
+
+        # A subscription with no name takes its failures with it, so each is given one.
+        subscriptions = [
+            replace(each, backoff=0, name=each.name or each.handler_id)
+            for each in poller._subscriptions
+        ]
+        if not allow_failures:
+            subscriptions = [replace(each, attempts=1) for each in subscriptions]
+        assert settings_module.confined, "the scratch team has been removed"
+        engine = Engine(settings_module.confined, subscriptions, Mode.ONCE)
+        engine.core.notices.subscribe(note)
+        await engine.run()
+        for failure in failures:
+            story = await inboxd.awhy(failure.id)
+            told = next(d for d in story.deliveries if d.subscription == failure.subscription)
+            raise AssertionError(f"a handler failed: {failure.cause}\n{told.attempts[-1].output}")
 
 
 @contextmanager

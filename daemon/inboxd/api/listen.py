@@ -61,6 +61,7 @@ class Listener:
             await self._engine.workers.run(
                 partial(self._engine.core.advance, self._scheduler, NOTHING)
             )
+        self._engine.mail.ring()  # that may have taken the news that another task waits for
 
     def _require_open(self) -> None:
         if self._scheduler.standing is Standing.CLOSED:

@@ -25,7 +25,7 @@ from inboxd.mailbox.settings import resolve
 from inboxd.values import options
 from inboxd.values.address import EVERYONE
 from inboxd.values.entry import could_be_id
-from inboxd.values.errors import NotFoundError
+from inboxd.values.errors import NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.subscription_options import make_subscription
 from inboxd.values.times import moment_of, parse_until
@@ -65,6 +65,8 @@ def log(
         warn_if_incomplete(core)
         scope, now = scope_of(core, named), time.time()
         last = math.inf if end is None else moment_of(end, now)
+        if last < selection.cutoff(now):
+            raise UsageError("until is before since, so nothing can fit")
         search = reports.Search(scope, wanted, most, selection.cutoff(now), dead, last)
         if thread is not None:
             return _in_thread(core, thread, search)

@@ -3,14 +3,12 @@
 import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from dataclasses import replace
 from typing import TypeVar, Unpack
 
 import anyio
 from anyio.abc import TaskStatus
 
 from inboxd.api import help
-from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, CallbackHandler
 from inboxd.handlers.hooks import HookOptions, make_hook
@@ -49,7 +47,8 @@ class Poller:
         subscription = make_subscription("callback", {"inboxes": _flat(inboxes), **options})
 
         def register(callback: C) -> C:
-            self._add(replace(subscription, handler=CallbackHandler(callback, subscription)))
+            where = getattr(callback, "__qualname__", ""), len(self._subscriptions)
+            self._add(subscription.handled_by(CallbackHandler(callback, subscription), where))
             return callback
 
         return register
@@ -67,12 +66,12 @@ class Poller:
         self._subscriptions.append(subscription)
 
     @contextmanager
-    def _engine(self, mode: Mode = Mode.LIVE) -> Iterator[Engine]:
+    def _engine(self) -> Iterator[Engine]:
         if self._is_running:
             raise UsageError("this poller is already running")
         self._is_running = True
         try:
-            yield Engine(settings.confined or self._settings, self._subscriptions, mode)
+            yield Engine(settings.confined or self._settings, self._subscriptions)
         finally:
             self._is_running = False
 

@@ -20,7 +20,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, with_poll
 from inboxd.values import cancel, options
 from inboxd.values.address import Address
-from inboxd.values.errors import FileError, UsageError
+from inboxd.values.errors import FileError, JournalError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE
 from inboxd.values.subscription import Subscription
@@ -140,9 +140,13 @@ def read(
     To lose nothing in a crash, use `listen`.
     """
     events: list[Event] = []
-    _, problems = Reading.of(address, peek, all, force, wait, poll, given).run(
-        events.append, math.inf
-    )
+    reading = Reading.of(address, peek, all, force, wait, poll, given)
+    try:
+        problems = reading.run(events.append, math.inf)[1]
+    except JournalError as error:
+        if not events:
+            raise
+        problems = [str(error)]
     if problems and not events:
         raise FileError(problems[0])
     for problem in problems:  # raising would lose the mail that was consumed

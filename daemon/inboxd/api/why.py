@@ -83,7 +83,8 @@ def _story(core: Core, prefix: str) -> Story:
     if answer := trace.answer:
         sentences.append(f"{one_line(answer.sender, 40)} {state_after(answer)} it in {answer.id}.")
     elif is_request(event) or event.extra.get("ask"):
-        sentences.append("It has had no answer; `inboxd requests` says how to give one.")
+        sentences.append(f"It has had no {'verdict' if is_request(event) else 'answer'}.")
+        command = command or f"inboxd requests {shlex.quote(str(message.inbox))}"
     if not told:
         sentences.append("Nothing is subscribed to this inbox.")
     if message.is_unread and is_known_to_steal(Selection(mark_read=True), message.inbox):
@@ -156,7 +157,11 @@ class _Teller:
         message, name = self._message, shlex.quote(stored.label)
         if not stored.covers(message.inbox):
             command = f"inboxd drop {message.id} --name {name}"
-            return "The subscription no longer includes this inbox.", command, None
+            return (
+                "The subscription no longer includes this inbox; watch it again to get this.",
+                command,
+                None,
+            )
         if not progress.running:
             died = "Its process died during an attempt. " if row.state is State.RUNNING else ""
             explanation = (

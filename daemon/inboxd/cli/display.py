@@ -21,6 +21,7 @@ from inboxd.values.times import format_duration, parse_timestamp
 _SENDER_STYLES = ("cyan", "green", "blue", "magenta")
 _DEEPEST = 12  # a loop's thread would otherwise run off the screen
 _UNLIMITED = 100_000
+_MEASURER = Console(file=io.StringIO())
 
 
 def show(*items: RenderableType, cut: bool = False) -> None:
@@ -125,11 +126,20 @@ def show_laid_out(event: Event, *labels: tuple[str, str], depth: int = 0) -> Non
     for label, text in parts + laid_out(event):
         name = f"{one_line(spelt_out(label), 100)}:" if label else ""
         lines = spelt_out(text).removesuffix("\n").split("\n")
-        if len(lines) == 1 and name:
+        if name and len(lines) == 1 and len(_wrapped(f"{name} {lines[0]}", len(margin))) == 1:
             output.say(f"{margin}{name} {lines[0]}")
         else:
-            quoted = [f"{margin}│ {each}".rstrip() for each in lines]
+            pieces = (piece for each in lines for piece in _wrapped(each, len(margin) + 2))
+            quoted = [f"{margin}│ {each}".rstrip() for each in pieces]
             output.say("\n".join([margin + name] * bool(name) + quoted))
+
+
+def _wrapped(text: str, margin: int) -> list[str]:
+    """A terminal's own wrapping would start at the left edge, where a heading does."""
+    if not os.isatty(1):
+        return [text]
+    width = max(20, shutil.get_terminal_size().columns - margin)
+    return [each.plain for each in Text(text).wrap(_MEASURER, width, overflow="fold")]
 
 
 def show_tree(events: Sequence[Event], *, whole: bool) -> None:

@@ -3,9 +3,10 @@
 import click
 
 import inboxd
-from inboxd.cli import plain_send
+from inboxd.cli import output, plain_send
 from inboxd.cli.shared import json_option, text_argument, where_options
 from inboxd.mailbox.settings import Where
+from inboxd.values.protocol import is_request
 
 
 @click.command()
@@ -33,6 +34,12 @@ def reply(
       inboxd reply 3f9a --reject "Add tests first"
     """
     text = text and text_argument(text, where)
-    plain_send.report(
-        [inboxd.reply(message, text, approve=approve, reject=reject, force=force, **where)], as_json
-    )
+    if text is None and not (approve or reject):
+        raise click.MissingParameter(
+            param_hint="'TEXT', --approve or --reject", param_type="argument"
+        )
+    event = inboxd.show(message, **where)
+    sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **where)
+    plain_send.report([sent], as_json)
+    if is_request(event) and sent.approved is None:
+        output.note("Words are no verdict: a request stays open until --approve or --reject.")

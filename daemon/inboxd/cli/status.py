@@ -62,7 +62,7 @@ def _doing(inbox: inboxd.InboxStatus) -> tuple[str, str]:
         more = f" +{len(others)}" if others else ""
         return f"busy {display.age(inbox.busy_for)} on {first}{more}", "green"
     moment = parse_timestamp(inbox.last_active)
-    active = "" if moment is None else f", active {display.age(time.time() - moment)} ago"
+    active = "" if moment is None else f" {display.age(time.time() - moment)}"
     is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
     return inbox.state + active, "yellow" if is_trouble else "dim"
 

@@ -15,8 +15,9 @@ from inboxd.values.outcome import DONE, Outcome
 
 
 def _answerer(run: Run) -> str:
-    """Consumers take over from one another, so they count as one; so do those with no name."""
-    return "" if run.subscription.mark_read else run.subscription.name or ""
+    """Consumers take over from one another, so they count as one. Each observer counts apart."""
+    subscription = run.subscription
+    return "" if subscription.mark_read else subscription.name or subscription.handler_id
 
 
 def _may_be_answered(event: Event) -> bool:

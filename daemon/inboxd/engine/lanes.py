@@ -11,6 +11,7 @@ from inboxd.journal.store import Offer, Pass
 from inboxd.values.address import Inbox
 
 ASK_AGAIN = 0.25  # nothing announces that another's claim has ended, or that a roster is mended
+_REST_FOR_EACH = 0.0002
 
 
 @dataclass(slots=True)
@@ -21,10 +22,13 @@ class Lane:
     # would be walked for every message behind it.
     passed_through: int = 0
     rewind_at: float = math.inf
+    rewound_at: float = 0
     due: dict[int, float] = field(default_factory=dict)  # when each known wait ends
 
     def rewind_by(self, moment: float) -> None:
-        self.rewind_at = min(self.rewind_at, moment)
+        """Each rewind walks past all that waits, so the more does, the rarer they are."""
+        soonest = self.rewound_at + len(self.due) * _REST_FOR_EACH
+        self.rewind_at = min(self.rewind_at, max(moment, soonest))
 
     def rest(self, seconds: float) -> None:
         self.resting = True
@@ -36,6 +40,7 @@ class Lanes:
 
     def __init__(self) -> None:
         self._lanes: dict[Inbox, Lane] = {}
+        self._names: dict[int, Inbox] = {}  # the latest of each row, since an inbox can move
 
     def __len__(self) -> int:
         return len(self._lanes)
@@ -44,6 +49,9 @@ class Lanes:
         return inbox in self._lanes
 
     def wake(self, inbox: Inbox, inbox_id: int) -> Lane:
+        if (earlier := self._names.get(inbox_id, inbox)) != inbox:
+            self._lanes.pop(earlier, None)
+        self._names[inbox_id] = inbox
         lane = self._lanes.get(inbox) or self._lanes.setdefault(inbox, Lane(inbox_id))
         lane.inbox_id, lane.resting = inbox_id, False
         return lane
@@ -51,6 +59,7 @@ class Lanes:
     def reset(self, pending: Mapping[Inbox, int]) -> None:
         """Look afresh at these inboxes, and forget the others."""
         self._lanes = {inbox: lane for inbox, lane in self._lanes.items() if inbox in pending}
+        self._names = {lane.inbox_id: inbox for inbox, lane in self._lanes.items()}
         for inbox, inbox_id in pending.items():
             self.wake(inbox, inbox_id).rewind_at = 0
 
@@ -59,11 +68,12 @@ class Lanes:
         for inbox, lane in self._lanes.items():
             if lane.rewind_at <= now:
                 lane.resting, lane.passed_through, lane.rewind_at = False, 0, math.inf
+                lane.rewound_at = now
             if not lane.resting:
                 yield inbox, lane
 
     def ended(self, run: Run) -> None:
-        lane = self.wake(run.inbox, run.inbox_id)
+        lane = self.wake(self._names.get(run.inbox_id, run.inbox), run.inbox_id)
         if run.state is State.PENDING:
             due = run.started + run.duration + run.delay
             lane.due.update((claim.seq, due) for claim in run.claims)
@@ -89,9 +99,8 @@ class Lanes:
 
     def hopeful(self) -> list[Inbox]:
         """Those that time alone will move on. A claim or an unreadable roster may never end."""
-        now = time.monotonic()
         return [
             inbox
             for inbox, lane in list(self._lanes.items())
-            if not lane.resting or any(due >= min(now, lane.rewind_at) for due in lane.due.values())
+            if not lane.resting or any(due > lane.rewound_at for due in lane.due.values())
         ]

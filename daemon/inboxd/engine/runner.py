@@ -46,7 +46,7 @@ class Runner:
                         advance = partial(self._core.advance, scheduler, self._limits)
                         started = await self._workers.run(advance)
                 except JournalError:
-                    if self._stop.is_set():
+                    if self._stop.is_set() or scheduler.standing is Standing.RETIRED:
                         return  # closing the scheduler tries once more to record what has ended
                     await self.bell.wait(TICK)
                     continue

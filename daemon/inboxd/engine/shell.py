@@ -7,7 +7,7 @@ from functools import partial
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from inboxd.engine.core import Core, Mode
+from inboxd.engine.core import TICK, Core, Mode
 from inboxd.engine.pacing import Pacer
 from inboxd.engine.runner import Runner
 from inboxd.engine.scheduler import Scheduler
@@ -171,5 +171,6 @@ class Engine:
                 break
             if await self.workers.run(partial(self.core.release, scheduler)):
                 break
+            await self._runners[scheduler].bell.wait(TICK)  # wanted back, and soon registered
         del self._runners[scheduler]
         self._changed.ring()

@@ -108,7 +108,10 @@ class Subscriptions:
                     self._faults.notices.publish(StandingBy(subscription.name or ""))
                 continue
             applicants[scheduler] = store.Applicant(
-                subscription, owner.file_name, stored.get(scheduler)
+                subscription,
+                owner.file_name,
+                stored.get(scheduler),
+                len(self._spellings[scheduler]),
             )
         results = store.register(journal, list(applicants.values()), roots) if applicants else []
         for (scheduler, (subscription, *_)), result in zip(

@@ -16,6 +16,7 @@ from inboxd.mailbox.settings import CURRENT, Settings, absolute
 from inboxd.values.errors import NotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, to_xml
 from inboxd.values.outcome import Job, Outcome
+from inboxd.values.protocol import plain_text
 from inboxd.values.text import encodable, json_for_programs
 
 EXIT_DEAD = 65
@@ -30,7 +31,9 @@ _SHELL_WORDS = frozenset(
 )
 _INPUTS: dict[str, Callable[[Sequence[Event]], str]] = {
     "json": lambda events: "".join(json_for_programs(each.to_dict()) + "\n" for each in events),
-    "text": lambda events: "\n".join(encodable(e.text).removesuffix("\n") + "\n" for e in events),
+    "text": lambda events: "\n".join(
+        encodable(plain_text(each)).removesuffix("\n") + "\n" for each in events
+    ),
     "xml": lambda events: to_xml(events) + "\n",
 }
 INPUT_FORMS = tuple(_INPUTS)

@@ -134,7 +134,7 @@ def make_hook(
             handler = TmuxHandler(keys["tmux"], prompt, env, settings.limits, once)
     except InboxdError as error:
         raise type(error)(f"{action}: {error}") from None
-    return replace(subscription, handler=handler)
+    return subscription.handled_by(handler, keys.get("command"))
 
 
 def _tables(keys: Mapping[str, Any]) -> list[Any]:

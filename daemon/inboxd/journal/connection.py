@@ -121,7 +121,7 @@ class Connection:
     def is_in_place(self) -> bool:
         try:
             return os.stat(self.path).st_ino == self._inode
-        except FileNotFoundError:
+        except OSError:  # opening it afresh will then say what is wrong
             return False
 
     def could_touch_disk(self) -> bool:

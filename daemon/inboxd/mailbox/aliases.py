@@ -7,7 +7,7 @@ from contextlib import suppress
 
 from inboxd.mailbox import listing
 from inboxd.mailbox.spelling import real_path
-from inboxd.values.address import Address, Inbox, inbox_at
+from inboxd.values.address import Address, Inbox, inbox_at, is_glob, name_matches
 from inboxd.values.errors import FileError
 
 _Identity = str | tuple[int, int]
@@ -36,6 +36,7 @@ class Aliases:
     def __init__(self, roots: Sequence[str]) -> None:
         self.roots = roots
         self.known: dict[Inbox, Inbox] = {}  # each other path that was met, and the inbox's name
+        self._teams: dict[tuple[str, str], str] = {}  # likewise, for teams that are links
         self._groups: dict[_Identity, list[Inbox]] = {}
 
     def name_of(self, inbox: Inbox) -> Inbox:
@@ -72,10 +73,31 @@ class Aliases:
 
     def extend(self, addresses: Sequence[Address]) -> tuple[Address, ...]:
         """The addresses, then the names of the inboxes that they reach only by another path."""
-        reached = {
+        reached = {team for address in addresses for team in self._linked_teams(address)}
+        reached -= set(addresses)
+        reached |= {
             Address(name.member, name.team)
             for alias, name in self.known.items()
             if any(each.matches(alias) for each in addresses)
-            and not any(each.matches(name) for each in addresses)
+            and not any(each.matches(name) for each in (*addresses, *reached))
         }
         return (*addresses, *sorted(reached))
+
+    def _linked_teams(self, address: Address) -> list[Address]:
+        """A linked folder stands for the members that it will have too, not only for today's."""
+        if address.team == "*":
+            return []
+        for root in self.roots:
+            with suppress(FileError):
+                teams = listing.visible_names(root) if is_glob(address.team) else [address.team]
+                for team in filter(lambda team: name_matches(team, address.team), teams):
+                    anyone = Inbox(root, team, "anyone")
+                    if os.path.isdir(anyone.team_folder):
+                        self._teams[root, team] = self._find_name(anyone).team
+                    if self._teams.get((root, team)) == team:
+                        del self._teams[root, team]
+        return [
+            Address(address.member, real)
+            for (_, team), real in self._teams.items()
+            if name_matches(team, address.team) and not name_matches(real, address.team)
+        ]

@@ -6,7 +6,7 @@ from enum import StrEnum
 from typing import Any
 
 from inboxd.values.entry import Entry
-from inboxd.values.errors import UsageError
+from inboxd.values.errors import UsageError, nearest
 from inboxd.values.event import PLAIN, TYPE_NAME, VERDICTS
 
 
@@ -32,6 +32,9 @@ def parse_type(value: object) -> str:
         raise UsageError(f"{value!r} is not a protocol type, such as shutdown_request")
     if value in VERDICTS:
         raise UsageError("a verdict answers a request: use `reply` with approve or reject")
+    # Mistyped, a request would be an ordinary question, and `ask` would exit 0 on a "no".
+    if value not in _TEXT_KEYS and (meant := nearest(value, _TEXT_KEYS, likeness=0.88)):
+        raise UsageError(f"{value!r} is no known type; did you mean {meant!r}?")
     return value
 
 

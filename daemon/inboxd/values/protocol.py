@@ -56,6 +56,15 @@ def state_after(answer: Event | None) -> str:
     return {True: "approved", False: "rejected", None: "answered"}[answer.approved]
 
 
+def plain_text(event: Event) -> str:
+    """The text; for a task, its subject and description and not the JSON around them."""
+    fields = protocol_fields(event) if event.type == "task_assignment" else {}
+    subject, description = _words(fields.get("subject")), _words(fields.get("description"))
+    if not description.startswith(subject):
+        description = f"{subject}\n\n{description}".rstrip()
+    return description or event.text
+
+
 def note_of(verdict: Event) -> str:
     return _words(_first(protocol_fields(verdict), "feedback", "message", "error", "reason"))
 

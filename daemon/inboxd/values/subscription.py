@@ -1,7 +1,8 @@
 """A subscription: which mail it takes, and on what terms."""
 
+import hashlib
 import random
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from inboxd.values.address import EVERYONE, Address, Scope, name_matches
@@ -63,6 +64,7 @@ class Subscription:
     name: str | None = None
     action: str = "callback"  # a word for people; never a command line or a URL
     handler: Handler | None = field(default=None, repr=False)  # None if its owner fetches the mail
+    handler_id: str = ""  # the same after a restart, for an observer that has no name
     since: float | None = None
     mark_read: bool = False
     force: bool = False
@@ -80,6 +82,10 @@ class Subscription:
 
     def selection(self, roots: tuple[str, ...]) -> Selection:
         return Selection(Scope(roots, self.inboxes), self.filter, self.mark_read, self.force)
+
+    def handled_by(self, handler: Handler, description: object) -> "Subscription":
+        digest = hashlib.sha256(ascii(description).encode()).hexdigest()
+        return replace(self, handler=handler, handler_id=f"#{digest[:16]}")
 
     def cutoff(self, now: float) -> float:
         return 0 if self.since is None else moment_of(self.since, now)

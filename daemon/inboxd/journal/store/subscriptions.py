@@ -13,9 +13,9 @@ from inboxd.journal.store.claims import SUSPECT_AFTER
 from inboxd.journal.store.endings import THIS_ONE, Ending, finish
 from inboxd.journal.store.queueing import queue_backlog
 from inboxd.journal.transactions import transaction
-from inboxd.values.address import Inbox
+from inboxd.values.address import Inbox, Scope
 from inboxd.values.outcome import Outcome
-from inboxd.values.subscription import Subscription
+from inboxd.values.subscription import Selection, Subscription
 
 CRASHED = Outcome("failed", "the process died")
 
@@ -24,6 +24,7 @@ class Applicant(NamedTuple):
     subscription: Subscription
     owner: str
     stored: Stored | None = None  # from this process's last registration
+    given: int = 0  # how many of its addresses the user gave; the rest are where links lead
 
 
 class Crash(NamedTuple):
@@ -69,10 +70,14 @@ def _register(db: Database, applicant: Applicant, roots: tuple[str, ...]) -> Sto
     subscription, owner, now = applicant.subscription, applicant.owner, time.time()
     selected = selection.encode(subscription.selection(roots))
     earlier = db.execute(
-        "SELECT active AND selection = ? FROM subscriptions WHERE owner = ?", (selected, owner)
+        "SELECT active AND selection = ?, active, selection, started_at, cutoff FROM subscriptions"
+        " WHERE owner = ?",
+        (selected, owner),
     ).fetchone()
     resumes = bool(earlier and earlier[0])
     terms = selected, subscription.mark_read, now, subscription.cutoff(now)
+    if earlier and earlier[1] and _differ_only_by_links(earlier[2], selected, applicant.given):
+        terms = selected, subscription.mark_read, earlier[3], earlier[4]  # `since` stands
     process = subscription.action, os.getpid(), owner
     if not earlier:
         db.execute(
@@ -96,6 +101,14 @@ def _register(db: Database, applicant: Applicant, roots: tuple[str, ...]) -> Sto
     return stored
 
 
+def _differ_only_by_links(old: str, new: str, given: int) -> bool:
+    def as_given(text: str) -> Selection:
+        stored = selection.decode(text)
+        return stored._replace(scope=Scope(stored.scope.roots, stored.scope.addresses[:given]))
+
+    return bool(given) and as_given(old) == as_given(new)
+
+
 class _Interrupted(NamedTuple):
     stored: Stored
     most_attempts: int
@@ -108,7 +121,7 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
     """What is running at a subscription's first registration was cut short by a crash."""
     by_process: dict[int, list[_Interrupted]] = defaultdict(list)
     by_owner = {stored.owner: stored for stored in rows.subscriptions(db)}
-    for subscription, owner, ours in applicants:
+    for subscription, owner, ours, _ in applicants:
         if (stored := by_owner.get(owner)) and not (ours and ours.generation == db.generation):
             running = db.execute(
                 f"SELECT m.seq, d.attempts, d.crashes FROM {OPEN_DELIVERIES}"

@@ -9,7 +9,7 @@ from mcp import Client, StdioServerParameters, stdio_client
 
 import inboxd
 from lab.sandbox import INBOXD
-from support import send, texts, watching
+from support import entry, send, texts, watching
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -21,10 +21,12 @@ async def tools(box):
 
         async def call(tool, **arguments):
             result = await client.call_tool(tool, arguments)
-            text = result.content[0].text
+            text, call.last = result.content[0].text, result
+            assert result.is_error or isinstance(result.structured_content, dict)
             return f"error: {text}" if result.is_error else json.loads(text)
 
-        call.names = {tool.name for tool in (await client.list_tools()).tools}
+        call.hints = {tool.name: tool.annotations for tool in (await client.list_tools()).tools}
+        call.client = client
         yield call
 
 
@@ -46,10 +48,13 @@ async def test_mail_is_sent_read_and_answered(box, demo):
 
 async def test_teams_are_made_listed_and_deleted_and_errors_say_why(box, demo):
     async with tools(box) as call:
-        assert call.names == {
+        assert call.hints.keys() == {
             "send_message", "read_messages", "ask", "reply", "list_members", "create_team",
-            "delete_team",
+            "delete_team", "fetch_messages",
         }  # fmt: skip
+        assert [name for name, hints in call.hints.items() if hints.destructive_hint] == [
+            "delete_team"
+        ]
         assert (await call("list_members"))["members"] == ["lead", "worker", "other"]
         assert (await call("create_team", name="new", members=["a"]))["leader"] == "worker"
         await call("send_message", to="a@new", text="hi")
@@ -58,3 +63,75 @@ async def test_teams_are_made_listed_and_deleted_and_errors_say_why(box, demo):
         assert "did you mean 'lead'" in await call("send_message", to="leed", text="hi")
         own = send({"type": "permission_request", "request_id": "r"}, "lead@demo", "worker")
         assert "not to you" in await call("reply", id=own.id, approve=True)
+
+
+async def test_a_backlog_comes_in_pages_and_only_a_page_is_marked_read(box, demo):
+    sent = [f"{number} " + 'é"' * 200 for number in range(30)]
+    box.put([entry(text) for text in sent])
+    got = []
+    async with tools(box) as call:
+        while page := await call("read_messages"):
+            got += texts(page)
+            assert len(call.last.content[0].text.encode()) <= 8000
+            assert call.last.structured_content["more"] == box.flags().count(False) == 30 - len(got)
+    assert got == sent
+
+
+async def test_the_rest_of_a_long_message_read_mail_and_a_thread_can_be_fetched(box, demo):
+    long = send("".join(f"{number}你\n" for number in range(6000)))
+    async with tools(box) as call:
+        (part,) = await call("read_messages")
+        assert "fetch_messages" in call.last.content[1].text
+        text = part["text"]
+        while "next_offset" in part:
+            (part,) = await call("fetch_messages", id=long.id, offset=part["next_offset"])
+            text += part["text"]
+        assert text == long.text
+        await call("reply", id=long.id, text='{"looks": "like JSON"}')
+        rest = await call("fetch_messages", id=long.id, thread=True, offset=1)
+        assert texts(rest) == ['{"looks": "like JSON"}']
+        send("newest")
+        assert (texts(await call("fetch_messages")), box.flags()) == (["newest"], [True, False])
+
+
+async def is_waiting():
+    with anyio.fail_after(40):
+        while not (await inboxd.astatus()).subscriptions:
+            await anyio.sleep(0.01)
+
+
+async def test_a_wait_that_the_client_gave_up_is_ended_by_its_next_call(box, demo):
+    async with tools(box) as call:
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: call("read_messages", wait=3600))
+            await is_waiting()
+            presence = (await call("list_members"))["presence"]
+        send()
+        assert (presence["lead"]["state"], box.flags()) == ("unattended", [False])
+        assert texts(await call("read_messages")) == ["hello"]
+
+
+async def test_an_ask_that_the_client_gave_up_leaves_its_answer_as_mail(box, demo):
+    async with tools(box) as call:
+        async with anyio.create_task_group() as group:
+            group.start_soon(lambda: call("ask", to="lead", text="?", timeout=3600))
+            while not box.entries("lead"):
+                await anyio.sleep(0.01)
+            await call("list_members")
+        inboxd.reply(inboxd.requests()[0], "late")
+        assert texts(await call("read_messages")) == ["late"]
+
+
+async def test_a_cancelled_wait_consumes_nothing_and_a_long_one_sends_progress(box, demo):
+    async with tools(box) as call:
+        with anyio.CancelScope() as scope:
+
+            async def cancel(*_):
+                scope.cancel()
+
+            await call.client.call_tool("read_messages", {"wait": 3600}, progress_callback=cancel)
+        assert scope.cancelled_caught
+        while (await inboxd.astatus()).subscriptions:
+            await anyio.sleep(0.01)
+        send()
+        assert texts(await call("read_messages")) == ["hello"]

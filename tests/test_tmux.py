@@ -1,16 +1,19 @@
 """Waking an agent in a real tmux pane."""
 
-import re
+import json
+import sys
 from contextlib import contextmanager
 
 import pytest
 
 import inboxd
-from inboxd.handlers import tmux as nudging
+from inboxd.handlers.tmux import nudge as nudging
+from inboxd.handlers.tmux.screen import DEFAULT_PROMPT, Screen, holds_only, is_at_empty_prompt
 from lab.sandbox import wait_for, whole_lines
-from support import entry, running, script, send, waiting
+from support import PROJECT, entry, running, script, send, waiting
 
-LINE = "You have mail. Run: inboxd read worker@demo"
+LINE = "You have mail. Run: inboxd read worker --team demo"
+RECORDED = json.loads((PROJECT / "tests/recorded/prompts.json").read_text())
 
 
 @pytest.fixture
@@ -119,13 +122,84 @@ def test_a_pane_is_never_chosen_by_a_prefix(box, demo, tmux, agent, pane, reache
     assert wait_for(typed) == [LINE] if reached else typed() == []
 
 
-def test_a_kill_in_mid_nudge_leaves_no_draft(box, demo, tmux, agent):
+def test_a_line_that_was_left_unsubmitted_is_submitted_and_not_pasted_again(demo, tmux, agent):
     typed = agent()
-    watcher = box.start("watch", "worker@demo", "--tmux", "agent")
-    send()
-    wait_for(lambda: "You have" in tmux("capture-pane", "-p", "-t", "agent"), every=0)
-    watcher.kill()
-    assert wait_for(typed) == [LINE]
+    tmux("send-keys", "-t", "agent", "-l", LINE)
+    with waking():
+        held(send(), "nudged")
+    assert typed() == [LINE]
+
+
+_FICKLE = """
+import os, sys, tty
+tty.setraw(0)
+os.write(1, b"> ")
+typed, enters = b"", 0
+while key := os.read(0, 1):
+    if key != b"\\r":
+        typed += key
+        os.write(1, key)
+        if sys.argv[1] == "dialog" and typed.endswith(b"team demo"):
+            os.write(1, b"\\r\\nAllow it?\\r\\n> 1. Yes")
+    elif (enters := enters + 1) > 1 or sys.argv[1] == "dialog":
+        print(typed.decode(), file=open("typed", "a"), flush=True)
+        os.write(1, b"\\r\\n> ")
+"""
+
+
+@pytest.fixture
+def fickle(box, tmux):
+    """An agent that loses its first Enter, or opens a dialog as soon as it has the text."""
+
+    def start(how):
+        (box.home / "fickle.py").write_text(_FICKLE)
+        tmux("new-session", "-d", "-s", "agent", sys.executable, "fickle.py", how)
+        return lambda: whole_lines(box.home / "typed")
+
+    return start
+
+
+def test_a_lost_enter_is_noticed_and_pressed_again(demo, fickle):
+    typed = fickle("loses")
+    with waking():
+        held(sent := send(), "not submitted yet")
+        held(sent, "nudged")
+    assert typed() == [LINE]
+
+
+def test_a_dialog_that_opens_after_the_text_gets_no_enter(demo, fickle):
+    typed = fickle("dialog")
+    with waking():
+        held(sent := send(), "not submitted yet")
+        held(sent, "waiting for pane")
+    assert typed() == []
+
+
+def test_a_split_does_not_send_the_nudge_to_the_pane_with_the_focus(box, demo, tmux, agent):
+    typed = agent()
+    other = script(box, "other", "printf '> '; read -r line; touch wrong")
+    with waking():
+        tmux("split-window", "-t", "agent", str(other))
+        held(send(), "nudged")
+    assert (typed(), (box.home / "wrong").exists()) == ([LINE], False)
+    result = box.run("watch", "worker@demo", "--once", "--tmux", "agent", code=1)
+    assert "several panes" in result.stderr
+
+
+def test_a_shell_with_an_agents_prompt_is_not_typed_into(demo, tmux):
+    tmux("new-session", "-d", "-s", "agent", "env", "PS1=> ", "bash", "--norc")
+    wait_for(lambda: ">" in tmux("capture-pane", "-p", "-t", "agent"))
+    with waking():
+        held(send(), "waiting for pane")
+    assert "mail" not in tmux("capture-pane", "-p", "-t", "agent")
+
+
+def test_a_line_that_wraps_in_a_narrow_pane_is_submitted(demo, tmux, agent):
+    typed = agent()
+    tmux("resize-window", "-t", "agent", "-x", "20")
+    with waking():
+        held(send(), "nudged")
+    assert typed() == [LINE]
 
 
 def test_a_name_that_is_not_shell_safe_is_never_typed(box, agent):
@@ -154,5 +228,17 @@ def test_it_cannot_go_with_mark_read(box, demo, tmux):
     ],
 )
 def test_a_draft_or_a_dialog_is_no_empty_prompt(line, column, empty):
-    screen = nudging.Screen(True, column, 0, [line])
-    assert nudging.is_at_empty_prompt(screen, re.compile(nudging.DEFAULT_PROMPT)) == empty
+    assert is_at_empty_prompt(Screen(True, column, 0, [line]), DEFAULT_PROMPT) == empty
+
+
+@pytest.mark.parametrize("program", RECORDED)
+def test_the_real_agents_prompts_are_told_from_their_drafts(program):
+    screens = {moment: Screen(True, **keys) for moment, keys in RECORDED[program].items()}
+    line = LINE.replace("worker", "worker-1")
+    empty = {moment for moment, each in screens.items() if is_at_empty_prompt(each, DEFAULT_PROMPT)}
+    ours = {moment for moment, each in screens.items() if holds_only(each, line, DEFAULT_PROMPT)}
+    assert (empty, ours) == ({"start", "idle", "submitted"}, {"pasted"})
+
+
+def test_the_empty_last_line_of_a_draft_in_a_box_is_no_empty_prompt():
+    assert not is_at_empty_prompt(Screen(True, 3, 2, ["┃", "┃  draft", "┃  ", "┃"]), DEFAULT_PROMPT)

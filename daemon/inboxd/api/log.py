@@ -53,7 +53,10 @@ def log(
     settings, selection = resolve(where), make_subscription("log", filters)
     named = parse_addresses(settings, addresses)
     most = options.parse_option("limit", limit, options.whole_number(0), default=0)
-    end = options.parse_option("until", until, parse_until)
+    end, now = options.parse_option("until", until, parse_until), time.time()
+    last = math.inf if end is None else moment_of(end, now)
+    if last < selection.cutoff(now):
+        raise UsageError("until is before since, so nothing can fit")
     flags = re.IGNORECASE if str(grep).islower() else 0
     pattern = options.parse_option("grep", grep, partial(options.pattern, flags=flags))
 
@@ -63,10 +66,7 @@ def log(
 
     def work(core: Core) -> list[Event]:
         warn_if_incomplete(core)
-        scope, now = scope_of(core, named), time.time()
-        last = math.inf if end is None else moment_of(end, now)
-        if last < selection.cutoff(now):
-            raise UsageError("until is before since, so nothing can fit")
+        scope = scope_of(core, named)
         search = reports.Search(scope, wanted, most, selection.cutoff(now), dead, last)
         if thread is not None:
             return _in_thread(core, thread, search)

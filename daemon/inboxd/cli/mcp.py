@@ -36,7 +36,7 @@ def mcp(sender: str | None, where: Where) -> None:
     with mail_settings(where) as settings:
         me = lookup.as_on_disk(settings.roots, Address(name, team)) or Address(name, team)
     try:
-        from inboxd.agents.mcp import make_server
+        from inboxd.agents.mcp.server import make_server
     except ImportError:
         raise missing_extra("inboxd mcp", "mcp") from None
     logs.configure(logging.WARNING)

@@ -25,6 +25,7 @@ from inboxd.values.subscription_options import FilterOptions
 @click.command()
 @click.argument("address", required=False, shell_complete=complete_address)
 @flags_for(FilterOptions)
+@click.option("--team", metavar="TEAM", help="The team, if ADDRESS is a bare name.")
 @click.option("--peek", is_flag=True, help="Mark nothing read.")
 @click.option("--all", "everything", is_flag=True, help="Show read messages too.")
 @force_option
@@ -34,8 +35,8 @@ from inboxd.values.subscription_options import FilterOptions
 @click.option("--xml", "as_xml", is_flag=True, help="<teammate_message> blocks, for a prompt.")
 @where_options
 def read(
-    address: str | None, peek: bool, everything: bool, force: bool, wait: str | None,
-    poll: str | None, as_json: bool, as_xml: bool, where: Where, **filters: Any,
+    address: str | None, team: str | None, peek: bool, everything: bool, force: bool,
+    wait: str | None, poll: str | None, as_json: bool, as_xml: bool, where: Where, **filters: Any,
 ) -> None:  # fmt: skip
     """Print unread mail, and mark it read.
 
@@ -49,6 +50,11 @@ def read(
     """
     if as_json and as_xml:
         raise UsageError("choose --json or --xml, not both")
+
+    if team:
+        if not address or "@" in address:
+            raise UsageError("--team goes with a member's bare name")
+        address = f"{address}@{team}"
 
     def show(event: Event) -> None:
         if as_json:

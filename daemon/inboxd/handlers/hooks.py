@@ -1,7 +1,6 @@
 """Hooks: subscriptions whose handler is a command, a notification or a nudge."""
 
 import os
-import re
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -11,7 +10,8 @@ from typing import Annotated, Any
 from inboxd.handlers.command import INPUT_FORMS, SHELL, CommandHandler, program_of_shell_line
 from inboxd.handlers.notify import NotifyHandler
 from inboxd.handlers.process import Echo
-from inboxd.handlers.tmux import DEFAULT_PROMPT, TmuxHandler
+from inboxd.handlers.tmux.nudge import TmuxHandler
+from inboxd.handlers.tmux.screen import DEFAULT_PROMPT
 from inboxd.mailbox.settings import (
     TOP_LEVEL_KEYS,
     PathArg,
@@ -130,7 +130,7 @@ def make_hook(
         else:
             if subscription.mark_read:
                 raise UsageError("it cannot go with mark_read: the agent does the reading")
-            prompt = keys.get("prompt") or re.compile(DEFAULT_PROMPT)
+            prompt = keys.get("prompt") or DEFAULT_PROMPT
             handler = TmuxHandler(keys["tmux"], prompt, env, settings.limits, once)
     except InboxdError as error:
         raise type(error)(f"{action}: {error}") from None

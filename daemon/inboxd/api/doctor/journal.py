@@ -72,7 +72,10 @@ def _check_waiting(overview: Overview, path: str) -> Iterator[Finding]:
         problem = (
             f"{name} is owed {counted(number, 'message')} from inboxes that it no longer watches."
         )
-        remedy = f"See them with inboxd log --root {where}; watch those again, or: inboxd drop --name {name}."
+        remedy = (
+            f"See them with inboxd log --root {where}; watch those again, or:"
+            f" inboxd drop --name {name}"
+        )
         if not os.path.isdir(root):
             problem = f"{name} is owed {counted(number, 'message')} from a root that has gone."
             remedy = f"If it has moved: ln -s NEW_PLACE {where}, and start {name} again. {remedy}"

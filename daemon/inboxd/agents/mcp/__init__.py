@@ -1,0 +1,1 @@
+"""One member's mail as MCP tools, over standard input and output."""

@@ -1,0 +1,148 @@
+"""The handler: when to nudge, and seeing the nudge through."""
+
+import re
+import shutil
+import threading
+import time
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+
+from inboxd.engine.threads import in_thread
+from inboxd.handlers.tmux.pane import Pane, TmuxError
+from inboxd.handlers.tmux.screen import DEFAULT_PROMPT, Screen, holds_only, is_at_empty_prompt
+from inboxd.mailbox.inbox import load
+from inboxd.mailbox.settings import Limits
+from inboxd.values import cancel
+from inboxd.values.address import Inbox
+from inboxd.values.entry import sender_of, text_key
+from inboxd.values.errors import FileError, UsageError
+from inboxd.values.event import Event, inbox_of
+from inboxd.values.outcome import DONE, Job, Outcome
+
+STILL_FOR = 0.6
+REMINDERS = 3
+REMIND_AFTER = 60.0
+_LOOK_AGAIN = 0.3
+_SHELL_SAFE = re.compile(r"\w[\w.-]*")
+_TO_SHOW = 3.0  # how long an agent may take to draw what it was sent
+_MARK = "You have"
+
+# Two subscriptions may name one pane, and must not type into it at once.
+_typing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
+
+
+@dataclass
+class _Nudge:
+    covers: set[bytes]  # the mail that was unread then
+    at: float
+    reminders: int
+
+
+class TmuxHandler:
+    """A delivery stays pending until its mail is read, or the reminders are used up."""
+
+    def __init__(
+        self, pane: str, prompt: re.Pattern[str], env: Mapping[str, str], limits: Limits, once: bool
+    ) -> None:
+        if not shutil.which("tmux", path=env.get("PATH")):
+            raise UsageError("tmux is not on the PATH")
+        self._pane, self._prompt, self._limits = Pane(pane, env), prompt, limits
+        with suppress(TmuxError, ValueError):  # now, before anybody splits its window
+            self._pane.find()
+        self._reminders = 0 if once else REMINDERS
+        self._nudges: dict[Inbox, _Nudge] = {}
+
+    async def __call__(self, job: Job) -> Outcome:
+        return await in_thread(partial(self._run, job.event))
+
+    def _run(self, event: Event) -> Outcome:
+        inbox = inbox_of(event)
+        if not (_SHELL_SAFE.fullmatch(inbox.member) and _SHELL_SAFE.fullmatch(inbox.team)):
+            return Outcome("rejected", "the inbox's address is not safe to type into a shell")
+        try:
+            return self._nudge_if_due(inbox, event)
+        except FileError:
+            return Outcome("held", "waiting until the inbox can be read", after=_LOOK_AGAIN)
+        except TmuxError as error:
+            return Outcome("held", f"tmux pane {self._pane.target}: {error}", after=1, fault=True)
+
+    def _unread(self, inbox: Inbox, event: Event) -> tuple[bytes | None, set[bytes]]:
+        """The event's fingerprint if it is still unread, and those of all the unread mail."""
+        document = load(inbox, self._limits).document
+        unread = document.unread()
+        fingerprints = {document.fingerprints[index] for index in unread}
+        for index in unread:
+            entry = document.entry(index)
+            if (entry[text_key(entry)], sender_of(entry)) == (event.text, event.sender):
+                return document.fingerprints[index], fingerprints
+        return None, fingerprints
+
+    def _nudge_if_due(self, inbox: Inbox, event: Event) -> Outcome:
+        mine, unread = self._unread(inbox, event)
+        if not unread:
+            self._nudges.pop(inbox, None)
+        if not mine:
+            return DONE
+        last = self._nudges.get(inbox)
+        reminders = self._reminders
+        if last and mine in last.covers:
+            if not last.reminders:
+                return DONE
+            if time.monotonic() - last.at < REMIND_AFTER:
+                return Outcome("held", "nudged; waiting for the agent to read", after=0.5)
+            reminders = last.reminders - 1
+        # With no `@`, which several agents take for the start of a file's name.
+        line = f"{_MARK} mail. Run: inboxd read {inbox.member} --team {inbox.team}"
+        with _typing[self._pane.target]:
+            self._pane.find()
+            screen = self._still_screen(line)
+            if not screen:
+                reason = f"waiting for pane {self._pane.target} to be still at an empty prompt"
+                return Outcome("held", reason, after=_LOOK_AGAIN)
+            mine, unread = self._unread(inbox, event)
+            if not mine:
+                return DONE
+            if not self._submit(line, screen):
+                return Outcome("held", "pasted the nudge, but it is not submitted yet", after=1)
+        self._nudges[inbox] = _Nudge(unread, time.monotonic(), reminders)
+        return Outcome("held", "nudged; waiting for the agent to read", after=0)
+
+    def _has_line(self, screen: Screen, line: str) -> bool:
+        return screen.takes_keys and holds_only(screen, line, self._prompt)
+
+    def _still_screen(self, line: str) -> Screen | None:
+        """The screen, if it stays the same with an empty prompt, or with our line left in it."""
+        first = self._pane.look()
+        is_empty = first.takes_keys and is_at_empty_prompt(first, self._prompt)
+        if not (is_empty or self._has_line(first, line)):
+            return None
+        if self._prompt is DEFAULT_PROMPT and self._pane.is_at_a_shell():
+            return None
+        for _ in range(4):
+            cancel.pause(STILL_FOR / 4)
+            if self._pane.look() != first:
+                return None
+        return first
+
+    def _submit(self, line: str, screen: Screen) -> bool:
+        """Enter goes only to a prompt that is seen to hold our line, and never to a dialog."""
+        if not self._has_line(screen, line):
+            self._pane.paste(line)
+            self._wait_until(lambda shown: self._has_line(shown, line))
+            cancel.pause(_LOOK_AGAIN)  # an Enter that comes sooner is taken for part of the paste
+        if not self._has_line(screen := self._pane.look(), line):
+            return False
+        if not self._pane.press_enter(screen, _MARK):
+            return False
+        return self._wait_until(lambda shown: not holds_only(shown, line, self._prompt))
+
+    def _wait_until(self, condition: Callable[[Screen], bool]) -> bool:
+        deadline = time.monotonic() + _TO_SHOW
+        while not condition(self._pane.look()):
+            if time.monotonic() > deadline:
+                return False
+            cancel.pause(0.05)
+        return True

@@ -1,0 +1,110 @@
+"""One tmux pane: finding it, looking at it, and typing into it."""
+
+import os
+import re
+import subprocess
+from collections.abc import Mapping
+
+from inboxd.handlers.command import child_environment
+from inboxd.handlers.tmux.screen import Screen
+
+_OBSTACLES = "#{pane_in_mode}#{pane_dead}#{pane_input_off}#{pane_synchronized}"
+_SHELL_WITH_NO_SCRIPT = re.compile(r"(\S*/)?-?(ba|z|fi|da|k|t?c)?sh( -[il]+| --\S+)*")
+
+
+class TmuxError(Exception):
+    pass
+
+
+def exact_target(pane: str) -> str:
+    """tmux takes a name for a prefix, so `agent` would reach `agent-2` once `agent` has gone."""
+
+    def exactly(name: str) -> str:
+        return f"={name}" if re.match(r"[^=%@$!^{+.-]", name) else name
+
+    session, colon, window = pane.partition(":")
+    if not colon:
+        if exactly(pane) == pane or re.fullmatch(r"\d+\.\d+", pane):  # no name in it
+            return pane
+        session, dot, index = pane.partition(".")
+        window = dot + index
+    return f"{exactly(session)}:{window if window[:1].isdigit() else exactly(window)}"
+
+
+class Pane:
+    def __init__(self, target: str, env: Mapping[str, str]) -> None:
+        self.target, self._env = target, env
+        self._chosen = ("", "", "")  # its id, its process and its terminal
+
+    def find(self) -> None:
+        """A session or a window means its only pane, and keeps meaning that one after a split.
+
+        tmux itself would take whichever pane has the focus, which may be another agent's.
+        """
+        target, about = exact_target(self.target), "#{pane_id} #{pane_pid} #{pane_tty}"
+        if self.target.startswith("%") or "." in self.target:
+            self._tmux("capture-pane", "-p", "-t", target)  # unlike the next, it fails for no pane
+            listed = self._tmux("display-message", "-p", "-t", target, about)
+        else:
+            whole_session = ["-s"] * target.endswith(":")
+            listed = self._tmux("list-panes", *whole_session, "-t", target, "-F", about)
+        panes = [(id_, pid, tty) for id_, pid, tty in map(str.split, listed.splitlines())]
+        if self._chosen not in panes:
+            if len(panes) > 1:
+                ids = ", ".join(pane[0] for pane in panes)
+                raise TmuxError(f"it has several panes ({ids}); name the agent's")
+            (self._chosen,) = panes
+
+    def look(self) -> Screen:
+        id_, state = self._chosen[0], _OBSTACLES + " #{cursor_x} #{cursor_y} #{cursor_flag}"
+        *lines, status = self._tmux(
+            "capture-pane", "-p", "-e", "-t", id_, ";", "display-message", "-p", "-t", id_, state
+        ).removesuffix("\n").split("\n")  # fmt: skip
+        obstacles, column, row, shows = status.split()
+        return Screen(not obstacles.strip("0"), int(column), int(row), lines, shows == "1")
+
+    def is_at_a_shell(self) -> bool:
+        """The agent has ended, and the prompt is that of the shell which it was started from."""
+        try:
+            listed = self._run(
+                "ps", "-o", "stat=,args=", "-t", self._chosen[2].removeprefix("/dev/")
+            )
+        except TmuxError:
+            return False  # there is no `ps`, so the prompt alone must tell
+        rows = (line.split(maxsplit=1) for line in listed.splitlines())
+        foreground = [args for state, args in rows if "+" in state]
+        return bool(foreground) and all(map(_SHELL_WITH_NO_SCRIPT.fullmatch, foreground))
+
+    def paste(self, text: str) -> None:
+        """Pasted, it is text. Typed, its letters could be commands, as in vim's normal mode."""
+        buffer = f"inboxd-{os.urandom(4).hex()}"
+        self._tmux(
+            "set-buffer", "-b", buffer, text, ";",
+            "paste-buffer", "-p", "-d", "-b", buffer, "-t", self._chosen[0],
+        )  # fmt: skip
+
+    def press_enter(self, seen: Screen, word: str) -> bool:
+        """Returns whether it did: only if the cursor is as it was `seen`, and `word` still shows.
+
+        The server checks that and sends the key in one step, so no redraw can come between.
+        """
+        id_, state = self._chosen[0], _OBSTACLES + " #{cursor_x} #{cursor_y}"
+        unmoved = f"#{{==:{state},0000 {seen.column} {seen.row}}}"
+        condition = f"#{{&&:{unmoved},#{{C:{word}}}}}"
+        press = f"send-keys -t '{id_}' Enter ; display-message -p pressed"
+        return "pressed" in self._tmux("if-shell", "-F", "-t", id_, condition, press)
+
+    def _tmux(self, *arguments: str) -> str:
+        return self._run("tmux", "-u", *arguments)
+
+    def _run(self, *argv: str) -> str:
+        try:
+            result = subprocess.run(
+                argv, stdin=subprocess.DEVNULL, capture_output=True,
+                env=child_environment(self._env), timeout=5, encoding="utf-8", errors="replace",
+            )  # fmt: skip
+        except (OSError, subprocess.TimeoutExpired) as error:
+            raise TmuxError(getattr(error, "strerror", f"{argv[0]} does not answer")) from None
+        if result.returncode:
+            raise TmuxError(result.stderr.strip())
+        return result.stdout

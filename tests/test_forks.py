@@ -117,6 +117,49 @@ asyncio.run(main())
     assert_journal_is_whole(box)
 
 
+def test_a_fork_as_a_commands_input_is_closed_does_not_keep_that_input_open(box, demo):
+    source = """
+import io, subprocess, threading
+from inboxd.values import critical
+closing, forked = threading.Event(), threading.Event()
+
+class SlowToClose(io.FileIO):
+    def close(self):
+        descriptor = None if self.closed else self.fileno()
+        super().close()
+        if descriptor:
+            closing.set()
+            while not (critical.is_paused() or forked.is_set()):
+                time.sleep(0.01)
+            os.close(descriptor)
+
+class Popen(subprocess.Popen):
+    def __init__(self, *args, **options):
+        super().__init__(*args, **options)
+        with self.stdin as pipe:
+            self.stdin = SlowToClose(os.dup(pipe.fileno()), "w", closefd=False)
+
+subprocess.Popen = Popen
+poller = inboxd.Poller()
+poller.add_hook("worker@demo", mark_read=True, command=["cat"])
+
+async def main():
+    async with poller.running():
+        await asyncio.to_thread(closing.wait)
+        child = fork(lambda: until("stop"))
+        forked.set()
+        await asyncio.to_thread(child.join)
+asyncio.run(main())
+"""
+    send()
+    host = box.python(_HOST + source)
+    try:
+        wait_for(lambda: box.flags() == [True])
+    finally:
+        (box.home / "stop").touch()
+    assert host.popen.wait(60) == 0, host.stderr.read_text()
+
+
 def test_a_child_keeps_neither_the_name_nor_the_claims_of_a_parent_that_died(box, demo):
     source = """
 async def main():

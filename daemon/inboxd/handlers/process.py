@@ -50,7 +50,6 @@ class Child:
 
     def finish(self, stdin: bytes, job: Job) -> int:
         """The exit status. Cancellation kills the process group, after a warning if it is late."""
-        assert self._process.stdin
         try:
             self._pump(memoryview(stdin), None)
             return self._process.returncode
@@ -64,10 +63,19 @@ class Child:
                 self._signal(signal.SIGKILL)
             raise
         finally:
-            self._process.stdin.close()
+            self._close_input()
             self._process.wait()
             for pipe in self._outputs:
                 threading.Thread(target=_discard, args=[pipe], daemon=True).start()
+
+    def _close_input(self) -> None:
+        """Python marks a file closed just before it closes the descriptor.
+
+        A child that was forked between the two would keep the pipe open, and not know of it.
+        """
+        assert self._process.stdin
+        with critical.section():
+            self._process.stdin.close()
 
     def _signal(self, number: int) -> None:
         with suppress(ProcessLookupError, PermissionError):
@@ -98,7 +106,7 @@ class Child:
                         self._read(selector, key)
                     elif not (stdin := _write(key.fd, stdin)):
                         selector.unregister(process.stdin)
-                        process.stdin.close()
+                        self._close_input()
             for _ in range(32):  # what is left in the pipes, but not a grandchild's flood
                 for key, _events in selector.select(0) if self._outputs else ():
                     if key.fileobj is not process.stdin:

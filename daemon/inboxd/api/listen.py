@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
 from typing import Self, Unpack
@@ -12,17 +12,21 @@ import anyio
 from inboxd.api import help
 from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
 from inboxd.engine.core import TICK
+from inboxd.engine.following import Following
 from inboxd.engine.run import Run
 from inboxd.engine.scheduler import NOTHING, Limits, Standing
 from inboxd.engine.shell import Engine
+from inboxd.journal import Journal, Stored, store
 from inboxd.mailbox.settings import resolve, with_poll
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
+from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of
-from inboxd.values.outcome import DONE
+from inboxd.values.outcome import DONE, Outcome
 from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
 
 _OPTIONS = options_of(SubscriptionOptions)
+_TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")
 
 
 class Listener:
@@ -34,6 +38,7 @@ class Listener:
         # Claimed but not handed over, so that a cancelled wait drops nothing.
         self._claimed: deque[Run] = deque()
         self._handed_over: dict[str, list[Run]] = {}
+        self._following = Following(engine.pacer, engine.core.settings.state_dir)
 
     def __aiter__(self) -> Self:
         return self
@@ -47,14 +52,48 @@ class Listener:
 
     async def ack(self, *mail: Event | str) -> None:
         """Record that `mail`, as events or ids, was handled. The read flags follow."""
+        await self._end(mail, DONE)
+
+    async def reject(self, *mail: Event | str, reason: str) -> None:
+        """Make the deliveries of `mail` dead. The `reason` goes to the log and to `why`."""
+        await self._end(mail, Outcome("rejected", reason))
+
+    async def report(self, *mail: Event | str, note: str) -> None:
+        """Say how far `mail` has got, in a `note` that `why` shows until it is acknowledged."""
+        notes = {run.claims[0].seq: note for run in self._runs_of(mail)}
+        await self._tell(partial(store.note_progress, notes=notes))
+
+    async def set_busy(self, busy: bool) -> None:
+        """Have `status` show the member as `busy` or else idle, whatever mail it holds."""
+        await self._tell(partial(store.note_busy, is_busy=busy))
+
+    def share(self) -> dict[str, str]:
+        """Variables for another program that answers this mail, such as a child process.
+
+        What it sends through inboxd then follows from the mail last given to `follow`.
+        """
+        return {"INBOXD_RECEIPT": self._following.share(), "INBOXD_THREAD": ""}
+
+    def follow(self, *mail: Event | str) -> None:
+        """After `share`: what is sent from now on joins the thread of `mail`, or of none."""
+        self._following.follow(self._runs_of(mail))
+
+    def _runs_of(self, mail: Sequence[Event | str]) -> list[Run]:
+        """An event that is not held was acknowledged before, but an id may be a typo."""
         self._require_open()
-        ids = [id_of(message) for message in mail]
-        for message, id_ in zip(mail, ids, strict=True):
-            if id_ not in self._handed_over and not isinstance(message, Event):
+        runs = []
+        for message in mail:
+            held = self._handed_over.get(id_ := id_of(message), [])
+            if not held and not isinstance(message, Event):
                 raise NotFoundError(f"this listener holds no message with the id {id_!r}")
-        for id_ in ids:
-            if held := self._handed_over.get(id_):  # else it was acknowledged before
-                self._scheduler.end(held.pop(0), DONE)
+            runs += held[:1]
+        return runs
+
+    async def _end(self, mail: Sequence[Event | str], outcome: Outcome) -> None:
+        self._runs_of(mail)  # so that a bad id ends none of the others
+        for id_ in map(id_of, mail):
+            if held := self._handed_over.get(id_):
+                self._scheduler.end(held.pop(0), outcome)
                 if not held:
                     del self._handed_over[id_]
         with anyio.CancelScope(shield=True), suppress(JournalError):  # kept for the next write
@@ -63,12 +102,26 @@ class Listener:
             )
         self._engine.mail.ring()  # that may have taken the news that another task waits for
 
+    async def _tell(self, verb: Callable[[Journal, Stored], None]) -> None:
+        if registered := self._scheduler.registered:
+            journal = self._engine.core.journal.within(TICK)
+            with suppress(JournalError):  # it is only for show
+                await self._engine.workers.run(partial(verb, journal, registered.stored))
+
     def _require_open(self) -> None:
         if self._scheduler.standing is Standing.CLOSED:
             raise UsageError("the listen block has ended")
 
     def _claim(self, most: float) -> None:
-        self._claimed += self._engine.core.advance(self._scheduler, Limits(most))
+        while True:
+            runs = self._engine.core.advance(self._scheduler, Limits(most))
+            objections = self._following.objections(runs)
+            self._claimed += (run for run in runs if run not in objections)
+            if not objections:
+                return
+            for run, outcome in objections.items():
+                self._scheduler.end(run, outcome)
+            most -= len(runs) - len(objections)
 
     async def _next(self, most: float) -> list[Event]:
         while True:
@@ -82,6 +135,9 @@ class Listener:
                 batch = [self._claimed.popleft() for _ in range(int(min(most, len(self._claimed))))]
                 for run in batch:
                     self._handed_over.setdefault(run.events[0].id, []).append(run)
+                if not self._following.receipt:
+                    self._following.follow(batch)
+                    HANDLING.set(self._following.origin)  # in the caller's own task
                 return [run.events[0] for run in batch]
             await self._engine.mail.wait(longest)
 
@@ -103,7 +159,7 @@ class _Batches:
 @help.explained(
     inboxes="Each is member@team, and either side may be a glob.",
     poll=help.POLL,
-    **{key: _OPTIONS[key].help for key in ("name", "force", "join", "attempts", "standby")},
+    **{key: _OPTIONS[key].help for key in _TERMS},
 )
 async def listen(
     *inboxes: str,
@@ -113,14 +169,22 @@ async def listen(
     attempts: int | None = None,
     poll: float | None = None,
     standby: bool = False,
+    rate_limit: int | None = None,
+    max_hops: int | None = None,
     **given: Unpack[FilterAndWhere],
 ) -> AsyncIterator[Listener]:
     """Consume these inboxes. What is never acknowledged is unread again when the block ends."""
     where, filters = split_where(given)
-    terms = {"name": name, "force": force, "join": join, "attempts": attempts, "standby": standby}
+    values = name, force, join, attempts, standby, rate_limit, max_hops
+    terms = dict(zip(_TERMS, values, strict=True))
     subscription = make_subscription(
         "listen", {**filters, **terms, "inboxes": inboxes, "mark_read": True}
     )
     engine = Engine(with_poll(resolve(where), poll), [subscription])
     async with engine.running():
-        yield Listener(engine)
+        listener, outer = Listener(engine), HANDLING.get()
+        try:
+            yield listener
+        finally:
+            listener._following.follow([])
+            HANDLING.set(outer)

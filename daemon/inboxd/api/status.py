@@ -136,8 +136,8 @@ def _seconds_since(moment: float | None, now: float) -> float | None:
 
 
 def _state(inbox: Inbox, doing: Presence, running: list[Stored]) -> str:
-    if doing.working_on or doing.is_retrying:
-        return "busy" if doing.working_on else "retrying"
+    if doing.busy_since or doing.is_retrying:
+        return "busy" if doing.busy_since else "retrying"
     if is_known_to_steal(Selection(mark_read=True), inbox):  # so its own program reads it
         return "unattended" if why_unread(inbox) else "idle"
     readers = (each for each in running if each.selection.mark_read or each.action == "tmux")

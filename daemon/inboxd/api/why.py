@@ -17,7 +17,7 @@ from inboxd.mailbox.stealing import is_known_to_steal
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
-from inboxd.values.protocol import is_request, state_after
+from inboxd.values.protocol import WITHDRAWN, is_request, state_after
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp
@@ -81,7 +81,8 @@ def _story(core: Core, prefix: str) -> Story:
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
     command = next((each.command for each in told if each.command), None)
     if answer := trace.answer:
-        sentences.append(f"{one_line(answer.sender, 40)} {state_after(answer)} it in {answer.id}.")
+        did = "withdrew" if answer.type == WITHDRAWN else state_after(answer)
+        sentences.append(f"{one_line(answer.sender, 40)} {did} it in {answer.id}.")
     elif is_request(event) or event.extra.get("ask"):
         sentences.append(f"It has had no {'verdict' if is_request(event) else 'answer'}.")
         command = command or f"inboxd requests {shlex.quote(str(message.inbox))}"
@@ -170,7 +171,8 @@ class _Teller:
             )
             return explanation, "inboxd run" if stored.name in self._hooks else None, None
         if row.state is State.RUNNING:
-            return f"Attempt {row.attempts} is running.", None, None
+            progress_note = f": {row.note}" if row.note else ""
+            return f"Attempt {row.attempts} is running{progress_note}.", None, None
         for other in self._progress if stored.selection.mark_read else ():
             if other.delivery and other.delivery.claimed and other is not progress:
                 return f"{other.stored.label} has claimed it.", None, None

@@ -22,8 +22,9 @@ from inboxd.values.errors import (
 
 @click.command()
 @as_option
+@click.option("--launched", is_flag=True, help="For `launch`: take no mail, and manage no teams.")
 @where_options
-def mcp(sender: str | None, where: Where) -> None:
+def mcp(sender: str | None, launched: bool, where: Where) -> None:
     """Serve one member's mail as MCP tools, over stdio.
 
     \b
@@ -40,4 +41,4 @@ def mcp(sender: str | None, where: Where) -> None:
     except ImportError:
         raise missing_extra("inboxd mcp", "mcp") from None
     logs.configure(logging.WARNING)
-    make_server(me, where).run()
+    make_server(me, where, launched=launched).run()

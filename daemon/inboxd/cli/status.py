@@ -58,9 +58,9 @@ def _show_subscriptions(state: inboxd.Status) -> None:
 
 def _doing(inbox: inboxd.InboxStatus) -> tuple[str, str]:
     if inbox.state == "busy":
-        first, *others = inbox.working_on
-        more = f" +{len(others)}" if others else ""
-        return f"busy {display.age(inbox.busy_for)} on {first}{more}", "green"
+        ids = inbox.working_on
+        on = (f" on {ids[0]}" if ids else "") + (f" +{len(ids) - 1}" if ids[1:] else "")
+        return f"busy {display.age(inbox.busy_for)}{on}", "green"
     moment = parse_timestamp(inbox.last_active)
     active = "" if moment is None else f" {display.age(time.time() - moment)}"
     is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)

@@ -44,7 +44,7 @@ class Engine:
         self.core.notices.subscribe(self.fault_file.update)
         self._subscriptions = subscriptions
         self._runners: dict[Scheduler, Runner] = {}
-        self._pacer = Pacer(self.core.notices)
+        self.pacer = Pacer(self.core.notices)
         self._group: TaskGroup | None = None
         self._grace: float | None = None
         self._stop = anyio.Event()
@@ -159,7 +159,7 @@ class Engine:
             if scheduler in self._runners:
                 self._runners[scheduler].bell.ring()
             elif scheduler.subscription.handler and self._group and not self.is_stopping:
-                runner = Runner(self.core, scheduler, self.workers, self._pacer, self._stop)
+                runner = Runner(self.core, scheduler, self.workers, self.pacer, self._stop)
                 runner.has_grace = self._grace is not None
                 self._runners[scheduler] = runner
                 self._group.start_soon(self._keep_running, scheduler)

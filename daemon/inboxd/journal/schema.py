@@ -147,8 +147,12 @@ CREATE TABLE answers (
 CREATE TABLE activity (inbox BLOB PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
 """
 
+_VERSION_3 = """
+ALTER TABLE subscriptions ADD COLUMN busy_since REAL;  -- as its listener says; 0 if it is idle
+"""
+
 # Item N takes a journal from version N to version N + 1.
-MIGRATIONS = (_VERSION_1, _VERSION_2)
+MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
 
 
 def _user_version(db: sqlite3.Connection) -> int:

@@ -1,6 +1,7 @@
 """How an Origin reaches a command, and how the command's sends are made known to its runner.
 
-A command gets a path in the state folder, and any send of ours makes an empty file there.
+A command gets a path in the state folder, and any send of ours makes an empty file there. A program
+that outlives one message cannot be given new variables, so its Origin is in a file beside that.
 """
 
 import os
@@ -10,6 +11,7 @@ from contextlib import suppress
 from inboxd.values.lineage import HANDLING, MOST_HOPS, Origin
 
 _FOLDER = "sent"
+_ORIGIN = ".origin"
 _KEPT_FOR = 86400.0
 
 
@@ -20,6 +22,23 @@ def new_receipt(state_dir: str) -> str:
 def variables_for(origin: Origin, receipt: str) -> dict[str, str]:
     hops = str(origin.hops)
     return {"INBOXD_THREAD": origin.thread, "INBOXD_HOPS": hops, "INBOXD_RECEIPT": receipt}
+
+
+def leave_origin(receipt: str, origin: Origin | None) -> None:
+    path = f"{receipt}{_ORIGIN}"
+    with suppress(OSError):  # mail then lacks its thread, which is no reason to hold it up
+        if not origin:
+            os.unlink(path)
+            return
+        _make_folder(receipt)
+        with open(f"{path}.new", "w", encoding="utf-8") as file:
+            file.write(f"{origin.hops} {origin.thread}")
+        os.replace(file.name, path)
+
+
+def _make_folder(receipt: str) -> None:
+    with suppress(FileExistsError):
+        os.mkdir(os.path.dirname(receipt), 0o700)
 
 
 def collect(receipt: str) -> bool:
@@ -36,6 +55,9 @@ def current_origin() -> Origin | None:
     if origin := HANDLING.get():
         return origin
     thread, hops = os.environ.get("INBOXD_THREAD"), os.environ.get("INBOXD_HOPS", "")
+    if not thread and (receipt := os.environ.get("INBOXD_RECEIPT")):
+        with suppress(OSError, UnicodeError), open(receipt + _ORIGIN, encoding="utf-8") as file:
+            hops, _, thread = file.read().partition(" ")
     if not thread:
         return None
     return Origin(thread, min(int(hops[:10]), MOST_HOPS) if hops.isdecimal() else 0)
@@ -46,8 +68,7 @@ def note_sent() -> None:
         origin.has_sent = True
     elif receipt := os.environ.get("INBOXD_RECEIPT"):
         with suppress(OSError):  # the folder may be out of reach, as from a container
-            with suppress(FileExistsError):
-                os.mkdir(os.path.dirname(receipt), 0o700)
+            _make_folder(receipt)
             os.close(os.open(receipt, os.O_CREAT | os.O_EXCL, 0o600))
 
 

@@ -14,6 +14,7 @@ _ANSWERS = {
     "plan_approval_request": ("plan_approval_response", "plan_approval_response"),
     "shutdown_request": ("shutdown_approved", "shutdown_rejected"),
 }
+WITHDRAWN = "request_withdrawn"  # from the asker, with the request's id
 _ENVELOPE = (
     "type", "protocol", "requestId", "request_id", "from", "timestamp", "agent_id", "tool_use_id",
     "permission_suggestions",

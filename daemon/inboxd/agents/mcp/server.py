@@ -19,9 +19,11 @@ from inboxd.values.event import inbox_of
 from inboxd.values.text import counted, encodable
 
 T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])
+_ARRIVES_BY_ITSELF = "Your mail arrives by itself: if there is any, it follows this result."
 
 
-def make_server(me: Address, where: inboxd.Where) -> MCPServer:
+def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> MCPServer:
+    """A `launched` agent gets its mail from `launch`, which pre-approves every tool here."""
     server = MCPServer(
         "inboxd",
         version=version("inboxd"),
@@ -66,6 +68,10 @@ def make_server(me: Address, where: inboxd.Where) -> MCPServer:
         """
         if not wait >= 0:
             raise inboxd.UsageError("wait must be 0 or more seconds")
+        if launched:  # a subagent has this tool too, and must not take the mail with it
+            async with waits.waiting("read_messages", context):
+                await inboxd.aread(str(me), peek=True, wait=min(wait, LONGEST_WAIT), **where)
+            return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
         page, more = await reader.take(min(wait, LONGEST_WAIT), context)
         notes = notes_on_cuts(page)
         if more:
@@ -135,6 +141,9 @@ def make_server(me: Address, where: inboxd.Where) -> MCPServer:
         return result(
             {"team": shown.name, "leader": shown.leader, "members": members, "presence": presence}
         )
+
+    if launched:
+        return server
 
     @tool()
     async def create_team(name: str, members: list[str] | None = None) -> CallToolResult:

@@ -5,30 +5,26 @@ import shutil
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
 from inboxd.engine.threads import in_thread
 from inboxd.handlers.tmux.pane import Pane, TmuxError
-from inboxd.handlers.tmux.screen import DEFAULT_PROMPT, Screen, holds_only, is_at_empty_prompt
+from inboxd.handlers.tmux.typist import Typist
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.settings import Limits
-from inboxd.values import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.entry import sender_of, text_key
 from inboxd.values.errors import FileError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.outcome import DONE, Job, Outcome
 
-STILL_FOR = 0.6
 REMINDERS = 3
 REMIND_AFTER = 60.0
 _LOOK_AGAIN = 0.3
 _SHELL_SAFE = re.compile(r"\w[\w.-]*")
-_TO_SHOW = 3.0  # how long an agent may take to draw what it was sent
-_MARK = "You have"
 
 # Two subscriptions may name one pane, and must not type into it at once.
 _typing: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
@@ -49,7 +45,8 @@ class TmuxHandler:
     ) -> None:
         if not shutil.which("tmux", path=env.get("PATH")):
             raise UsageError("tmux is not on the PATH")
-        self._pane, self._prompt, self._limits = Pane(pane, env), prompt, limits
+        self._pane, self._limits = Pane(pane, env), limits
+        self._typist = Typist(self._pane, prompt)
         with suppress(TmuxError, ValueError):  # now, before anybody splits its window
             self._pane.find()
         self._reminders = 0 if once else REMINDERS
@@ -95,54 +92,17 @@ class TmuxHandler:
                 return Outcome("held", "nudged; waiting for the agent to read", after=0.5)
             reminders = last.reminders - 1
         # With no `@`, which several agents take for the start of a file's name.
-        line = f"{_MARK} mail. Run: inboxd read {inbox.member} --team {inbox.team}"
+        line = f"You have mail. Run: inboxd read {inbox.member} --team {inbox.team}"
         with _typing[self._pane.target]:
             self._pane.find()
-            screen = self._still_screen(line)
+            screen = self._typist.still_screen(line)
             if not screen:
                 reason = f"waiting for pane {self._pane.target} to be still at an empty prompt"
                 return Outcome("held", reason, after=_LOOK_AGAIN)
             mine, unread = self._unread(inbox, event)
             if not mine:
                 return DONE
-            if not self._submit(line, screen):
+            if not self._typist.submit(line, screen):
                 return Outcome("held", "pasted the nudge, but it is not submitted yet", after=1)
         self._nudges[inbox] = _Nudge(unread, time.monotonic(), reminders)
         return Outcome("held", "nudged; waiting for the agent to read", after=0)
-
-    def _has_line(self, screen: Screen, line: str) -> bool:
-        return screen.takes_keys and holds_only(screen, line, self._prompt)
-
-    def _still_screen(self, line: str) -> Screen | None:
-        """The screen, if it stays the same with an empty prompt, or with our line left in it."""
-        first = self._pane.look()
-        is_empty = first.takes_keys and is_at_empty_prompt(first, self._prompt)
-        if not (is_empty or self._has_line(first, line)):
-            return None
-        if self._prompt is DEFAULT_PROMPT and self._pane.is_at_a_shell():
-            return None
-        for _ in range(4):
-            cancel.pause(STILL_FOR / 4)
-            if self._pane.look() != first:
-                return None
-        return first
-
-    def _submit(self, line: str, screen: Screen) -> bool:
-        """Enter goes only to a prompt that is seen to hold our line, and never to a dialog."""
-        if not self._has_line(screen, line):
-            self._pane.paste(line)
-            self._wait_until(lambda shown: self._has_line(shown, line))
-            cancel.pause(_LOOK_AGAIN)  # an Enter that comes sooner is taken for part of the paste
-        if not self._has_line(screen := self._pane.look(), line):
-            return False
-        if not self._pane.press_enter(screen, _MARK):
-            return False
-        return self._wait_until(lambda shown: not holds_only(shown, line, self._prompt))
-
-    def _wait_until(self, condition: Callable[[Screen], bool]) -> bool:
-        deadline = time.monotonic() + _TO_SHOW
-        while not condition(self._pane.look()):
-            if time.monotonic() > deadline:
-                return False
-            cancel.pause(0.05)
-        return True

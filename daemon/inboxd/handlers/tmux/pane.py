@@ -55,6 +55,10 @@ class Pane:
                 raise TmuxError(f"it has several panes ({ids}); name the agent's")
             (self._chosen,) = panes
 
+    @property
+    def terminal(self) -> str:
+        return self._chosen[2]
+
     def look(self) -> Screen:
         id_, state = self._chosen[0], _OBSTACLES + " #{cursor_x} #{cursor_y} #{cursor_flag}"
         *lines, status = self._tmux(
@@ -66,9 +70,7 @@ class Pane:
     def is_at_a_shell(self) -> bool:
         """The agent has ended, and the prompt is that of the shell which it was started from."""
         try:
-            listed = self._run(
-                "ps", "-o", "stat=,args=", "-t", self._chosen[2].removeprefix("/dev/")
-            )
+            listed = self._run("ps", "-o", "stat=,args=", "-t", self.terminal.removeprefix("/dev/"))
         except TmuxError:
             return False  # there is no `ps`, so the prompt alone must tell
         rows = (line.split(maxsplit=1) for line in listed.splitlines())

@@ -31,7 +31,12 @@ def presence(
 ) -> dict[Inbox, Presence]:
     names = {id_: inbox for inbox, id_ in rows.inboxes(db, with_missing=True).items()}
     found: dict[Inbox, Presence] = defaultdict(Presence)
+    said = dict(db.execute("SELECT id, busy_since FROM subscriptions WHERE busy_since NOT NULL"))
     for stored in running:
+        if (busy_since := said.get(stored.id)) == 0:  # it is idle, whatever mail it holds
+            continue
+        for inbox in filter(stored.covers, inboxes) if busy_since else ():
+            found[inbox].busy_since = busy_since
         tried = db.execute(
             f"SELECT d.inbox, m.id, d.state, d.started_at FROM {OPEN_DELIVERIES}"
             " WHERE d.subscription = ? AND d.attempts AND d.state != 'dead'"

@@ -10,7 +10,7 @@ from inboxd.journal.transactions import transaction
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import Event
 from inboxd.values.lineage import answered_id, own_id, thread_of
-from inboxd.values.protocol import is_request, request_id_of
+from inboxd.values.protocol import WITHDRAWN, is_request, request_id_of
 
 _BATCH = 2000
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
@@ -22,7 +22,8 @@ def link_of(event: Event) -> Link:
         role = Role.VERDICT
     elif is_request(event) or event.extra.get("ask") is True:
         role = Role.REQUEST
-    request = request_id_of(event) if role is Role.VERDICT or is_request(event) else None
+    names_one = role is Role.VERDICT or is_request(event) or event.type == WITHDRAWN
+    request = request_id_of(event) if names_one else None
     thread = thread_of(event) if event.extra.get("thread") else None
     return Link(role, own_id(event), thread, answered_id(event), request)
 
@@ -46,17 +47,24 @@ def close_requests(db: Database, linked: Iterable[tuple[int, Link]]) -> None:
 
 
 def _answers_to(db: Database, request: Message) -> list[int]:
-    """Only a verdict answers a protocol request. Anything that names it answers an `ask`."""
+    """A verdict or a withdrawal closes a protocol request, and all that names it an `ask`."""
     link = rows.link(db, request.seq)
     found = [seq for name in (request.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
     if not is_request(rows.event_of(db, request)):
         return found
     found += (s for s in rows.named(db, ["request"], link.request) if not rows.link(db, s).answers)
-    return [
+    verdicts = [
         seq
         for seq in found
         if rows.link(db, seq).role is Role.VERDICT and _is_from_the_asked(db, seq, request)
     ]
+    return verdicts or [seq for seq in found if _withdraws(db, seq, request)]
+
+
+def _withdraws(db: Database, seq: int, request: Message) -> bool:
+    event = rows.event_of(db, message := rows.message(db, seq))
+    is_from_the_asker = event.sender == rows.event_of(db, request).sender
+    return event.type == WITHDRAWN and is_from_the_asker and message.inbox == request.inbox
 
 
 def _is_from_the_asked(db: Database, seq: int, request: Message) -> bool:

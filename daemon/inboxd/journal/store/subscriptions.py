@@ -132,6 +132,7 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
                 _Interrupted(stored, subscription.attempts, *row) for row in running
             )
             _release_claims(db, stored.id)
+            db.execute("UPDATE subscriptions SET busy_since = NULL WHERE id = ?", (stored.id,))
     crashes: dict[str, list[Crash]] = defaultdict(list)
     for together in by_process.values():
         ranking = sorted((each.crashes for each in together), reverse=True)

@@ -1,0 +1,93 @@
+"""Claude Code: a plugin for this one run, with hooks, the MCP server and a monitor that wakes it.
+
+Undocumented: the rows of its transcript, and `status` in its sessions/PID.json.
+"""
+
+import json
+import os
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar
+
+from inboxd.agents.launch.calls import Call
+from inboxd.agents.launch.client import Client, Json, Launch, Moment, Plan, Row, hooks_for
+
+_WITHOUT_MONITORS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
+_A_DAY = 86400
+
+
+class Claude(Client):
+    title = "Claude Code"
+    tried = "2.1.358"
+    moments: ClassVar = {
+        "SessionStart": Moment.START,
+        "UserPromptSubmit": Moment.PROMPT,
+        "PostToolBatch": Moment.TOOL,
+        "Stop": Moment.END,
+        "StopFailure": Moment.IDLE,
+        "Notification": Moment.IDLE,  # a minute after a turn, however that ended
+    }
+    wakes_mid_turn = True
+
+    def __init__(self) -> None:
+        self._pid = 0
+        self._since_input: set[str] = set()  # the rows that descend from the latest input
+
+    def plan(self, launch: Launch) -> Plan:
+        plugin, hooks = launch.folder / "plugin", hooks_for(launch.hook, list(self.moments))
+        hooks["Notification"][0]["matcher"] = "idle_prompt"
+        if launch.relays_approvals:
+            hooks |= hooks_for(launch.hook, ["PermissionRequest", "PostToolUse", "SubagentStop"])
+            hooks["PermissionRequest"][0]["hooks"][0]["timeout"] = _A_DAY
+        monitor = {"name": "mail", "description": "team mail", "command": f"{launch.hook} monitor"}
+        flags = [f"--plugin-dir={plugin}", "--allowedTools=mcp__plugin_inboxd_mail"]
+        plan = Plan([launch.program, *flags, *launch.args])
+        plan.files = {
+            plugin / ".claude-plugin/plugin.json": {"name": "inboxd", "version": "1.0.0"},
+            plugin / "hooks/hooks.json": {"hooks": hooks},
+            plugin / ".mcp.json": {
+                "mcpServers": {"mail": launch.mcp_server | {"alwaysLoad": True}}
+            },
+            plugin / "monitors/monitors.json": json.dumps([monitor]) + "\n",
+        }
+        plan.is_headless = not {"-p", "--print"}.isdisjoint(launch.args)
+        plan.can_be_woken = not any(map(os.environ.get, _WITHOUT_MONITORS))
+        if "--no-session-persistence" in launch.args or os.environ.get(
+            "CLAUDE_CODE_SKIP_PROMPT_HISTORY"
+        ):
+            plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
+        return plan
+
+    def process_of(self, call: Call) -> int:
+        return int(call.env.get("CLAUDE_PID", call.pid))
+
+    def moment_of(self, call: Call) -> Moment | None:
+        self._pid = self.process_of(call)
+        return Moment.PERMISSION if call.event == "PermissionRequest" else super().moment_of(call)
+
+    def kind_of(self, row: Json) -> Row | None:
+        if "uuid" not in row or row.get("isSidechain"):
+            return None
+        is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
+            row["type"] == "user" and row.get("isMeta")  # the reason for going on with a turn
+        )
+        descends = row.get("parentUuid") in self._since_input
+        if self._since_input and not descends:  # Esc has taken the conversation back
+            self._since_input = {row["uuid"]} if is_input else set()
+            return Row.REWIND
+        if is_input or descends:
+            self._since_input.add(row["uuid"])
+        if row["type"] == "assistant" and descends:
+            if row.get("isApiErrorMessage") or row["message"]["model"] == "<synthetic>":
+                return None
+            self._since_input.clear()
+            return Row.OUTPUT
+        return Row.INPUT if is_input else None
+
+    def is_idle_since(self, moment: float) -> bool:
+        home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
+        with suppress(OSError, ValueError, LookupError, TypeError):
+            session = json.loads((home / f"sessions/{self._pid}.json").read_bytes())
+            is_idle = session["status"] in ("idle", "shell")  # the latter, while a monitor runs
+            return bool(is_idle and session["statusUpdatedAt"] / 1000 > moment)
+        return False

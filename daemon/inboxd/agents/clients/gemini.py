@@ -1,0 +1,99 @@
+"""Gemini CLI: an extension and a policy in its own folder, since no flag adds either for one run.
+
+Its flags for policies and allowed tools would replace the user's. Only typing wakes it.
+
+Undocumented: the rows of its transcript, that subagents run inside `invoke_agent`, and that
+an MCP server with an empty command is passed over.
+"""
+
+import os
+import shlex
+from pathlib import Path
+from typing import ClassVar
+
+from inboxd.agents.launch.calls import Call
+from inboxd.agents.launch.client import (
+    SERVER_NAME,
+    Client,
+    Json,
+    Launch,
+    Moment,
+    Plan,
+    Row,
+    hooks_for,
+)
+
+_VARIABLE = "INBOXD_GEMINI_LAUNCH"  # the launch's folder; without it the extension does nothing
+_SHELL = "INBOXD_GEMINI_SHELL"
+_SUBAGENT_TOOL = "invoke_agent"
+_HOOK = f'[ ! -f "${_VARIABLE}/hook" ] || . "${_VARIABLE}/hook"'
+# Gemini fills the variables in, and passes over a server whose command is empty.
+_SERVER = {"command": f"${{{_SHELL}:-}}", "args": [f"${{{_VARIABLE}}}/mcp"]}
+_POLICY = f"""\
+# Written by `inboxd launch gemini`. This server exists only during a launch.
+[[rule]]
+mcpName = "{SERVER_NAME}"
+toolName = "*"
+decision = "allow"
+priority = 0
+"""
+
+
+class Gemini(Client):
+    title = "Gemini CLI"
+    tried = "0.72.0"
+    moments: ClassVar = {
+        "SessionStart": Moment.START,
+        "BeforeAgent": Moment.PROMPT,
+        "AfterTool": Moment.TOOL,
+        "AfterAgent": Moment.END,
+    }
+    prompts_again_at_end = True  # and its reason would pass for the user's own words
+
+    def __init__(self) -> None:
+        self._subagents = 0
+        self._answers: set[str] = set()
+
+    def plan(self, launch: Launch) -> Plan:
+        home = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
+        extension = home / "extensions/inboxd"
+        hooks = hooks_for(_HOOK, [*self.moments, "BeforeTool"])
+        hooks["BeforeTool"][0]["matcher"] = _SUBAGENT_TOOL
+        for (group,) in hooks.values():
+            group["hooks"][0]["name"] = "inboxd"  # else it shows the whole command as it runs
+        manifest = {"name": "inboxd", "version": "1.0.0", "mcpServers": {SERVER_NAME: _SERVER}}
+        variables = (f"{name}={value}" for name, value in launch.variables.items())
+        mcp = shlex.join(["exec", "env", *variables, *launch.mcp_command])
+        return Plan(
+            [launch.program, *launch.args],
+            {_VARIABLE: str(launch.folder), _SHELL: "/bin/sh"},
+            {
+                extension / "gemini-extension.json": manifest,
+                extension / "hooks/hooks.json": {"hooks": hooks},
+                home / "policies/inboxd.toml": _POLICY,
+                launch.folder / "hook": f"{launch.hook}\n",
+                launch.folder / "mcp": f"{mcp}\n",
+            },
+            is_headless=not {"-p", "--prompt"}.isdisjoint(launch.args),
+            can_be_woken=False,
+        )
+
+    def moment_of(self, call: Call) -> Moment | None:
+        """A subagent's tool calls have no mark, so none gets mail while a subagent runs."""
+        if not call.event.endswith("Tool"):
+            self._subagents = 0
+        elif call.input.get("tool_name") == _SUBAGENT_TOOL:
+            self._subagents = max(0, self._subagents + (1 if call.event == "BeforeTool" else -1))
+        if self._subagents or call.input.get("tool_response", {}).get("error"):
+            return None  # it drops what a hook adds to an error
+        return super().moment_of(call)
+
+    def kind_of(self, row: Json) -> Row | None:
+        if row["type"] == "gemini":
+            # An answer's row is written again as its tools run, and some rows are not the model's.
+            is_new = "model" in row and row["id"] not in self._answers
+            self._answers.add(row["id"])
+            return Row.OUTPUT if is_new else None
+        if row["type"] == "error" or row["content"] == "Request cancelled.":
+            return Row.INTERRUPTION
+        return Row.INPUT if row["type"] == "user" else None

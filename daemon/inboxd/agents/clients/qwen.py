@@ -1,0 +1,99 @@
+"""Qwen Code: a file of default settings for this one run, and its messaging socket to wake it.
+
+Undocumented: the rows of its transcript.
+"""
+
+import json
+import os
+import socket
+import sys
+import uuid
+from pathlib import Path
+from typing import ClassVar
+
+from inboxd.agents.launch.calls import Call
+from inboxd.agents.launch.client import (
+    SERVER_NAME,
+    Client,
+    Json,
+    Launch,
+    Moment,
+    Plan,
+    Row,
+    hooks_for,
+    merged,
+)
+from inboxd.mailbox.files import naming
+
+_DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
+
+
+def _usual_defaults() -> Path:
+    if named := os.environ.get(_DEFAULTS):
+        return Path(named)
+    folder = (
+        "/Library/Application Support/QwenCode" if sys.platform == "darwin" else "/etc/qwen-code"
+    )
+    beside = os.environ.get("QWEN_CODE_SYSTEM_SETTINGS_PATH") or f"{folder}/settings.json"
+    return Path(beside).with_name("system-defaults.json")
+
+
+class Qwen(Client):
+    title = "Qwen Code"
+    tried = "0.24.4"
+    moments: ClassVar = {
+        "SessionStart": Moment.START,
+        "UserPromptSubmit": Moment.PROMPT,
+        "PostToolBatch": Moment.TOOL,
+        "Stop": Moment.END,
+        "StopFailure": Moment.IDLE,
+        "Notification": Moment.IDLE,
+    }
+    wake_carries_mail = True
+    records_mail_at_end = False
+
+    def __init__(self) -> None:
+        self._socket = self._token = ""
+
+    def plan(self, launch: Launch) -> Plan:
+        ours = {
+            "hooks": hooks_for(launch.hook, list(self.moments)),
+            "mcpServers": {SERVER_NAME: launch.mcp_server | {"alwaysLoadTools": True}},
+            "permissions": {"allow": [f"mcp__{SERVER_NAME}"]},
+        }
+        usual, path = _usual_defaults(), launch.folder / "defaults.json"
+        with naming(str(usual), "read"):
+            theirs = usual.read_bytes() if usual.exists() else b"{}"
+        return Plan(
+            [launch.program, *launch.args],
+            {_DEFAULTS: str(path)},
+            {path: merged(theirs, str(usual), ours)},
+            is_headless=not {"-p", "--prompt"}.isdisjoint(launch.args),
+        )
+
+    def moment_of(self, call: Call) -> Moment | None:
+        self._socket = call.env.get("QWEN_CODE_MESSAGING_SOCKET", self._socket)
+        self._token = call.env.get("QWEN_CODE_MESSAGING_TOKEN", self._token)
+        if call.event == "Notification":  # this one has an `agent_id` while a subagent runs
+            return Moment.IDLE if call.input.get("notification_type") == "idle_prompt" else None
+        if call.event == "UserPromptSubmit" and "submitted_prompt" not in call.input:
+            return None  # it fires after tools too, and what is added then is not recorded
+        return super().moment_of(call)
+
+    def kind_of(self, row: Json) -> Row | None:
+        if row.get("provenance") == "real_user":  # Esc may have dropped the prompt before it
+            return Row.REWIND
+        return {"user": Row.INPUT, "tool_result": Row.INPUT, "assistant": Row.OUTPUT}.get(
+            row["type"]
+        )
+
+    def wake(self, text: str) -> bool:
+        if not self._socket:
+            return False
+        message = {"msgId": str(uuid.uuid4()), "message": {"role": "user", "content": text}}
+        frames = ({"type": "auth", "token": self._token}, {"type": "user", **message})
+        with socket.socket(socket.AF_UNIX) as agent:
+            agent.settimeout(5)
+            agent.connect(self._socket)
+            agent.sendall("".join(json.dumps({"msgV": 1} | f) + "\n" for f in frames).encode())
+        return True

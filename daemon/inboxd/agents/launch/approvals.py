@@ -1,0 +1,81 @@
+"""`--approvals-to`: Claude Code's permission dialogs, copied to a member as requests."""
+
+import json
+import uuid
+from contextlib import suppress
+
+import anyio
+
+import inboxd
+from inboxd.agents.launch.calls import Call, Caller
+from inboxd.agents.launch.client import Json
+from inboxd.values.protocol import WITHDRAWN, note_of
+
+# These mean that every dialog of that agent or subagent has been answered.
+_MOVED_ON = ("PostToolBatch", "Stop", "SubagentStop", "StopFailure")
+
+
+class Approvals:
+    def __init__(self, me: str, approver: str, where: inboxd.Where) -> None:
+        self._me, self._approver, self._where = me, approver, where
+        self._open: dict[anyio.CancelScope, Call] = {}
+
+    def notice(self, call: Call) -> None:
+        """A Yes in the terminal leaves our hook running, so only what follows shows it."""
+        for scope, asked in self._open.items():
+            if call.input.get("agent_id") == asked.input.get("agent_id") and (
+                call.event in _MOVED_ON
+                or (call.event == "PostToolUse" and _use_of(call) == _use_of(asked))
+            ):
+                scope.cancel()
+
+    async def relay(self, call: Call, caller: Caller) -> None:
+        if call.input.get("tool_name") == "AskUserQuestion":  # it needs more than a yes or a no
+            return
+        request_id, verdict = str(uuid.uuid4()), None
+
+        async def until_hung_up() -> None:
+            await caller.stay()
+            group.cancel_scope.cancel()
+
+        try:
+            async with anyio.create_task_group() as group:
+                self._open[group.cancel_scope] = call
+                group.start_soon(until_hung_up)
+                verdict = await self._ask(call, request_id)
+                group.cancel_scope.cancel()
+        finally:
+            del self._open[group.cancel_scope]
+            if not verdict:
+                await self._withdraw(request_id)
+        if verdict:
+            await caller.tell(json.dumps(_decision(verdict)))
+
+    async def _ask(self, call: Call, request_id: str) -> inboxd.Event | None:
+        tool, tool_input = _use_of(call)
+        verdict = await inboxd.aask(
+            self._approver, sender=self._me, timeout=None, type="permission_request",
+            payload={"requestId": request_id, "tool_name": tool, "input": tool_input},
+            **self._where,
+        )  # fmt: skip
+        # The agent can send mail without asking, and so could write itself a verdict.
+        return verdict if verdict.sender == self._approver else None
+
+    async def _withdraw(self, request_id: str) -> None:
+        with anyio.CancelScope(shield=True), suppress(inboxd.InboxdError):
+            await inboxd.asend(
+                self._approver, "The dialog takes no answer from here any more.", sender=self._me,
+                type=WITHDRAWN, payload={"requestId": request_id}, **self._where,
+            )  # fmt: skip
+
+
+def _use_of(call: Call) -> tuple[object, object]:
+    return call.input.get("tool_name"), call.input.get("tool_input")
+
+
+def _decision(verdict: inboxd.Event) -> Json:
+    decision = {"behavior": "allow"}
+    if not verdict.approved:
+        reason = note_of(verdict) or "no reason was given"
+        decision = {"behavior": "deny", "message": f"{verdict.sender} refused this: {reason}"}
+    return {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}

@@ -1,0 +1,62 @@
+"""The launcher's end of its socket, which hooks and plugins call.
+
+A caller sends fields that each end in NUL: the agent's process id, its `NAME=value` variables, an
+empty field, and the hook's JSON input. One with no input stays connected, to be woken through.
+Each answer ends in NUL too, and the caller sends a byte once it has passed that on. An empty answer
+only says that the next may be long in coming.
+"""
+
+import json
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import anyio
+from anyio.abc import ByteStream
+from anyio.streams.buffered import BufferedByteReceiveStream
+
+GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
+_MOST_BYTES = 256 << 20  # a hook's input holds a tool's whole result
+
+
+@dataclass(frozen=True)
+class Call:
+    pid: int
+    env: Mapping[str, str]
+    input: Mapping[str, Any]
+
+    @property
+    def event(self) -> str:
+        return str(self.input.get("hook_event_name", ""))
+
+
+class Caller:
+    def __init__(self, stream: ByteStream) -> None:
+        self._stream, self._incoming = stream, BufferedByteReceiveStream(stream)
+
+    async def read(self) -> Call:
+        head = await self._incoming.receive_until(b"\0\0", _MOST_BYTES)
+        pid, *pairs = os.fsdecode(head).split("\0")
+        payload = await self._incoming.receive_until(b"\0", _MOST_BYTES)
+        env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
+        return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace") or "{}")))
+
+    async def tell(self, text: str) -> bool:
+        """Returns whether the caller passed it on."""
+        with suppress(*GONE):
+            await self._stream.send(text.encode() + b"\0")
+            return bool(await self._incoming.receive(1))
+        return False
+
+    async def push(self, text: str) -> None:
+        """For a caller that `stay` is waiting on."""
+        await self._stream.send(text.encode() + b"\0")
+
+    async def stay(self) -> None:
+        """Returns when the caller hangs up."""
+        with suppress(*GONE):
+            await self.push("")
+            while True:
+                await self._incoming.receive()

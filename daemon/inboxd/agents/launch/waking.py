@@ -1,0 +1,71 @@
+"""Starting a turn: through a monitor, by the agent's own means, or else by typing into tmux."""
+
+import os
+import time
+from contextlib import suppress
+from functools import partial
+
+import anyio
+
+from inboxd.agents.launch.calls import GONE, Caller
+from inboxd.agents.launch.client import Client, Plan
+from inboxd.engine.threads import Bell, in_abandonable_thread, in_thread
+from inboxd.handlers.tmux.pane import Pane, TmuxError
+from inboxd.handlers.tmux.typist import Typist
+
+# Claude Code drops a monitor's lines that come faster than this.
+_BURST, _SECONDS_A_LINE = 6, 2.3
+
+
+def own_pane() -> str | None:
+    """A program inherits TMUX_PANE even where it has a terminal of its own, as in an editor."""
+    if (target := os.environ.get("TMUX_PANE")) and os.isatty(0):
+        with suppress(TmuxError, ValueError):
+            (pane := Pane(target, {})).find()
+            return target if pane.terminal == os.ttyname(0) else None
+    return None
+
+
+class Waker:
+    def __init__(self, client: Client, plan: Plan, pane: str | None) -> None:
+        self.bell = Bell()  # rung when waking may have become due
+        self.monitor: Caller | None = None
+        self.has_started = False  # before that, the screen may be a dialog that looks like a prompt
+        self._client, self._plan = client, plan
+        self._typist = Typist(Pane(pane, {})) if pane and not plan.can_be_woken else None
+        self._paid_until = 0.0
+
+    @property
+    def is_possible(self) -> bool:
+        if self.monitor or self._plan.is_headless:
+            return bool(self.monitor)
+        if self._typist:
+            return self.has_started
+        return self._plan.can_be_woken and not self._client.wakes_mid_turn
+
+    async def attach(self, monitor: Caller) -> None:
+        """Returns when it hangs up."""
+        self.monitor = monitor
+        self.bell.ring()
+        await monitor.stay()
+        if self.monitor is monitor:
+            self.monitor = None
+
+    async def wake(self, text: str) -> bool:
+        if self.monitor:
+            self._paid_until = max(self._paid_until, now := time.monotonic()) + _SECONDS_A_LINE
+            await anyio.sleep(max(0, self._paid_until - now - _BURST * _SECONDS_A_LINE))
+        with suppress(*GONE, TmuxError, anyio.ClosedResourceError):
+            if self.monitor:
+                await self.monitor.push(text)
+                return True
+            if self._typist:
+                return await in_thread(partial(_type, self._typist, text))
+            return await in_abandonable_thread(partial(self._client.wake, text))
+        return False
+
+
+def _type(typist: Typist, line: str) -> bool:
+    typist.pane.find()
+    screen = typist.still_screen(line)
+    return bool(screen and typist.submit(line, screen))

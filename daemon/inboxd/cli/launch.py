@@ -1,0 +1,93 @@
+"""`inboxd launch`."""
+
+import shlex
+from importlib.util import find_spec
+from typing import TYPE_CHECKING
+
+import click
+
+from inboxd.api.mail_settings import mail_settings
+from inboxd.api.send import identity
+from inboxd.cli import output
+from inboxd.cli.shared import as_option, where_options
+from inboxd.mailbox import lookup
+from inboxd.mailbox.settings import Where
+from inboxd.service import logs
+from inboxd.values.address import Address
+from inboxd.values.errors import UsageError, missing_extra
+
+if TYPE_CHECKING:
+    from inboxd.agents.launch.client import Plan
+
+
+@click.command()
+@click.argument("agent", type=click.Choice(["claude", "codex", "gemini", "opencode", "qwen"]))
+@click.argument("args", nargs=-1, metavar="[-- ARGS...]")
+@as_option
+@click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
+@click.option(
+    "--rate-limit",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Turns a minute that a loop may take. Default: 100.",
+)
+@click.option("--print", "only_print", is_flag=True, help="Show what would be run and written.")
+@where_options
+def launch(
+    agent: str, args: tuple[str, ...], sender: str | None, approvals_to: str | None,
+    rate_limit: int | None, only_print: bool, where: Where,
+) -> int:  # fmt: skip
+    """Run a coding agent here, as a member whose mail reaches it by itself.
+
+    ARGS go to the agent, and its exit status is returned.
+
+    \b
+    Examples:
+      inboxd launch claude --as lead@demo
+      inboxd launch codex --as reviewer@demo -- exec "Answer your mail"
+    """
+    name, team = identity(sender)
+    if not team or Address(name, team).is_glob:
+        raise UsageError("say who the agent is: --as member@team")
+    if approvals_to is not None:
+        approvals_to = _approver(approvals_to, agent, Address(name, team))
+    if not (find_spec("mcp") and find_spec("websockets")):
+        raise missing_extra("inboxd launch", "mcp")
+    import anyio
+
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.launch.session import Session
+
+    with mail_settings(where) as settings:
+        me = lookup.as_on_disk(settings.roots, Address(name, team)) or Address(name, team)
+    session = Session(agent, CLIENTS[agent](), me, approvals_to, settings, output.note)
+    if only_print:
+        _show(session.plan(args, {})[1])
+        return 0
+    session.join()
+    logs.configure(file=f"{settings.state_dir}/logs/{me}.log")  # the screen is the agent's
+    return anyio.run(session.run, args, rate_limit)
+
+
+def _approver(given: str, agent: str, me: Address) -> str:
+    approver = Address.parse(given, me.team)
+    if agent != "claude":
+        raise UsageError("--approvals-to works only with claude")
+    if approver.is_glob or approver.team != me.team or approver.member.lower() == me.member.lower():
+        raise UsageError(f"--approvals-to: name one other member of the team {me.team}")
+    return approver.member
+
+
+def _show(plan: "Plan") -> None:
+    from inboxd.agents.launch.files import text_of
+
+    for path, content in plan.files.items():
+        output.say(f"# Would write {path}:\n{text_of(content).rstrip()}\n")
+    output.say("# Would run:")
+    for name, value in plan.variables.items():
+        output.say(f"export {name}={shlex.quote(value)}")
+    if plan.server:
+        output.say(f"{shlex.join(plan.server)} &")
+    output.say(shlex.join(plan.argv))
+    for note in plan.notes:
+        output.note(note)

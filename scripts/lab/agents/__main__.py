@@ -1,0 +1,67 @@
+"""scripts/check-agents [AGENT...] [--only WORDS]: run the trials, and print a Markdown table."""
+
+import argparse
+import sys
+import traceback
+
+from lab.agents import recording, stories
+from lab.agents.releases import RELEASES, Release, install
+from lab.agents.rig import Rig, enter_namespaces
+from lab.agents.trials import TRIALS, Trial
+
+FAILED = "FAILED"
+
+
+def attempt(title: str, run: Trial, rig: Rig) -> str:
+    try:
+        result = run(rig)
+    except Exception as error:
+        print(traceback.format_exc(limit=-2), rig.screen(), sep="\n", file=sys.stderr)
+        result = f"{FAILED}: {str(error).splitlines()[0][:40] if str(error) else repr(error)}"
+    print(f"{rig.release.name}: {title}: {result}", file=sys.stderr)
+    return result
+
+
+def column(release: Release, titles: list[str]) -> list[str]:
+    with Rig(release) as rig:
+        rig.open(*rig.launch_line())
+        return [attempt(title, TRIALS[title], rig) for title in titles]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser("check-agents")
+    parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(RELEASES))
+    parser.add_argument("--only", action="append", help="Only trials with this in their title.")
+    parser.add_argument("--record", action="store_true", help="Renew tests/recorded/hooks instead.")
+    given = parser.parse_args()
+    if unknown := set(given.agents) - set(RELEASES):
+        parser.error(f"no agent is called {unknown.pop()!r}")
+    releases = [RELEASES[name] for name in given.agents or RELEASES]
+    for release in releases:
+        install(release)
+    enter_namespaces()
+    if given.record:
+        for release in releases:
+            recording.record(release)
+        return 0
+
+    def is_wanted(title: str) -> bool:
+        return any(words in title for words in given.only or [""])
+
+    titles = list(filter(is_wanted, TRIALS))
+    columns = [column(release, titles) for release in releases if titles]
+    rows = [
+        ["", *(f"{each.name} {each.version}" for each in releases)],
+        ["---"] * (len(releases) + 1),
+    ]
+    rows += map(list, zip(titles, *columns, strict=True))
+    lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
+    for title, (needed, story) in stories.STORIES.items():
+        if is_wanted(title) and set(needed) <= {each.name for each in releases}:
+            with Rig(RELEASES[needed[0]]) as rig:
+                lines.append(f"- {title}: {attempt(title, story, rig)}")
+    print("\n".join(lines))
+    return any(FAILED in line for line in lines)
+
+
+sys.exit(main())

@@ -1,0 +1,101 @@
+"""Recording what an agent's hooks and transcript say in a few trials, for the tests to replay.
+
+Run as a program, this is `inboxd` with a tap on the launcher: `recording.py FILE launch ...`.
+"""
+
+import json
+import re
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+from unittest.mock import patch
+
+from inboxd.__main__ import main
+from inboxd.agents.clients import Claude, Qwen
+from inboxd.agents.launch.calls import Call, Caller
+from inboxd.agents.launch.courier import Courier
+from inboxd.agents.launch.switchboard import Switchboard
+from inboxd.agents.launch.transcript import Transcript
+from lab.agents import trials
+from lab.agents.releases import Release
+from lab.agents.rig import Rig
+
+_SCRIPTS = Path(__file__).parents[2]
+_TAG = re.compile(r"End of inboxd delivery (\w+)\.")
+
+
+def _shortened(value: Any, depth: int = 0) -> Any:
+    """The shape stays, and so does the line that makes a receipt."""
+    if isinstance(value, str):
+        return found[0] if (found := _TAG.search(value)) else value[:60]
+    if isinstance(value, dict | list) and depth > 1 and not _TAG.search(json.dumps(value)):
+        return type(value)()
+    if isinstance(value, dict):
+        return {key: _shortened(item, depth + 1) for key, item in value.items()}
+    return [_shortened(item, depth + 1) for item in value] if isinstance(value, list) else value
+
+
+def record(release: Release) -> None:
+    path = _SCRIPTS.parent / f"tests/recorded/hooks/{release.name}-{release.version}.jsonl"
+    with Rig(release) as rig:
+        rig.inboxd = [sys.executable, "-m", __name__, str(tape := rig.home / "tape")]
+        rig.env["PYTHONPATH"] = str(_SCRIPTS)
+        rig.open(*rig.launch_line())
+        for run in (trials.mid_turn, trials.end_of_turn, trials.subagent, trials.escape):
+            run(rig)
+        rig.write(path, tape.read_text().replace(str(rig.home), "~"))
+
+
+def _tap(tape: Path) -> None:
+    def note(**step: Any) -> None:
+        with tape.open("a") as file:
+            print(json.dumps(step, separators=(",", ":")), file=file)
+
+    route, tell, rows, stage = Switchboard._route, Caller.tell, Transcript.new_rows, Courier.stage
+    wake, is_idle_since = Qwen.wake, Claude.is_idle_since
+    told: dict[Caller, str] = {}
+
+    async def tapped_tell(caller: Caller, text: str) -> bool:
+        told[caller] = text
+        return await tell(caller, text)
+
+    async def tapped_route(board: Switchboard, call: Call, caller: Caller) -> None:
+        await route(board, call, caller)
+        if call.input:
+            given = _TAG.search(told.pop(caller, ""))
+            note(call=_shortened(dict(call.input)), gets=given and given[0])
+
+    def tapped_rows(transcript: Transcript) -> Iterator[tuple[str, dict[str, Any]]]:
+        for text, row in rows(transcript):
+            note(row=_shortened(row))
+            yield text, row
+
+    def tapped_stage(courier: Courier, events: Any) -> None:
+        note(mail=len(events))
+        stage(courier, events)
+
+    def tapped_wake(client: Qwen, text: str) -> bool:
+        note(wake=_shortened(text))
+        return wake(client, text)
+
+    def tapped_idle(client: Claude, moment: float) -> bool:
+        if is_idle := is_idle_since(client, moment):
+            session = json.loads((Path.home() / f".claude/sessions/{client._pid}.json").read_text())
+            note(status=session["status"])
+        return is_idle
+
+    for owner, name, tapped in (
+        (Caller, "tell", tapped_tell),
+        (Switchboard, "_route", tapped_route),
+        (Transcript, "new_rows", tapped_rows),
+        (Courier, "stage", tapped_stage),
+        (Qwen, "wake", tapped_wake),
+        (Claude, "is_idle_since", tapped_idle),
+    ):
+        patch.object(owner, name, tapped).start()
+
+
+if __name__ == "__main__":
+    _tap(Path(sys.argv.pop(1)))
+    main()

@@ -1,0 +1,158 @@
+"""One real agent in a tmux of its own, with a scratch HOME and a clean environment."""
+
+import json
+import os
+import shlex
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, Self
+
+import inboxd
+from lab.agents.model import Model
+from lab.agents.releases import Release, node_folder
+from lab.sandbox import BIN, wait_for
+
+_HOMES = "/srv"  # not under /tmp, which the agents' sandboxes leave writable
+
+
+def enter_namespaces() -> None:
+    """Start again with only loopback, and as process 1, so that whatever we start dies with us."""
+    if os.getpid() != 1:
+        spaces = ["--map-root-user"] * bool(os.getuid()) + ["--net", "--pid", "--mount-proc"]
+        again = [sys.executable, "-u", *sys.orig_argv[1:]]
+        os.execvp("unshare", ["unshare", *spaces, "--fork", "--kill-child", *again])
+    for name in [name for name in os.environ if name.startswith(("INBOXD_", "XDG_", "CLAUDE_"))]:
+        del os.environ[name]
+    os.environ["HOME"] = _HOMES
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    subprocess.run(["mount", "-t", "tmpfs", "tmpfs", _HOMES], check=True)
+
+
+def comes_true(condition: Callable[[], object], seconds: float) -> bool:
+    try:
+        return bool(wait_for(condition, seconds, every=0.03))
+    except AssertionError:
+        return False
+
+
+class Rig:
+    """The agent is the member of its own name in the team `demo`."""
+
+    def __init__(self, release: Release, beside: "Rig | None" = None) -> None:
+        assert os.getpid() == 1, "call enter_namespaces() first"
+        self.release, self.model = release, Model(release)
+        self.inboxd = ["inboxd"]
+        self.address = f"{release.name}@demo"
+        self.home = beside.home if beside else Path(tempfile.mkdtemp(dir=_HOMES))
+        self.project = self.home / f"{release.name}-project"
+        self.where: Any = {
+            "roots": self.home / ".agent-cli/teams",
+            "state_dir": self.home / "state",
+        }
+        setup = release.setup(self.model.url, str(self.project))
+        self.env = setup.variables | {
+            "HOME": str(self.home),
+            "PATH": f"{BIN}:{release.bin}:{node_folder()}:/usr/bin:/bin:/usr/sbin",
+            "INBOXD_STATE_DIR": str(self.home / "state"),
+            "TMUX_TMPDIR": str(self.project),
+            "LANG": "C.UTF-8",
+            "SHELL": "/bin/bash",
+            "TERM": "xterm-256color",
+        }
+        nested = shlex.join([release.name, *release.headless, "STRANGER WORK 4"])
+        scripts = {"work": 'touch working; sleep "$1"', "nest": f"{nested} </dev/null"}
+        for name, body in scripts.items():
+            self.write(self.project / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
+        self.settings = [self.write(self.home / name, each) for name, each in setup.files.items()]
+        self.run("git", "init", "--quiet")
+        if not beside:
+            inboxd.create_team("demo", "peer", **self.where)
+        inboxd.join_team(self.address, **self.where)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.tmux("kill-server")  # ours alone: its socket is in the scratch project
+
+    @staticmethod
+    def write(path: Path, content: object) -> Path:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(content if isinstance(content, str) else json.dumps(content))
+        return path
+
+    def run(self, *argv: str) -> subprocess.CompletedProcess[str]:
+        return subprocess.run(
+            argv, env=self.env, cwd=self.project, stdin=subprocess.DEVNULL, capture_output=True,
+            text=True, timeout=120,
+        )  # fmt: skip
+
+    def spawn(self, *argv: str) -> subprocess.Popen[bytes]:
+        return subprocess.Popen(
+            argv, env=self.env, cwd=self.project, stdin=subprocess.DEVNULL, stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+        )  # fmt: skip
+
+    def tmux(self, *arguments: str) -> str:
+        return self.run("tmux", "-u", "-f", os.devnull, *arguments).stdout
+
+    def launch_line(self, *options: str) -> list[str]:
+        return [*self.inboxd, "launch", self.release.name, "--as", self.address, *options, "--"]
+
+    def open(self, *argv: str, until_ready: bool = True) -> None:
+        line = f"{shlex.join([*argv, *self.release.flags])}; echo ENDED $?; exec sleep 9999"
+        self.tmux("new-session", "-d", "-s", "agent", "-x", "140", "-y", "45", "sleep 9999")
+        self.tmux("respawn-pane", "-k", line)
+        if until_ready:
+            ready = self.release.ready
+            comes_true(lambda: ready in self.screen() or "ENDED" in self.screen(), 90)
+            assert ready in self.screen() and "ENDED" not in self.screen(), self.screen()
+            time.sleep(5)  # each draws its prompt before it takes keys, and gives no sign then
+
+    def close(self) -> None:
+        """As when its window is closed."""
+        self.tmux("respawn-pane", "-k", "sleep 9999")
+        assert comes_true(lambda: self.state() == "unattended", 30), "the launcher stayed"
+
+    def screen(self) -> str:
+        return "\n".join(filter(str.strip, self.tmux("capture-pane", "-p").splitlines()))
+
+    def keys(self, *keys: str) -> None:
+        self.tmux("send-keys", *keys)
+
+    def prompt(self, line: str) -> None:
+        self.keys("-l", line)
+        time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste
+        self.keys("Enter")
+
+    def send(self, text: str) -> inboxd.Event:
+        return inboxd.send(self.address, text, sender="peer", **self.where)[0]
+
+    def heard(self, words: str, seconds: float = 30, times: int = 1) -> bool:
+        return comes_true(lambda: len(self.model.hearings(words)) >= times, seconds)
+
+    def unread(self) -> int:
+        return inboxd.show_team("demo", **self.where).unread[self.release.name] or 0
+
+    def state(self) -> str:
+        return inboxd.status(self.address, **self.where).inboxes[0].state
+
+    def launcher(self) -> int:
+        (running,) = inboxd.status(self.address, **self.where).subscriptions
+        assert running.pid, "the launcher has gone"
+        return running.pid
+
+    def settle(self) -> None:
+        assert comes_true(lambda: not self.unread(), 40), "mail stayed unread"
+        assert comes_true(lambda: self.state() == "idle", 40), f"it stayed {self.state()}"
+        time.sleep(1)
+
+    def start_work(self, line: str) -> None:
+        """Returns once the shell command that `line` leads to is running."""
+        (working := self.project / "working").unlink(missing_ok=True)
+        self.prompt(line)
+        assert comes_true(working.exists, 40), self.screen()

@@ -1,0 +1,117 @@
+"""Trials that are for one agent, or for two together."""
+
+import json
+import time
+from collections.abc import Callable
+
+import inboxd
+from lab.agents.releases import RELEASES
+from lab.agents.rig import Rig, comes_true
+from lab.agents.trials import Trial, idle, mid_turn
+
+STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
+
+
+def story(title: str, *agents: str) -> Callable[[Trial], Trial]:
+    return lambda run: STORIES.setdefault(title, (agents, run))[1]
+
+
+@story("Claude Code and Codex ask and answer each other", "claude", "codex")
+def conversation(claude: Rig) -> str:
+    with Rig(RELEASES["codex"], beside=claude) as codex:
+        for rig in (claude, codex):
+            rig.open(*rig.launch_line())
+        for asker, asked in ((claude, codex), (codex, claude)):
+            word = f"{asked.release.name}-says-hello"
+            asker.prompt(f"CALL ask {json.dumps({'to': asked.address, 'text': f'ANSWER {word}'})}")
+            assert asker.heard(word, times=2), "no answer"
+            assert f'"from": "{asked.release.name}"' in asker.model.hearings(word)[1].new.replace(
+                '":"', '": "'
+            )
+            asker.settle()
+            asked.settle()
+    return "ok"
+
+
+@story("`--approvals-to`: approved, rejected, and answered in the terminal first", "claude")
+def approvals(rig: Rig) -> str:
+    rig.open(*rig.launch_line("--approvals-to", "peer"))
+    for name in ("approved", "rejected", "Enter", "Escape"):
+        rig.prompt(f'SHELL "touch {name}"')
+        assert comes_true(lambda: inboxd.requests(**rig.where), 20), "no request"
+        (request,) = inboxd.requests(**rig.where)
+        assert request.answerable and f"touch {name}" in request.text
+        assert comes_true(lambda: "Do you want" in rig.screen(), 10), "no dialog"
+        if name == "approved":
+            inboxd.reply(request, approve=True, **rig.where)
+        elif name == "rejected":
+            inboxd.reply(request, "not-today", reject=True, **rig.where)
+            assert rig.heard("not-today"), "the note was not passed on"
+        else:
+            time.sleep(1)
+            rig.keys(name)
+        assert comes_true(lambda: not inboxd.requests(**rig.where), 20), f"{name}: it stayed open"
+        rig.settle()
+        assert (rig.project / name).exists() == (name in ("approved", "Enter")), name
+    return "ok"
+
+
+@story("Claude Code with no transcript", "claude")
+def no_transcript(rig: Rig) -> str:
+    rig.env["CLAUDE_CODE_SKIP_PROMPT_HISTORY"] = "1"
+    rig.open(*rig.launch_line())
+    idle(rig)
+    return mid_turn(rig)
+
+
+def _after_a_new_session(command: str) -> Trial:
+    def run(rig: Rig) -> str:
+        rig.open(*rig.launch_line())
+        mid_turn(rig)
+        rig.prompt(command)
+        time.sleep(4)
+        idle(rig)
+        assert "mid-turn-mail" not in rig.model.hearings("idle-mail")[0].whole, "the old session"
+        return "ok"
+
+    return run
+
+
+story("Claude Code after `/clear`", "claude")(_after_a_new_session("/clear"))
+story("Codex after `/clear`", "codex")(_after_a_new_session("/clear"))
+
+
+@story("Codex keeps the sandbox that its flags or its profile ask for", "codex")
+def sandbox(rig: Rig) -> str:
+    rig.write(rig.home / ".codex/strict.config.toml", 'sandbox_mode = "read-only"')
+    for flags in (["-s", "read-only"], ["-c", "sandbox_mode=read-only"], ["-p", "strict"]):
+        rig.open(*rig.launch_line(), *flags)
+        rig.model.requests.clear()
+        rig.prompt('SHELL "touch escaped"')
+        assert rig.heard("Read-only file system"), f"{flags}: the write was not refused"
+        rig.settle()
+        rig.send(f"woken{flags[0]}")
+        assert rig.heard(f"woken{flags[0]}"), f"{flags}: it was not woken"
+        rig.settle()
+        rig.close()
+    return "ok"
+
+
+@story("OpenCode is woken as the agent that its flags ask for", "opencode")
+def plan_agent(rig: Rig) -> str:
+    rig.open(*rig.launch_line(), "--agent", "plan")
+    idle(rig)
+    assert "plan mode" in rig.model.hearings("idle-mail")[0].whole.lower(), "it may make changes"
+    return "ok"
+
+
+@story("Gemini CLI outside a launch is as it was", "gemini")
+def inert_extension(rig: Rig) -> str:
+    assert rig.run(*rig.launch_line(), "-p", "hello").returncode == 0
+    rig.send("not-for-a-plain-run")
+    rig.open("gemini")
+    rig.start_work("WORK 1")
+    time.sleep(4)
+    assert "inboxd" not in rig.model.requests[-1].whole, "the model was told of inboxd"
+    assert not any(word in rig.screen().lower() for word in ("issue", "fail", "error")), "a warning"
+    return "ok"

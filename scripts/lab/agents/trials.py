@@ -1,0 +1,189 @@
+"""The trials that every agent goes through. Each returns what its cell in the table says."""
+
+import html
+import os
+import re
+import signal
+import subprocess
+import time
+from collections.abc import Callable
+
+import inboxd
+from lab.agents.rig import Rig, comes_true
+
+Trial = Callable[[Rig], str]
+TRIALS: dict[str, Trial] = {}
+
+
+def trial(title: str) -> Callable[[Trial], Trial]:
+    return lambda run: TRIALS.setdefault(title, run)
+
+
+def _once(rig: Rig, words: str) -> None:
+    assert rig.heard(words), "not heard"
+    rig.settle()
+    assert len(rig.model.hearings(words)) == 1, f"heard {len(rig.model.hearings(words))} times"
+    assert not any(each.is_strangers and words in each.whole for each in rig.model.requests), (
+        "taken by another agent"
+    )
+
+
+def _timed(rig: Rig, words: str) -> str:
+    sent = time.monotonic()
+    rig.send(words)
+    _once(rig, words)
+    return f"{rig.model.hearings(words)[0].at - sent:.1f} s"
+
+
+@trial("idle, before any prompt")
+def first(rig: Rig) -> str:
+    delay = _timed(rig, "first-mail")
+    assert comes_true(lambda: re.search(r"\bok\b", rig.screen()), 5), "the turn is not shown"
+    assert "whose members send each other mail" in rig.model.requests[-1].whole, "no primer"
+    return delay
+
+
+@trial("idle")
+def idle(rig: Rig) -> str:
+    return _timed(rig, "idle-mail")
+
+
+@trial("mid-turn")
+def mid_turn(rig: Rig) -> str:
+    rig.start_work("WORK 3")
+    before = len(rig.model.requests)
+    rig.send("mid-turn-mail")
+    assert rig.state() == "busy", "not shown as busy"
+    _once(rig, "mid-turn-mail")
+    assert "mid-turn-mail" in rig.model.requests[before].new, "it missed the tool's result"
+    return "ok"
+
+
+@trial("end of a turn")
+def end_of_turn(rig: Rig) -> str:
+    rig.prompt("THINK 3 at-length")
+    assert rig.heard("at-length")
+    rig.send("late <b>mail</b> & more")
+    _once(rig, "&gt;mail&" if rig.release.name != "codex" else "&amp;gt;mail&")
+    return "ok"
+
+
+@trial("a reply, with no dialog")
+def reply(rig: Rig) -> str:
+    answer = inboxd.ask(rig.address, "ANSWER forty-two", sender="peer", timeout=30, **rig.where)
+    assert (answer.text, answer.extra["hops"]) == ("forty-two", 1)
+    rig.settle()
+    return "ok"
+
+
+@trial("a burst of 40")
+def burst(rig: Rig) -> str:
+    before, sent = len(rig.model.requests), time.monotonic()
+    for number in range(40):
+        rig.send(f"burst-{number}. {'filler ' * 40}")
+    _once(rig, "burst-39.")
+    heard = re.findall(r"burst-(\d+)", "".join(each.new for each in rig.model.requests[before:]))
+    assert list(dict.fromkeys(map(int, heard))) == list(range(40)), "not all, or out of order"
+    assert all(len(rig.model.hearings(f"burst-{n}.")) == 1 for n in range(40)), "some repeated"
+    return f"{rig.model.hearings('burst-39.')[0].at - sent:.1f} s"
+
+
+@trial("a message of 100 KB")
+def long_message(rig: Rig) -> str:
+    text = "".join(f"{number}: if (a < b && c > d) 日本語 🙂 @work\n" for number in range(2100))
+    during = rig.send(text).id
+    assert rig.heard("2099: if", 90), "its end was not heard"
+    rig.settle()
+    block = rf'id="{during}"[^\n]* part="(\d+) of[^\n]*\n(.*?)\n(?:<|&lt;)/teammate_message'
+    parts = dict(re.findall(block, "".join(e.new for e in rig.model.requests), re.DOTALL))
+    assert html.unescape(html.unescape("".join(parts.values()))) == text, "it was cut"
+    return f"{len(parts)} parts"
+
+
+@trial("a half-typed draft")
+def draft(rig: Rig) -> str:
+    rig.keys("-l", "half a thought")
+    assert comes_true(lambda: "half a thought" in rig.screen(), 5)
+    rig.send("beside-a-draft")
+    at_once = rig.heard("beside-a-draft", 6)
+    time.sleep(1)
+    assert "half a thought" in rig.screen() and not rig.heard("half a thought", 0), "draft harmed"
+    rig.keys("C-u")
+    _once(rig, "beside-a-draft")
+    return "kept" if at_once else "kept; mail waits"
+
+
+@trial("a subagent")
+def subagent(rig: Rig) -> str:
+    rig.start_work("DELEGATE")
+    rig.send("not-for-the-subagent")
+    time.sleep(7)  # for the subagent to reach its next tool boundary
+    _once(rig, "not-for-the-subagent")
+    assert sum(each.is_strangers for each in rig.model.requests) >= 2, "no subagent ran"
+    return "ok"
+
+
+@trial("a nested run")
+def nested_run(rig: Rig) -> str:
+    if rig.release.name == "codex":
+        return "n/a"  # its hooks are flags, which nothing inherits, and its sandbox has no network
+    rig.start_work('SHELL "./nest"')
+    rig.send("not-for-the-nested-run")
+    time.sleep(7)
+    _once(rig, "not-for-the-nested-run")
+    return "ok"
+
+
+@trial("Esc before the model answers")
+def escape(rig: Rig) -> str:
+    rig.send("THINK 20 interrupted-mail")
+    assert rig.heard("interrupted-mail"), "not heard"
+    rig.model.is_hurried = True
+    for _ in range(2 if rig.release.name == "opencode" else 1):
+        time.sleep(1)
+        rig.keys("Escape")
+    try:
+        assert rig.unread() == 1, "marked read too soon"
+        assert rig.heard("interrupted-mail", 15, times=2), "it did not come again"
+        rig.settle()
+    finally:
+        rig.model.is_hurried = False
+    return "comes again"
+
+
+def _descendants(pid: int) -> list[int]:
+    found = subprocess.run(["pgrep", "-P", str(pid)], capture_output=True, text=True).stdout.split()
+    return [each for child in map(int, found) for each in (child, *_descendants(child))]
+
+
+@trial("SIGKILL before it answers")
+def sigkill(rig: Rig) -> str:
+    for victims, words in (("agent", "agent-killed"), ("both", "both-killed")):
+        rig.send(f"THINK 20 {words}")
+        assert rig.heard(words), "not heard"
+        for pid in [rig.launcher()] * (victims == "both") + _descendants(rig.launcher()):
+            os.kill(pid, signal.SIGKILL)
+        assert comes_true(lambda: "ENDED 137" in rig.screen(), 10), "no exit status of 137"
+        assert rig.unread() == 1, "marked read too soon"
+        rig.model.is_hurried = True
+        rig.open(*rig.launch_line(), until_ready=False)
+        assert rig.heard(words, 60, times=2), "it did not come again"
+        rig.settle()
+        rig.model.is_hurried = False
+    return "comes again"
+
+
+@trial("headless")
+def headless(rig: Rig) -> str:
+    rig.close()
+    rig.send("before-the-run")
+    (working := rig.project / "working").unlink(missing_ok=True)
+    argv = [*rig.launch_line(), *rig.release.headless, "WORK 2"]
+    with rig.spawn(*argv) as run:
+        assert comes_true(working.exists, 60), "it did no work"
+        rig.send("during-the-run")
+        said = run.communicate(timeout=60)
+    assert run.returncode == 0, said
+    assert rig.heard("before-the-run", 0) and rig.heard("during-the-run", 0), "not heard"
+    assert not rig.unread(), "mail stayed unread"
+    return "ok"

@@ -2,6 +2,7 @@
 
 import uuid
 
+import anyio
 import pytest
 
 import inboxd
@@ -106,3 +107,32 @@ def test_odd_hops_and_threads_from_other_programs_stop_nothing(box, demo, odd):
     box.put([entry(hops=odd, thread=odd, msg_id=odd)])
     box.run("watch", "worker@demo", "--once", "--attempts", 1, "--exec", "inboxd send lead ok")
     assert box.entries("lead")[0]["hops"] >= 1
+
+
+@pytest.mark.anyio
+async def test_a_listener_that_feeds_itself_is_slowed_and_keeps_its_order(box, demo, logs):
+    first, seen = send("0"), []
+    async with inboxd.listen("worker@demo", rate_limit=3) as inbox:
+        with anyio.move_on_after(60) as scope:
+
+            async def stop_when_slowed():
+                await anyio.to_thread.run_sync(wait_for, lambda: logs("rate_limited"))
+                scope.cancel()
+
+            async with anyio.create_task_group() as group:
+                group.start_soon(stop_when_slowed)
+                async for event in inbox:
+                    seen.append(event)
+                    await inboxd.asend("worker@demo", str(len(seen)), sender="lead")
+                    await inbox.ack(event)
+    assert [event.extra.get("hops", 0) for event in seen] == [0, 1, 2, 3]
+    assert seen[-1].extra["thread"] == first.extra["msg_id"]
+    assert "thread" not in send("after the block").extra
+
+
+@pytest.mark.anyio
+async def test_a_listener_is_spared_mail_past_max_hops(box, demo):
+    box.put([entry("far", hops=4), entry("near", hops=3)])
+    async with inboxd.listen("worker@demo", max_hops=3) as inbox:
+        assert (await anext(inbox)).text == "near"
+        assert waiting() == (1, 1)

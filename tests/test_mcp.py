@@ -15,8 +15,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 
 @asynccontextmanager
-async def tools(box):
-    server = StdioServerParameters(command=INBOXD, args=["mcp", "--as", "worker@demo"], env=box.env)
+async def tools(box, *flags):
+    args = ["mcp", "--as", "worker@demo", *flags]
+    server = StdioServerParameters(command=INBOXD, args=args, env=box.env)
     async with Client(stdio_client(server)) as client:
 
         async def call(tool, **arguments):
@@ -135,3 +136,13 @@ async def test_a_cancelled_wait_consumes_nothing_and_a_long_one_sends_progress(b
             await anyio.sleep(0.01)
         send()
         assert texts(await call("read_messages")) == ["hello"]
+
+
+async def test_a_launched_agents_tools_take_no_mail_and_delete_no_team(box, demo):
+    send()
+    async with tools(box, "--launched") as call:
+        assert await call("read_messages", wait=30) == []
+        assert "arrives by itself" in call.last.structured_content["notes"][0]
+        assert not any(hints.destructive_hint for hints in call.hints.values())
+        assert not {"create_team", "delete_team"} & set(call.hints)
+    assert box.flags() == [False]

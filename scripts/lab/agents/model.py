@@ -6,7 +6,7 @@
 | `THINK n` | takes n seconds to answer |
 | `SHELL "line"` | runs that line, given as a JSON string |
 | `CALL tool {...}` | calls that one of inboxd's tools |
-| `DELEGATE` | starts a subagent, which does `WORK 4` |
+| `DELEGATE`, `DELEGATE TO name` | starts a subagent or a teammate, which does `WORK 4` |
 | mail that says `ANSWER word` | replies to it with that word, through inboxd's tool |
 """
 
@@ -65,9 +65,9 @@ class Model(ThreadingHTTPServer):
             return self._mail_tool(found[1], json.JSONDecoder().raw_decode(found[2])[0])
         if found := re.search(r'id="(\w+)"[^\n]*\nANSWER (\S+)', new):
             return self._mail_tool("reply", {"id": found[1], "text": found[2]})
-        if "DELEGATE" in new and not is_strangers:
+        if (found := re.search(r"DELEGATE( TO \w+)?", new)) and not is_strangers:
             name, arguments = self.release.delegation(f"{STRANGER} WORK 4")
-            return self._tool(name, arguments)
+            return self._tool(name, arguments | ({"name": found[1][4:]} if found[1] else {}))
         if (found := re.search(r"WORK (\d+)", new)) and (is_strangers or STRANGER not in new):
             return self._shell(f"./work {found[1]}")
         if is_strangers and any(tool.name == "complete_task" for tool in self.tools):

@@ -14,6 +14,7 @@ from unittest.mock import patch
 from inboxd.__main__ import main
 from inboxd.agents.clients import Claude, Qwen
 from inboxd.agents.launch.calls import Call, Caller
+from inboxd.agents.launch.client import WAKE_LINE
 from inboxd.agents.launch.courier import Courier
 from inboxd.agents.launch.switchboard import Switchboard
 from inboxd.agents.launch.transcript import Transcript
@@ -26,9 +27,10 @@ _TAG = re.compile(r"End of inboxd delivery (\w+)\.")
 
 
 def _shortened(value: Any, depth: int = 0) -> Any:
-    """The shape stays, and so does the line that makes a receipt."""
+    """The shape stays, and so does the line that makes a receipt or a wake."""
     if isinstance(value, str):
-        return found[0] if (found := _TAG.search(value)) else value[:60]
+        kept = [each[0] for each in _TAG.finditer(value)] + [WAKE_LINE] * (WAKE_LINE in value)
+        return " ".join(dict.fromkeys(kept)) or value[:60]
     if isinstance(value, dict | list) and depth > 1 and not _TAG.search(json.dumps(value)):
         return type(value)()
     if isinstance(value, dict):
@@ -62,7 +64,7 @@ def _tap(tape: Path) -> None:
 
     async def tapped_route(board: Switchboard, call: Call, caller: Caller) -> None:
         await route(board, call, caller)
-        if call.input:
+        if call.event != "Monitor":
             given = _TAG.search(told.pop(caller, ""))
             note(call=_shortened(dict(call.input)), gets=given and given[0])
 

@@ -1,13 +1,16 @@
 """Trials that are for one agent, or for two together."""
 
 import json
+import statistics
+import subprocess
+import sys
 import time
 from collections.abc import Callable
 
 import inboxd
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
-from lab.agents.trials import Trial, idle, mid_turn
+from lab.agents.trials import Trial, heard_once, idle, mid_turn
 
 STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
 
@@ -62,6 +65,40 @@ def no_transcript(rig: Rig) -> str:
     rig.open(*rig.launch_line())
     idle(rig)
     return mid_turn(rig)
+
+
+@story("Claude Code with a teammate in a tmux pane", "claude")
+def pane_teammate(rig: Rig) -> str:
+    rig.env["CLAUDE_CODE_EXPERIMENTAL_AGENT_TEAMS"] = "1"
+    rig.open(*rig.launch_line(), "--teammate-mode", "tmux")
+    rig.start_work("DELEGATE TO helper")
+    assert len(rig.tmux("list-panes").splitlines()) == 2, "no pane was opened"
+    rig.send("not-for-the-teammate")
+    time.sleep(7)
+    heard_once(rig, "not-for-the-teammate")
+    return "ok"
+
+
+@story("A hook with no mail, against `python -c pass`", "claude")
+def hook_cost(rig: Rig) -> str:
+    rig.open(*rig.launch_line())
+    (path,) = rig.home.glob("state/launch/*/plugin/hooks/hooks.json")
+    command = json.loads(path.read_text())["hooks"]["Stop"][0]["hooks"][0]["command"]
+    env = rig.env | {"CLAUDE_PID": next(rig.home.glob(".claude/sessions/*.json")).stem}
+
+    def milliseconds(*argv: str) -> float:
+        started = time.perf_counter()
+        subprocess.run(argv, env=env, input=b'{"hook_event_name": "PostToolBatch"}', check=True)
+        return (time.perf_counter() - started) * 1000
+
+    pairs = [
+        (milliseconds("sh", "-c", command), milliseconds(sys.executable, "-c", "pass"))
+        for _ in range(40)
+    ]
+    assert rig.state() == "busy", "the calls were turned away"
+    hook, bare = map(statistics.median, zip(*pairs, strict=True))
+    assert hook <= 3 * bare, f"{hook:.0f} ms against {bare:.0f} ms"
+    return f"{hook:.0f} ms against {bare:.0f} ms"
 
 
 def _after_a_new_session(command: str) -> Trial:

@@ -19,7 +19,7 @@ def trial(title: str) -> Callable[[Trial], Trial]:
     return lambda run: TRIALS.setdefault(title, run)
 
 
-def _once(rig: Rig, words: str) -> None:
+def heard_once(rig: Rig, words: str) -> None:
     assert rig.heard(words), "not heard"
     rig.settle()
     assert len(rig.model.hearings(words)) == 1, f"heard {len(rig.model.hearings(words))} times"
@@ -31,7 +31,7 @@ def _once(rig: Rig, words: str) -> None:
 def _timed(rig: Rig, words: str) -> str:
     sent = time.monotonic()
     rig.send(words)
-    _once(rig, words)
+    heard_once(rig, words)
     return f"{rig.model.hearings(words)[0].at - sent:.1f} s"
 
 
@@ -54,7 +54,7 @@ def mid_turn(rig: Rig) -> str:
     before = len(rig.model.requests)
     rig.send("mid-turn-mail")
     assert rig.state() == "busy", "not shown as busy"
-    _once(rig, "mid-turn-mail")
+    heard_once(rig, "mid-turn-mail")
     assert "mid-turn-mail" in rig.model.requests[before].new, "it missed the tool's result"
     return "ok"
 
@@ -64,7 +64,7 @@ def end_of_turn(rig: Rig) -> str:
     rig.prompt("THINK 3 at-length")
     assert rig.heard("at-length")
     rig.send("late <b>mail</b> & more")
-    _once(rig, "&gt;mail&" if rig.release.name != "codex" else "&amp;gt;mail&")
+    heard_once(rig, "&gt;mail&" if rig.release.name != "codex" else "&amp;gt;mail&")
     return "ok"
 
 
@@ -81,7 +81,7 @@ def burst(rig: Rig) -> str:
     before, sent = len(rig.model.requests), time.monotonic()
     for number in range(40):
         rig.send(f"burst-{number}. {'filler ' * 40}")
-    _once(rig, "burst-39.")
+    heard_once(rig, "burst-39.")
     heard = re.findall(r"burst-(\d+)", "".join(each.new for each in rig.model.requests[before:]))
     assert list(dict.fromkeys(map(int, heard))) == list(range(40)), "not all, or out of order"
     assert all(len(rig.model.hearings(f"burst-{n}.")) == 1 for n in range(40)), "some repeated"
@@ -109,7 +109,7 @@ def draft(rig: Rig) -> str:
     time.sleep(1)
     assert "half a thought" in rig.screen() and not rig.heard("half a thought", 0), "draft harmed"
     rig.keys("C-u")
-    _once(rig, "beside-a-draft")
+    heard_once(rig, "beside-a-draft")
     return "kept" if at_once else "kept; mail waits"
 
 
@@ -118,7 +118,7 @@ def subagent(rig: Rig) -> str:
     rig.start_work("DELEGATE")
     rig.send("not-for-the-subagent")
     time.sleep(7)  # for the subagent to reach its next tool boundary
-    _once(rig, "not-for-the-subagent")
+    heard_once(rig, "not-for-the-subagent")
     assert sum(each.is_strangers for each in rig.model.requests) >= 2, "no subagent ran"
     return "ok"
 
@@ -130,7 +130,7 @@ def nested_run(rig: Rig) -> str:
     rig.start_work('SHELL "./nest"')
     rig.send("not-for-the-nested-run")
     time.sleep(7)
-    _once(rig, "not-for-the-nested-run")
+    heard_once(rig, "not-for-the-nested-run")
     return "ok"
 
 

@@ -5,10 +5,12 @@ import net from "node:net"
 const PATIENCE_MS = 5000
 const SCREEN_STARTS_MS = 3000 // a session that is chosen sooner is not shown
 
+const quietly = (work) => (...args) => work(...args).catch(() => {})
+
 function connect(input, onAnswer) {
   const socket = net.connect(launch.socket).setEncoding("utf8").on("error", () => {})
   let pending = ""
-  socket.write(`${process.pid}\0\0${input ? JSON.stringify(input) : ""}\0`)
+  socket.write(`${process.pid}\0\0${JSON.stringify(input)}\0`)
   return socket.on("data", (chunk) => {
     const answers = (pending + chunk).split("\0")
     pending = answers.pop()
@@ -63,7 +65,7 @@ export const Inboxd = async ({ client }) => {
   }
 
   let monitor
-  const listen = () => (monitor ??= connect(null, (text) => wake(text).catch(() => {})).unref())
+  const listen = () => (monitor ??= connect({ hook_event_name: "Monitor" }, quietly(wake)).unref())
   if (!launch.promptsItself) listen()
 
   async function onPrompt({ sessionID }, { message, parts }) {
@@ -95,6 +97,5 @@ export const Inboxd = async ({ client }) => {
     }
   }
 
-  const quietly = (hook) => (...args) => hook(...args).catch(() => {})
   return { "chat.message": quietly(onPrompt), event: quietly(onEvent) }
 }

@@ -1,7 +1,7 @@
 """The launcher's end of its socket, which hooks and plugins call.
 
 A caller sends fields that each end in NUL: the agent's process id, its `NAME=value` variables, an
-empty field, and the hook's JSON input. One with no input stays connected, to be woken through.
+empty field, and the hook's JSON input. A `Monitor` stays connected, to be woken through.
 Each answer ends in NUL too, and the caller sends a byte once it has passed that on. An empty answer
 only says that the next may be long in coming.
 """
@@ -41,7 +41,7 @@ class Caller:
         pid, *pairs = os.fsdecode(head).split("\0")
         payload = await self._incoming.receive_until(b"\0", _MOST_BYTES)
         env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
-        return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace") or "{}")))
+        return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
 
     async def tell(self, text: str) -> bool:
         """Returns whether the caller passed it on."""

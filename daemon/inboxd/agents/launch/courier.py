@@ -17,6 +17,7 @@ from inboxd.engine.threads import Bell
 # Claude Code and Qwen Code drop the eighth, and a headless run must end however much mail comes.
 MOST_CONTINUATIONS = 7
 _LOOK_EVERY = 0.2
+_TO_FALL_IDLE = 1.0  # an IDLE follows an END, and must not pass for the end of the next turn
 _FIRST_WAKE_PATIENCE, _LONGEST_WAKE_PATIENCE = 10.0, 600.0
 
 
@@ -81,6 +82,8 @@ class Courier:
         self.ledger.turn_ended(time.monotonic(), finished=finished)
         if not finished:
             self._continuations = 0
+        elif self._client.wake_carries_mail:
+            self._next_wake = time.monotonic() + _TO_FALL_IDLE
 
     def _may_hand_over(self, moment: Moment) -> bool:
         if not self.ledger.staged or moment not in (Moment.PROMPT, Moment.TOOL, Moment.END):

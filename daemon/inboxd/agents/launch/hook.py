@@ -11,6 +11,7 @@ import os
 import sys
 import time
 
+_MONITOR = b'{"hook_event_name": "Monitor"}'
 _PATIENCE = 5.0  # for a launcher that is stopped or stuck
 
 
@@ -38,7 +39,7 @@ def _relay(path: str, payload: bytes) -> None:
 def main() -> None:
     agent, is_monitor = os.getppid(), sys.argv[2:] == ["monitor"]
     try:
-        _relay(sys.argv[1], b"" if is_monitor else sys.stdin.buffer.read())
+        _relay(sys.argv[1], _MONITOR if is_monitor else sys.stdin.buffer.read())
     finally:
         try:
             while is_monitor and os.getppid() == agent:  # its exit would wake the model

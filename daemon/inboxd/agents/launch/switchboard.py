@@ -54,7 +54,7 @@ class Switchboard:
 
     async def _route(self, call: Call, caller: Caller) -> None:
         self._waker.has_started = True
-        if not call.input:
+        if call.event == "Monitor":
             await self._waker.attach(caller)
             return
         if self._approvals:

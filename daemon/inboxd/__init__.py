@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import adoctor, doctor
     from inboxd.api.doctor.finding import Finding
+    from inboxd.api.importer import Importer
     from inboxd.api.listen import Listener, listen
     from inboxd.api.log import alog, log
     from inboxd.api.poller import Poller
@@ -38,11 +39,13 @@ if TYPE_CHECKING:
     )
     from inboxd.api.why import Attempt, DeliveryStory, Story, awhy, why
     from inboxd.handlers.hooks import HookOptions
+    from inboxd.mailbox.remotes import Remote
     from inboxd.mailbox.settings import Where
     from inboxd.mailbox.teams import Team
     from inboxd.values.errors import (
         ConfigError,
         FileError,
+        Hold,
         InboxdError,
         NotFoundError,
         RefusedError,
@@ -60,6 +63,8 @@ _HOMES = {
     "api.log": "log alog",
     "api.doctor": "doctor adoctor",
     "api.doctor.finding": "Finding",
+    "api.importer": "Importer",
+    "mailbox.remotes": "Remote",
     "api.listen": "Listener listen",
     "api.poller": "Poller",
     "api.ack": "ack aack",
@@ -77,15 +82,16 @@ _HOMES = {
     "mailbox.settings": "Where",
     "mailbox.teams": "Team",
     "values.errors": "InboxdError UsageError NotFoundError TimedOutError ConfigError"
-    " RefusedError FileError Reject Retry",
+    " RefusedError FileError Hold Reject Retry",
     "values.event": "Event to_xml",
     "values.subscription_options": "FilterOptions SubscriptionOptions",
 }
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
-    "Finding", "HookOptions", "InboxStatus", "InboxdError", "Listener", "NotFoundError",
-    "PartlySentError", "Poller", "RefusedError", "Reject", "Request", "Retry", "Status", "Story",
-    "SubscriptionOptions", "SubscriptionStatus", "Team", "TimedOutError", "UsageError", "Where",
+    "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Listener",
+    "NotFoundError", "PartlySentError", "Poller", "RefusedError", "Reject", "Remote", "Request",
+    "Retry", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus", "Team",
+    "TimedOutError", "UsageError", "Where",
     "aack", "aask", "ack", "acompact", "acreate_team", "adelete_team", "adoctor", "adrop",
     "ajoin_team", "aleave_team", "alist_teams", "alog", "aread", "areply", "arequests", "aretry",
     "asend", "ashow", "ashow_team", "ask", "astatus", "awhy", "compact", "create_team",

@@ -47,6 +47,16 @@ def wait_for(condition: Callable[[], T], timeout: float = 40, every: float = 0.0
     return result
 
 
+def isolate() -> None:
+    """Start again with only loopback, and as process 1, so that whatever we start dies with us."""
+    os.environ["PATH"] += ":/usr/sbin:/sbin"
+    if os.getpid() != 1:
+        spaces = ["--map-root-user"] * bool(os.getuid()) + ["--net", "--pid", "--mount-proc"]
+        again = [sys.executable, "-u", *sys.orig_argv[1:]]
+        os.execvp("unshare", ["unshare", *spaces, "--fork", "--kill-child", *again])
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+
+
 def whole_lines(path: Path) -> list[str]:
     return path.read_text().split("\n")[:-1] if path.exists() else []
 

@@ -10,6 +10,7 @@ from collections import Counter
 from itertools import groupby
 
 import inboxd
+from lab import crossing
 from lab.sandbox import NODE, Process, Sandbox, scratch, wait_for, whole_lines
 
 _CONSUMER = """
@@ -133,19 +134,20 @@ def lockless(box: Sandbox, count: int) -> dict[str, int]:
 
 def failures(result: dict[str, int]) -> dict[str, int]:
     allowed = {"Node gave up": result.get("Node sends", 0) // 100}
-    harmless = ("kills", "sent", "repeats", "Node sends")
+    harmless = ("kills", "sent", "repeats", "Node sends", "leader kills", "partitions")
     return {k: v for k, v in result.items() if k not in harmless and v > allowed.get(k, 0)}
 
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
-    parser.add_argument("trials", nargs="*", metavar="kills|writers|lockless")
+    parser.add_argument("trials", nargs="*", metavar="kills|writers|lockless|bridge")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     arguments = parser.parse_args()
     trials = {
         "kills": lambda box: kills(box, 100, arguments.seed),
         "writers": lambda box: writers(box, 200),
         "lockless": lambda box: lockless(box, 1500),
+        "bridge": lambda box: crossing.in_namespaces(2000, 4, arguments.seed),
     }
     if unknown := set(arguments.trials) - trials.keys():
         parser.error(f"no such trial: {', '.join(unknown)}")

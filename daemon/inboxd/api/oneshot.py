@@ -6,9 +6,9 @@ from typing import Any, TypeVar
 
 from inboxd.engine import log
 from inboxd.engine.core import Core
-from inboxd.journal import Message, reports, store
+from inboxd.journal import Message, owners, reports, store
 from inboxd.journal.locks import exclusively
-from inboxd.mailbox import archive, listing, lookup
+from inboxd.mailbox import archive, listing, lookup, remotes
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import cancel, options
 from inboxd.values.address import EVERYONE, Address, Inbox, Scope
@@ -53,6 +53,16 @@ def journal_trouble(core: Core) -> list[str]:
     """Why the journal cannot be written, if it cannot. A report answers all the same."""
     cause = core.journal.failure or core.journal.obstruction(0 if core.ingest.unrecorded else 1)
     return [cause] if cause else []
+
+
+def bridge_trouble(core: Core, overview: reports.Overview) -> list[str]:
+    """Why a running bridge cannot carry mail, unless some held delivery says so already."""
+    state_dir = core.settings.state_dir
+    problem = remotes.read(state_dir).problem
+    if not problem or problem in overview.held.values():
+        return []
+    is_running = owners.is_alive(state_dir, owners.Owner(state_dir, remotes.OWNER).file_name)
+    return [f"the bridge reports: {problem}"] if is_running else []
 
 
 def warn_if_incomplete(core: Core) -> None:

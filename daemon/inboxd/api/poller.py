@@ -1,9 +1,10 @@
 """Embedded mode: the engine as a task inside the host's own event loop."""
 
 import os
+import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import TypeVar, Unpack
+from typing import Any, TypeVar, Unpack
 
 import anyio
 from anyio.abc import TaskStatus
@@ -12,9 +13,13 @@ from inboxd.api import help
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, CallbackHandler
 from inboxd.handlers.hooks import HookOptions, make_hook
+from inboxd.journal.store import Claim
 from inboxd.mailbox import settings
 from inboxd.mailbox.settings import Where, resolve, with_poll
+from inboxd.values.entry import own_id_of
 from inboxd.values.errors import UsageError
+from inboxd.values.event import Event
+from inboxd.values.lineage import thread_of
 from inboxd.values.options import parse_option
 from inboxd.values.subscription import Subscription
 from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
@@ -34,7 +39,7 @@ class Poller:
         """Make a poller with no handlers."""
         self._settings = with_poll(resolve(where), poll)
         self._subscriptions: list[Subscription] = []
-        self._is_running = False
+        self._running: Engine | None = None
 
     @help.explained(inboxes=help.ADDRESSES)
     def on_message(
@@ -59,7 +64,7 @@ class Poller:
         self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
 
     def _add(self, subscription: Subscription) -> None:
-        if self._is_running:
+        if self._running:
             raise UsageError("register handlers before the poller starts")
         if subscription.name and any(subscription.name == s.name for s in self._subscriptions):
             raise UsageError(f"this poller already has a subscription named {subscription.name!r}")
@@ -67,13 +72,26 @@ class Poller:
 
     @contextmanager
     def _engine(self) -> Iterator[Engine]:
-        if self._is_running:
+        if self._running:
             raise UsageError("this poller is already running")
-        self._is_running = True
+        self._running = Engine(settings.confined or self._settings, self._subscriptions)
         try:
-            yield Engine(settings.confined or self._settings, self._subscriptions)
+            yield self._running
         finally:
-            self._is_running = False
+            self._running = None
+
+    @help.explained(events="Those that a callback of this poller is handling.")
+    def export(self, events: Sequence[Event]) -> list[dict[str, Any]]:
+        """Their entries as they were written, for an `Importer` elsewhere.
+
+        One that has no id is given one, which is the same at every attempt.
+        """
+        schedulers = self._running.core.subscriptions if self._running else ()
+        runs = (run for scheduler in schedulers for run in scheduler.running.copy())
+        claims = {id(claim.event): claim for run in runs for claim in run.claims}
+        if not all(id(event) in claims for event in events):
+            raise UsageError("only the events that a callback is handling can be exported")
+        return [_with_own_id(claims[id(event)]) for event in events]
 
     @help.explained(task_status="anyio's, for `await task_group.start(poller.run)`.")
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
@@ -92,6 +110,14 @@ class Poller:
         with self._engine() as engine:
             async with engine.running(seconds):
                 yield self
+
+
+def _with_own_id(claim: Claim) -> dict[str, Any]:
+    if own_id_of(claim.entry) is not None:
+        return dict(claim.entry)
+    # An identical entry that comes after this one has left its inbox has the same inboxd id.
+    made = uuid.uuid5(uuid.NAMESPACE_OID, f"{claim.event.id} {claim.seq} {claim.seen_at}")
+    return {**claim.entry, "thread": thread_of(claim.event), "msg_id": str(made)}
 
 
 def _flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:

@@ -2,16 +2,22 @@
 
 import time
 from collections import Counter, defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import Unpack
 
 from inboxd.api import help
-from inboxd.api.oneshot import after_scan, journal_trouble, parse_addresses, scope_of
+from inboxd.api.oneshot import (
+    after_scan,
+    bridge_trouble,
+    journal_trouble,
+    parse_addresses,
+    scope_of,
+)
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
 from inboxd.journal.reports import Overview, Presence
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, remotes
 from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.mailbox.stealing import is_known_to_steal
@@ -47,6 +53,8 @@ class InboxStatus:
     working_on: tuple[str, ...] = ()  # ids
     last_active: str | None = None  # when it last sent, read or began on a message
     busy_for: float | None = None  # seconds
+    host: str | None = None  # if it lives on another machine
+    last_seen: str | None = None  # when that machine was last heard from
 
 
 @dataclass(frozen=True)
@@ -73,6 +81,7 @@ def status(*addresses: str, **where: Unpack[Where]) -> Status:
             if not addresses or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
         ]
         errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
+        errors += bridge_trouble(core, overview)
         errors += (
             f"{each.label} cannot deliver: {overview.held[each.id]}"
             for each in shown
@@ -110,7 +119,9 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
     inboxes = sorted(filter(scope.covers, {*core.ingest.inboxes, *owed}))
     running = [overview.subscriptions[each] for each in overview.running]
     presence, rows = reports.presence(core.journal, inboxes, running), []
+    elsewhere = remotes.read(core.settings.state_dir).members
     for inbox in inboxes:
+        remote = elsewhere.get(inbox.team_folder, {}).get(inbox.member)
         error, doing, counts = errors.get(inbox.path), presence[inbox], owed[inbox] or [(0, 0)]
         pending, dead = reports.messages_owed(core.journal, inbox) if counts[1:] else counts[0]
         number, oldest = overview.unread.get(inbox, (0, None))
@@ -126,6 +137,7 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
                 working_on=tuple(dict.fromkeys(doing.working_on)),
                 last_active=format_timestamp(doing.last_active) if doing.last_active else None,
                 busy_for=_seconds_since(doing.busy_since, now),
+                **(asdict(remote) if remote else {}),
             )
         )
     return rows

@@ -1,12 +1,13 @@
 """Teams and their members."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Unpack
 
 from inboxd.api import help
 from inboxd.api.twins import twin
-from inboxd.mailbox import inbox, listing, lookup, roster, teams
-from inboxd.mailbox.settings import Where, resolve
+from inboxd.mailbox import inbox, listing, lookup, remotes, roster, teams
+from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.mailbox.teams import Team
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
@@ -31,14 +32,22 @@ def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> No
 def list_teams(**where: Unpack[Where]) -> list[Team]:
     """Every team in every root."""
     settings = resolve(where)
-    return [teams.describe(*team, settings.limits) for team in listing.all_teams(settings.roots)]
+    return _described(listing.all_teams(settings.roots), settings)
 
 
 @help.explained(name="The team.")
 def show_team(name: str, **where: Unpack[Where]) -> Team:
     """One team, with its roster and unread counts."""
     settings = resolve(where)
-    return teams.describe(*lookup.find_team(settings.roots, name), settings.limits)
+    return _described([lookup.find_team(settings.roots, name)], settings)[0]
+
+
+def _described(found: list[tuple[str, str]], settings: Settings) -> list[Team]:
+    remote = remotes.read(settings.state_dir).members
+    return [
+        replace(teams.describe(*team, settings.limits), remote=remote.get("/".join(team), {}))
+        for team in found
+    ]
 
 
 @help.explained(address="member@team.")

@@ -150,3 +150,8 @@ def show_tree(events: Sequence[Event], *, whole: bool) -> None:
 def show_whole(event: Event) -> None:
     show(Text.assemble(heading(event), "  ", line(_type(event))))
     output.say(event.text.removesuffix("\n") + "\n")
+
+
+def whereabouts(host: str, last_seen: str | None) -> str:
+    moment = parse_timestamp(last_seen)
+    return f"on {host}" + ("" if moment is None else f", seen {age(time.time() - moment)} ago")

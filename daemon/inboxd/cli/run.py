@@ -17,25 +17,23 @@ from inboxd.cli.shared import (
 from inboxd.engine import log
 from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
-from inboxd.handlers.hooks import load_config
 from inboxd.mailbox.settings import Settings, Where
-from inboxd.service import logs, units
+from inboxd.service import config, logs, units
 from inboxd.service.lifecycle import Lifecycle, Loader
 from inboxd.values.errors import (
     ConfigError,
     InboxdError,
 )
-from inboxd.values.subscription import Subscription
 from inboxd.values.text import counted
 from inboxd.values.times import format_duration
 
 
-def _load(where: Where) -> tuple[Settings, Sequence[Subscription]]:
-    settings, hooks = load_config(where)
-    for hook in check_hooks(settings, hooks):
-        if cause := awaited(settings, hook):
+def _load(where: Where) -> config.Loaded:
+    loaded = config.load(where)
+    for hook in check_hooks(loaded.settings, loaded.hooks):
+        if cause := awaited(loaded.settings, hook):
             log.info("waiting", subscription=hook.name, cause=cause)
-    return settings, hooks
+    return loaded
 
 
 def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
@@ -68,7 +66,7 @@ def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
       inboxd run --config ./inboxd.toml
     """
     if check:
-        settings, hooks = load_config(where)
+        settings, hooks, _ = config.load(where)
         rows = backlogs(settings, hooks)
         for row in rows if as_json else ():
             output.say_json(row._asdict())
@@ -91,4 +89,5 @@ def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
 
 
 async def _serve(load: Loader) -> None:
-    await Lifecycle(Engine(*load(), Mode.SERVICE), load).run()
+    settings, hooks, companions = load()
+    await Lifecycle(Engine(settings, hooks, Mode.SERVICE), load, companions).run()

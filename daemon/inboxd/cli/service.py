@@ -8,9 +8,9 @@ from inboxd.api.check import backlogs
 from inboxd.cli import output
 from inboxd.cli.run import show_backlogs
 from inboxd.cli.shared import json_option, where_options
-from inboxd.handlers.hooks import load_config
 from inboxd.mailbox.places import default_config
 from inboxd.mailbox.settings import Where
+from inboxd.service import config
 from inboxd.service.launchd import Launchd
 from inboxd.service.managers import Manager, launch_for
 from inboxd.service.systemd import Systemd
@@ -39,7 +39,7 @@ def install(only_print: bool, launchd: bool, where: Where) -> None:
       inboxd service install
       inboxd service install --print --launchd
     """
-    settings, hooks = load_config(where)
+    settings, hooks, _ = config.load(where)
     chosen, launch = manager(launchd), launch_for(settings, where, hooks)
     for warning in chosen.warnings(launch):
         output.complain(f"warning: {warning}")

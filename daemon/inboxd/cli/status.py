@@ -47,7 +47,7 @@ def _show_subscriptions(state: inboxd.Status) -> None:
         (
             each.name,
             (f"running ({each.pid})", "green") if each.running else ("stopped", "yellow"),
-            " ".join(each.inboxes),
+            " ".join(each.inboxes[:4]) + f" +{len(each.inboxes) - 4}" * bool(each.inboxes[4:]),
             display.count(each.pending, "yellow"),
             display.count(each.dead, "red"),
         )
@@ -57,6 +57,8 @@ def _show_subscriptions(state: inboxd.Status) -> None:
 
 
 def _doing(inbox: inboxd.InboxStatus) -> tuple[str, str]:
+    if inbox.host:
+        return display.whereabouts(inbox.host, inbox.last_seen), "yellow" if inbox.unread else "dim"
     if inbox.state == "busy":
         ids = inbox.working_on
         on = (f" on {ids[0]}" if ids else "") + (f" +{len(ids) - 1}" if ids[1:] else "")

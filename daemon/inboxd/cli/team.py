@@ -111,7 +111,7 @@ def show(name: str, as_json: bool, where: Where) -> None:
                 display.count(
                     shown.unread.get(member, shown.unread.get(roster.file_name(member), 0)), "bold"
                 ),
-                "leader" if member == shown.leader else "",
+                _role(shown, member, roster),
             )
             for member in shown.members
         ] + [
@@ -126,6 +126,13 @@ def show(name: str, as_json: bool, where: Where) -> None:
         )
     if shown.errors:
         raise FileError("; ".join(shown.errors))
+
+
+def _role(shown: inboxd.Team, member: str, roster: Roster) -> str:
+    words = ["leader"] * (member == shown.leader)
+    if remote := shown.remote.get(member) or shown.remote.get(roster.file_name(member)):
+        words.append(display.whereabouts(remote.host, remote.last_seen))
+    return ", ".join(words)
 
 
 @team.command()

@@ -7,7 +7,7 @@ import traceback
 
 import anyio
 
-from inboxd.values.errors import InboxdError, Reject, Retry, TeamNotFoundError
+from inboxd.values.errors import Hold, InboxdError, Reject, Retry, TeamNotFoundError
 from inboxd.values.outcome import Outcome
 
 
@@ -24,6 +24,8 @@ def is_being_cancelled() -> bool:
 def outcome_of(error: BaseException) -> Outcome:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
+    if isinstance(error, Hold):
+        return Outcome("held", str(error) or "its handler holds it", after=1, fault=True)
     output = "".join(traceback.format_exception(error))
     # An exception's own words may quote the message, so they stay out of the log.
     if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):

@@ -3,22 +3,26 @@
 They are not in the journal, since being unable to write that is one of them.
 """
 
+import glob
+import itertools
 import json
 import os
 from contextlib import suppress
 
 from inboxd.values.notices import FaultCleared, FaultRaised, Notice
 
+_serials = itertools.count()  # a process may run several engines
 
-def _path(state_dir: str, pid: int) -> str:
-    return f"{state_dir}/owners/faults-{pid}.json"
+
+def _paths(state_dir: str, pid: int) -> list[str]:
+    return glob.glob(f"{glob.escape(state_dir)}/owners/faults-{pid}-*.json")
 
 
 class FaultFile:
     """A subscriber to notices."""
 
     def __init__(self, state_dir: str) -> None:
-        self._path = _path(state_dir, os.getpid())
+        self._path = f"{state_dir}/owners/faults-{os.getpid()}-{next(_serials)}.json"
         self._faults: dict[tuple[str, str], str] = {}
 
     def update(self, notice: Notice) -> None:
@@ -44,6 +48,8 @@ class FaultFile:
 
 
 def faults_of(state_dir: str, pid: int) -> list[FaultRaised]:
-    with suppress(OSError, ValueError, TypeError), open(_path(state_dir, pid)) as file:
-        return [FaultRaised(*fault) for fault in json.load(file)]
-    return []
+    found: list[FaultRaised] = []
+    for path in _paths(state_dir, pid):
+        with suppress(OSError, ValueError, TypeError), open(path) as file:
+            found += (FaultRaised(*fault) for fault in json.load(file))
+    return found

@@ -149,6 +149,10 @@ CREATE TABLE activity (inbox BLOB PRIMARY KEY, at REAL NOT NULL) WITHOUT ROWID;
 
 _VERSION_3 = """
 ALTER TABLE subscriptions ADD COLUMN busy_since REAL;  -- as its listener says; 0 if it is idle
+
+-- What an Importer has added: store/imports.py.
+CREATE TABLE imports (key BLOB PRIMARY KEY, staging TEXT NOT NULL, at REAL NOT NULL) WITHOUT ROWID;
+CREATE INDEX imports_by_age ON imports (at);
 """
 
 # Item N takes a journal from version N to version N + 1.

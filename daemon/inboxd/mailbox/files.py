@@ -120,16 +120,22 @@ def copy_access(descriptor: int, like: os.stat_result) -> None:
     os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
 
 
-def replace_file(lock: DirectoryLock, raw: bytes, old: os.stat_result | None) -> None:
+def replace_file(
+    lock: DirectoryLock, raw: bytes, old: os.stat_result | None, staging: str | None = None
+) -> None:
     """Put `raw` in the locked file, provided that it is still as `old` found it.
 
+    `staging` is a file of the caller's to write through, which is gone only if this succeeded.
     Call `sync_folder` once the lock is released, to make the rename durable.
     """
     path = lock.path.removesuffix(".lock")
-    temp = temp_path_of(path)
-    with suppress(FileNotFoundError):
-        os.unlink(temp)
-    descriptor = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
+    temp = staging or temp_path_of(path)
+    if staging:
+        descriptor = os.open(temp, os.O_WRONLY | os.O_TRUNC | os.O_NOFOLLOW)
+    else:
+        with suppress(FileNotFoundError):
+            os.unlink(temp)
+        descriptor = os.open(temp, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if old else 0o666)
     try:
         if old:
             copy_access(descriptor, old)
@@ -140,7 +146,9 @@ def replace_file(lock: DirectoryLock, raw: bytes, old: os.stat_result | None) ->
         os.rename(temp, path)
     except BaseException:
         with suppress(OSError):
-            if os.path.samestat(os.fstat(descriptor), os.lstat(temp)):  # not a successor's
+            if staging:
+                os.ftruncate(descriptor, 0)
+            elif os.path.samestat(os.fstat(descriptor), os.lstat(temp)):  # not a successor's
                 os.unlink(temp)
         raise
     finally:
@@ -174,3 +182,16 @@ def make_folder(path: str) -> None:
     with suppress(FileExistsError):
         os.mkdir(path)
         sync_folder(path)
+
+
+def save_private(path: str, raw: bytes) -> None:
+    """Replace a file in the state folder, which only this process writes."""
+    with naming(path, "write"):
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        descriptor = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        try:
+            write_all(descriptor, raw)
+            sync(descriptor)
+        finally:
+            os.close(descriptor)
+        os.rename(f"{path}.new", path)

@@ -77,8 +77,9 @@ def load_settled(inbox: Inbox, limits: Limits) -> Snapshot:
 
 
 def _rewrite(
-    inbox: Inbox, limits: Limits, change: Callable[[Snapshot], bytes | None], patience: float
-) -> None:
+    inbox: Inbox, limits: Limits, change: Callable[[Snapshot], bytes | None], patience: float,
+    staging: str | None = None,
+) -> None:  # fmt: skip
     def attempt() -> None:
         load(inbox, limits)  # the slow part of the parse happens outside the lock
         with files.naming(inbox.path, "write"):
@@ -87,7 +88,8 @@ def _rewrite(
                 with locked(inbox.path, patience) as lock:
                     snapshot = load(inbox, limits)
                     if (data := change(snapshot)) is not None:
-                        files.replace_file(lock, snapshot.document.encode(data), snapshot.status)
+                        raw = snapshot.document.encode(data)
+                        files.replace_file(lock, raw, snapshot.status, staging)
             except FileNotFoundError:
                 if not os.path.isdir(inbox.team_folder):
                     raise TeamNotFoundError(f"team {inbox.team!r} is gone") from None
@@ -98,8 +100,15 @@ def _rewrite(
 
 
 def append(inbox: Inbox, source: bytes, limits: Limits) -> None:
+    append_all(inbox, [source], limits, PATIENCE)
+
+
+def append_all(
+    inbox: Inbox, sources: Sequence[bytes], limits: Limits, patience: float,
+    staging: str | None = None,
+) -> None:  # fmt: skip
     def change(snapshot: Snapshot) -> bytes:
-        data = edits.appended(snapshot.document, source)
+        data = edits.appended(snapshot.document, b",\n".join(sources))
         if len(data) > limits.max_inbox_bytes:
             raise RefusedError(
                 f"{inbox.path} would pass the limit of {limits.max_inbox_bytes:,} bytes"
@@ -107,7 +116,20 @@ def append(inbox: Inbox, source: bytes, limits: Limits) -> None:
             )
         return data
 
-    _rewrite(inbox, limits, change, PATIENCE)
+    _rewrite(inbox, limits, change, patience, staging)
+
+
+def new_staging(inbox: Inbox, owner: str) -> tuple[str, list[str]]:
+    """An empty file to append through, and the owner's earlier ones that were never renamed."""
+    folder, name = os.path.split(os.path.realpath(inbox.path))
+    prefix = f".inboxd-{zlib.crc32(os.fsencode(f'{owner}/{name}')):08x}-"
+    with files.naming(inbox.path, "write"):
+        files.make_folder(folder)
+        leftovers = [f"{folder}/{each}" for each in os.listdir(folder) if each.startswith(prefix)]
+        staging = f"{folder}/{prefix}{os.urandom(6).hex()}.arriving"
+        mode = 0o600 if os.path.exists(inbox.path) else 0o666
+        os.close(os.open(staging, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode))
+    return staging, leftovers
 
 
 def create(inbox: Inbox, limits: Limits, patience: float = PATIENCE) -> None:

@@ -2,6 +2,8 @@
 
 import time
 import uuid
+from collections.abc import Mapping
+from typing import Any
 
 from inboxd.mailbox import inbox, receipts
 from inboxd.mailbox.document import decode_entry
@@ -26,8 +28,7 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
         value = keys.get(key)
         if not isinstance(value, str) and (value is not None or key == "text"):
             raise UsageError(f"{key} must be a string, not {type(value).__name__}")
-        if value and len(value.encode("utf-8", "surrogatepass")) > limits.max_text_bytes:
-            raise too_long(limits)
+    require_within_limits(keys, limits)
     return encode_json(
         {
             "from": sender,
@@ -37,6 +38,15 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
             "read": read,
         }
     )
+
+
+def require_within_limits(entry: Mapping[str, Any], limits: Limits) -> None:
+    for text in map(entry.get, ("text", "content", "summary")):
+        if (
+            isinstance(text, str)
+            and len(text.encode("utf-8", "surrogatepass")) > limits.max_text_bytes
+        ):
+            raise too_long(limits)
 
 
 def too_long(limits: Limits) -> RefusedError:

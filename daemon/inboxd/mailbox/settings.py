@@ -66,6 +66,7 @@ TOP_LEVEL_KEYS: dict[str, options.Parser] = {
     "max_text_bytes": options.size,
     "max_depth": options.whole_number(2, 500),
     "hook": lambda value: value,  # handlers/hooks.py reads these
+    "bridge": lambda value: value,  # api/bridge_config.py reads this
 }
 
 
@@ -182,7 +183,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
         _state_dir(given.get("state_dir")),
         config,
         Limits(**{key: keys[key] for key in Limits._fields if key in keys}),
-        **{key: keys[key] for key in keys if key not in (*Limits._fields, "roots", "hook")},
+        **{key: keys[key] for key in keys.keys() & {*Settings._fields} - {"roots"}},
     )
 
 

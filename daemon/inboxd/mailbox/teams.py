@@ -5,11 +5,12 @@ import shutil
 import time
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from inboxd.mailbox import files, inbox, listing, lookup
 from inboxd.mailbox.lock import all_locked, locked
-from inboxd.mailbox.roster import AGENT_CLI, FILE_NAMES, Roster, read_settled_roster
+from inboxd.mailbox.remotes import Remote
+from inboxd.mailbox.roster import AGENT_CLI, CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import observe
 from inboxd.values.address import Inbox, inboxes_folder, require_our_name
@@ -30,6 +31,7 @@ class Team:
     members: tuple[str, ...]
     unread: dict[str, int | None]
     errors: tuple[str, ...] = ()
+    remote: dict[str, Remote] = field(default_factory=dict)  # those that live on other machines
 
 
 def describe(root: str, name: str, limits: Limits) -> Team:
@@ -81,6 +83,33 @@ def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -
     files.sync_folder(path)
     files.sync_folder(folder)
     return Team(name, root, AGENT_CLI, leader, tuple(names), dict.fromkeys(names, 0))
+
+
+def create_empty(
+    root: str, name: str, leader: str | None, is_claudes: bool, marks: Sequence[str]
+) -> None:
+    """A team with no members yet, and an empty file for each of `marks`. It appears all at once."""
+    layout, draft = CLAUDE_CODE if is_claudes else AGENT_CLI, f"{root}/.new-{os.urandom(6).hex()}"
+    now = time.time()
+    created = int(now * 1000) if is_claudes else format_timestamp(now)
+    roster: dict[str, object] = {
+        "name": name,
+        "leader": leader or "",
+        "members": [],
+        "createdAt": created,
+    }
+    with files.naming(f"{root}/{name}", "create"):
+        os.makedirs(root, 0o755, exist_ok=True)
+        try:
+            os.makedirs(inboxes_folder(draft))
+            for mark in marks:
+                open(f"{draft}/{mark}", "x").close()
+            with locked(f"{draft}/{FILE_NAMES[layout]}") as lock:
+                files.replace_file(lock, encode_json(roster), None)
+            os.rename(draft, f"{root}/{name}")
+        finally:
+            shutil.rmtree(draft, ignore_errors=True)
+    files.sync_folder(f"{root}/{name}")
 
 
 def delete(settings: Settings, name: str, force: bool) -> None:

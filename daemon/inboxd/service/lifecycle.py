@@ -9,19 +9,21 @@ import anyio
 from inboxd.engine import log
 from inboxd.engine.shell import Engine
 from inboxd.engine.threads import Bell, in_thread, task_group
-from inboxd.mailbox.settings import Settings
+from inboxd.service.companions import Companions
+from inboxd.service.config import Companion, Loaded
 from inboxd.service.memory import share_one_heap
 from inboxd.service.supervisor import Supervisor
 from inboxd.values.errors import InboxdError
-from inboxd.values.subscription import Subscription
 
-Loader = Callable[[], tuple[Settings, Sequence[Subscription]]]
+Loader = Callable[[], Loaded]
 
 
 class Lifecycle:
-    def __init__(self, engine: Engine, load: Loader | None = None) -> None:
+    def __init__(
+        self, engine: Engine, load: Loader | None = None, companions: Sequence[Companion] = ()
+    ) -> None:
         """With `load`, SIGHUP reloads; without, it stops like SIGTERM."""
-        self._engine, self._load = engine, load
+        self._engine, self._load, self._first_companions = engine, load, companions
         self._supervisor = Supervisor()
         self._scope = anyio.CancelScope()
         self._reload_wanted = Bell()
@@ -40,7 +42,9 @@ class Lifecycle:
                         await group.start(self._engine.run)
                         self._supervisor.tell("READY=1", self._status())
                         helpers.start_soon(self._report)
-                        helpers.start_soon(self._reload)
+                        companions = Companions(self._engine, helpers)
+                        await companions.want(self._first_companions)
+                        helpers.start_soon(self._reload, companions)
                 helpers.cancel_scope.cancel()
         totals = self._engine.totals
         log.info("stopped", delivered=totals.delivered, failed=totals.failed, dead=totals.dead)
@@ -59,15 +63,16 @@ class Lifecycle:
                 self._engine.stop()
                 self._scope.deadline = anyio.current_time() + grace
 
-    async def _reload(self) -> None:
+    async def _reload(self, companions: Companions) -> None:
         while self._load:
             await self._reload_wanted.wait()
             if self._engine.is_stopping:
                 return
             self._supervisor.tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
-                settings, subscriptions = await in_thread(self._load)
+                settings, subscriptions, wanted = await in_thread(self._load)
                 await self._engine.reload(settings, subscriptions)
+                await companions.want(wanted)
                 log.info("reloaded", subscriptions=len(subscriptions))
                 self._tell_doctor(None)
             except InboxdError as error:

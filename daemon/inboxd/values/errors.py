@@ -1,4 +1,4 @@
-"""Everything that inboxd raises, and the two exceptions that a callback may raise."""
+"""Everything that inboxd raises, and the three exceptions that a callback may raise."""
 
 from collections.abc import Iterable
 
@@ -85,6 +85,10 @@ class Retry(InboxdError):
             raise UsageError(f"after must be a number of seconds, not {after!r}")
         super().__init__(reason)
         self.after = after
+
+
+class Hold(InboxdError):
+    """Raise in a callback to try again in a second, using up no attempt. `status` shows why."""
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:

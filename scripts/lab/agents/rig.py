@@ -4,7 +4,6 @@ import json
 import os
 import shlex
 import subprocess
-import sys
 import tempfile
 import time
 from collections.abc import Callable
@@ -14,21 +13,17 @@ from typing import Any, Self
 import inboxd
 from lab.agents.model import Model
 from lab.agents.releases import Release, node_folder
-from lab.sandbox import BIN, wait_for
+from lab.sandbox import BIN, isolate, wait_for
 
 _HOMES = "/srv"  # not under /tmp, which the agents' sandboxes leave writable
 
 
 def enter_namespaces() -> None:
-    """Start again with only loopback, and as process 1, so that whatever we start dies with us."""
-    if os.getpid() != 1:
-        spaces = ["--map-root-user"] * bool(os.getuid()) + ["--net", "--pid", "--mount-proc"]
-        again = [sys.executable, "-u", *sys.orig_argv[1:]]
-        os.execvp("unshare", ["unshare", *spaces, "--fork", "--kill-child", *again])
+    """With an empty folder for the homes, and none of the caller's own places."""
+    isolate()
     for name in [name for name in os.environ if name.startswith(("INBOXD_", "XDG_", "CLAUDE_"))]:
         del os.environ[name]
     os.environ["HOME"] = _HOMES
-    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     subprocess.run(["mount", "-t", "tmpfs", "tmpfs", _HOMES], check=True)
 
 

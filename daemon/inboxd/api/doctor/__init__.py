@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Unpack
 
 from inboxd.api import help
+from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.check import check_hooks
 from inboxd.api.doctor.finding import Check, Finding
 from inboxd.api.doctor.journal import check_journal
@@ -46,7 +47,8 @@ def doctor(*, fix: bool = False, **where: Unpack[Where]) -> list[Finding]:
 
 def _checks(where: Where) -> Iterator[Check]:
     try:
-        check_hooks(*load_config(where))
+        configured, hooks = load_config(where)
+        configured_bridge(configured, check_hooks(configured, hooks))
     except ConfigError as error:
         path = find_config(where.get("config")) or ""
         problem = str(error).removeprefix(f"{path}: ")

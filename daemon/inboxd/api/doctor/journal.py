@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from inboxd.api.doctor.finding import Finding
-from inboxd.api.oneshot import journal_trouble
+from inboxd.api.oneshot import bridge_trouble, journal_trouble
 from inboxd.engine.core import Core
 from inboxd.journal import fault_files, locks, reports
 from inboxd.journal.reports import Overview
@@ -25,6 +25,8 @@ def check_journal(core: Core) -> list[Finding]:
     return [
         *(Finding("journal_locked", path, f"Delivery waits: {cause}.", remedy)
           for cause in journal_trouble(core)),
+        *(Finding("bridge", core.settings.state_dir, f"T{cause[1:]}.", _BY_ITSELF)
+          for cause in bridge_trouble(core, overview)),
         *_check_processes(overview, core),
         *_check_dead(overview, path),
         *_check_waiting(overview, path),

@@ -10,6 +10,7 @@ from inboxd.journal.reports.conversations import (
 from inboxd.journal.reports.counts import Overview, overview, running_labels
 from inboxd.journal.reports.deliveries import Attempt, Progress, Trace, trace
 from inboxd.journal.reports.history import Search, history
+from inboxd.journal.reports.imports import imported
 from inboxd.journal.reports.inboxes import (
     fingerprints_in_file,
     flags_owed,
@@ -29,7 +30,7 @@ from inboxd.journal.reports.presence import Presence, messages_owed, presence
 
 __all__ = [
     "Attempt", "Overview", "Presence", "Progress", "Search", "Trace", "answers_given", "event_of",
-    "fingerprints_in_file", "flags_owed", "has_mail_to_take", "history", "in_files",
+    "fingerprints_in_file", "flags_owed", "has_mail_to_take", "history", "imported", "in_files",
     "inboxes_owed_flags", "inboxes_with_pending", "is_recorded", "known_inboxes",
     "messages_in_file", "messages_owed", "overview", "presence", "requests", "running_labels",
     "thread", "trace", "verdict_on", "why_hopeless", "with_prefix",

@@ -15,6 +15,7 @@ from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.values import cancel
 from inboxd.values.address import Inbox
+from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
 
@@ -50,6 +51,7 @@ class Claim(NamedTuple):
     seq: int
     event: Event
     seen_at: float
+    entry: Entry
 
 
 class Pass(Enum):
@@ -205,7 +207,7 @@ class _Claimer:
             f" started_at = ?, note = NULL {THIS_ONE}",
             (self._selection.mark_read, time.time(), *key),
         )
-        return Claim(waiting.seq, event, waiting.seen_at)
+        return Claim(waiting.seq, event, waiting.seen_at, entry)
 
 
 def _wait_of(waiting: _Waiting, want: Want) -> float:

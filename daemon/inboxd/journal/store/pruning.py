@@ -51,6 +51,11 @@ def prune(db: Database, history: float | None) -> bool:
         "SELECT inbox FROM activity WHERE at < ?",
         now - DEFAULT_HISTORY,
     )
+    change(
+        "DELETE FROM imports WHERE key = ?",
+        "SELECT key FROM imports WHERE at < ? LIMIT 20000",
+        now - DEFAULT_HISTORY,
+    )
     removed = change(
         "DELETE FROM messages WHERE seq = ?",
         "SELECT old.seq FROM inboxes i CROSS JOIN messages old INDEXED BY messages_by_inbox"

@@ -1,0 +1,105 @@
+"""Adding entries that were written elsewhere, as they are and only once."""
+
+import hashlib
+import os
+import time
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self, Unpack
+
+from inboxd.api import help
+from inboxd.engine.logbook import log_notice
+from inboxd.journal import Journal, reports, store
+from inboxd.journal.store.reconcile import Sighting
+from inboxd.mailbox import files, listing, lookup
+from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox.document import Document
+from inboxd.mailbox.sending import require_within_limits
+from inboxd.mailbox.settings import Limits, Where, resolve
+from inboxd.values.address import Address, Inbox
+from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id
+from inboxd.values.errors import NotFoundError, RefusedError, TeamNotFoundError, UsageError
+from inboxd.values.jsontext import encode_json, is_deeper_than
+from inboxd.values.notices import Notices
+
+_PATIENCE = 1.0  # the caller has other inboxes to see to, and can try again
+
+
+class Importer:
+    """For a program that carries mail, as the bridge does. One at a time may add to an inbox."""
+
+    @help.explained()
+    def __init__(self, **where: Unpack[Where]) -> None:
+        """Use it in a `with`, since the journal stays open between calls."""
+        self._settings = resolve(where)
+        self._journal = Journal.at(self._settings.state_dir, Notices(log_notice)).within(_PATIENCE)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._journal.close()
+
+    def check(self, entry: Mapping[str, Any]) -> None:
+        """Raises UsageError if `add` would refuse this `entry`."""
+        _identity(entry, self._settings.limits)
+
+    def add(self, address: str, entries: Sequence[Mapping[str, Any]]) -> int:
+        """Append `entries` to the inbox at `address`, unread, and return how many were new.
+
+        Each needs an id of its own. One that was added in the last 30 days is left out, even if it
+        has left the inbox, and whenever a crash came. If the team is gone, only the journal gets
+        them, where `log` finds them.
+        """
+        (member, team), limits = Address.parse(address), self._settings.limits
+        place = os.fsencode(f"{team}/{member}/")
+        by_key = {
+            hashlib.sha256(place + _identity(each, limits)).digest()[:16]: each for each in entries
+        }
+        self._journal.open()
+        try:
+            inbox = Inbox(*lookup.find_team(self._settings.roots, team), member)
+        except TeamNotFoundError:
+            return self._keep(Inbox(self._settings.roots[0], team, member), by_key)
+        with suppress(NotFoundError):
+            inbox = lookup.find_member(*inbox)
+        return self._append(inbox, by_key)
+
+    def _append(self, inbox: Inbox, by_key: Mapping[bytes, Mapping[str, Any]]) -> int:
+        staging, leftovers = inbox_file.new_staging(inbox, self._settings.state_dir)
+        names = [os.path.basename(each) for each in (staging, *leftovers)]
+        new = store.begin_import(self._journal, list(by_key), names[0], names[1:])
+        with files.naming(inbox.path, "write"):
+            for path in leftovers if new else (*leftovers, staging):
+                os.unlink(path)
+        if sources := [_source(entry) for key, entry in by_key.items() if key in new]:
+            inbox_file.append_all(inbox, sources, self._settings.limits, _PATIENCE, staging)
+        return len(new)
+
+    def _keep(self, inbox: Inbox, by_key: Mapping[bytes, Mapping[str, Any]]) -> int:
+        if listing.is_team(inbox.team_folder):  # it has been made this moment
+            return self._append(inbox, by_key)
+        known, now = reports.imported(self._journal, list(by_key)), time.time()
+        new = [entry for key, entry in by_key.items() if key not in known]
+        if sightings := [Sighting(fingerprint(each), 0, _source(each), now) for each in new]:
+            nothing = inbox_file.Snapshot(Document(b""), None)
+            store.record_scan(self._journal, inbox, nothing, self._settings.limits, None, sightings)
+            store.begin_import(self._journal, list(by_key), "", ())
+        return len(new)
+
+
+def _source(entry: Mapping[str, Any]) -> bytes:
+    return encode_json({key: entry[key] for key in entry if key != "read"} | {"read": False})
+
+
+def _identity(entry: Mapping[str, Any], limits: Limits) -> bytes:
+    try:
+        identity = fingerprint(entry)
+        require_within_limits(entry, limits)
+    except (NotAMessageError, RefusedError) as error:
+        raise UsageError(f"this entry cannot be imported: {error}") from None
+    if not has_own_id(identity):
+        raise UsageError("this entry cannot be imported: it has no msg_id")
+    if is_deeper_than(entry, limits.max_depth):
+        raise UsageError("this entry cannot be imported: it nests deeper than max_depth")
+    return identity

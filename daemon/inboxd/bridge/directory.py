@@ -1,0 +1,209 @@
+"""Who lives where: our announcement, the others', and the rosters that follow from them."""
+
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+from nats.aio.msg import Msg
+from nats.js.errors import KeyNotFoundError
+from nats.js.kv import KeyValue
+
+from inboxd import FileError, RefusedError
+from inboxd.api.bridge_config import BridgeConfig
+from inboxd.bridge.announcement import Announcement, rivals
+from inboxd.bridge.link import BUCKET, PATIENCE, Link
+from inboxd.bridge.memory import Memory
+from inboxd.bridge.rosters import Rosters, View, hosts_by_team
+from inboxd.engine import log
+from inboxd.engine.threads import Bell, in_thread
+from inboxd.mailbox import files, remotes
+from inboxd.mailbox.remotes import Remote, Remotes
+from inboxd.mailbox.settings import Settings
+from inboxd.values.times import format_timestamp
+
+_LOOK_EVERY = 1.0
+_ANNOUNCE_EVERY = 30.0
+_SAVE_EVERY = 5.0  # if nothing has changed but when hosts were last seen
+
+
+class Directory:
+    def __init__(self, config: BridgeConfig, settings: Settings, force: bool) -> None:
+        self._config, self._settings, self._force = config, settings, force
+        self._path = f"{settings.state_dir}/bridge.json"
+        self.memory = memory = Memory.load(self._path)
+        self.host = memory.host = config.host or memory.host
+        self._rosters = Rosters(settings, memory)
+        self.view = View(self._me())
+        self.guests_changed = Bell()
+        self.problems: dict[str, str] = {}  # by the part of the bridge that has it
+        self.bucket: KeyValue | None = None  # while we are connected and announced
+        self._has_joined = False
+        self._announced: tuple[str, float] = ("", 0)  # the version, and when
+        self._asked_for: dict[str, str] = {}  # the version of each host's that mail last named
+        self._saved: tuple[object, float] = (None, 0)
+        self._heard, self._usurped = Bell(), Bell()
+        self._refreshing, self._announcing = anyio.Lock(), anyio.Lock()
+
+    def _me(self) -> Announcement:
+        memory = self.memory
+        claims = {each: memory.ranks.get(str(each), 0) for each in self._config.members}
+        return Announcement(
+            self.host, memory.instance, claims, {}, self._settings.limits.max_text_bytes
+        )
+
+    def set_problem(self, part: str, cause: str | None) -> None:
+        if cause and cause != self.problems.get(part):
+            self.problems[part] = cause
+            log.error("fault", kind="bridge", file=part, cause=cause)
+        elif not cause and part in self.problems:
+            del self.problems[part]
+            log.info("fault_cleared", kind="bridge", file=part)
+        self._heard.ring()
+
+    async def refresh(self) -> None:
+        """Bring the rosters, and what we would announce, up to date."""
+        async with self._refreshing:
+            others, problems = list(self.memory.others.values()), []
+            try:
+                view = await in_thread(partial(self._rosters.reconcile, self._me(), others))
+                if view.guests.keys() != self.view.guests.keys():
+                    self.guests_changed.ring()
+                self.view, problems = view, view.problems
+                await self._save(others)
+            except FileError as error:
+                problems = [str(error)]
+            if (cause := "; ".join(problems[:3]) or None) != self.problems.get("teams"):
+                self.set_problem("teams", cause)
+
+    async def _save(self, others: list[Announcement]) -> None:
+        memory, view, problem = self.memory, self.view, "; ".join(self.problems.values()) or None
+        state, (saved, saved_at) = (view, others, problem), self._saved
+        last_heard = max(memory.last_seen.values(), default=0)
+        if state == saved and not (last_heard > saved_at < time.time() - _SAVE_EVERY):
+            return
+        seen = {host: format_timestamp(at) for host, at in memory.last_seen.items()}
+        members = {
+            folder: {name: Remote(host, seen.get(host)) for name, host in hosts.items()}
+            for folder, hosts in hosts_by_team(view.guests).items()
+        }
+        now = time.time()
+        await in_thread(partial(files.save_private, self._path, memory.encode()))
+        await in_thread(partial(remotes.write, self._settings.state_dir, Remotes(members, problem)))
+        self._saved = state, now
+
+    async def keep_fresh(self) -> None:
+        while True:
+            await self._heard.wait(_LOOK_EVERY)
+            await self.refresh()
+            await anyio.sleep(0.1)  # so that a crowd's announcements are taken together
+
+    async def join(self, link: Link) -> None:
+        """Learn who is there, and announce ourselves. Raises RefusedError if a name is held."""
+        bucket = await link.prepare()
+        watcher: Any = await bucket.watchall(inactive_threshold=PATIENCE)
+        found, seen = {}, {}
+        try:
+            while entry := await watcher.updates(PATIENCE):
+                if not entry.operation and (each := _decoded(entry.key, entry.value or b"")):
+                    found[entry.key] = each
+                    seen[entry.key] = entry.created.timestamp() if entry.created else time.time()
+        finally:
+            await watcher.stop()
+        ours = [host for host, each in found.items() if each.instance == self.memory.instance]
+        self._claim({host: each for host, each in found.items() if host not in ours})
+        for former_name in {*ours} - {self.host}:
+            await bucket.delete(former_name)
+        self.memory.others = {h: each for h, each in found.items() if h not in (*ours, self.host)}
+        self.memory.last_seen = {host: seen[host] for host in self.memory.others}
+        await self.refresh()
+        self._force, self._has_joined, self._announced = False, True, ("", 0)
+        await self._announce(bucket)
+        self.bucket = bucket
+
+    def _claim(self, others: dict[str, Announcement]) -> None:
+        way_out = "`inboxd bridge` with --force takes it over"
+        if others.pop(self.host, None) and not self._force:
+            raise RefusedError(
+                f"another machine is called {self.host}: choose another `host`, or {way_out}"
+            )
+        if self._has_joined:  # a name that was taken from us since must not stop the others
+            return
+        ranks = {}
+        for address in self._config.members:
+            rank = self.memory.ranks.get(str(address))
+            for theirs, host in sorted(rivals(address, others.values())):
+                if rank is None or (-theirs, host) < (-rank, self.host):
+                    if not self._force:
+                        raise RefusedError(f"{address} lives on {host}; {way_out}")
+                    rank = theirs + 1
+            ranks[str(address)] = rank or 0
+        self.memory.ranks = ranks
+
+    async def on_announcement(self, message: Msg) -> None:
+        host = message.subject.removeprefix(f"$KV.{BUCKET}.")
+        self._learn(host, None if (message.headers or {}).get("KV-Operation") else message.data)
+
+    def _learn(self, host: str, raw: bytes | None) -> None:
+        memory = self.memory
+        known = memory.others.get(host)
+        heard = known if known and known.encoded == raw else raw and _decoded(host, raw)
+        if host == self.host:
+            if heard and heard.instance != memory.instance:
+                self._usurped.ring()
+        elif heard and heard.instance != memory.instance:
+            # A new dict each time, since a thread may be reading the old one.
+            memory.others = memory.others if heard is known else memory.others | {host: heard}
+            memory.last_seen[host] = time.time()
+        elif raw is None:
+            memory.others = {name: each for name, each in memory.others.items() if name != host}
+        if heard is not known:
+            self._heard.ring()
+
+    async def catch_up_with(self, host: str, version: str) -> None:
+        """Mail can overtake the announcement of its team."""
+        known = self.memory.others.get(host)
+        if self.bucket and self._asked_for.get(host) != version:
+            if not known or known.version != version:
+                with suppress(KeyNotFoundError):
+                    self._learn(host, (await self.bucket.get(host)).value)
+            await self.refresh()
+            if host in self.memory.others:
+                self._asked_for[host] = version
+
+    async def announce(self) -> str:
+        """Returns the version that the server now has."""
+        if not self.bucket:
+            raise ConnectionError("the connection was lost")
+        return await self._announce(self.bucket)
+
+    async def _announce(self, bucket: KeyValue) -> str:
+        def is_due() -> bool:
+            version, at = self._announced
+            return (
+                version != self.view.announcement.version or time.monotonic() > at + _ANNOUNCE_EVERY
+            )
+
+        if is_due():
+            async with self._announcing:
+                if is_due():
+                    ours = self.view.announcement
+                    await bucket.put(self.host, ours.encoded)
+                    self._announced = ours.version, time.monotonic()
+        return self._announced[0]
+
+    async def keep_announcing(self) -> None:
+        while True:
+            await self.announce()
+            with anyio.move_on_after(_LOOK_EVERY / 4):
+                await self._usurped.wait()
+                return  # joining again will be refused
+
+
+def _decoded(host: str, raw: bytes) -> Announcement | None:
+    try:
+        return Announcement.decode(host, raw)
+    except ValueError as error:
+        log.warning("announcement_ignored", cause=str(error))
+        return None

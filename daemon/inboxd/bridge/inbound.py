@@ -1,0 +1,165 @@
+"""Mail for the members that live here: from JetStream into their inboxes, once and in order."""
+
+import os
+import time
+from contextlib import suppress
+from functools import partial
+from typing import Any, NamedTuple
+
+from nats.aio.msg import Msg
+from nats.js import JetStreamContext, api
+from nats.js.errors import NotFoundError
+
+import inboxd
+from inboxd.bridge import envelope
+from inboxd.bridge.directory import Directory
+from inboxd.bridge.envelope import Label
+from inboxd.bridge.link import PATIENCE, STREAM, subject_of
+from inboxd.bridge.slices import Unfinished
+from inboxd.engine import log
+from inboxd.engine.threads import in_thread
+from inboxd.mailbox import files
+from inboxd.mailbox.settings import Settings
+
+_BATCH = 64
+_FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
+_MOST_SET_ASIDE = 200
+
+
+class _Arrival(NamedTuple):
+    address: str
+    entry: dict[str, Any]
+    messages: list[Msg]
+
+
+class Inbound:
+    """JetStream sends an unacknowledged message again only later, behind newer ones.
+
+    So after anything that could have lost one on its way, the consumer is made afresh, and starts
+    from the oldest that the stream still has. The Importer drops the repeats.
+    """
+
+    def __init__(self, directory: Directory, settings: Settings, importer: inboxd.Importer) -> None:
+        self._directory, self._settings, self._importer = directory, settings, importer
+        self._stuck: dict[
+            str, str
+        ] = {}  # inboxes that cannot be written, whose mail is passed over
+        self._unfinished = Unfinished()
+        self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
+
+    async def run(self, js: JetStreamContext) -> None:
+        while True:
+            subscription = await self._fresh_consumer(js)
+            try:
+                await self._consume(js, subscription)
+            finally:
+                with suppress(Exception):
+                    await subscription.unsubscribe()
+
+    async def _fresh_consumer(self, js: JetStreamContext) -> JetStreamContext.PullSubscription:
+        host = self._directory.host
+        with suppress(NotFoundError):
+            await js.delete_consumer(STREAM, host)
+        config = api.ConsumerConfig(
+            name=host, durable_name=host, filter_subject=subject_of(host), max_ack_pending=-1,
+            ack_policy=api.AckPolicy.EXPLICIT, ack_wait=86400, inactive_threshold=3600,
+        )  # fmt: skip
+        await js.add_consumer(STREAM, config)
+        self._stuck, self._unfinished = {}, Unfinished()
+        return await js.pull_subscribe_bind(host, STREAM)
+
+    async def _consume(self, js: JetStreamContext, pull: JetStreamContext.PullSubscription) -> None:
+        """Returns when the consumer must be made afresh."""
+        count = waiting = 0
+        while waiting or not self._stuck or time.monotonic() < self._retry_at:
+            try:
+                # A fetch of several waits for them all, so it asks for no more than there are.
+                wanted = min(waiting, _BATCH) or 1
+                messages = await pull.fetch(wanted, _FIRST_RETRY if self._stuck else PATIENCE)
+            except TimeoutError:
+                delivered = (await pull.consumer_info()).delivered
+                if not delivered or delivered.consumer_seq != count:
+                    return
+                await _acknowledge(self._unfinished.abandoned())
+                messages, waiting = [], 0
+            for count, message in enumerate(messages, count + 1):  # noqa: B020
+                facts = message.metadata
+                if facts.sequence.consumer != count or facts.num_delivered > 1:
+                    return
+                waiting = facts.num_pending
+            await self._deliver([each for m in messages if (each := await self._open(js, m))])
+            if not waiting:
+                self._directory.set_problem("inboxes", "; ".join(self._stuck.values()) or None)
+                self._retry_after = self._retry_after if self._stuck else _FIRST_RETRY
+            elif self._stuck and time.monotonic() > self._retry_at + _LONGEST_RETRY:
+                return  # steady mail for the others must not starve it
+
+    async def _open(self, js: JetStreamContext, message: Msg) -> _Arrival | None:
+        messages, data, limits = [message], message.data, self._settings.limits
+        try:
+            label, body = envelope.unpack(data)
+            if label.size > limits.max_inbox_bytes:
+                raise ValueError("it is larger than max_inbox_bytes")
+            await self._require_ours(label)
+            if len(body) < label.size:
+                if not (slices := self._unfinished.add(label, len(body), message)):
+                    return None
+                messages, whole = slices.messages, bytearray()
+                for start, number in slices.chain(label.size) or ():
+                    whole[start:] = envelope.unpack((await js.get_msg(STREAM, number)).data or b"")[
+                        1
+                    ]
+                data = body = bytes(whole)
+            self._importer.check(entry := envelope.entry_in(label, body))
+        except ValueError as error:
+            number = message.metadata.sequence.stream
+            await in_thread(partial(self._set_aside, number, data, str(error)))
+            await _acknowledge(messages)
+            return None
+        return _Arrival(f"{label.member}@{label.team}", entry, messages)
+
+    async def _require_ours(self, label: Label) -> None:
+        def is_ours() -> bool:
+            ours = self._directory.view.announcement
+            if not (listing := ours.teams.get(label.team)):
+                return ours.covers(label.member, label.team)  # the team has ended
+            return label.member in listing.members or label.member in ours.named_in(label.team)
+
+        await self._directory.catch_up_with(label.host, label.version)
+        if label.team not in self._directory.view.announcement.teams or not is_ours():
+            await self._directory.refresh()
+        if not is_ours():
+            raise ValueError("it is for a member that this machine did not announce")
+
+    async def _deliver(self, arrivals: list[_Arrival]) -> None:
+        by_inbox: dict[str, list[_Arrival]] = {}
+        for each in arrivals:
+            by_inbox.setdefault(each.address, []).append(each)
+        for address, theirs in by_inbox.items():
+            if address in self._stuck:
+                continue
+            try:
+                await in_thread(
+                    partial(self._importer.add, address, [each.entry for each in theirs])
+                )
+            except inboxd.InboxdError as error:
+                if not self._stuck:
+                    self._retry_at = time.monotonic() + self._retry_after
+                    self._retry_after = min(self._retry_after * 2, _LONGEST_RETRY)
+                self._stuck[address] = f"mail for {address} waits in the stream: {error}"
+            else:
+                await _acknowledge([message for each in theirs for message in each.messages])
+
+    def _set_aside(self, number: int, data: bytes, cause: str) -> None:
+        folder = f"{self._settings.state_dir}/set-aside"
+        path = f"{folder}/{time.strftime('%Y%m%dT%H%M%S')}-{number}"
+        with suppress(inboxd.FileError, OSError):  # it must stop nothing, even on a full disk
+            files.save_private(path, data)
+            for name in sorted(os.listdir(folder))[:-_MOST_SET_ASIDE]:
+                os.unlink(f"{folder}/{name}")
+        log.warning("set_aside", file=path, cause=cause)
+
+
+async def _acknowledge(messages: list[Msg]) -> None:
+    for message in messages:
+        await message.ack()

@@ -1,0 +1,93 @@
+"""Mail for remote members: an ordinary consumer, whose handler publishes to JetStream."""
+
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import anyio
+
+import inboxd
+from inboxd.bridge import envelope
+from inboxd.bridge.directory import Directory
+from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
+from inboxd.bridge.rosters import literally
+from inboxd.engine.threads import in_thread
+from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox.sending import require_within_limits
+from inboxd.mailbox.settings import Limits
+from inboxd.values.address import Inbox, is_our_name
+from inboxd.values.event import inbox_of
+
+_SLICE_BYTES = 256 << 10
+_NOBODY = "[.]none@[.]none"  # no inbox has a hidden name, so this keeps the subscription empty
+
+
+class Outbound:
+    def __init__(self, directory: Directory, link: Link, limits: Limits) -> None:
+        self._directory, self._link, self._limits = directory, link, limits
+        self._has_tried = anyio.Event()
+
+    def release(self) -> None:
+        """The first try to connect has ended, so mail is now either sent or said to be held."""
+        self._has_tried.set()
+
+    async def run(self) -> None:
+        while True:
+            guests = self._directory.view.guests
+            addresses = sorted({f"{literally(g.member)}@{literally(g.team)}" for g in guests})
+            poller = inboxd.Poller()
+            poller.on_message(
+                addresses or _NOBODY, name="bridge", mark_read=True, batch=64, concurrency=16,
+                attempts=100, rate_limit=0,
+            )(partial(self._send, poller))  # fmt: skip
+            async with poller.running(grace=1):
+                while self._directory.view.guests.keys() == guests.keys():
+                    await self._directory.guests_changed.wait()
+
+    async def _send(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
+        await self._has_tried.wait()
+        directory, inbox = self._directory, inbox_of(events[0])
+        if not directory.bucket:
+            raise inboxd.Hold(directory.problems.get("server", "the bridge is connecting"))
+        guest = directory.view.guests.get(inbox)
+        if not guest or not (other := directory.memory.others.get(guest.host)):
+            raise inboxd.Hold(f"no machine announces {inbox} now")
+        entries = poller.export(events)
+        for entry in entries:
+            _check(entry, guest.host, other.max_text_bytes)
+        for sender in {event.sender for event in events}:
+            await self._make_answerable(inbox._replace(member=sender))
+        try:
+            address = inbox.team, guest.name, directory.host, await directory.announce()
+            most = min(_SLICE_BYTES, self._link.client.max_payload)
+            for entry in entries:
+                # One at a time, so that none is stored ahead of one that was refused.
+                for id_, data in envelope.pack(entry, *address, most):
+                    headers = {"Nats-Msg-Id": f"{guest.host}-{id_}"}
+                    await self._link.jetstream.publish(
+                        subject_of(guest.host), data, headers=headers
+                    )
+        except FAILURES as error:
+            raise inboxd.Hold(f"the NATS server has not taken it: {cause_of(error)}") from None
+
+    async def _make_answerable(self, sender: Inbox) -> None:
+        """A newcomer that a glob covers must be announced first, or the answer would not return."""
+        view = self._directory.view
+        listing = view.announcement.teams.get(sender.team)
+        if (
+            listing
+            and sender.member not in listing.members
+            and sender not in view.guests
+            and is_our_name(sender.member)
+            and view.announcement.covers(sender.member, sender.team)
+        ):
+            with suppress(inboxd.InboxdError):
+                await in_thread(partial(inbox_file.create, sender, self._limits))
+            await self._directory.refresh()
+
+
+def _check(entry: dict[str, Any], host: str, max_text_bytes: int) -> None:
+    try:
+        require_within_limits(entry, Limits(max_text_bytes=max_text_bytes))
+    except inboxd.RefusedError as error:
+        raise inboxd.Reject(f"{host} would refuse it: {error}") from None

@@ -1,0 +1,54 @@
+"""`inboxd bridge`."""
+
+import os
+import signal
+from typing import Any
+
+import anyio
+import click
+
+from inboxd.api.bridge_config import BridgeConfig, BridgeOptions, bridge_table
+from inboxd.cli.shared import addresses_argument, flags_for, where_options
+from inboxd.engine.threads import task_group
+from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.service import logs
+
+
+@click.command()
+@addresses_argument
+@flags_for(BridgeOptions)
+@click.option("--force", is_flag=True, help="Take names that another machine holds.")
+@where_options
+def bridge(addresses: tuple[str, ...], force: bool, where: Where, **flags: Any) -> None:
+    """Carry mail to and from other machines, through a NATS server.
+
+    Each ADDRESS is a member that lives on this machine. With none, the config's [bridge] table is
+    used.
+
+    \b
+    Examples:
+      inboxd bridge lead@demo --url nats://hub:4222
+      inboxd bridge 'pybot@*' --url nats://hub:4222
+    """
+    settings, start = resolve(where), os.getcwd()
+    given = {key: value for key, value in flags.items() if value is not None}
+    if addresses:
+        given["members"] = addresses
+    elif table := bridge_table(settings):
+        given, start = table | given, os.path.dirname(settings.config or "")
+    config = BridgeConfig.of(given, start)
+    logs.configure(hidden=("ready",))  # its consumer's, at each change of the members
+    anyio.run(_until_signalled, config, settings, force)
+
+
+async def _until_signalled(config: BridgeConfig, settings: Settings, force: bool) -> None:
+    from inboxd.bridge.run import run_bridge
+
+    async def run() -> None:
+        await run_bridge(config, settings, force=force, gives_up=True)
+
+    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+        async with task_group() as group:
+            group.start_soon(run)
+            await anext(signals)
+            group.cancel_scope.cancel()

@@ -1,0 +1,42 @@
+"""All that `inboxd run` takes from the config: settings, hooks, and what runs beside them."""
+
+from dataclasses import dataclass
+from typing import NamedTuple, Protocol
+
+from inboxd.api.bridge_config import BridgeConfig, configured_bridge
+from inboxd.engine.shell import Engine
+from inboxd.handlers.hooks import load_config
+from inboxd.mailbox.settings import Settings, Where
+from inboxd.values.subscription import Subscription
+
+
+class Companion(Protocol):
+    """Runs beside the engine. A reload starts it afresh only if it is no longer equal."""
+
+    async def run(self, engine: Engine) -> None: ...
+
+
+class Loaded(NamedTuple):
+    settings: Settings
+    hooks: list[Subscription]
+    companions: list[Companion]
+
+
+@dataclass(frozen=True)
+class _Bridge:
+    config: BridgeConfig
+    settings: Settings
+
+    async def run(self, engine: Engine) -> None:
+        from inboxd.bridge.run import run_bridge
+
+        await run_bridge(self.config, self.settings)
+
+
+def load(where: Where) -> Loaded:
+    """Raises ConfigError."""
+    settings, hooks = load_config(where)
+    companions: list[Companion] = []
+    if bridge := configured_bridge(settings, hooks):
+        companions.append(_Bridge(bridge, settings))
+    return Loaded(settings, hooks, companions)

@@ -12,8 +12,9 @@ import pytest
 
 import inboxd
 from inboxd.mailbox.places import default_config
+from lab.machines import PROGRAM, Machine, free_ports
 from lab.sandbox import INBOXD, NODE, wait_for
-from support import PROJECT, claude_team, need_proper_lockfile, script, send, texts
+from support import PROJECT, claude_team, need, need_proper_lockfile, script, send, texts
 
 PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
 BLOCKS = {
@@ -188,6 +189,24 @@ def test_the_mcp_servers_command_line_is_good():
     shell("team")
     arguments = json.loads(BLOCKS["mcp.json"])["mcpServers"]["inboxd"]["args"]
     assert subprocess.run([INBOXD, *arguments], stdin=subprocess.DEVNULL).returncode == 0
+
+
+@pytest.mark.parametrize("way", ["laptop", "bridge.toml"])
+def test_two_machines_are_bridged(box, way):
+    need("nats-server", PROGRAM)
+    (port,), laptop, hub = free_ports(1), Machine(box, "laptop"), Machine(box, "hub")
+    line = BLOCKS["server"].strip().replace("nats-server", PROGRAM)
+    box.spawn("sh", "-c", f"exec {line} -a 127.0.0.1 -p {port}")
+    for machine, title in ((hub, "hub"), (laptop, way)):
+        text = BLOCKS[title].strip().replace("hub:4222", f"127.0.0.1:{port}")
+        if title == "bridge.toml":
+            machine.config.write_text(text)
+            machine.start("run", "--config", machine.config)
+        else:  # the two share a host name here
+            machine.spawn("sh", "-c", f"exec {text} --host {title}")
+    wait_for(lambda: laptop.inbox().exists() and hub.inbox().exists())
+    hub.start("watch", "worker@demo", "--mark-read", "--input", "text", "--reply", "--exec", "llm")
+    assert laptop.run("ask", "worker@demo", "it", "--as", "lead").stdout == "Done: it\n"
 
 
 def test_the_outside_writer_appends(box, demo):

@@ -10,6 +10,7 @@ import click
 
 import inboxd
 from inboxd import testing
+from inboxd.api.bridge_config import BRIDGE_PARSERS
 from inboxd.cli.main import cli
 from inboxd.engine import logbook
 from inboxd.handlers.hooks import HOOK_PARSERS
@@ -73,7 +74,12 @@ def log_events():
 
 def surface():
     rows = [(name, flags(command)) for name, command in commands()]
-    rows += [("config", TOP_LEVEL_KEYS), ("[[hook]]", HOOK_PARSERS), ("log events", log_events())]
+    rows += [
+        ("config", TOP_LEVEL_KEYS),
+        ("[[hook]]", HOOK_PARSERS),
+        ("[bridge]", BRIDGE_PARSERS),
+        ("log events", log_events()),
+    ]
     return {(name, item) for name, items in [*rows, *python_names()] for item in ["", *items]}
 
 
@@ -116,6 +122,7 @@ def test_each_verb_has_an_example_and_its_flags_are_in_the_reference():
 def test_each_key_log_event_and_python_name_is_in_the_reference():
     for name, names in (
         ("config.md", [*TOP_LEVEL_KEYS, *HOOK_PARSERS]),
+        ("bridge.md", BRIDGE_PARSERS),
         ("logs.md", log_events()),
         ("python.md", [n for n in inboxd.__all__ if n[1:] not in inboxd.__all__]),
     ):

@@ -86,7 +86,7 @@ def ask(
             inbox_id = core.ingest.record(core.journal, mine).row.id
             number = store.add_question(core.journal, inbox_id, question, owner.file_name)
             undo.callback(_withdraw, core, number)
-            post(recipient, source, settings.limits)
+            post(recipient, source, settings)
         record_if_possible(core, recipient)  # for `requests`, before its reader can remove it
         warn_if_unattended(question)
         answer = _wait(core, mine, question, number, seconds)

@@ -73,7 +73,7 @@ class Importer:
             for path in leftovers if new else (*leftovers, staging):
                 os.unlink(path)
         if sources := [_source(entry) for key, entry in by_key.items() if key in new]:
-            inbox_file.append_all(inbox, sources, self._settings.limits, _PATIENCE, staging)
+            inbox_file.append(inbox, sources, self._settings, _PATIENCE, staging)
         return len(new)
 
     def _keep(self, inbox: Inbox, by_key: Mapping[bytes, Mapping[str, Any]]) -> int:

@@ -79,7 +79,7 @@ def send(
     sent, errors = [], []
     for recipient, source in [(each, draft.source_for(each)) for each in recipients]:
         try:
-            sent.append(post(recipient, source, settings.limits))
+            sent.append(post(recipient, source, settings))
             warn_if_unattended(sent[-1])
         except InboxdError as error:
             errors.append(error)

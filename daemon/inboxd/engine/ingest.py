@@ -51,7 +51,7 @@ class Ingest:
         """Begin afresh on `scope`. With `wake`, watch it too."""
         self.detector.close()
         self.detector = Detector(self._settings, scope, self._faults)
-        if wake and not self._settings.poll:
+        if wake:
             self.detector.watch(wake)
         # Those that have gone since the last look must be scanned too, to record that.
         for inbox in (*reports.known_inboxes(journal, scope), *self.unrecorded):

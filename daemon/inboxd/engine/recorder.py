@@ -9,7 +9,7 @@ from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
 from inboxd.mailbox.document import Document, decode_entry
 from inboxd.mailbox.files import read_file
-from inboxd.mailbox.inbox import RECENT_INBOXES, checksum, load, within_memory
+from inboxd.mailbox.inbox import LARGE, RECENT_INBOXES, checksum, load, within_memory
 from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox
 from inboxd.values.errors import JournalError
@@ -17,7 +17,6 @@ from inboxd.values.event import make_event
 from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
 from inboxd.values.text import one_line
 
-_LARGE = 32 << 10  # below this, parsing a file costs little more than asking the journal
 _MOST_ANNOUNCED = 10  # skipped entries, for each scan
 
 
@@ -63,7 +62,7 @@ class Recorder:
     def unchanged(self, journal: Journal, inbox: Inbox, limits: Limits) -> os.stat_result | None:
         """The status of a large file that the journal has as it is, found out with no parse."""
         with suppress(OSError):
-            if os.path.getsize(inbox.path) > _LARGE:
+            if os.path.getsize(inbox.path) > LARGE:
                 found = read_file(inbox.path, limits.max_inbox_bytes)
                 if found and reports.is_recorded(journal, inbox, checksum(*found)):
                     return found[1]

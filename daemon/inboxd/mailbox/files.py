@@ -179,9 +179,10 @@ def sync_folder(path: str) -> None:
 
 def make_folder(path: str) -> None:
     """One level only, so that a team that has gone is never made again."""
-    with suppress(FileExistsError):
-        os.mkdir(path)
-        sync_folder(path)
+    if not os.path.isdir(path):
+        with suppress(FileExistsError):
+            os.mkdir(path)
+            sync_folder(path)
 
 
 def save_private(path: str, raw: bytes) -> None:

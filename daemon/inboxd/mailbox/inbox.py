@@ -5,19 +5,20 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
-from inboxd.mailbox import edits, files
+from inboxd.mailbox import doorbell, edits, files
 from inboxd.mailbox.document import Document, OverLimitError, ParseError, parse
 from inboxd.mailbox.lease import leased
 from inboxd.mailbox.lock import PATIENCE, locked
-from inboxd.mailbox.settings import Limits
+from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import may_be_in_mid_write
 from inboxd.values import critical
 from inboxd.values.address import Inbox, inboxes_folder
 from inboxd.values.errors import RefusedError, TeamNotFoundError, TooCostlyError, UnsettledError
 
+LARGE = 32 << 10  # below this, a parse costs too little to be worth avoiding
 RECENT_INBOXES = 32
 RECENT_BYTES = 32 << 20
 
@@ -78,10 +79,14 @@ def load_settled(inbox: Inbox, limits: Limits) -> Snapshot:
 
 def _rewrite(
     inbox: Inbox, limits: Limits, change: Callable[[Snapshot], bytes | None], patience: float,
-    staging: str | None = None,
+    staging: str | None = None, tell: str | None = None,
 ) -> None:  # fmt: skip
+    """`tell` is a state folder whose doorbell to ring, as soon as the change shows."""
+
     def attempt() -> None:
-        load(inbox, limits)  # the slow part of the parse happens outside the lock
+        with suppress(OSError):
+            if os.path.getsize(inbox.path) > LARGE:
+                load(inbox, limits)  # the slow part of the parse happens outside the lock
         with files.naming(inbox.path, "write"):
             try:
                 files.make_folder(inboxes_folder(inbox.team_folder))
@@ -90,6 +95,8 @@ def _rewrite(
                     if (data := change(snapshot)) is not None:
                         raw = snapshot.document.encode(data)
                         files.replace_file(lock, raw, snapshot.status, staging)
+                        if tell:
+                            doorbell.ring(tell, inbox.path)
             except FileNotFoundError:
                 if not os.path.isdir(inbox.team_folder):
                     raise TeamNotFoundError(f"team {inbox.team!r} is gone") from None
@@ -99,14 +106,12 @@ def _rewrite(
     files.sync_folder(inbox.path)
 
 
-def append(inbox: Inbox, source: bytes, limits: Limits) -> None:
-    append_all(inbox, [source], limits, PATIENCE)
-
-
-def append_all(
-    inbox: Inbox, sources: Sequence[bytes], limits: Limits, patience: float,
+def append(
+    inbox: Inbox, sources: Sequence[bytes], settings: Settings, patience: float = PATIENCE,
     staging: str | None = None,
 ) -> None:  # fmt: skip
+    limits = settings.limits
+
     def change(snapshot: Snapshot) -> bytes:
         data = edits.appended(snapshot.document, b",\n".join(sources))
         if len(data) > limits.max_inbox_bytes:
@@ -116,7 +121,7 @@ def append_all(
             )
         return data
 
-    _rewrite(inbox, limits, change, patience, staging)
+    _rewrite(inbox, limits, change, patience, staging, tell=settings.state_dir)
 
 
 def new_staging(inbox: Inbox, owner: str) -> tuple[str, list[str]]:

@@ -1,5 +1,6 @@
 """The lock that every write holds. It excludes npm's proper-lockfile and the flock users."""
 
+import _thread
 import fcntl
 import os
 import random
@@ -185,19 +186,21 @@ def _busy(obstacle: str, path: str) -> LockBusyError:
 
 @contextmanager
 def _refreshed(lock: DirectoryLock) -> Iterator[None]:
-    released = threading.Event()
+    released, guard = threading.Event(), threading.Lock()
 
     def refresh() -> None:
         while not released.wait(_REFRESH_EVERY):
-            lock.refresh()
+            with guard:
+                if not released.is_set():
+                    lock.refresh()
 
-    thread = threading.Thread(target=refresh, name="inboxd lock", daemon=True)
-    thread.start()
+    # A `Thread` would be waited for as it starts, which would slow every send.
+    _thread.start_new_thread(refresh, ())
     try:
         yield
     finally:
-        released.set()
-        thread.join()
+        with guard:
+            released.set()
 
 
 def _rest(lock_path: str, held: float, contended: bool) -> None:

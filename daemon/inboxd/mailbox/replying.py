@@ -35,7 +35,7 @@ def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
     }
     # Unread, an answer to oneself would be handled and answered in its turn, for ever.
     source = compose(event.member, keys, settings.limits, read=recipient == inbox_of(event))
-    return post(recipient, source, settings.limits)
+    return post(recipient, source, settings)
 
 
 def has_arrived(event: Event, msg_id: str, settings: Settings) -> bool:

@@ -7,7 +7,7 @@ from typing import Any
 
 from inboxd.mailbox import inbox, receipts
 from inboxd.mailbox.document import decode_entry
-from inboxd.mailbox.settings import Limits
+from inboxd.mailbox.settings import Limits, Settings
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, fingerprint, message_id
 from inboxd.values.errors import RefusedError, UsageError
@@ -56,8 +56,8 @@ def too_long(limits: Limits) -> RefusedError:
     )
 
 
-def post(recipient: Inbox, source: bytes, limits: Limits) -> Event:
-    inbox.append(recipient, source, limits)
+def post(recipient: Inbox, source: bytes, settings: Settings) -> Event:
+    inbox.append(recipient, [source], settings)
     receipts.note_sent()
     return event_for(recipient, source)
 

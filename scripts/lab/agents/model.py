@@ -6,6 +6,7 @@
 | `THINK n` | takes n seconds to answer |
 | `SHELL "line"` | runs that line, given as a JSON string |
 | `CALL tool {...}` | calls that one of inboxd's tools |
+| `USE tool {...}` | calls that one of the agent's own |
 | `DELEGATE`, `DELEGATE TO name` | starts a subagent or a teammate, which does `WORK 4` |
 | mail that says `ANSWER word` | replies to it with that word, through inboxd's tool |
 """
@@ -61,6 +62,8 @@ class Model(ThreadingHTTPServer):
             time.sleep(int(found[1]))
         if found := re.search(r'SHELL (".*)', new):
             return self._shell(json.JSONDecoder().raw_decode(found[1])[0])
+        if found := re.search(r"USE (\w+) (\{.*)", new):
+            return self._tool(found[1], json.JSONDecoder().raw_decode(found[2])[0])
         if found := re.search(r"CALL (\w+) (\{.*)", new):
             return self._mail_tool(found[1], json.JSONDecoder().raw_decode(found[2])[0])
         if found := re.search(r'id="(\w+)"[^\n]*\nANSWER (\S+)', new):

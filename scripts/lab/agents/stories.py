@@ -11,6 +11,8 @@ import inboxd
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
 from lab.agents.trials import Trial, heard_once, idle, mid_turn
+from lab.machines import Machine, Server
+from lab.sandbox import INBOXD, Sandbox
 
 STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
 
@@ -76,6 +78,30 @@ def pane_teammate(rig: Rig) -> str:
     rig.send("not-for-the-teammate")
     time.sleep(7)
     heard_once(rig, "not-for-the-teammate")
+    return "ok"
+
+
+@story("Over the bridge: a launched Claude Code, and its own SendMessage", "claude")
+def over_the_bridge(rig: Rig) -> str:
+    rig.env["CLAUDE_CODE_EXPERIMENTAL_AGENT_TEAMS"] = "1"
+    with Sandbox(rig.home).entered() as box:
+        url, hub = Server(box).start().url, Machine(box, "hub")
+        box.spawn(INBOXD, "bridge", "*@*", "--url", url).logged("bridge_ready")
+        hub.bridge(url, "pybot@*")
+        hub.start("watch", "pybot@*", "--mark-read", "--reply", "--exec", "echo from-$INBOXD_TEAM")
+        rig.open(*rig.launch_line(), "--teammate-mode", "in-process")
+        rig.prompt(f"CALL send_message {json.dumps({'to': 'pybot', 'text': 'hello'})}")
+        assert rig.heard("from-demo"), "no answer came to the launched agent"
+        rig.start_work("DELEGATE TO helper")  # only then does it read its own team's mail
+        time.sleep(8)
+        rig.prompt(
+            f"USE SendMessage {json.dumps({'to': 'pybot', 'message': 'hi', 'summary': 'hi'})}"
+        )
+        assert rig.heard("from-session-"), "no answer came to its own inbox"
+        rig.prompt("/exit")
+        if not comes_true(lambda: "ENDED" in rig.screen(), 5):
+            rig.keys("Enter")  # it asks whether to end what runs in the background
+        assert comes_true(lambda: len(inboxd.list_teams(**hub.where)) == 1, 30), "its team stayed"
     return "ok"
 
 

@@ -1,13 +1,15 @@
-"""When to scan which inbox: on an event, after a sweep, and again if it was in mid-write."""
+"""When to scan which inbox: on a ring or an event, after a sweep, and again after a mid-write."""
 
 import math
 import os
 import random
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
+from inboxd.engine.detect.door import Door
 from inboxd.engine.detect.sweep import Sweep
 from inboxd.engine.faults import Faults
 from inboxd.mailbox.listing import TEAM_PARTS
@@ -34,7 +36,10 @@ class Detector:
         self.scope = scope
         self.sweep = Sweep(scope, faults)
         self._interval, self._faults = settings.poll or settings.sweep, faults
+        self._settings = settings
         self._watcher: Watcher | None = None
+        self._door: Door | None = None
+        self._rung: deque[str] = deque()
         self._due: dict[Inbox, float] = {}
         self._unsettled_since: dict[Inbox, float] = {}
         self._sweep_at = 0.0
@@ -45,12 +50,22 @@ class Detector:
         self._renewed_at = -math.inf
 
     def watch(self, wake: threading.Event) -> None:
-        from inboxd.engine.detect.watcher import Watcher  # a slow import that few commands need
+        def on_rings(rings: set[str]) -> None:
+            if wanted := [path for path in rings if self._inbox_in_scope(path)]:
+                self._rung.extend(wanted)
+                wake.set()
 
-        self._watcher = Watcher(self.scope.roots, self._matters, wake, self._faults)
-        self._watcher.start()
+        self._door = Door(self._settings.state_dir, on_rings)
+        self._door.open()
+        if not self._settings.poll:
+            from inboxd.engine.detect.watcher import Watcher  # a slow import that few commands need
+
+            self._watcher = Watcher(self.scope.roots, self._matters, wake, self._faults)
+            self._watcher.start()
 
     def close(self) -> None:
+        if self._door:
+            self._door.close()
         if self._watcher:
             self._watcher.stop()
 
@@ -86,9 +101,12 @@ class Detector:
 
     def due(self) -> list[Inbox]:
         reshaped = False
+        for _ in range(len(self._rung)):
+            if inbox := self._inbox_in_scope(self._rung.popleft()):
+                self._scan_in_turn(inbox)
         for path in self._watcher.take_changes() if self._watcher else ():
             if path and (inbox := self._inbox_in_scope(path)):
-                self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
+                self._scan_in_turn(inbox)
                 self._announced.add(inbox)
             else:
                 reshaped = True
@@ -96,6 +114,9 @@ class Detector:
             self._run_sweep(reshaped)
         now = time.monotonic()
         return [inbox for inbox, due in self._due.items() if due <= now]
+
+    def _scan_in_turn(self, inbox: Inbox) -> None:
+        self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
 
     def _run_sweep(self, reshaped: bool) -> None:
         is_first, changed = not self.sweep.count, self.sweep.changed()

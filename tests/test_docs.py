@@ -46,7 +46,7 @@ def keep_running(box, title, *replacement):
 
 
 def test_every_titled_block_is_used_here():
-    source = Path(__file__).read_text()
+    source = Path(__file__).read_text() + Path(__file__).with_name("test_metrics.py").read_text()
     assert [title for title in BLOCKS if f'"{title}"' not in source] == []
 
 

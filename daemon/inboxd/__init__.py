@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from inboxd.api.importer import Importer
     from inboxd.api.listen import Listener, listen
     from inboxd.api.log import alog, log
+    from inboxd.api.observer import Observer, Snapshot
     from inboxd.api.poller import Poller
     from inboxd.api.read import aread, read
     from inboxd.api.reply import areply, reply
@@ -66,6 +67,7 @@ _HOMES = {
     "api.importer": "Importer",
     "mailbox.remotes": "Remote",
     "api.listen": "Listener listen",
+    "api.observer": "Observer Snapshot",
     "api.poller": "Poller",
     "api.ack": "ack aack",
     "api.read": "read aread",
@@ -89,14 +91,14 @@ _HOMES = {
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
     "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Listener",
-    "NotFoundError", "PartlySentError", "Poller", "RefusedError", "Reject", "Remote", "Request",
-    "Retry", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus", "Team",
-    "TimedOutError", "UsageError", "Where",
-    "aack", "aask", "ack", "acompact", "acreate_team", "adelete_team", "adoctor", "adrop",
-    "ajoin_team", "aleave_team", "alist_teams", "alog", "aread", "areply", "arequests", "aretry",
-    "asend", "ashow", "ashow_team", "ask", "astatus", "awhy", "compact", "create_team",
-    "delete_team", "doctor", "drop", "join_team", "leave_team", "list_teams", "listen", "log",
-    "read", "reply", "requests", "retry", "send", "show", "show_team", "status", "to_xml", "why",
+    "NotFoundError", "Observer", "PartlySentError", "Poller", "RefusedError", "Reject", "Remote",
+    "Request", "Retry", "Snapshot", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus",
+    "Team", "TimedOutError", "UsageError", "Where", "aack", "aask", "ack", "acompact",
+    "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team", "alist_teams",
+    "alog", "aread", "areply", "arequests", "aretry", "asend", "ashow", "ashow_team", "ask",
+    "astatus", "awhy", "compact", "create_team", "delete_team", "doctor", "drop", "join_team",
+    "leave_team", "list_teams", "listen", "log", "read", "reply", "requests", "retry", "send",
+    "show", "show_team", "status", "to_xml", "why",
 ]  # fmt: skip
 
 

@@ -7,11 +7,13 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import inboxd
 from lab.machines import Machine, Server, cluster, far_network
-from lab.sandbox import Process, isolate, scratch, wait_for, whole_lines
+from lab.sandbox import Process, Sandbox, isolate, scratch, wait_for, whole_lines
 
 # It sends as many as the file `allowed` says, so that some mail meets every failure.
 _SENDER = """
@@ -55,9 +57,26 @@ def _leader(servers: list[Server]) -> Server | None:
     return next(leads, None)
 
 
+@contextmanager
+def _last_words_on_failure(box: Sandbox) -> Iterator[None]:
+    try:
+        yield
+    except AssertionError:
+        for each in box.processes:
+            said = [line for line in whole_lines(each.stderr) if '"delivered"' not in line]
+            last = *whole_lines(each.stdout)[-3:], *said[-12:]
+            print(
+                f"{str(each.popen.args)[-100:]}: {each.popen.poll()}",
+                *last,
+                sep="\n  ",
+                file=sys.stderr,
+            )
+        raise
+
+
 def _trial(count: int, rounds: int, seed: int) -> Counter[str]:
     chance, result, each_way = random.Random(seed), Counter[str](), count // 2
-    with scratch() as box:
+    with scratch() as box, _last_words_on_failure(box):
         (allowed := box.home / "allowed").touch()
         there, servers = far_network(box), cluster(box, "0.0.0.0")
         near, far = Machine(box, "near"), Machine(box, "far")

@@ -1,9 +1,11 @@
 """A leader and two workers exchange mail through the real daemon."""
 
+import argparse
 import json
 import subprocess
 
 import inboxd
+from lab.lively import lively_team
 from lab.sandbox import INBOXD, Process, Sandbox, scratch, wait_for
 
 _CONFIG = """
@@ -38,6 +40,12 @@ def play(box: Sandbox) -> None:
 
 
 def main() -> None:
+    parser = argparse.ArgumentParser("scripts/demo", description=__doc__)
+    parser.add_argument("--top", action="store_true", help="Show a lively team in the dashboard.")
+    if parser.parse_args().top:
+        with scratch() as box, lively_team(box):
+            subprocess.run([INBOXD, "top", "--as", "lead"], check=False)
+        return
     with scratch() as box:
         daemon = set_up(box)
         play(box)

@@ -1,13 +1,16 @@
-"""Draws docs/terminal.svg from what `watch` and `status` print on a terminal."""
+"""Draws docs/terminal.svg from the dashboard, as a real tmux of 80 by 24 shows it."""
 
 import io
+import os
+import subprocess
+import time
 from pathlib import Path
 
 from rich.console import Console
 from rich.text import Text
 
-from lab import demo
-from lab.sandbox import scratch, wait_for
+from lab.lively import lively_team
+from lab.sandbox import INBOXD, scratch
 
 _TARGET = Path(__file__).parents[2] / "docs/terminal.svg"
 # rich's own template loads a font from the web.
@@ -26,18 +29,19 @@ _TEMPLATE = """\
 
 def main() -> None:
     console = Console(record=True, width=80, file=io.StringIO())
-    with scratch() as box:
-        demo.set_up(box)
-        with box.terminal("watch") as watched:
-            wait_for(lambda: "ready" in watched())
-            demo.play(box)
-            wait_for(lambda: "npm test" in watched())
-            events = "".join(line for line in watched().splitlines(True) if "ready" not in line)
-        with box.terminal("status", wait=True) as status:
-            for verb, shown in (("watch", events), ("status", status())):
-                console.print(Text(f"$ inboxd {verb}", "bold"))
-                console.print(Text.from_ansi(shown.rstrip() + "\n" * (verb == "watch")))
-    _TARGET.write_text(console.export_svg(title="", code_format=_TEMPLATE, unique_id="inboxd"))
+    with scratch() as box, lively_team(box):
+        tmux = "tmux", "-u", "-f", os.devnull, "-S", str(box.home / "tmux")
+        size = "-x", "80", "-y", "24"
+        subprocess.run([*tmux, "new-session", "-d", *size, f"{INBOXD} top --as lead"], check=True)
+        try:
+            time.sleep(170)  # until the plots are full
+            shown = subprocess.check_output([*tmux, "capture-pane", "-p", "-e"], encoding="utf-8")
+        finally:
+            subprocess.run([*tmux, "kill-server"], check=True)
+    console.print(Text.from_ansi(shown.rstrip("\n")), no_wrap=True)
+    _TARGET.write_text(
+        console.export_svg(title="inboxd top", code_format=_TEMPLATE, unique_id="inboxd")
+    )
     print(f"Wrote {_TARGET}")
 
 

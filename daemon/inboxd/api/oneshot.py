@@ -55,14 +55,17 @@ def journal_trouble(core: Core) -> list[str]:
     return [cause] if cause else []
 
 
+def bridge_problem(state_dir: str) -> str | None:
+    """Why a running bridge cannot carry mail."""
+    problem, lock = remotes.read(state_dir).problem, owners.Owner(state_dir, remotes.OWNER)
+    return problem if problem and owners.is_alive(state_dir, lock.file_name) else None
+
+
 def bridge_trouble(core: Core, overview: reports.Overview) -> list[str]:
-    """Why a running bridge cannot carry mail, unless some held delivery says so already."""
-    state_dir = core.settings.state_dir
-    problem = remotes.read(state_dir).problem
-    if not problem or problem in overview.held.values():
-        return []
-    is_running = owners.is_alive(state_dir, owners.Owner(state_dir, remotes.OWNER).file_name)
-    return [f"the bridge reports: {problem}"] if is_running else []
+    """The same, unless some held delivery says so already."""
+    problem = bridge_problem(core.settings.state_dir)
+    is_news = problem and problem not in overview.held.values()
+    return [f"the bridge reports: {problem}"] if is_news else []
 
 
 def warn_if_incomplete(core: Core) -> None:

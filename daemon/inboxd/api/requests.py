@@ -18,7 +18,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unanswerable
 from inboxd.mailbox.replying import inbox_of_sender
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.values.address import Address
+from inboxd.values.address import Address, Scope
 from inboxd.values.errors import InboxdError
 from inboxd.values.event import Event
 from inboxd.values.protocol import is_request, request_id_of, state_after
@@ -45,14 +45,18 @@ def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list
     def work(core: Core) -> list[Request]:
         warn_if_incomplete(core)
         link_everything(core)
-        scope = scope_of(core, named)
-        found = reports.requests(core.journal, scope, closed_too=all)
+        found = requests_in(core, scope_of(core, named), closed_too=all)
         for address in () if found else named:
             lookup.require_exists(settings.roots, address)
-        return [_describe(*each, settings) for each in found]
+        return found
 
     # The answers are in the askers' inboxes, so whole teams are scanned.
     return after_scan(settings, [Address("*", each.team) for each in named], work)
+
+
+def requests_in(core: Core, scope: Scope, *, closed_too: bool) -> list[Request]:
+    found = reports.requests(core.journal, scope, closed_too=closed_too)
+    return [_describe(*each, core.settings) for each in found]
 
 
 def _describe(request: Event, answer: Event | None, settings: Settings) -> Request:

@@ -71,26 +71,31 @@ def status(*addresses: str, **where: Unpack[Where]) -> Status:
     named = parse_addresses(settings, addresses)
 
     def work(core: Core) -> Status:
-        overview = reports.overview(core.journal, scope_of(core, named))
-        inboxes = _inbox_rows(core, overview, named)
-        for address in () if inboxes else named:
+        found = status_of(core, named, every_subscription=not addresses)
+        for address in () if found.inboxes else named:
             lookup.require_exists(settings.roots, address)
-        shown = [
-            each
-            for each in overview.subscriptions.values()
-            if not addresses or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
-        ]
-        errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
-        errors += bridge_trouble(core, overview)
-        errors += (
-            f"{each.label} cannot deliver: {overview.held[each.id]}"
-            for each in shown
-            if each.id in overview.held
-        )
-        return Status(_subscription_rows(overview, shown), inboxes, errors)
+        return found
 
     # What a member has sent is in the others' inboxes, so whole teams are scanned.
     return after_scan(settings, [Address("*", each.team) for each in named], work)
+
+
+def status_of(core: Core, named: list[Address], *, every_subscription: bool) -> Status:
+    overview = reports.overview(core.journal, scope_of(core, named))
+    inboxes = _inbox_rows(core, overview, named)
+    shown = [
+        each
+        for each in overview.subscriptions.values()
+        if every_subscription or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
+    ]
+    errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
+    errors += bridge_trouble(core, overview)
+    errors += (
+        f"{each.label} cannot deliver: {overview.held[each.id]}"
+        for each in shown
+        if each.id in overview.held
+    )
+    return Status(_subscription_rows(overview, shown), inboxes, errors)
 
 
 def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[SubscriptionStatus]:

@@ -10,12 +10,11 @@ import inboxd
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
-from inboxd.bridge.rosters import literally
 from inboxd.engine.threads import in_thread
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits
-from inboxd.values.address import Inbox, is_our_name
+from inboxd.values.address import Inbox, is_our_name, literally
 from inboxd.values.event import inbox_of
 
 _SLICE_BYTES = 256 << 10

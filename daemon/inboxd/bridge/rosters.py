@@ -1,7 +1,6 @@
 """Keeping this machine's teams in step with what the others announce."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -15,15 +14,10 @@ from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing, lookup, roster, teams
 from inboxd.mailbox.roster import CLAUDE_CODE, Roster
 from inboxd.mailbox.settings import Settings
-from inboxd.values.address import Inbox, is_glob, name_matches
+from inboxd.values.address import Inbox, is_glob, literally, name_matches
 
 _MIRROR_MARK = ".inboxd-mirror"
 _PATIENCE = 0.2  # for a lock; what is not done is tried again
-
-
-def literally(name: str) -> str:
-    """As one side of an address that matches no other name."""
-    return re.sub(r"[*?[\s]", r"[\g<0>]", name)
 
 
 class Local(NamedTuple):

@@ -3,7 +3,6 @@
 import io
 import os
 import shutil
-import time
 from collections.abc import Iterable, Sequence
 
 from rich.console import Console, RenderableType
@@ -12,14 +11,12 @@ from rich.table import Table
 from rich.text import Text
 
 from inboxd.cli import output
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import gist, is_request, laid_out
-from inboxd.values.text import one_line, printable, spelt_out
+from inboxd.ui.words import branch, brief, heading, kind, line
+from inboxd.values.event import Event
+from inboxd.values.protocol import is_request, laid_out
+from inboxd.values.text import one_line, spelt_out
 from inboxd.values.threads import as_tree
-from inboxd.values.times import format_duration, parse_timestamp
 
-_SENDER_STYLES = ("cyan", "green", "blue", "magenta")
-_DEEPEST = 12  # a loop's thread would otherwise run off the screen
 _UNLIMITED = 100_000
 _MEASURER = Console(file=io.StringIO())
 
@@ -38,15 +35,6 @@ def show(*items: RenderableType, cut: bool = False) -> None:
     output.write("".join(line.rstrip() + "\n" for line in buffer.getvalue().split("\n")[:-1]))
 
 
-def line(*parts: str | tuple[str, str]) -> Text:
-    """Pieces of text, each with or without a style."""
-    text = Text()
-    for part in parts:
-        words, style = (part, None) if isinstance(part, str) else part
-        text.append(printable(words), style)
-    return text
-
-
 def indented(text: Text, columns: int = 2) -> Padding:
     return Padding(text, (0, 0, 0, columns), expand=False)
 
@@ -54,10 +42,10 @@ def indented(text: Text, columns: int = 2) -> Padding:
 def table(headings: Sequence[str], rows: Iterable[Sequence[str | tuple[str, str]]]) -> Table:
     """A heading that ends in `>` is that of a column of numbers."""
     result = Table(box=None, pad_edge=False, header_style="bold")
-    for heading in headings:
-        numbers = heading.endswith(">")
+    for title in headings:
+        numbers = title.endswith(">")
         result.add_column(
-            heading.rstrip(">"),
+            title.rstrip(">"),
             justify="right" if numbers else "left",
             no_wrap=numbers,
             overflow="fold",
@@ -71,57 +59,21 @@ def count(number: int | None, style: str) -> tuple[str, str]:
     return ("?", "red") if number is None else (str(number), style if number else "dim")
 
 
-def age(seconds: float | None) -> str:
-    return "-" if seconds is None else format_duration(seconds)
-
-
-def clock(timestamp: str | None) -> str:
-    """Local time, with the date unless it is today's."""
-    if (moment := parse_timestamp(timestamp)) is None:
-        return "--:--:--"
-    local = time.localtime(moment)
-    return time.strftime(
-        "%H:%M:%S" if local[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", local
-    )
-
-
-def heading(event: Event) -> Text:
-    sender = one_line(event.sender, 40) or "?"
-    return line(
-        (f"{clock(event.timestamp)} {event.id} ", "dim"),
-        (sender, _SENDER_STYLES[sum(map(ord, sender)) % len(_SENDER_STYLES)]),
-        " → ",
-        (one_line(event.member), "bold"),
-        (f"@{one_line(event.team)}", "dim"),
-    )
-
-
-def _type(event: Event) -> tuple[str, str]:
-    style = "bold yellow" if event.type.endswith("_request") else "yellow"
-    return ("", "") if event.type == PLAIN else (f"{event.type} ", style)
-
-
 def show_brief(event: Event, depth: int = 0) -> None:
     """Who wrote to whom, then the gist: on one line in a pipe, or if that fits."""
-    # A summary is the sender's own word, so it never stands in front of what a request asks for.
-    summary = "" if is_request(event) else one_line(event.summary or "", 80)
-    head = Text.assemble(_branch(depth), heading(event))
-    body = line(_type(event), (summary and f"{summary} · ", "bold"), gist(event, 300))
+    head = Text.assemble(branch(depth), heading(event))
+    body = brief(event)
     if not os.isatty(1) or head.cell_len + 2 + body.cell_len <= shutil.get_terminal_size().columns:
         show(Text.assemble(head, "  ", body))
     else:
         show(head, cut=True)
-        show(Text.assemble(" " * (len(_branch(depth)) + 2), body), cut=not is_request(event))
-
-
-def _branch(depth: int) -> str:
-    return "  " * (min(depth, _DEEPEST) - 1) + "└ " if depth else ""
+        show(Text.assemble(" " * (len(branch(depth)) + 2), body), cut=not is_request(event))
 
 
 def show_laid_out(event: Event, *labels: tuple[str, str], depth: int = 0) -> None:
     """The whole message for a person. All of it is indented, so no text can pass for a heading."""
-    show(Text.assemble(_branch(depth), heading(event), "  ", line(_type(event), *labels)))
-    margin = " " * (len(_branch(depth)) + 2)
+    show(Text.assemble(branch(depth), heading(event), "  ", line(kind(event), *labels)))
+    margin = " " * (len(branch(depth)) + 2)
     parts = [("summary", event.summary)] if event.summary else []
     for label, text in parts + laid_out(event):
         name = f"{one_line(spelt_out(label), 100)}:" if label else ""
@@ -148,10 +100,5 @@ def show_tree(events: Sequence[Event], *, whole: bool) -> None:
 
 
 def show_whole(event: Event) -> None:
-    show(Text.assemble(heading(event), "  ", line(_type(event))))
+    show(Text.assemble(heading(event), "  ", line(kind(event))))
     output.say(event.text.removesuffix("\n") + "\n")
-
-
-def whereabouts(host: str, last_seen: str | None) -> str:
-    moment = parse_timestamp(last_seen)
-    return f"on {host}" + ("" if moment is None else f", seen {age(time.time() - moment)} ago")

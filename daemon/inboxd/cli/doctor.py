@@ -6,9 +6,10 @@ import click
 
 import inboxd
 from inboxd.cli import display, output
-from inboxd.cli.display import indented, line
+from inboxd.cli.display import indented
 from inboxd.cli.shared import json_option, where_options
 from inboxd.mailbox.settings import Where
+from inboxd.ui.words import line
 
 
 @click.command()

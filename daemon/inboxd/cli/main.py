@@ -11,7 +11,7 @@ from inboxd.cli import output
 # A verb's module is imported only when it is used, so that `send` starts quickly.
 _VERBS = (
     "watch", "run", "launch", "bridge", "mcp", "service", "send", "reply", "ask", "read", "ack",
-    "team", "status", "requests", "log", "show", "why", "doctor", "compact", "retry", "drop",
+    "team", "top", "status", "requests", "log", "show", "why", "doctor", "compact", "retry", "drop",
 )  # fmt: skip
 _SHARED_MODULES = {"drop": "retry"}
 

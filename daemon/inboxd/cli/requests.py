@@ -4,9 +4,10 @@ import click
 
 import inboxd
 from inboxd.cli import display, output
-from inboxd.cli.display import indented, line
+from inboxd.cli.display import indented
 from inboxd.cli.shared import addresses_argument, json_option, where_options
 from inboxd.mailbox.settings import Where
+from inboxd.ui.words import line
 from inboxd.values.protocol import is_request
 
 _STATE_STYLES = {"open": "bold yellow", "rejected": "red"}

@@ -20,6 +20,7 @@ from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.service import config, logs, units
 from inboxd.service.lifecycle import Lifecycle, Loader
+from inboxd.values import options
 from inboxd.values.errors import (
     ConfigError,
     InboxdError,
@@ -28,8 +29,8 @@ from inboxd.values.text import counted
 from inboxd.values.times import format_duration
 
 
-def _load(where: Where) -> config.Loaded:
-    loaded = config.load(where)
+def _load(where: Where, metrics: tuple[str, int] | None) -> config.Loaded:
+    loaded = config.load(where, metrics)
     for hook in check_hooks(loaded.settings, loaded.hooks):
         if cause := awaited(loaded.settings, hook):
             log.info("waiting", subscription=hook.name, cause=cause)
@@ -54,8 +55,9 @@ def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
 @click.option("--check", is_flag=True, help="Only check the config, and show each hook's backlog.")
 @json_option
 @click.option("--launchd", is_flag=True, help="Log to a capped file, and exit 0 on a bad config.")
+@click.option("--metrics", metavar="[HOST:]PORT", help="Serve /metrics and /healthz there.")
 @where_options
-def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
+def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: Where) -> int:
     """Run the config's hooks, and log every message.
 
     SIGHUP loads the config again.
@@ -65,8 +67,9 @@ def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
       inboxd run --check
       inboxd run --config ./inboxd.toml
     """
+    address = options.parse_option("metrics", metrics, options.listening_address)
     if check:
-        settings, hooks, _ = config.load(where)
+        settings, hooks, _ = config.load(where, address)
         rows = backlogs(settings, hooks)
         for row in rows if as_json else ():
             output.say_json(row._asdict())
@@ -76,7 +79,7 @@ def run(check: bool, as_json: bool, launchd: bool, where: Where) -> int:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the engine is there to reload
     logs.configure(file=units.launchd_log() if launchd else None)
     try:
-        anyio.run(_serve, partial(_load, where))
+        anyio.run(_serve, partial(_load, where, address))
     except Exception as error:
         if not launchd and not logs.stderr_is_journald():
             raise

@@ -8,6 +8,7 @@ import inboxd
 from inboxd.cli import display, output
 from inboxd.cli.shared import json_option, where_options
 from inboxd.mailbox.settings import Where
+from inboxd.ui import words
 
 
 @click.command()
@@ -28,5 +29,5 @@ def show(message: str, as_json: bool, where: Where) -> None:
     display.show_laid_out(event)
     with suppress(inboxd.NotFoundError):  # it is older than the journal's history
         if len(thread := inboxd.log(thread=event, limit=None, **where)) > 1:
-            display.show(display.line(), display.line(("Its thread:", "bold")))
+            display.show(words.line(), words.line(("Its thread:", "bold")))
             display.show_tree(thread, whole=False)

@@ -1,13 +1,11 @@
 """`inboxd status`."""
 
-import time
 from dataclasses import asdict
 
 import click
 
 import inboxd
 from inboxd.cli import display, output
-from inboxd.cli.display import line
 from inboxd.cli.shared import (
     addresses_argument,
     json_option,
@@ -15,7 +13,8 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.values.times import parse_timestamp
+from inboxd.ui import words
+from inboxd.ui.words import line
 
 
 @click.command()
@@ -56,19 +55,6 @@ def _show_subscriptions(state: inboxd.Status) -> None:
     display.show(display.table(headings, rows) if rows else line("No subscriptions."), line())
 
 
-def _doing(inbox: inboxd.InboxStatus) -> tuple[str, str]:
-    if inbox.host:
-        return display.whereabouts(inbox.host, inbox.last_seen), "yellow" if inbox.unread else "dim"
-    if inbox.state == "busy":
-        ids = inbox.working_on
-        on = (f" on {ids[0]}" if ids else "") + (f" +{len(ids) - 1}" if ids[1:] else "")
-        return f"busy {display.age(inbox.busy_for)}{on}", "green"
-    moment = parse_timestamp(inbox.last_active)
-    active = "" if moment is None else f" {display.age(time.time() - moment)}"
-    is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
-    return inbox.state + active, "yellow" if is_trouble else "dim"
-
-
 def _show_inboxes(state: inboxd.Status, where: Where) -> None:
     headings = ("TEAM", "MEMBER", "UNREAD>", "OLDEST>", "PENDING>", "DEAD>", "STATE")
     rows = [
@@ -76,10 +62,10 @@ def _show_inboxes(state: inboxd.Status, where: Where) -> None:
             each.team,
             each.member,
             display.count(each.unread, "bold"),
-            display.age(each.oldest_age),
+            words.age(each.oldest_age),
             display.count(each.pending, "yellow"),
             display.count(each.dead, "red"),
-            _doing(each),
+            words.doing(each),
         )
         for each in state.inboxes
     ]

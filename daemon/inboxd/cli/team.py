@@ -15,6 +15,7 @@ from inboxd.cli.shared import (
 )
 from inboxd.mailbox.roster import Roster
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.ui import words
 from inboxd.values.errors import FileError
 
 
@@ -121,7 +122,7 @@ def show(name: str, as_json: bool, where: Where) -> None:
         ]
         title = f" ({shown.layout or 'no roster'}) in {shown.root}"
         display.show(
-            display.line((shown.name, "bold"), title),
+            words.line((shown.name, "bold"), title),
             display.table(("MEMBER", "UNREAD>", ""), rows),
         )
     if shown.errors:
@@ -129,10 +130,10 @@ def show(name: str, as_json: bool, where: Where) -> None:
 
 
 def _role(shown: inboxd.Team, member: str, roster: Roster) -> str:
-    words = ["leader"] * (member == shown.leader)
+    roles = ["leader"] * (member == shown.leader)
     if remote := shown.remote.get(member) or shown.remote.get(roster.file_name(member)):
-        words.append(display.whereabouts(remote.host, remote.last_seen))
-    return ", ".join(words)
+        roles.append(words.whereabouts(remote.host, remote.last_seen))
+    return ", ".join(roles)
 
 
 @team.command()

@@ -8,15 +8,15 @@ from rich.console import RenderableType
 import inboxd
 from inboxd.api.why import Attempt
 from inboxd.cli import display, output
-from inboxd.cli.display import indented, line
+from inboxd.cli.display import indented
 from inboxd.cli.shared import (
     json_option,
     where_options,
 )
 from inboxd.mailbox.settings import Where
+from inboxd.ui import words
+from inboxd.ui.words import line
 from inboxd.values.outcome import OUTPUT_TAIL
-
-_STATE_STYLES = {"done": "green", "dead": "red", "pending": "yellow", "running": "yellow"}
 
 
 @click.command()
@@ -36,10 +36,10 @@ def why(message: str, as_json: bool, where: Where) -> None:
         output.say_json({"id": story.event.id, **asdict(story), **events})
         return
     display.show_brief(story.event)
-    seen = f"First seen {display.clock(story.seen_at)}. " if story.seen_at else ""
+    seen = f"First seen {words.clock(story.seen_at)}. " if story.seen_at else ""
     items: list[RenderableType] = [line(), line(seen, story.explanation)]
     for each in story.deliveries:
-        state = each.state.replace("_", " "), _STATE_STYLES.get(each.state, "dim")
+        state = each.state.replace("_", " "), words.STATE_STYLES.get(each.state, "dim")
         items += (line(), line((each.subscription, "bold"), ": ", state))
         for attempt in each.attempts:
             items += _attempt(attempt)
@@ -53,7 +53,7 @@ def why(message: str, as_json: bool, where: Where) -> None:
 def _attempt(attempt: Attempt) -> list[RenderableType]:
     took = "" if attempt.duration is None else f", {attempt.duration:.2f} s"
     result = attempt.reason or ("exit 0" if attempt.exit_status == 0 else attempt.outcome)
-    head = line(f"attempt {attempt.number} at {display.clock(attempt.started_at)}{took}: {result}")
+    head = line(f"attempt {attempt.number} at {words.clock(attempt.started_at)}{took}: {result}")
     lines = attempt.output.rstrip().splitlines()
     is_cut = len(lines) > 8 or len(attempt.output.encode()) >= OUTPUT_TAIL
     tail = "\n".join(["…"] * is_cut + lines[-8:])

@@ -43,6 +43,7 @@ _CLOSING_PATIENCE = 5.0
 class Mode(Enum):
     COMMAND = auto()  # looks once; its caller reports the faults
     WAITING_COMMAND = auto()  # the same, but keeps watching
+    OBSERVING = auto()  # the same, and has no use for the mail of an unchanged file
     ONCE = auto()  # looks once, and logs the faults
     LIVE = auto()  # keeps watching, and logs the faults
     SERVICE = auto()  # also logs every message, and compacts if the config says so
@@ -64,7 +65,7 @@ class Core:
             settings = settings._replace(poll=settings.poll or 0.1)
         self.settings, self.mode, self._addresses = settings, mode, tuple(addresses)
         self.notices = Notices(log_notice)
-        self.faults = Faults(self.notices, quiet=mode in (Mode.COMMAND, Mode.WAITING_COMMAND))
+        self.faults = Faults(self.notices, quiet=mode not in (Mode.ONCE, Mode.LIVE, Mode.SERVICE))
         self.journal = Journal.at(settings.state_dir, self.notices)
         self._quickly = self.journal.quickly()
         self.ingest = Ingest(settings, self.faults, announce_mail=mode is Mode.SERVICE)
@@ -123,7 +124,7 @@ class Core:
         for _ in range(2):  # again if the look finds links that lead out of the scope
             watches = self.mode not in (Mode.COMMAND, Mode.ONCE)
             ingest.aim(journal, self._scope(), self._wake if watches else None)
-            if self.mode is Mode.COMMAND:
+            if self.mode in (Mode.COMMAND, Mode.OBSERVING):
                 ingest.pass_over_unchanged(journal)
             for scan in ingest.look(journal, settle):
                 self._route(scan)
@@ -239,7 +240,8 @@ class Core:
                 if self._stage is not _Stage.CLOSED:
                     self._work()
             # A command that waits looks for itself at what was found.
-            if (woken and self.mode is Mode.WAITING_COMMAND) or time.monotonic() >= deadline:
+            is_waiting = self.mode in (Mode.WAITING_COMMAND, Mode.OBSERVING)
+            if (woken and is_waiting) or time.monotonic() >= deadline:
                 return
             if any(scheduler.is_woken for scheduler in self.subscriptions):
                 return

@@ -53,6 +53,10 @@ class Faults:
                     fault.announced = True
                     self.notices.publish(FaultRaised(kind, file, fault.cause))
 
+    @property
+    def announced(self) -> int:
+        return sum(fault.announced for fault in self._faults.copy().values())
+
     def causes(self, *kinds: str) -> dict[str, str]:
         """The current faults of these kinds, by file."""
         with self._lock:

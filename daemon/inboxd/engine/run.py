@@ -56,7 +56,9 @@ class Run:
             return []
         about, cause = self._about(round(self.duration, 4)), self.outcome.reason
         if self.state is State.DONE:
-            return [Delivered(*each) for each in about]
+            began = time.time() - (time.monotonic() - self.started)
+            delays = (round(max(0, began - claim.sent_at), 4) for claim in self.claims)
+            return [Delivered(*each, delay) for each, delay in zip(about, delays, strict=True)]
         if self.state is State.DEAD:
             return [DeliveryDead(*each, cause) for each in about]
         return [DeliveryFailed(*each, cause, round(self.delay, 3)) for each in about]

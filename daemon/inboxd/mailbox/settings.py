@@ -47,6 +47,7 @@ class Settings(NamedTuple):
     history: float | None = None  # None leaves it as the journal has it
     grace: float = 30.0
     compact_after: int | None = None
+    metrics: tuple[str, int] | None = None
 
 
 # Inside a callback, calls default to the settings of the poller that runs it.
@@ -62,6 +63,7 @@ TOP_LEVEL_KEYS: dict[str, options.Parser] = {
     "history": lambda value: 0.0 if str(value).lower() == "none" else parse_duration(value),
     "grace": parse_duration,
     "compact_after": options.whole_number(1),
+    "metrics": options.listening_address,
     "max_inbox_bytes": options.size,
     "max_text_bytes": options.size,
     "max_depth": options.whole_number(2, 500),

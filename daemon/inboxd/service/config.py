@@ -1,12 +1,14 @@
 """All that `inboxd run` takes from the config: settings, hooks, and what runs beside them."""
 
 from dataclasses import dataclass
+from importlib.util import find_spec
 from typing import NamedTuple, Protocol
 
 from inboxd.api.bridge_config import BridgeConfig, configured_bridge
 from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import load_config
 from inboxd.mailbox.settings import Settings, Where
+from inboxd.values.errors import ConfigError, missing_extra
 from inboxd.values.subscription import Subscription
 
 
@@ -33,10 +35,13 @@ class _Bridge:
         await run_bridge(self.config, self.settings)
 
 
-def load(where: Where) -> Loaded:
-    """Raises ConfigError."""
+def load(where: Where, metrics: tuple[str, int] | None = None) -> Loaded:
+    """Raises ConfigError. `metrics` takes the place of the config's."""
     settings, hooks = load_config(where)
+    settings = settings._replace(metrics=metrics or settings.metrics)
+    if settings.metrics and not find_spec("prometheus_client"):
+        raise ConfigError(str(missing_extra("metrics", "metrics")))
     companions: list[Companion] = []
     if bridge := configured_bridge(settings, hooks):
-        companions.append(_Bridge(bridge, settings))
+        companions.append(_Bridge(bridge, settings._replace(metrics=None)))
     return Loaded(settings, hooks, companions)

@@ -3,6 +3,9 @@
 import signal
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -15,6 +18,10 @@ from inboxd.service.memory import share_one_heap
 from inboxd.service.supervisor import Supervisor
 from inboxd.values.errors import InboxdError
 
+if TYPE_CHECKING:
+    from inboxd.service.metrics import Metrics
+
+_USUAL_WATCHDOG = 30.0  # as in the unit
 Loader = Callable[[], Loaded]
 
 
@@ -28,9 +35,13 @@ class Lifecycle:
         self._scope = anyio.CancelScope()
         self._reload_wanted = Bell()
         self._reload_failed = False
+        self._metrics: Metrics | None = None
+        self._metrics_address: tuple[str, int] | None = None
 
     async def run(self) -> None:
         share_one_heap()
+        if self._load:
+            self._serve_metrics(self._engine.core.settings.metrics)
         wanted = [signal.SIGTERM, signal.SIGINT]
         if self._load or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             wanted.append(signal.SIGHUP)
@@ -71,15 +82,34 @@ class Lifecycle:
             self._supervisor.tell("RELOADING=1", f"MONOTONIC_USEC={time.monotonic_ns() // 1000}")
             try:
                 settings, subscriptions, wanted = await in_thread(self._load)
+                await in_thread(partial(self._serve_metrics, settings.metrics))
                 await self._engine.reload(settings, subscriptions)
                 await companions.want(wanted)
                 log.info("reloaded", subscriptions=len(subscriptions))
                 self._tell_doctor(None)
             except InboxdError as error:
+                with suppress(InboxdError):
+                    await in_thread(
+                        partial(self._serve_metrics, self._engine.core.settings.metrics)
+                    )
                 self._tell_doctor(f"its last reload failed, so the old config runs: {error}")
                 log.error("reload_failed", cause=str(error))
             if not self._engine.is_stopping:
                 self._supervisor.tell("READY=1", self._status())
+
+    def _serve_metrics(self, address: tuple[str, int] | None) -> None:
+        if address != self._metrics_address:
+            from inboxd.service.metrics import Metrics
+
+            self._metrics = self._metrics or Metrics(self._engine, self._is_healthy)
+            self._metrics_address = None  # as it is if the new one is refused
+            self._metrics.serve_at(address)
+            self._metrics_address = address
+
+    def _is_healthy(self) -> bool:
+        """Handlers are not the engine's workers, so a long hook is no stall."""
+        longest = (self._supervisor.watchdog or _USUAL_WATCHDOG) / 2
+        return self._engine.is_ready and self._engine.workers.stalled_for() < longest
 
     def _tell_doctor(self, reload_failure: str | None) -> None:
         self._reload_failed = bool(reload_failure)
@@ -98,8 +128,7 @@ class Lifecycle:
     async def _report(self) -> None:
         watchdog, status = self._supervisor.watchdog, self._status()
         while self._supervisor:
-            # Handlers are not the engine's workers, so a long hook is no stall.
-            if watchdog and self._engine.workers.stalled_for() < watchdog / 2:
+            if watchdog and self._is_healthy():
                 self._supervisor.tell("WATCHDOG=1")
             if status != (status := self._status()):
                 self._supervisor.tell(status)

@@ -90,6 +90,11 @@ def is_glob(name: str) -> bool:
     return _GLOB.search(name) is not None
 
 
+def literally(name: str) -> str:
+    """As one side of an address that matches no other name."""
+    return re.sub(r"[*?[\s]", r"[\g<0>]", name)
+
+
 def name_matches(name: str, pattern: str) -> bool:
     # Equality comes first, since others may put brackets in a name.
     return pattern == "*" or name == pattern or fnmatchcase(name, pattern)

@@ -53,8 +53,9 @@ class AboutAttempt(Notice):
     duration: float | None  # None if the attempt ended with its process
 
 
+@dataclass(frozen=True)
 class Delivered(AboutAttempt):
-    pass
+    delay: float  # from when the message was sent until this attempt began
 
 
 class StillRunning(AboutAttempt):

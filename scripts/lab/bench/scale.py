@@ -10,6 +10,7 @@ from statistics import median
 import anyio
 
 import inboxd
+from lab.bench import dashboard
 from lab.bench.measure import Row, append, cpu_seconds, entries, ms
 from lab.sandbox import INBOXD, Sandbox, scratch, wait_for, whole_lines
 
@@ -119,3 +120,4 @@ def history() -> Iterator[Row]:
                 f"`inboxd {command}` on 500,000 messages",
                 f"{ms(took)}, {memory:.0f} MiB", f"with one message {ms(least)}", "1 s", took <= 1,
             )  # fmt: skip
+        yield from dashboard.rows(box)

@@ -31,6 +31,12 @@ def running_labels(db: Database) -> set[str]:
 
 
 @transaction
+def running_pids(db: Database) -> list[int]:
+    stored, running = living_subscriptions(db)
+    return sorted({stored[id_].pid for id_ in running})
+
+
+@transaction
 def overview(db: Database, scope: Scope | None = None) -> Overview:
     """Unread mail is counted only in `scope`."""
     stored, running = living_subscriptions(db)

@@ -51,6 +51,7 @@ class Claim(NamedTuple):
     seq: int
     event: Event
     seen_at: float
+    sent_at: float  # its timestamp, unless that is missing or lies ahead
     entry: Entry
 
 
@@ -78,6 +79,7 @@ class _Waiting(NamedTuple):
     seq: int
     id: str
     seen_at: float
+    sent_at: float
     attempts: int
     crashes: int
     due_at: float
@@ -160,7 +162,8 @@ class _Claimer:
         terms, after, page = self._terms, want.after, int(min(needed, 256))
         while True:
             found = self._db.execute(
-                "SELECT m.seq, m.id, m.seen_at, d.attempts, d.crashes, d.due_at, d.delay,"
+                "SELECT m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
+                " d.due_at, d.delay,"
                 f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
                 f" {IS_READ_BY_OTHERS},"
                 " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
@@ -207,7 +210,7 @@ class _Claimer:
             f" started_at = ?, note = NULL {THIS_ONE}",
             (self._selection.mark_read, time.time(), *key),
         )
-        return Claim(waiting.seq, event, waiting.seen_at, entry)
+        return Claim(waiting.seq, event, waiting.seen_at, waiting.sent_at, entry)
 
 
 def _wait_of(waiting: _Waiting, want: Want) -> float:

@@ -1,0 +1,124 @@
+"""Keeping an eye on teams, as a dashboard does."""
+
+import time
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Self, Unpack
+
+from inboxd.api import help
+from inboxd.api.oneshot import bridge_problem, link_everything, parse_addresses, scope_of
+from inboxd.api.requests import Request, requests_in
+from inboxd.api.status import Status, status_of
+from inboxd.engine.core import Core, Mode
+from inboxd.journal import fault_files, reports
+from inboxd.journal.reports import Place, Search
+from inboxd.mailbox import remotes
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.values.address import Address
+from inboxd.values.errors import JournalError
+from inboxd.values.event import Event
+
+_MOST_EVENTS, _MOST_DEAD = 500, 100
+_TRAFFIC_STEP, _TRAFFIC_STEPS = 15, 12
+_JOURNAL_EVERY = 0.25  # nothing announces that a handler has begun or ended
+_THE_REST_EVERY = 2.0
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    status: Status
+    events: list[Event]  # the last 500 at most that came since the last snapshot, oldest first
+    requests: list[Request]  # the open ones
+    dead: list[Event]  # the last 100 with a dead delivery
+    faults: list[str]  # the errors in `status`, and those that running processes report
+    traffic: dict[tuple[str, str, str], list[int]]  # by root, team and member: mail in each 15 s
+
+
+class Observer:
+    """Use it in a `with`, from one thread at a time. It marks nothing read."""
+
+    @help.explained(addresses=help.ADDRESSES)
+    def __init__(self, *addresses: str, **where: Unpack[Where]) -> None:
+        """Watch these inboxes."""
+        settings = resolve(where)
+        self._named = parse_addresses(settings, addresses)
+        # Answers, and what a member has sent, are in the others' inboxes.
+        teams = [Address("*", each.team) for each in self._named]
+        self._core = Core(settings, Mode.OBSERVING, teams)
+        self._place: Place | None = None
+        self._shown: Hashable = None
+        self._rest: tuple[Hashable, float] = None, 0
+        self._not_before = 0.0
+
+    def __enter__(self) -> Self:
+        try:
+            self._core.start()
+        except BaseException:
+            self._core.close(0)
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._core.close(0)
+
+    @help.explained(wait="Seconds to wait for a change.")
+    def look(self, wait: float = 0) -> Snapshot | None:
+        """How things stand, or None if that is as it was at the last look."""
+        deadline = time.monotonic() + wait
+        while True:
+            self._core.step(0)
+            try:
+                if time.monotonic() >= self._not_before and (mark := self._mark()) != self._shown:
+                    started, snapshot = time.monotonic(), self._snapshot()
+                    # Under a flood, the processor is left to those who deliver.
+                    rest = min(max(0.15, 3 * (time.monotonic() - started)), 2)
+                    self._shown, self._not_before = mark, time.monotonic() + rest
+                    return snapshot
+            except JournalError:
+                if not self._shown:  # later, the core recovers by itself
+                    raise
+            if (left := deadline - time.monotonic()) <= 0:
+                return None
+            resting = self._not_before - time.monotonic()
+            self._core.step(min(left, resting if resting > 0 else _JOURNAL_EVERY))
+
+    def _mark(self) -> Hashable:
+        core, state_dir = self._core, self._core.settings.state_dir
+        if time.monotonic() > self._rest[1]:
+            running = reports.running_pids(core.journal)
+            elsewhere = (
+                repr(remotes.read(state_dir)),
+                bridge_problem(state_dir),
+                *self._faults_of(running),
+            )
+            self._rest = (*running, *elsewhere), time.monotonic() + _THE_REST_EVERY
+        faults = *core.faults.unreadable(), core.journal.failure
+        step = time.time() // _TRAFFIC_STEP
+        return reports.change_mark(core.journal), self._rest[0], faults, step
+
+    def _faults_of(self, pids: list[int]) -> list[str]:
+        state_dir = self._core.settings.state_dir
+        return [each.cause for pid in pids for each in fault_files.faults_of(state_dir, pid)]
+
+    def _snapshot(self) -> Snapshot:
+        core, journal = self._core, self._core.journal
+        link_everything(core)
+        scope, is_first = scope_of(core, self._named), not self._place
+        events, place = reports.arrived_since(journal, scope, self._place, _MOST_EVENTS)
+        search = Search(scope, lambda _: True, _MOST_EVENTS)
+        if is_first:
+            events = reports.history(journal, search, [], []) or []
+        status = status_of(core, self._named, every_subscription=False)
+        dead = []
+        if any(row.dead for row in status.inboxes):
+            search = search._replace(limit=_MOST_DEAD, dead_only=True)
+            dead = reports.history(journal, search, [], []) or []
+        faults = [*status.errors, *(row.error for row in status.inboxes if row.error)]
+        reported = self._faults_of(reports.running_pids(journal))
+        faults += [each for each in reported if not any(each in known for known in faults)]
+        start = (time.time() // _TRAFFIC_STEP - _TRAFFIC_STEPS + 1) * _TRAFFIC_STEP
+        traffic = reports.traffic(journal, scope, start, _TRAFFIC_STEP, _TRAFFIC_STEPS)
+        requests = requests_in(core, scope, closed_too=False)
+        self._place = place
+        by_name = {(root, team, member): n for (root, team, member), n in traffic.items()}
+        return Snapshot(status, events, requests, dead, list(dict.fromkeys(faults)), by_name)

@@ -1,0 +1,89 @@
+"""Pieces of styled text about mail and members. No string is passed to rich as markup."""
+
+import time
+from typing import TYPE_CHECKING
+
+from rich.text import Text
+
+from inboxd.values.event import PLAIN, Event
+from inboxd.values.protocol import gist, is_request
+from inboxd.values.text import one_line, printable
+from inboxd.values.times import format_duration, parse_timestamp
+
+if TYPE_CHECKING:
+    from inboxd import InboxStatus
+
+STATE_STYLES = {"done": "green", "dead": "red", "pending": "yellow", "running": "yellow"}
+_SENDER_STYLES = ("cyan", "green", "blue", "magenta")
+_DEEPEST = 12  # a loop's thread would otherwise run off the screen
+
+
+def line(*parts: str | tuple[str, str]) -> Text:
+    """Pieces of text, each with or without a style."""
+    text = Text()
+    for part in parts:
+        words, style = (part, None) if isinstance(part, str) else part
+        text.append(printable(words), style)
+    return text
+
+
+def age(seconds: float | None) -> str:
+    return "-" if seconds is None else format_duration(seconds)
+
+
+def clock(timestamp: str | None) -> str:
+    """Local time, with the date unless it is today's."""
+    if (moment := parse_timestamp(timestamp)) is None:
+        return "--:--:--"
+    local = time.localtime(moment)
+    return time.strftime(
+        "%H:%M:%S" if local[:3] == time.localtime()[:3] else "%Y-%m-%d %H:%M", local
+    )
+
+
+def sender(event: Event, width: int) -> tuple[str, str]:
+    name = one_line(event.sender, width) or "?"
+    return name, _SENDER_STYLES[sum(map(ord, event.sender[:40])) % len(_SENDER_STYLES)]
+
+
+def heading(event: Event) -> Text:
+    return line(
+        (f"{clock(event.timestamp)} {event.id} ", "dim"),
+        sender(event, 40),
+        " → ",
+        (one_line(event.member), "bold"),
+        (f"@{one_line(event.team)}", "dim"),
+    )
+
+
+def kind(event: Event) -> tuple[str, str]:
+    style = "bold yellow" if event.type.endswith("_request") else "yellow"
+    return ("", "") if event.type == PLAIN else (f"{event.type} ", style)
+
+
+def branch(depth: int) -> str:
+    return "  " * (min(depth, _DEEPEST) - 1) + "└ " if depth else ""
+
+
+def whereabouts(host: str, last_seen: str | None) -> str:
+    moment = parse_timestamp(last_seen)
+    return f"on {host}" + ("" if moment is None else f", seen {age(time.time() - moment)} ago")
+
+
+def brief(event: Event) -> Text:
+    # A summary is the sender's own word, so it never stands in front of what a request asks for.
+    summary = "" if is_request(event) else one_line(event.summary or "", 80)
+    return line(kind(event), (summary and f"{summary} · ", "bold"), gist(event, 300))
+
+
+def doing(inbox: "InboxStatus") -> tuple[str, str]:
+    if inbox.host:
+        return whereabouts(inbox.host, inbox.last_seen), "yellow" if inbox.unread else "dim"
+    if inbox.state == "busy":
+        ids = inbox.working_on
+        on = (f" on {ids[0]}" if ids else "") + (f" +{len(ids) - 1}" if ids[1:] else "")
+        return f"busy {age(inbox.busy_for)}{on}", "green"
+    moment = parse_timestamp(inbox.last_active)
+    active = "" if moment is None else f" {age(time.time() - moment)}"
+    is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
+    return inbox.state + active, "yellow" if is_trouble else "dim"

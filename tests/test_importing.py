@@ -53,6 +53,16 @@ def test_mail_for_a_team_that_is_gone_is_kept_once(box):
     assert (texts(inboxd.log("w@gone")), inboxd.list_teams()) == (["hello"], [])
 
 
+def test_a_batch_that_stays_held_is_one_fault(box, demo, logs):
+    def handle(events):
+        raise inboxd.Hold("not yet")
+
+    send()
+    with watching(handler=handle, batch=10) as seen:
+        wait_for(lambda: len(seen) == 3)
+        assert (len(logs("fault")), logs("fault_cleared")) == (1, [])
+
+
 def test_a_hold_uses_no_attempt_and_an_export_keeps_its_id_meanwhile(box, demo):
     poller, exported = inboxd.Poller(), []
 

@@ -13,7 +13,7 @@ from nats.js.kv import KeyValue
 from inboxd import FileError, RefusedError
 from inboxd.api.bridge_config import BridgeConfig
 from inboxd.bridge.announcement import Announcement, rivals
-from inboxd.bridge.link import BUCKET, PATIENCE, Link
+from inboxd.bridge.link import BUCKET, FAILURES, PATIENCE, Link
 from inboxd.bridge.memory import Memory
 from inboxd.bridge.rosters import Rosters, View, hosts_by_team
 from inboxd.engine import log
@@ -110,7 +110,8 @@ class Directory:
                     found[entry.key] = each
                     seen[entry.key] = entry.created.timestamp() if entry.created else time.time()
         finally:
-            await watcher.stop()
+            with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
+                await watcher.stop()
         ours = [host for host, each in found.items() if each.instance == self.memory.instance]
         self._claim({host: each for host, each in found.items() if host not in ours})
         for former_name in {*ours} - {self.host}:

@@ -6,6 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
+import anyio
 from nats.aio.msg import Msg
 from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
@@ -14,7 +15,7 @@ import inboxd
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.envelope import Label
-from inboxd.bridge.link import PATIENCE, STREAM, subject_of
+from inboxd.bridge.link import FAILURES, PATIENCE, STREAM, subject_of
 from inboxd.bridge.slices import Unfinished
 from inboxd.engine import log
 from inboxd.engine.threads import in_thread
@@ -53,7 +54,7 @@ class Inbound:
             try:
                 await self._consume(js, subscription)
             finally:
-                with suppress(Exception):
+                with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
                     await subscription.unsubscribe()
 
     async def _fresh_consumer(self, js: JetStreamContext) -> JetStreamContext.PullSubscription:

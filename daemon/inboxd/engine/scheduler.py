@@ -196,7 +196,7 @@ class Scheduler:
     def _start(self, offer: Offer, want: Want) -> list[Run]:
         assert self.registered
         self._lanes.offered(offer)
-        if offer.inbox not in self._lanes:
+        if offer.inbox not in self._lanes and not offer.runs:
             self._clear_fault(offer.inbox)
         context = want.inbox, want.inbox_id, self.subscription, self.registered.stored
         runs = [Run(claims, *context) for claims in offer.runs]

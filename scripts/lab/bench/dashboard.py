@@ -74,7 +74,8 @@ def rows(box: Sandbox) -> Iterator[Row]:
             time.sleep(1)
         share = (cpu_seconds(pid) - before) / 20
         yield Row(
-            "a key in `top`, at 100 messages a second", f"{ms(median(keys))}, {ms(max(keys))} at most",
+            "a key in `top`, at 100 messages a second",
+            f"{ms(median(keys))}, {ms(max(keys))} at most",
             "", f"with {share:.0%} of a core",
         )  # fmt: skip
     finally:

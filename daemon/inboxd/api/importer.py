@@ -11,7 +11,7 @@ from inboxd.api import help
 from inboxd.engine.logbook import log_notice
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store.reconcile import Sighting
-from inboxd.mailbox import files, listing, lookup
+from inboxd.mailbox import doorbell, files, listing, lookup
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.sending import require_within_limits
@@ -85,6 +85,7 @@ class Importer:
             nothing = inbox_file.Snapshot(Document(b""), None)
             store.record_scan(self._journal, inbox, nothing, self._settings.limits, None, sightings)
             store.begin_import(self._journal, list(by_key), "", ())
+            doorbell.ring(self._settings.state_dir)
         return len(new)
 
 

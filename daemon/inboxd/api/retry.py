@@ -8,6 +8,7 @@ from inboxd.api.oneshot import after_scan, find, id_of, record_the_rest
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
+from inboxd.mailbox import doorbell
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.values import options
 from inboxd.values.address import EVERYONE
@@ -63,6 +64,7 @@ def change(
     def work(core: Core) -> Change:
         record_the_rest(core)
         changed = apply(core.journal, [find(core, id_of(message)) for message in mail], name)
+        doorbell.ring(core.settings.state_dir)
         return Change(changed, reports.running_labels(core.journal))
 
     # Scanning first queues what came while nothing ran, so that it is dropped too.

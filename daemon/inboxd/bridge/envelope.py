@@ -28,7 +28,7 @@ def _digest(team: str, member: str, body: bytes) -> str:
 def pack(
     entry: dict[str, Any], team: str, member: str, host: str, version: str, most_bytes: int
 ) -> list[tuple[str, bytes]]:
-    """Each message with an id, by which the server drops a repeat that comes soon."""
+    """Each message with an id that is the same at every try."""
     body = json.dumps(entry, ensure_ascii=False).encode("utf-8", "backslashreplace")
     digest, step = _digest(team, member, body), most_bytes - _LABEL_BYTES
     labels = (

@@ -1,5 +1,7 @@
 """Mail for remote members: an ordinary consumer, whose handler publishes to JetStream."""
 
+import time
+from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -18,6 +20,7 @@ from inboxd.values.address import Inbox, is_our_name, literally
 from inboxd.values.event import inbox_of
 
 _SLICE_BYTES = 256 << 10
+_NOT_AGAIN_FOR = 300.0  # less than a receiver waits for the rest of an entry's slices
 _NOBODY = "[.]none@[.]none"  # no inbox has a hidden name, so this keeps the subscription empty
 
 
@@ -25,6 +28,8 @@ class Outbound:
     def __init__(self, directory: Directory, link: Link, limits: Limits) -> None:
         self._directory, self._link, self._limits = directory, link, limits
         self._has_tried = anyio.Event()
+        # What the server took of a batch that it then refused, so that each try gets further.
+        self._taken: dict[tuple[Inbox, str], dict[str, float]] = {}
 
     def release(self) -> None:
         """The first try to connect has ended, so mail is now either sent or said to be held."""
@@ -59,15 +64,25 @@ class Outbound:
         try:
             address = inbox.team, guest.name, directory.host, await directory.announce()
             most = min(_SLICE_BYTES, self._link.client.max_payload)
-            for entry in entries:
-                # One at a time, so that none is stored ahead of one that was refused.
-                for id_, data in envelope.pack(entry, *address, most):
-                    headers = {"Nats-Msg-Id": f"{guest.host}-{id_}"}
-                    await self._link.jetstream.publish(
-                        subject_of(guest.host), data, headers=headers
-                    )
+            messages = (each for entry in entries for each in envelope.pack(entry, *address, most))
+            await self._publish(inbox, guest.host, messages)
         except FAILURES as error:
             raise inboxd.Hold(f"the NATS server has not taken it: {cause_of(error)}") from None
+
+    async def _publish(
+        self, inbox: Inbox, host: str, messages: Iterable[tuple[str, bytes]]
+    ) -> None:
+        """One at a time, so that none is stored ahead of one that was refused.
+
+        They have no Nats-Msg-Id. When nats-server 2.9 drops a repeat and a replica then restarts,
+        the replicas number their messages differently, and an acknowledgement deletes another.
+        """
+        taken = self._taken.setdefault((inbox, host), {})
+        for id_, data in messages:
+            if taken.get(id_, 0) < time.monotonic():
+                await self._link.jetstream.publish(subject_of(host), data)
+                taken[id_] = time.monotonic() + _NOT_AGAIN_FOR
+        del self._taken[inbox, host]
 
     async def _make_answerable(self, sender: Inbox) -> None:
         """A newcomer that a glob covers must be announced first, or the answer would not return."""

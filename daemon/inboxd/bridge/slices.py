@@ -7,7 +7,6 @@ from nats.aio.msg import Msg
 
 from inboxd.bridge.envelope import Label
 
-# Well past the two minutes for which the server would drop a slice that is sent again.
 _ABANDONED_AFTER = 600.0
 
 

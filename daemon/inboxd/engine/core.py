@@ -34,7 +34,8 @@ from inboxd.values.errors import (
 from inboxd.values.notices import Notices
 from inboxd.values.subscription import Subscription
 
-TICK = 0.5  # how soon a change by another process, such as `inboxd retry`, is noticed
+TICK = 0.5  # how often to look again at something that is wrong, or is waited for
+_CALM_TICK = 2.0  # otherwise it only finds what a process changed without ringing
 _BRIEFLY = 0.05  # how long a running process waits for the journal before it sees to other inboxes
 _REPORT_PATIENCE = 1.0  # a report then answers without having recorded the newest mail
 _CLOSING_PATIENCE = 5.0
@@ -76,6 +77,7 @@ class Core:
         self._lock = threading.RLock()
         self._wake = threading.Event()
         self._tick_at = 0.0
+        self.calm_tick = _CALM_TICK  # each tick is a sign of life, so a watchdog may need more
 
     def __enter__(self) -> Self:
         return self
@@ -248,7 +250,8 @@ class Core:
 
     def _work(self) -> None:
         journal = self.journal.within(_BRIEFLY)
-        is_tick = time.monotonic() >= self._tick_at
+        if is_tick := self.ingest.detector.journal_was_rung or time.monotonic() >= self._tick_at:
+            self.ingest.detector.journal_was_rung = False
         try:
             if is_tick and self.subscriptions.can_take_over():
                 self._stage = _Stage.SET_UP_OWED
@@ -274,9 +277,16 @@ class Core:
         except JournalError:
             pass  # the next tick reports it
         if is_tick:
-            self._tick_at = time.monotonic() + TICK
+            self._tick_at = time.monotonic() + self.calm_tick
             self._report_journal()
             self.faults.announce_lasting()
+        if not self._is_calm:
+            self._tick_at = min(self._tick_at, time.monotonic() + TICK)
+
+    @property
+    def _is_calm(self) -> bool:
+        is_waiting = self._stage is not _Stage.READY or self.subscriptions.standing_by
+        return not (is_waiting or self.faults or self._is_held_up or self.journal.was_locked_out)
 
     @property
     def _is_held_up(self) -> bool:

@@ -53,6 +53,9 @@ class Faults:
                     fault.announced = True
                     self.notices.publish(FaultRaised(kind, file, fault.cause))
 
+    def __bool__(self) -> bool:
+        return bool(self._faults)
+
     @property
     def announced(self) -> int:
         return sum(fault.announced for fault in self._faults.copy().values())

@@ -10,7 +10,7 @@ from inboxd.engine.scheduler import Scheduler, Standing
 from inboxd.journal import Journal, State, Stored, store
 from inboxd.journal.owners import Owner
 from inboxd.journal.store.subscriptions import CRASHED
-from inboxd.mailbox import lookup, stealing
+from inboxd.mailbox import doorbell, lookup, stealing
 from inboxd.mailbox.aliases import Aliases
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import FileError, JournalError
@@ -36,7 +36,7 @@ class Subscriptions:
         self._spellings: dict[Scheduler, dict[Address, Address]] = {}  # of each that was given
         self._owners: dict[Scheduler, Owner] = {}  # the retired ones too
         self._state_dir, self._faults = state_dir, faults
-        self._standing_by: set[Scheduler] = set()
+        self.standing_by: set[Scheduler] = set()
         self._suspects = threading.Lock()
         self._warned_of_stealing: set[Inbox] = set()
 
@@ -91,20 +91,18 @@ class Subscriptions:
 
     def can_take_over(self) -> bool:
         """Whether a name that was waited for is ours now, and needs registering."""
-        return any(
-            self._owners[each].try_acquire() for each in self._standing_by & set(self.wanted)
-        )
+        return any(self._owners[each].try_acquire() for each in self.standing_by & set(self.wanted))
 
     def register(self, journal: Journal, roots: tuple[str, ...]) -> None:
         stored, applicants = self.stored(), {}
         for scheduler, subscription in self.wanted.items():
             # Again for one that is running, since the state folder may have been removed.
             owner = self._owners[scheduler]
-            if not (subscription.standby or scheduler in self._standing_by):
+            if not (subscription.standby or scheduler in self.standing_by):
                 owner.acquire()
             elif not owner.try_acquire():
-                if scheduler not in self._standing_by:
-                    self._standing_by.add(scheduler)
+                if scheduler not in self.standing_by:
+                    self.standing_by.add(scheduler)
                     self._faults.notices.publish(StandingBy(subscription.name or ""))
                 continue
             applicants[scheduler] = store.Applicant(
@@ -117,8 +115,8 @@ class Subscriptions:
         for (scheduler, (subscription, *_)), result in zip(
             applicants.items(), results, strict=True
         ):
-            if scheduler in self._standing_by:
-                self._standing_by.remove(scheduler)
+            if scheduler in self.standing_by:
+                self.standing_by.remove(scheduler)
                 self._faults.notices.publish(TookOver(result.stored.label))
             scheduler.activate(subscription, result)
             for inbox, id_, attempt, state in result.crashes:
@@ -157,4 +155,6 @@ class Subscriptions:
                     store.sign_off(journal, scheduler.registered.stored)
         finally:
             self._owners.pop(scheduler).release()
+            if scheduler.subscription.mark_read or scheduler.subscription.name:
+                doorbell.ring(self._state_dir)  # its claims and its name are free
         return consumed

@@ -6,6 +6,7 @@ waits and never fails: file events and the sweep find whatever a lost one was ab
 
 import errno
 import os
+import stat
 from contextlib import suppress
 
 FOLDER = "bells"
@@ -33,7 +34,8 @@ def _ring(path: str, message: bytes) -> None:
         # With a reader of our own, one that exits this moment cannot cause a SIGPIPE.
         reader = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
         try:
-            os.write(pipe, message)
+            if stat.S_ISFIFO(os.fstat(pipe).st_mode):
+                os.write(pipe, message)
         finally:
             os.close(reader)
     finally:

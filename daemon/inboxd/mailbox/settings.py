@@ -42,7 +42,7 @@ class Settings(NamedTuple):
     state_dir: str
     config: str | None = None
     limits: Limits = Limits()
-    sweep: float = 2.0
+    sweep: float | None = None  # None leaves it to the detector
     poll: float | None = None
     history: float | None = None  # None leaves it as the journal has it
     grace: float = 30.0

@@ -40,6 +40,8 @@ class Lifecycle:
 
     async def run(self) -> None:
         share_one_heap()
+        if watchdog := self._supervisor.watchdog:
+            self._engine.core.calm_tick = min(self._engine.core.calm_tick, watchdog / 8)
         if self._load:
             self._serve_metrics(self._engine.core.settings.metrics)
         wanted = [signal.SIGTERM, signal.SIGINT]

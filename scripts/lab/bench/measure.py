@@ -61,8 +61,8 @@ def append(path: Path, count: int = 1) -> float:
 
 
 def cpu_seconds(pid: int) -> float:
-    user, system = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[11:13]
-    return (int(user) + int(system)) / os.sysconf("SC_CLK_TCK")
+    """From the process's own clock, since /proc counts only hundredths of a second."""
+    return time.clock_gettime((~pid << 3) | 2)  # what clock_getcpuclockid gives on Linux
 
 
 def read_line(descriptor: int, timeout: float = 120) -> bytes:

@@ -46,14 +46,14 @@ def _run(*argv: object) -> float:
 def send() -> Iterator[Row]:
     with scratch():
         inboxd.create_team("demo", "lead", ["worker"])
-        pairs = [
-            (_run(*_SEND), _run(sys.executable, "-c", "import click, filelock")) for _ in range(41)
-        ]
-    ours, baseline = map(median, zip(*pairs, strict=True))
-    yield Row(
-        "`inboxd send`, whole process", ms(ours), f"importing click and filelock {ms(baseline)}",
-        f"{ours / baseline:.2f}x (1.5x)", ours / baseline <= 1.5,
-    )  # fmt: skip
+        forms = _SEND, (*_SEND, "--summary", "hi", "--json"), (sys.executable, "-c", "import click")
+        rounds = [[_run(*form) for form in forms] for _ in range(41)]
+    *ours, baseline = map(median, zip(*rounds, strict=True))
+    for form, took in zip(("plain", "with flags"), ours, strict=True):
+        yield Row(
+            f"`inboxd send`, whole process, {form}", ms(took), f"importing click {ms(baseline)}",
+            f"{took / baseline:.2f}x (1.4x)", took / baseline <= 1.4,
+        )  # fmt: skip
 
 
 def _until_heard(start: Callable[[], object], descriptor: int) -> float:
@@ -72,7 +72,10 @@ def _starting(*argv: object) -> Callable[[], object]:
 
 
 def _race(peers: Path) -> list[float]:
-    """Medians for inboxd's command line, its Python call, cc-team and hcom."""
+    """Medians for inboxd's command line, its Python call, cc-team and hcom.
+
+    Then the Python call and hcom again, each with 4 s between its messages.
+    """
     with scratch() as box:
         os.mkfifo(pipe := box.home / "heard")
         heard, hook = os.open(pipe, os.O_RDWR), f"echo > {pipe}"
@@ -102,7 +105,13 @@ def _race(peers: Path) -> list[float]:
                 [*(_until_heard(start, heard) for start in starts), through_hcom()]
                 for _ in range(61)
             ]
-        return list(map(median, zip(*rounds, strict=True)))
+        sparse = []
+        for _ in range(31):
+            time.sleep(1.9)
+            ours = _until_heard(starts[1], heard)
+            time.sleep(1.9)
+            sparse.append([ours, through_hcom()])
+        return [median(each) for table in (rounds, sparse) for each in zip(*table, strict=True)]
 
 
 def peers() -> Iterator[Row]:
@@ -113,14 +122,19 @@ def peers() -> Iterator[Row]:
         printed = subprocess.run(
             [*offline, f"{venv}/bin"], check=True, stdout=subprocess.PIPE
         ).stdout
-    command_line, python, cc_team, hcom = map(float, printed.split())
+    command_line, python, cc_team, hcom, sparse, sparse_hcom = map(float, printed.split())
     yield Row(
         "start of `inboxd send` to a hook", ms(command_line), f"cc-team {ms(cc_team)}",
         f"{cc_team / command_line:.1f}x as fast (3x)", cc_team / command_line >= 3,
     )  # fmt: skip
     yield Row(
-        "start of `inboxd.send()` to a hook", ms(python), f"hcom {ms(hcom)}",
+        "start of `inboxd.send()` to a hook, mail flowing", ms(python), f"hcom {ms(hcom)}",
         f"{hcom / python:.1f}x as fast (1x)", python < hcom,
+    )  # fmt: skip
+    yield Row(
+        "the same, 4 s between messages", ms(sparse), f"hcom {ms(sparse_hcom)}",
+        f"{sparse_hcom / sparse:.1f}x as fast (1x); {sparse / python:.1f}x our flowing time (1.6x)",
+        sparse < sparse_hcom and sparse <= 1.6 * python,
     )  # fmt: skip
 
 

@@ -2,22 +2,25 @@
 
 import json
 import os
+import sys
 import time
 from collections.abc import Iterator
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 import anyio
 
 import inboxd
 from inboxd.mailbox.lock import DirectoryLock
 from lab.bench.measure import Row, append, cpu_seconds, entries, ms
-from lab.sandbox import Sandbox, scratch, wait_for
+from lab.sandbox import INBOXD, Process, Sandbox, scratch, wait_for
 
 _HOOK = '[[hook]]\nname = "bench"\ninboxes = ["*@*"]\ncommand = ["true"]\nmark_read = true\n'
+_PLAIN_LOOP = "import sys, watchfiles\nfor _ in watchfiles.watch(sys.argv[1]): pass"
 
 
-def _consume(count: int) -> float:
+def _consume(count: int, batch: int | None = None) -> float:
     """From the start of a durable consumer until every flag is written."""
     with scratch() as box:
         box.put(entries(count))
@@ -26,10 +29,10 @@ def _consume(count: int) -> float:
         async def main() -> None:
             done = anyio.Event()
 
-            @poller.on_message("worker@demo", name="bench", mark_read=True)
-            async def handle(_: inboxd.Event) -> None:
+            @poller.on_message("worker@demo", name="bench", mark_read=True, batch=batch)
+            async def handle(mail: Any) -> None:
                 nonlocal left
-                if not (left := left - 1):
+                if not (left := left - (len(mail) if batch else 1)):
                     done.set()
 
             async with poller.running():
@@ -56,9 +59,14 @@ def backlog() -> Iterator[Row]:
         "consume a backlog of 10,000",
         ms(large),
         f"one parse and rewrite {ms(baseline)}",
-        f"{large / baseline:.0f}x (40x)",
-        large / baseline <= 40,
+        f"{large / baseline:.0f}x (25x)",
+        large / baseline <= 25,
     )
+    batched = median(_consume(10_000, batch=100) for _ in range(3))
+    yield Row(
+        "the same, with `batch=100`", ms(batched), "", f"{batched / baseline:.1f}x (10x)",
+        batched / baseline <= 10,
+    )  # fmt: skip
     yield Row(
         "ten times the backlog", ms(large), f"1,000 take {ms(small)}",
         f"{large / small:.1f}x (15x)", large / small <= 15,
@@ -122,20 +130,39 @@ def _mebibytes(pid: int) -> float:
     )
 
 
+def _idle_shares(*pids: int) -> list[float]:
+    time.sleep(15)  # until the files are old enough to be left alone
+    before = list(map(cpu_seconds, pids))
+    time.sleep(30)
+    return [(cpu_seconds(pid) - earlier) / 30 for pid, earlier in zip(pids, before, strict=True)]
+
+
+def _launch(box: Sandbox) -> Process:
+    """The helper's cost does not depend on its agent, so this one only sleeps."""
+    (agent := box.home / "claude").write_text('#!/bin/sh\n[ "$1" = --version ] || exec sleep 60\n')
+    agent.chmod(0o755)
+    path = {"PATH": f"{box.home}:{box.env['PATH']}"}
+    return box.spawn(INBOXD, "launch", "claude", "--as", "m0@team0", env=path)
+
+
 def idle() -> Iterator[Row]:
-    for count in (1, 1000, 10_000):
+    for count in (10, 1000, 10_000):
         with scratch() as box:
             for number in range(count):
                 box.put(entries(5, read=True), f"m{number % 10}", f"team{number // 10}")
             box.config.write_text(_HOOK)
-            pid = box.start("run", "--config", box.config).pid
-            time.sleep(15)  # until the files are old enough to be left alone
-            before = cpu_seconds(pid)
-            time.sleep(30)
-            share, memory = (cpu_seconds(pid) - before) / 30, _mebibytes(pid)
-        row = Row(f"idle, {count:,} inboxes", f"{share:.2%} of a core, {memory:.0f} MiB")
-        met = share <= 0.01 and memory <= 70
-        yield row._replace(target="1%, 70 MiB", met=met) if count == 1000 else row
+            ours = _launch(box) if count == 10 else box.start("run", "--config", box.config)
+            plain = box.spawn(sys.executable, "-c", _PLAIN_LOOP, box.root)
+            share, baseline = _idle_shares(ours.pid, plain.pid)
+            memory, ratio = _mebibytes(ours.pid), share / baseline
+            ours.stop()
+        what, target, met = {
+            10: ("a launched agent's helper", f"{ratio:.1f}x (3x)", ratio <= 3),
+            1000: ("1,000 inboxes", f"{ratio:.1f}x (4x); 70 MiB", ratio <= 4 and memory <= 70),
+            10_000: ("10,000 inboxes", "1.5%", share < 0.015),
+        }[count]
+        used = f"{share:.2%} of a core, {memory:.0f} MiB"
+        yield Row(f"idle, {what}", used, f"plain watchfiles {baseline:.2%}", target, met)
 
 
 def _send_and_wait(box: Sandbox, members: list[str]) -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 from inboxd.engine.detect.door import Door
 from inboxd.engine.detect.sweep import Sweep
 from inboxd.engine.faults import Faults
+from inboxd.mailbox import doorbell
 from inboxd.mailbox.listing import TEAM_PARTS
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import settled_stamp
@@ -21,6 +22,8 @@ from inboxd.values.errors import DamagedError, FileError, UnsettledError
 if TYPE_CHECKING:
     from inboxd.engine.detect.watcher import Watcher
 
+_SWEEP_EVERY = 2.0
+_DISTRUST_FOR = 600.0  # after a change that had no event, every sweep looks at every file
 _FOLLOW_UP = 0.05  # a new folder is watched only from its own event on, so it is swept twice
 _RENEW_AT_MOST_EVERY = 10.0
 # Each change to an inbox wakes all its consumers, and only one gets the message. So one that has
@@ -35,7 +38,7 @@ class Detector:
     def __init__(self, settings: Settings, scope: Scope, faults: Faults) -> None:
         self.scope = scope
         self.sweep = Sweep(scope, faults)
-        self._interval, self._faults = settings.poll or settings.sweep, faults
+        self._interval, self._faults = settings.poll or settings.sweep or _SWEEP_EVERY, faults
         self._settings = settings
         self._watcher: Watcher | None = None
         self._door: Door | None = None
@@ -47,12 +50,16 @@ class Detector:
         self._next_turns: dict[Inbox, float] = {}
         self._announced: set[Inbox] = set()  # by an event, since the last sweep
         self._unannounced: set[Inbox] = set()  # changed at the last sweep, with no event yet
-        self._renewed_at = -math.inf
+        self._renewed_at = self._distrust_until = -math.inf
+        self.journal_was_rung = False  # another process has retried or freed something
 
     def watch(self, wake: threading.Event) -> None:
         def on_rings(rings: set[str]) -> None:
             if wanted := [path for path in rings if self._inbox_in_scope(path)]:
                 self._rung.extend(wanted)
+                wake.set()
+            if doorbell.JOURNAL in rings:
+                self.journal_was_rung = True
                 wake.set()
 
         self._door = Door(self._settings.state_dir, on_rings)
@@ -118,8 +125,15 @@ class Detector:
     def _scan_in_turn(self, inbox: Inbox) -> None:
         self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
 
+    @property
+    def _trusts_events(self) -> bool:
+        is_watching = self._watcher and not self._faults.causes("watch")
+        is_default = not self._settings.sweep
+        return bool(is_watching and is_default and time.monotonic() > self._distrust_until)
+
     def _run_sweep(self, reshaped: bool) -> None:
-        is_first, changed = not self.sweep.count, self.sweep.changed()
+        is_first = not self.sweep.count
+        changed = self.sweep.changed(in_turn=not reshaped and self._trusts_events)
         self._due.update(dict.fromkeys(changed, 0))
         now = time.monotonic()
         self._sweep_at = now + (min(_FOLLOW_UP, self._interval) if reshaped else self._interval)
@@ -128,6 +142,8 @@ class Detector:
             # target gives no events anyway.
             missed = self._unannounced - self._announced
             deaf = any(os.path.realpath(inbox.path) == inbox.path for inbox in missed)
+            if deaf:
+                self._distrust_until = now + _DISTRUST_FOR
             if deaf and now - self._renewed_at > _RENEW_AT_MOST_EVERY:
                 self._renewed_at = now
                 self._watcher.renew()

@@ -14,6 +14,7 @@ from inboxd.values.errors import FileError
 
 T = TypeVar("T")
 _Listings = dict[str, tuple[Stamp | None, list[Any]]]
+_FILES_A_TURN, _MOST_TURNS = 100, 30
 
 
 class Sweep:
@@ -24,6 +25,7 @@ class Sweep:
         self._faults = faults
         self._listings: _Listings = {}
         self._stamps: dict[Inbox, Stamp | None] = {}
+        self._linked: set[Inbox] = set()  # a write under their other name gives us no event
 
     @property
     def known(self) -> list[Inbox]:
@@ -36,30 +38,49 @@ class Sweep:
 
     def forget(self, inbox: Inbox) -> None:
         self._stamps.pop(inbox, None)
+        self._linked.discard(inbox)
 
-    def changed(self) -> dict[Inbox, bool]:
-        """The inboxes to scan, each with whether it has certainly changed."""
+    def changed(self, *, in_turn: bool = False) -> dict[Inbox, bool]:
+        """The inboxes to scan, each with whether it has certainly changed.
+
+        Most writers rename, which changes the folder too. So `in_turn`, the quiet files of an
+        unchanged folder are looked at only now and then, and left to file events meanwhile.
+        """
         earlier, self._listings = self._listings, {}
-        self.teams, found, changed = [], set(), {}
+        self.teams, found, changed = [], set[Inbox](), dict[Inbox, bool]()
+        turns = min(1 + len(self._stamps) // _FILES_A_TURN, _MOST_TURNS) if in_turn else 1
+        restless = {inbox for inbox, stamp in self._stamps.items() if not stamp} | self._linked
         for root in self._scope.roots if self._scope.addresses else ():
             for team in self._list(root, earlier, self._teams_in):
                 self.teams.append((root, team))
                 folder = inboxes_folder(f"{root}/{team}")
-                for inbox in self._list(folder, earlier, self._inboxes_in):
-                    try:
-                        status = os.stat(inbox.path)
-                    except OSError as error:
-                        if not files.is_absent(error):
-                            changed[inbox] = False  # the scan will say why
-                        continue
-                    if stat.S_ISREG(status.st_mode):
-                        found.add(inbox)
-                        if (known := self._stamps.get(inbox, ())) != stamp_of(status):
-                            changed[inbox] = known is not None
+                listed = self._list(folder, earlier, self._inboxes_in)
+                is_same = folder in earlier and listed is earlier[folder][1]
+                if is_same and (len(self.teams) + self.count) % turns:
+                    found.update(listed)
+                    listed = list(restless.intersection(listed))
+                for inbox in listed:
+                    self._look_at(inbox, found, changed)
         for folder in earlier.keys() - self._listings.keys():
             self._faults.clear("folder", folder)
         self.count += 1
         return changed | dict.fromkeys(self._stamps.keys() - found, False)
+
+    def _look_at(self, inbox: Inbox, found: set[Inbox], changed: dict[Inbox, bool]) -> None:
+        found.discard(inbox)
+        try:
+            status = os.lstat(inbox.path)
+            if stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
+                self._linked.add(inbox)
+                status = os.stat(inbox.path)
+        except OSError as error:
+            if not files.is_absent(error):
+                changed[inbox] = False  # the scan will say why
+            return
+        if stat.S_ISREG(status.st_mode):
+            found.add(inbox)
+            if (known := self._stamps.get(inbox, ())) != stamp_of(status):
+                changed[inbox] = known is not None
 
     def _list(self, folder: str, earlier: _Listings, lister: Callable[[str], list[T]]) -> list[T]:
         """Listing every folder is most of a sweep's cost, so only changed ones are listed."""

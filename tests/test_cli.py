@@ -7,11 +7,7 @@ import subprocess
 import sys
 
 import pytest
-from hypothesis import assume, given
-from hypothesis import strategies as st
 
-from inboxd.cli import plain_send
-from inboxd.cli import send as sending
 from lab.sandbox import INBOXD
 from support import PROJECT, entry, on_terminal, send, texts
 
@@ -129,22 +125,15 @@ def test_send_imports_no_heavy_library(box, demo, options):
     assert not imported & {"anyio", "watchfiles", "structlog", "rich", "filelock", "sqlite3"}
 
 
-words = st.sampled_from(["a@b", "", "-", "--", "--as", "--json", "-h", "send"]) | st.text(
-    max_size=3
-)
-
-
-@given(words, words, st.lists(words, max_size=2) | words.map(lambda name: ["--as", name]))
-def test_the_shortcut_for_send_agrees_with_click(address, text, rest):
-    arguments = plain_send.parse(["send", address, text, *rest])
-    assume(arguments)
-    defaults = dict.fromkeys(["summary", "thread", "type", "payload"]) | {
-        "as_json": False,
-        "roots": (),
-        "state_dir": None,
-        "config": None,
-    }
-    assert sending.send.make_context("send", [address, text, *rest]).params == defaults | arguments
+def test_the_help_lists_every_verb_by_its_job_and_loads_none(box):
+    argv = [sys.executable, "-X", "importtime", "-m", "inboxd", "--help"]
+    shown = subprocess.run(argv, capture_output=True, text=True, check=True)
+    first = shown.stdout.partition("Start here:")[2].partition("Talk:")[0]
+    assert [line.split()[0] for line in first.strip().splitlines()] == [
+        "team", "send", "watch", "launch", "top",
+    ]  # fmt: skip
+    assert "inboxd.mailbox" not in shown.stderr
+    assert "Send a message, and print its id" in box.run("send", "--help").stdout
 
 
 def test_the_demo_plays(box):

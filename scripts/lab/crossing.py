@@ -121,13 +121,14 @@ def _trial(count: int, rounds: int, seed: int) -> Counter[str]:
                 result["partitions"] += 1
         wait_for(lambda: all(sender.popen.poll() == 0 for sender in senders), 120)
         wait_for(lambda: all(near.flags("far") + far.flags("near")), 120, 0.2)
-        wait_for(
-            lambda: wait_for(lambda: _leader(servers)).report()["state"]["messages"] == 0, 120, 0.2
-        )
-        wait_for(lambda: not near.entries("near") and not far.entries("far"))
-        time.sleep(0.5)  # for the readers to print what they took last
+        # A fresh start brings whatever the stream still has, so no repeat can come after "end".
+        for source, target in ((near, far), (far, near)):
+            bridges[target].kill()
+            bridge(target, wait=False)
+            inboxd.send(f"{target.name}@demo", "end", sender=source.name, **source.where)
+        wait_for(lambda: all("end" in whole_lines(reader.stdout) for reader in readers), 120)
         for reader in readers:
-            got = list(map(int, whole_lines(reader.stdout)))
+            got = [int(line) for line in whole_lines(reader.stdout) if line != "end"]
             result["sent"] += each_way
             result["lost"] += each_way - len(set(got))
             result["delivered twice"] += len(got) - len(set(got))

@@ -1,6 +1,6 @@
 """Putting an explanation of every argument into a call's `help()`."""
 
-import textwrap
+import inspect
 from collections.abc import Callable
 from typing import Any, TypeVar, get_args
 
@@ -25,9 +25,8 @@ def explained(**arguments: str) -> Callable[[F], F]:
         unpacked = (get_args(each) for each in call.__annotations__.values())
         keys = [args[0] for args in unpacked if args and hasattr(args[0], "__total__")]
         lines = arguments | {name: o.help for each in keys for name, o in options_of(each).items()}
-        summary, _, rest = (call.__doc__ or "").partition("\n")
         table = "\n".join(f"    {name}: {text}" for name, text in lines.items())
-        call.__doc__ = f"{summary}\n{textwrap.dedent(rest)}".rstrip() + f"\n\nArguments:\n{table}"
+        call.__doc__ = inspect.cleandoc(call.__doc__ or "") + f"\n\nArguments:\n{table}"
         return call
 
     return decorate

@@ -78,8 +78,7 @@ class Inbound:
                 wanted = min(waiting, _BATCH) or 1
                 messages = await pull.fetch(wanted, _FIRST_RETRY if self._stuck else PATIENCE)
             except TimeoutError:
-                delivered = (await pull.consumer_info()).delivered
-                if not delivered or delivered.consumer_seq != count:
+                if not self._agrees_with(await pull.consumer_info(), count):
                     return
                 await _acknowledge(self._unfinished.abandoned())
                 messages, waiting = [], 0
@@ -94,6 +93,11 @@ class Inbound:
                 self._retry_after = self._retry_after if self._stuck else _FIRST_RETRY
             elif self._stuck and time.monotonic() > self._retry_at + _LONGEST_RETRY:
                 return  # steady mail for the others must not starve it
+
+    def _agrees_with(self, info: api.ConsumerInfo, count: int) -> bool:
+        """Whether we have had all that the server has sent, and it has had our acknowledgements."""
+        has_acks = self._stuck or (info.num_ack_pending or 0) <= len(self._unfinished)
+        return bool(has_acks and info.delivered and info.delivered.consumer_seq == count)
 
     async def _open(self, js: JetStreamContext, message: Msg) -> _Arrival | None:
         messages, data, limits = [message], message.data, self._settings.limits

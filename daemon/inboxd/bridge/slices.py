@@ -30,6 +30,9 @@ class Unfinished:
     def __init__(self) -> None:
         self._entries: dict[tuple[str, int], Slices] = {}
 
+    def __len__(self) -> int:
+        return sum(len(each.messages) for each in self._entries.values())
+
     def add(self, label: Label, length: int, message: Msg) -> Slices | None:
         """Returns them all, if this was the last."""
         slices = self._entries.setdefault(key := (label.digest, label.size), Slices())

@@ -1,18 +1,52 @@
 """The entry point: finds the verb and runs it."""
 
 import gc
+import os
 import sys
 from importlib import import_module
 
 import click
 
 from inboxd.cli import output
+from inboxd.engine import log
+from inboxd.service.suspend import defer_ctrl_z
 
-# A verb's module is imported only when it is used, so that `send` starts quickly.
-_VERBS = (
-    "watch", "run", "launch", "bridge", "mcp", "service", "send", "reply", "ask", "read", "ack",
-    "team", "top", "status", "requests", "log", "show", "why", "doctor", "compact", "retry", "drop",
-)  # fmt: skip
+# `--help` shows this, and so needs no verb's module. Each is imported only when it is used.
+_GROUPS = {
+    "Start here": {
+        "team": "Create, show, join and delete teams.",
+        "send": "Send a message.",
+        "watch": "Print each new message, or hand it to a command.",
+        "launch": "Run a coding agent as a member.",
+        "top": "Show the team live, and answer its requests.",
+    },
+    "Talk": {
+        "ask": "Send a question, and wait for its answer.",
+        "reply": "Answer a message, or approve or reject a request.",
+        "read": "Print unread mail, and mark it read.",
+        "ack": "Mark read what was only peeked at.",
+        "requests": "List what waits for an answer.",
+    },
+    "Look": {
+        "status": "Who is doing what, and what waits.",
+        "log": "The conversation so far.",
+        "show": "One message whole, and its thread.",
+        "why": "What became of one message.",
+    },
+    "Mend": {
+        "doctor": "Find what keeps mail from arriving.",
+        "retry": "Try dead deliveries again.",
+        "drop": "Give deliveries up.",
+        "compact": "Move read mail to the archive.",
+    },
+    "Keep running": {
+        "run": "Run the config's hooks.",
+        "service": "Install that under systemd or launchd.",
+        "bridge": "Carry mail to and from other machines.",
+        "mcp": "Serve one member's mail as MCP tools.",
+    },
+}
+_VERBS = [verb for group in _GROUPS.values() for verb in group]
 _SHARED_MODULES = {"drop": "retry"}
 
 
@@ -26,6 +60,11 @@ class _Verbs(click.Group):
         module = import_module(f"inboxd.cli.{_SHARED_MODULES.get(cmd_name, cmd_name)}")
         command: click.Command = getattr(module, cmd_name)
         return command
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        for title, verbs in _GROUPS.items():
+            with formatter.section(title):
+                formatter.write_dl([(verb.ljust(8), text) for verb, text in verbs.items()])
 
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
@@ -63,5 +102,17 @@ def _run() -> int:
     return code if isinstance(code, int) else 0
 
 
+def _configure_logs() -> None:
+    from inboxd.service import logs
+
+    logs.configure(log.WARNING)
+
+
 def main() -> None:
-    sys.exit(output.exit_code_of(_run))
+    defer_ctrl_z()
+    log.on_first_warning = _configure_logs
+    code = output.exit_code_of(_run)
+    if sys.argv[1:2] == ["send"] and "structlog" not in sys.modules:
+        # Its output is unbuffered and its files are closed, so tidying up would only take time.
+        os._exit(code)
+    sys.exit(code)

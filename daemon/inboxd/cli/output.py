@@ -3,10 +3,11 @@
 import os
 import select
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 
 from inboxd.values.errors import FileError, InboxdError
+from inboxd.values.event import Event
 from inboxd.values.text import encodable, json_for_programs, one_line, printable
 
 
@@ -36,6 +37,14 @@ def say(text: str) -> None:
 
 def say_json(value: object) -> None:
     write(json_for_programs(value) + "\n")
+
+
+def say_sent(sent: Iterable[Event], as_json: bool) -> None:
+    for event in sent:
+        if as_json:
+            say_json(event.to_dict())
+        else:
+            say(event.id)
 
 
 def note(text: str) -> None:

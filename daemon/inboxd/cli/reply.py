@@ -3,7 +3,7 @@
 import click
 
 import inboxd
-from inboxd.cli import output, plain_send
+from inboxd.cli import output
 from inboxd.cli.shared import json_option, text_argument, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.values.protocol import is_request
@@ -40,6 +40,6 @@ def reply(
         )
     event = inboxd.show(message, **where)
     sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **where)
-    plain_send.report([sent], as_json)
+    output.say_sent([sent], as_json)
     if is_request(event) and sent.approved is None:
         output.note("Words are no verdict: a request stays open until --approve or --reject.")

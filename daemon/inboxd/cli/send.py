@@ -4,7 +4,8 @@ from typing import Any
 
 import click
 
-from inboxd.cli import plain_send
+import inboxd
+from inboxd.cli import output
 from inboxd.cli.shared import (
     json_option,
     message_options,
@@ -29,4 +30,9 @@ def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:
       git diff | inboxd send reviewer - --as lead@demo
       inboxd send worker-1@demo "We are done" --type shutdown_request --as lead
     """
-    plain_send.send(as_json, text=message_text(text, given["type"], where), **given, **where)
+    try:
+        sent = inboxd.send(text=message_text(text, given["type"], where), **given, **where)
+    except inboxd.PartlySentError as error:
+        output.say_sent(error.sent, as_json)
+        raise
+    output.say_sent(sent, as_json)

@@ -1,29 +1,48 @@
 """Structured logs: through structlog if the program has configured it, else through `logging`.
 
-Unconfigured, structlog prints to stdout, which may be a host's protocol channel.
+Unconfigured, structlog prints to stdout, which may be a host's protocol channel. Most commands
+log nothing, so neither library is imported until it is needed.
 """
 
-import logging
 import sys
-from functools import partial
-from typing import Any
+from collections.abc import Callable
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any
 
 from inboxd.values.text import json_line
 
-_stdlib = logging.getLogger("inboxd")
-_stdlib.addHandler(logging.NullHandler())
+if TYPE_CHECKING:
+    import logging
+
+INFO, WARNING, ERROR = 20, 30, 40
+_METHODS = {INFO: "info", WARNING: "warning", ERROR: "error"}
+
+# Set by the command line, which configures structlog only if there is a warning to give.
+on_first_warning: Callable[[], None] | None = None
+
+
+@cache
+def _stdlib() -> "logging.Logger":
+    import logging
+
+    (logger := logging.getLogger("inboxd")).addHandler(logging.NullHandler())
+    return logger
+
+
+def _is_configured() -> bool:
+    # Another thread may be halfway through importing it.
+    return bool(getattr(sys.modules.get("structlog"), "is_configured", bool)())
 
 
 def _emit(level: int, event: str, **fields: Any) -> None:
-    structlog = sys.modules.get("structlog")
-    # Another thread may be halfway through importing it.
-    if getattr(structlog, "is_configured", bool)() and structlog:
-        logger = structlog.get_logger("inboxd")
-        getattr(logger, logging.getLevelName(level).lower())(event, **fields)
-    elif _stdlib.isEnabledFor(level):
-        _stdlib.log(level, "%s %s", event, json_line(fields), extra={"inboxd": (event, fields)})
+    if on_first_warning and level >= WARNING and not _is_configured():
+        on_first_warning()
+    if _is_configured():
+        getattr(sys.modules["structlog"].get_logger("inboxd"), _METHODS[level])(event, **fields)
+    elif not on_first_warning and _stdlib().isEnabledFor(level):
+        _stdlib().log(level, "%s %s", event, json_line(fields), extra={"inboxd": (event, fields)})
 
 
-info = partial(_emit, logging.INFO)
-warning = partial(_emit, logging.WARNING)
-error = partial(_emit, logging.ERROR)
+info = partial(_emit, INFO)
+warning = partial(_emit, WARNING)
+error = partial(_emit, ERROR)

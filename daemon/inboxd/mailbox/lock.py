@@ -3,7 +3,6 @@
 import _thread
 import fcntl
 import os
-import random
 import stat
 import threading
 import time
@@ -203,6 +202,10 @@ def _refreshed(lock: DirectoryLock) -> Iterator[None]:
             released.set()
 
 
+def _jitter(least: float, most: float) -> float:
+    return least + (most - least) * os.urandom(1)[0] / 255
+
+
 def _rest(lock_path: str, held: float, contended: bool) -> None:
     """Leave the lock free most of the time, since Claude Code gives up after 11 tries."""
     now = time.monotonic()
@@ -234,7 +237,7 @@ def locked(path: str, patience: float = PATIENCE) -> Iterator[DirectoryLock]:
         if time.monotonic() >= deadline:
             raise _busy(obstacle, path)
         contended = True
-        pause(random.uniform(0.002, 0.012))
+        pause(_jitter(0.002, 0.012))
 
 
 @contextmanager
@@ -255,4 +258,4 @@ def all_locked(paths: Sequence[str]) -> Iterator[list[DirectoryLock]]:
                 return
         if time.monotonic() >= deadline:
             raise error
-        pause(random.uniform(0.02, 0.1))
+        pause(_jitter(0.02, 0.1))

@@ -20,7 +20,7 @@ from inboxd.values.errors import FileError
 FLOWING_STEP_MS = 1
 QUIET_STEP_MS = 25
 FLOWING_FOR = 3.0
-_CHECK_ROOTS_MS = 250
+_CHECK_ROOTS_MS = 1000
 _LONGEST_PAUSE = 2.0
 _PATIENCE = 2.0  # for the watch to start, and to stop
 

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import shutil
 import signal
 import subprocess
 
@@ -43,7 +42,13 @@ def pair(server, laptop, hub):
     inboxd.create_team("demo", "lead", **laptop.where)
     laptop.process = laptop.bridge(server.url, "lead@demo")
     hub.process = hub.bridge(server.url, "worker@demo")
-    wait_for(lambda: remote(laptop) and remote(hub))
+    for machine, other in ((laptop, "worker@demo"), (hub, "lead@demo")):
+        wait_for(lambda m=machine, o=other: remote(m) and is_consumed(m, o))
+
+
+def is_consumed(machine, address):
+    rows = inboxd.status(**machine.where).subscriptions
+    return any(each.running and address in each.inboxes for each in rows)
 
 
 def remote(machine, team="demo"):
@@ -264,13 +269,13 @@ def test_a_bot_joins_claude_codes_teams_as_they_come_and_go(server, laptop, hub)
         sent = post(hub, "why?", f"alice@{name}", "pybot", type="shutdown_request")
         assert sent.payload["type"] == "shutdown_request"  # Claude Code's dialect
         arrived(laptop, 1, "alice", name)
-        shutil.rmtree(laptop.root / name)
+        inboxd.delete_team(name, force=True, **laptop.where)
         (task,) = inboxd.read(f"pybot@{name}", peek=True, **hub.where)
         inboxd.reply(task, "too late", **hub.where)
         wait_for(lambda name=name: "too late" in texts(inboxd.log(f"*@{name}", **laptop.where)))
         inboxd.ack(task, **hub.where)
         wait_for(lambda: not inboxd.list_teams(**hub.where))
-    assert inboxd.list_teams(**laptop.where) == [] and len(bridge.logs("team_removed")) == 2
+    assert inboxd.list_teams(**laptop.where) == [] and bridge.logged("team_removed", 2)
     wait_for(lambda: sum(each["state"]["consumer_count"] for each in server.report()["all"]) == 2)
     assert [
         each["state"]["messages"] for each in server.report()["all"] if each["name"] != "INBOXD"

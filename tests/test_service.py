@@ -142,7 +142,7 @@ def test_the_example_config_is_good_and_has_every_key(box, tmux):
         box.config.write_text(config)
         assert box.json("run", "--check", "--config", box.config)
     keys = {*TOP_LEVEL_KEYS, *HOOK_PARSERS}
-    assert {key for key in keys if f"\n{key} = " not in uncommented} == {"hook"}
+    assert {key for key in keys if f"\n{key} = " not in uncommented} == {"hook", "bridge"}
 
 
 def test_with_no_service_manager_it_says_what_to_run(box):

@@ -1,7 +1,6 @@
 """Writing to standard output, unbuffered, so that a line that was printed has really gone out."""
 
 import os
-import select
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
@@ -23,6 +22,8 @@ def write(text: str) -> None:
         try:
             view = view[os.write(1, view) :]
         except BlockingIOError:  # a parent such as Node may have made the pipe non-blocking
+            import select
+
             select.select([], [1], [])
         except BrokenPipeError:
             raise ClosedError from None

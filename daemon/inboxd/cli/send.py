@@ -4,7 +4,7 @@ from typing import Any
 
 import click
 
-import inboxd
+from inboxd.api import send as sending
 from inboxd.cli import output
 from inboxd.cli.shared import (
     json_option,
@@ -31,8 +31,8 @@ def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:
       inboxd send worker-1@demo "We are done" --type shutdown_request --as lead
     """
     try:
-        sent = inboxd.send(text=message_text(text, given["type"], where), **given, **where)
-    except inboxd.PartlySentError as error:
+        sent = sending.send(text=message_text(text, given["type"], where), **given, **where)
+    except sending.PartlySentError as error:
         output.say_sent(error.sent, as_json)
         raise
     output.say_sent(sent, as_json)

@@ -107,6 +107,6 @@ def did_you_mean(name: str, known: Iterable[str]) -> str:
 
 def missing_extra(feature: str, extra: str) -> InboxdError:
     return InboxdError(
-        f"{feature} needs the extra inboxd[{extra}]:"
-        f" in inboxd's source folder, run pip install '.[{extra}]'"
+        f"{feature} needs the extra inboxd[{extra}]: in inboxd's source folder,"
+        " install '.[all]' with pip, `pipx install --force` or `uv tool install`"
     )

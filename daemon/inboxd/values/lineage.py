@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass
 
 from inboxd.values.entry import own_id_of
 from inboxd.values.event import Event
@@ -36,13 +35,13 @@ def hops_of(event: Event) -> int:
     return min(max(hops, 0), MOST_HOPS) if type(hops) is int else 0
 
 
-@dataclass(slots=True)
 class Origin:
     """What a handler's messages inherit from the mail that it is handling."""
 
-    thread: str
-    hops: int  # of that mail; what the handler sends has one more
-    has_sent: bool = False
+    def __init__(self, thread: str, hops: int) -> None:
+        self.thread = thread
+        self.hops = hops  # of that mail; what the handler sends has one more
+        self.has_sent = False
 
     @classmethod
     def of(cls, events: Sequence[Event]) -> "Origin":

@@ -62,7 +62,8 @@ class Rig:
         scripts = {"work": 'touch working; sleep "$1"', "nest": f"{nested} </dev/null"}
         for name, body in scripts.items():
             self.write(self.project / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
-        self.settings = [self.write(self.home / name, each) for name, each in setup.files.items()]
+        for name, content in setup.files.items():
+            self.write(self.home / name, content)
         self.run("git", "init", "--quiet")
         if not beside:
             inboxd.create_team("demo", "peer", **self.where)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import shutil
 import signal
 import subprocess
 
@@ -294,6 +295,55 @@ def test_a_deleted_team_stays_deleted_and_its_last_mail_still_leaves(pair, serve
     post(hub, "anyone?", "lead@demo", "worker")
     wait_for(lambda: "anyone?" in texts(inboxd.log(**laptop.where)))
     assert inboxd.list_teams(**laptop.where) == []
+
+
+def test_a_mirror_outlasts_a_new_host_name_and_an_empty_server_and_a_copy_is_left_alone(
+    box, server, laptop, hub
+):
+    inboxd.create_team("demo", "lead", **laptop.where)
+    first, bridge = laptop.bridge(server.url, "lead@demo"), hub.bridge(server.url, "pybot@*")
+    wait_for(lambda: remote(hub) == {"lead": "laptop"})
+    shutil.copytree(hub.root / "demo", hub.home / "copy")
+    (hub.home / "copy").rename(hub.root / "copy")
+    first.stop()
+    second = laptop.bridge(server.url, "lead@demo", "--host", "renamed")
+    wait_for(lambda: remote(hub) == {"lead": "renamed"})
+    second.stop()
+    server.process.kill()
+    shutil.rmtree(box.home / server.name / "jetstream")
+    readies = len(bridge.logs("bridge_ready"))
+    server.start()
+    bridge.logged("bridge_ready", readies + 1)
+    post(hub, "kept for it", "lead@demo", "pybot")
+    wait_for(lambda: hub.flags("lead") == [True])
+    assert (bridge.logs("team_removed"), (hub.root / "copy").exists()) == ([], True)
+
+
+def test_mail_on_its_way_follows_a_member_that_a_name_takes_from_a_glob(box, server, laptop, hub):
+    third = Machine(box, "third")
+    inboxd.create_team("demo", "lead", ["worker"], **laptop.where)
+    laptop.bridge(server.url, "*@demo").stop()
+    third.bridge(server.url, "visitor@demo")
+    wait_for(lambda: remote(third).get("worker") == "laptop")
+    post(third, sender="visitor")
+    wait_for(lambda: third.flags() == [True])
+    hub.bridge(server.url, "worker@demo")
+    laptop.bridge(server.url, "*@demo")
+    assert texts(arrived(hub, 1)) == ["hello"]
+
+
+def test_a_team_that_is_made_anew_gets_its_remote_members_again(pair, server, laptop, hub):
+    laptop.process.stop()
+    inboxd.delete_team("demo", **laptop.where)
+    inboxd.create_team("demo", "lead", **laptop.where)
+    laptop.bridge(server.url, "lead@demo")
+    post(laptop)
+    assert texts(arrived(hub, 1)) == ["hello"]
+
+
+def test_a_password_may_hold_any_character(box, laptop):
+    port = Server(box, None, "-js", "--user", "u", "--pass", "a/b,c@d").start().port
+    assert laptop.bridge(f"nats://u:a%2Fb%2Cc%40d@127.0.0.1:{port}", "a@b").stop() == 0
 
 
 def test_a_newcomer_under_a_glob_gets_its_answer(server, laptop, hub):

@@ -93,6 +93,26 @@ def test_a_worker_answers(box, recipe, answer):
     wait_for(lambda: box.flags("worker-1") == [True])
 
 
+def test_the_tutorial_shows_what_a_newcomer_sees(box):
+    def outline(text):
+        text = re.sub(r"\b[0-9a-f]{12}\b|\d\d:\d\d:\d\d|[\d.]+ ?s\b", "_", text)
+        return re.sub(r" +", " ", text.replace(str(box.home), "~")).strip()
+
+    def follow(title):
+        commands = re.findall(r"^\$ (.*)", BLOCKS[title], re.MULTILINE)
+        if title == "tutorial 3":  # a person is slower than the first attempt
+            commands.insert(1, "until inboxd why $id | grep -q 'attempt 1 at'; do :; done")
+        shown = subprocess.check_output(["sh", "-ec", "\n".join(commands)], text=True)
+        return outline(shown), outline(re.sub(r"^\$ .*\n", "", BLOCKS[title], flags=re.MULTILINE))
+
+    shown, told = follow("tutorial 1")
+    assert shown == told
+    keep_running(box, "tutorial worker", "--name", "--backoff 60 --name")
+    for title in ("tutorial 2", "tutorial 3"):
+        shown, told = follow(title)
+        assert shown.replace("due in 1m", "due in _") == told
+
+
 def test_a_worker_is_tested_away_from_real_mail(box):
     shell("start")
     for name in ("worker.py", "test_worker.py"):

@@ -46,6 +46,17 @@ def test_a_refused_import_can_be_repeated(box, demo):
     assert box.flags() == [False, False]
 
 
+def test_an_import_that_failed_is_kept_if_its_team_is_then_deleted(box, demo):
+    entries = [entry(msg_id="1")]
+    box.put(b"[ damaged", age=60)
+    with inboxd.Importer() as importer:
+        with pytest.raises(inboxd.FileError):
+            importer.add("worker@demo", entries)
+        inboxd.delete_team("demo", force=True)
+        assert importer.add("worker@demo", entries) == 1
+    assert texts(inboxd.log()) == ["hello"]
+
+
 def test_mail_for_a_team_that_is_gone_is_kept_once(box):
     entries = [entry(msg_id="1")]
     with inboxd.Importer() as importer:

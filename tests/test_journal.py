@@ -25,10 +25,10 @@ def connect(box):
     return closing(sqlite3.connect(box.state / "journal.sqlite3", timeout=30, isolation_level=None))
 
 
-def restore_version_1(box):
-    shutil.copytree(STORED / "demo", box.root / "demo")
+def restore(box, stored=STORED):
+    shutil.copytree(stored / "demo", box.root / "demo")
     with connect(box) as db:
-        db.executescript((STORED / "journal.sql").read_text())
+        db.executescript((stored / "journal.sql").read_text())
         db.execute("UPDATE inboxes SET root = ?", (bytes(box.root),))
         db.execute(
             "UPDATE subscriptions SET selection = replace(selection, '/teams', ?)", (str(box.root),)
@@ -36,7 +36,7 @@ def restore_version_1(box):
 
 
 def test_a_stored_version_1_journal_opens_whole(box):
-    restore_version_1(box)
+    restore(box)
     assert texts(inboxd.log()) == ["archived", "done", "dead", "pending and gone", "pending"]
     (dead,) = inboxd.log(dead=True)
     (attempt,) = inboxd.why(dead).deliveries[0].attempts
@@ -44,6 +44,22 @@ def test_a_stored_version_1_journal_opens_whole(box):
     resumed = box.json("watch", "worker@demo", "--name", "worker", "--mark-read", "--once")
     assert texts(resumed) == ["pending and gone", "pending"]
     assert (box.flags(), waiting()) == ([True, False, True], (0, 1))
+
+
+def test_a_stored_journal_of_release_0_2_opens_whole(box):
+    restore(box, STORED.with_name("version-3"))
+    plain = inboxd.log(kind="plain")
+    assert sorted(texts(plain)) == ["answered", "archived", "dead", "done", "imported"]
+    done = next(each for each in plain if each.text == "done")
+    assert texts(inboxd.log(thread=done)) == ["done", "answered"]
+    assert ([each.state for each in inboxd.requests(all=True)], waiting()) == (["rejected"], (1, 1))
+    resumed = box.json("watch", "worker@demo", "--name", "worker", "--mark-read", "--once")
+    assert texts(resumed) == ["imported"]
+    box.put([])
+    with inboxd.Importer() as importer:
+        assert (
+            importer.add("worker@demo", [{"from": "far", "text": "imported", "msg_id": "1"}]) == 0
+        )
 
 
 def test_a_stored_archive_opens_with_no_journal(box):
@@ -59,7 +75,7 @@ def test_the_recipe_for_ids_does_not_change():
 
 
 def test_a_migration_runs_once_and_a_failed_one_changes_nothing(box, monkeypatch):
-    restore_version_1(box)
+    restore(box)
     released = schema.MIGRATIONS
     monkeypatch.setattr(schema, "MIGRATIONS", (*released, "DELETE FROM deliveries; nonsense"))
     with pytest.raises(inboxd.FileError, match="cannot open the journal"):

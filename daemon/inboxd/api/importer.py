@@ -18,7 +18,13 @@ from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits, Where, resolve
 from inboxd.values.address import Address, Inbox
 from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id
-from inboxd.values.errors import NotFoundError, RefusedError, TeamNotFoundError, UsageError
+from inboxd.values.errors import (
+    InboxdError,
+    NotFoundError,
+    RefusedError,
+    TeamNotFoundError,
+    UsageError,
+)
 from inboxd.values.jsontext import encode_json, is_deeper_than
 from inboxd.values.notices import Notices
 
@@ -73,7 +79,13 @@ class Importer:
             for path in leftovers if new else (*leftovers, staging):
                 os.unlink(path)
         if sources := [_source(entry) for key, entry in by_key.items() if key in new]:
-            inbox_file.append(inbox, sources, self._settings, _PATIENCE, staging)
+            try:
+                inbox_file.append(inbox, sources, self._settings, _PATIENCE, staging)
+            except InboxdError:
+                # The staging file says so too, but it would go with a team that is deleted.
+                if os.path.exists(staging) or not os.path.isdir(inbox.team_folder):
+                    store.begin_import(self._journal, [], "", names[:1])
+                raise
         return len(new)
 
     def _keep(self, inbox: Inbox, by_key: Mapping[bytes, Mapping[str, Any]]) -> int:

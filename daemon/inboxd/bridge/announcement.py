@@ -7,7 +7,14 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from inboxd.values.address import Address, is_file_name, is_glob, is_our_name, name_matches
+from inboxd.values.address import (
+    Address,
+    is_file_name,
+    is_glob,
+    is_our_name,
+    literally,
+    name_matches,
+)
 from inboxd.values.jsontext import affordable
 
 
@@ -69,7 +76,7 @@ class Announcement:
 
 
 def is_name(value: object) -> bool:
-    return isinstance(value, str) and is_file_name(value) and value.isprintable()
+    return isinstance(value, str) and value.isprintable() and is_file_name(literally(value))
 
 
 def name(value: Any) -> str:

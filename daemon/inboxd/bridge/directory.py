@@ -13,7 +13,7 @@ from nats.js.kv import KeyValue
 from inboxd import FileError, RefusedError
 from inboxd.api.bridge_config import BridgeConfig
 from inboxd.bridge.announcement import Announcement, rivals
-from inboxd.bridge.link import BUCKET, FAILURES, PATIENCE, Link
+from inboxd.bridge.link import BUCKET, FAILURES, FORGET_AFTER, PATIENCE, Link
 from inboxd.bridge.memory import Memory
 from inboxd.bridge.rosters import Rosters, View, hosts_by_team
 from inboxd.engine import log
@@ -39,7 +39,7 @@ class Directory:
         self.guests_changed = Bell()
         self.problems: dict[str, str] = {}  # by the part of the bridge that has it
         self.bucket: KeyValue | None = None  # while we are connected and announced
-        self._has_joined = False
+        self._has_joined, self._has_seen_teams = False, anyio.Event()
         self._announced: tuple[str, float] = ("", 0)  # the version, and when
         self._asked_for: dict[str, str] = {}  # the version of each host's that mail last named
         self._saved: tuple[object, float] = (None, 0)
@@ -71,6 +71,7 @@ class Directory:
                 if view.guests.keys() != self.view.guests.keys():
                     self.guests_changed.ring()
                 self.view, problems = view, view.problems
+                self._has_seen_teams.set()
                 await self._save(others)
             except FileError as error:
                 problems = [str(error)]
@@ -101,12 +102,17 @@ class Directory:
 
     async def join(self, link: Link) -> None:
         """Learn who is there, and announce ourselves. Raises RefusedError if a name is held."""
+        await self._has_seen_teams.wait()  # or we would announce that we have none
         bucket = await link.prepare()
         watcher: Any = await bucket.watchall(inactive_threshold=PATIENCE)
-        found, seen = {}, {}
+        # A server that has lost its bucket must not make the hosts that sleep seem to have left.
+        seen = {h: at for h, at in self.memory.last_seen.items() if at > time.time() - FORGET_AFTER}
+        found = {host: each for host, each in self.memory.others.items() if host in seen}
         try:
             while entry := await watcher.updates(PATIENCE):
-                if not entry.operation and (each := _decoded(entry.key, entry.value or b"")):
+                if entry.operation:
+                    found.pop(entry.key, None)
+                elif each := _decoded(entry.key, entry.value or b""):
                     found[entry.key] = each
                     seen[entry.key] = entry.created.timestamp() if entry.created else time.time()
         finally:
@@ -114,13 +120,13 @@ class Directory:
                 await watcher.stop()
         ours = [host for host, each in found.items() if each.instance == self.memory.instance]
         self._claim({host: each for host, each in found.items() if host not in ours})
-        for former_name in {*ours} - {self.host}:
-            await bucket.delete(former_name)
         self.memory.others = {h: each for h, each in found.items() if h not in (*ours, self.host)}
         self.memory.last_seen = {host: seen[host] for host in self.memory.others}
         await self.refresh()
         self._force, self._has_joined, self._announced = False, True, ("", 0)
         await self._announce(bucket)
+        for former_name in {*ours} - {self.host}:
+            await bucket.delete(former_name)
         self.bucket = bucket
 
     def _claim(self, others: dict[str, Announcement]) -> None:

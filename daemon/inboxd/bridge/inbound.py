@@ -80,7 +80,9 @@ class Inbound:
             except TimeoutError:
                 if not self._agrees_with(await pull.consumer_info(), count):
                     return
-                await _acknowledge(self._unfinished.abandoned())
+                if abandoned := self._unfinished.abandoned():
+                    log.info("slices_dropped", count=len(abandoned))
+                    await _acknowledge(abandoned)
                 messages, waiting = [], 0
             for count, message in enumerate(messages, count + 1):  # noqa: B020
                 facts = message.metadata
@@ -128,7 +130,10 @@ class Inbound:
             ours = self._directory.view.announcement
             if not (listing := ours.teams.get(label.team)):
                 return ours.covers(label.member, label.team)  # the team has ended
-            return label.member in listing.members or label.member in ours.named_in(label.team)
+            known = self._directory.memory.teams.get(label.team)
+            # Mail may have been on its way when the member moved. It then goes on from here.
+            has_moved = known and label.member in known.former and label.member in known.guests
+            return bool(has_moved) or label.member in listing.members
 
         await self._directory.catch_up_with(label.host, label.version)
         if label.team not in self._directory.view.announcement.teams or not is_ours():

@@ -4,7 +4,8 @@ import ipaddress
 import ssl
 from collections.abc import Callable
 from contextlib import suppress
-from urllib.parse import urlsplit
+from typing import Any
+from urllib.parse import unquote, urlsplit
 
 import anyio
 from nats import errors
@@ -21,8 +22,9 @@ from inboxd.values.text import one_line
 STREAM, BUCKET = "INBOXD", "inboxd-hosts"
 FAILURES = (errors.Error, OSError)  # a time-out is an OSError too
 PATIENCE = 5.0
-_HOST_FORGOTTEN_AFTER = 30 * 86400.0
+FORGET_AFTER = 30 * 86400.0  # a host that is silent
 _MOST_FOR_A_HOST = 100_000  # so that one that never wakes does not fill the stream for all
+_LEAST_PAYLOAD = 16_000
 _NO_LEADER_YET = 10008
 
 
@@ -59,6 +61,20 @@ def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
     return context
 
 
+def _servers_and_login(config: BridgeConfig) -> dict[str, Any]:
+    """nats-py would take a login from a URL without decoding it."""
+    urls = list(map(urlsplit, config.url))
+    given: dict[str, Any] = {
+        "servers": [f"{u.scheme}://{u.netloc.rpartition('@')[2]}" for u in urls]
+    }
+    for url in urls:
+        if url.username and url.password is None:
+            return given | {"token": unquote(url.username)}
+        if url.username:
+            return given | {"user": unquote(url.username), "password": unquote(url.password or "")}
+    return given
+
+
 class Link:
     def __init__(self, config: BridgeConfig, on_loss: Callable[[str], None]) -> None:
         self.client = Client()
@@ -85,7 +101,7 @@ class Link:
         with anyio.CancelScope() as self._connecting:
             try:
                 await self.client.connect(
-                    list(config.url), name="inboxd", tls=self._tls,
+                    **_servers_and_login(config), name="inboxd", tls=self._tls,
                     user_credentials=config.credentials, nkeys_seed=config.nkey,
                     max_reconnect_attempts=-1, reconnect_time_wait=1, ping_interval=5,
                     error_cb=self._on_error, disconnected_cb=self._on_disconnect,
@@ -124,6 +140,8 @@ class Link:
     async def prepare(self) -> KeyValue:
         """Make the stream and the bucket, unless they are there. An operator's limits stay."""
         js, replicas = self.jetstream, self._config.replicas
+        if self.client.max_payload < _LEAST_PAYLOAD:
+            raise RefusedError("the NATS server's max_payload must be at least 16 KB")
         try:
             try:
                 stream = (await js.stream_info(STREAM)).config
@@ -133,7 +151,7 @@ class Link:
                 bucket = await js.key_value(BUCKET)
             except NotFoundError:
                 bucket = await js.create_key_value(
-                    bucket=BUCKET, ttl=_HOST_FORGOTTEN_AFTER, replicas=replicas or 1
+                    bucket=BUCKET, ttl=FORGET_AFTER, replicas=replicas or 1
                 )
             for each in (stream, (await js.stream_info(f"KV_{BUCKET}")).config) if replicas else ():
                 if each.num_replicas != replicas:

@@ -19,6 +19,7 @@ def _default_host() -> str:
 class KnownTeam:
     root: str
     mine: list[str] = field(default_factory=list)  # the members that we last announced
+    former: list[str] = field(default_factory=list)  # all that we have announced before
     guests: dict[str, str] = field(default_factory=dict)  # each remote member's host
     seated: list[str] = field(default_factory=list)  # each is put on the roster only once
     added: list[str] = field(default_factory=list)  # those of them that were not on it before

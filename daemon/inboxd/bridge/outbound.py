@@ -3,6 +3,7 @@
 import time
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -20,8 +21,14 @@ from inboxd.values.address import Inbox, is_our_name, literally
 from inboxd.values.event import inbox_of
 
 _SLICE_BYTES = 256 << 10
-_NOT_AGAIN_FOR = 300.0  # less than a receiver waits for the rest of an entry's slices
+_LONGEST_GAP = 300.0  # less than a receiver waits for the rest of an entry's slices
 _NOBODY = "[.]none@[.]none"  # no inbox has a hidden name, so this keeps the subscription empty
+
+
+@dataclass
+class _Taken:
+    ids: set[str] = field(default_factory=set)
+    last_at: float = 0
 
 
 class Outbound:
@@ -29,7 +36,7 @@ class Outbound:
         self._directory, self._link, self._limits = directory, link, limits
         self._has_tried = anyio.Event()
         # What the server took of a batch that it then refused, so that each try gets further.
-        self._taken: dict[tuple[Inbox, str], dict[str, float]] = {}
+        self._taken: dict[tuple[Inbox, str], _Taken] = {}
 
     def release(self) -> None:
         """The first try to connect has ended, so mail is now either sent or said to be held."""
@@ -77,11 +84,16 @@ class Outbound:
         They have no Nats-Msg-Id. When nats-server 2.9 drops a repeat and a replica then restarts,
         the replicas number their messages differently, and an acknowledgement deletes another.
         """
-        taken = self._taken.setdefault((inbox, host), {})
+        taken = self._taken.setdefault((inbox, host), _Taken())
         for id_, data in messages:
-            if taken.get(id_, 0) < time.monotonic():
+            if id_ not in taken.ids:
                 await self._link.jetstream.publish(subject_of(host), data)
-                taken[id_] = time.monotonic() + _NOT_AGAIN_FOR
+                # By the wall clock, which goes on while a laptop sleeps.
+                if taken.ids and abs(time.time() - taken.last_at) > _LONGEST_GAP:
+                    del self._taken[inbox, host]
+                    raise inboxd.Hold("it begins again after a long pause")
+                taken.ids.add(id_)
+                taken.last_at = time.time()
         del self._taken[inbox, host]
 
     async def _make_answerable(self, sender: Inbox) -> None:

@@ -56,18 +56,20 @@ class Rosters:
         if self._last and self._last[0] == (me, others, local) and view.is_final:
             return self._last[1]
         for team in self._memory.teams.keys() - local.keys():
-            self._note_ending(team, view)
+            self._note_ending(team, view, by_its_user=True)
         self._make_missing(local, others, view)
         listings = {}
         for team, here in local.items():
             known = self._memory.teams.setdefault(team, KnownTeam(here.root))
             sharing = [each for each in others if each.shares(team)]
-            if here and not self._has_removed_mirror(team, here, sharing, view):
-                known.root = here.root
-                self._place_members(team, here, sharing, view)
-                if here.roster is not _UNREADABLE:
-                    self._seat(team, here, is_shared=bool(sharing), view=view)
-                listings[team] = _listing_of(here, known)
+            if self._has_removed_mirror(team, here, sharing, view):
+                self._note_ending(team, view, by_its_user=False)
+                continue
+            known.root = here.root
+            self._place_members(team, here, sharing, view)
+            if here.roster is not _UNREADABLE:
+                self._seat(team, here, is_shared=bool(sharing), view=view)
+            listings[team] = _listing_of(here, known)
             self._add_guests(team, here, view)
         view.announcement = replace(me, teams=listings)
         self._last = ((me, others, local), view) if view.is_final else None
@@ -86,15 +88,21 @@ class Rosters:
                     _failed(view, error)
                 on_it = {*listed.members, *map(listed.file_name, listed.members)}
                 members = filter(is_name, {*listed.members, *set(files) - on_it})
-                is_mirror = os.path.exists(f"{folder}/{_MIRROR_MARK}")
+                # A copy under another name is its user's, and so is a team that an address names.
+                is_mirror = (
+                    os.path.exists(f"{folder}/{_MIRROR_MARK}")
+                    and listed.name in (team, None)
+                    and not any(each.team == team for each in view.announcement.claims)
+                )
                 found.setdefault(team, Local(root, listed, frozenset(members), is_mirror))
         return found
 
-    def _note_ending(self, team: str, view: View) -> None:
+    def _note_ending(self, team: str, view: View, *, by_its_user: bool) -> None:
         """Mail that had not left when the team was deleted is in the journal, and still goes."""
         memory = self._memory
         if view.announcement.shares(team):
-            memory.ended = sorted({*memory.ended, team})
+            if by_its_user:
+                memory.ended = sorted({*memory.ended, team})
             with suppress(inboxd.NotFoundError):
                 rows = inboxd.status(f"*@{literally(team)}").inboxes
                 if owed := {row.member for row in rows if row.pending}:
@@ -170,6 +178,7 @@ class Rosters:
         matched = [n for n in present if n not in taken and any(name_matches(n, g) for g in globs)]
         mine = replace(me, teams={team: Listing(tuple(matched), None, False, False)})
         held = absent | holders(team, [*sharing, mine])
+        known.former = sorted({*known.former, *known.mine})
         known.mine = sorted(name for name, host in held.items() if host == me.host)
         known.guests = {name: host for name, host in held.items() if host != me.host}
         for name in me.named_in(team).keys() & known.guests.keys():
@@ -182,6 +191,9 @@ class Rosters:
         """Put newcomers on the roster, and take off those of them that have gone."""
         known = self._memory.teams[team]
         wanted = [*known.guests, *known.mine] if is_shared else [*known.guests]
+        # One that has left keeps its inbox, so with neither, the team has been made anew.
+        known.seated = [name for name in known.seated if name in here.members]
+        known.added = [name for name in known.added if name in here.members]
         for name in {*wanted} ^ {*known.seated}:
             inbox = Inbox(here.root, team, name)
             try:

@@ -31,11 +31,17 @@ if TYPE_CHECKING:
     metavar="N",
     help="Turns a minute that a loop may take. Default: 100.",
 )
+@click.option(
+    "--max-hops",
+    type=click.IntRange(0),
+    metavar="N",
+    help="End a loop: mail that has come through more agents is dead.",
+)
 @click.option("--print", "only_print", is_flag=True, help="Show what would be run and written.")
 @where_options
 def launch(
     agent: str, args: tuple[str, ...], sender: str | None, approvals_to: str | None,
-    rate_limit: int | None, only_print: bool, where: Where,
+    rate_limit: int | None, max_hops: int | None, only_print: bool, where: Where,
 ) -> int:  # fmt: skip
     """Run a coding agent here, as a member whose mail reaches it by itself.
 
@@ -66,7 +72,7 @@ def launch(
         return 0
     session.join()
     logs.configure(file=f"{settings.state_dir}/logs/{me}.log")  # the screen is the agent's
-    return anyio.run(session.run, args, rate_limit)
+    return anyio.run(session.run, args, rate_limit, max_hops)
 
 
 def _approver(given: str, agent: str, me: Address) -> str:

@@ -47,7 +47,10 @@ def send() -> Iterator[Row]:
     with scratch():
         inboxd.create_team("demo", "lead", ["worker"])
         forms = _SEND, (*_SEND, "--summary", "hi", "--json"), (sys.executable, "-c", "import click")
-        rounds = [[_run(*form) for form in forms] for _ in range(41)]
+        rounds = []
+        for _ in range(61):  # in any order, since a process warms the caches for the next
+            times = {form: _run(*form) for form in random.sample(forms, len(forms))}
+            rounds.append([times[form] for form in forms])
     *ours, baseline = map(median, zip(*rounds, strict=True))
     for form, took in zip(("plain", "with flags"), ours, strict=True):
         yield Row(

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import pairwise
 from typing import ClassVar
 
-from inboxd import UsageError
+from inboxd import RefusedError, UsageError
 from inboxd.agents.clients import codex_server
 from inboxd.agents.launch.calls import Call
 from inboxd.agents.launch.client import (
@@ -68,12 +68,15 @@ class Codex(Client):
 
     def __init__(self) -> None:
         self._socket = ""
+        self._awaits_tools = False
         self._last_heard: dict[str, float] = {}  # of each thread
 
     def plan(self, launch: Launch) -> Plan:
         hooks = hooks_for(launch.hook, list(self.moments))
         flags = _flags({f"hooks.{event}": groups for event, groups in hooks.items()})
         trust = codex_server.trust_in(launch.hook, [launch.program, *flags])
+        if not trust:
+            raise RefusedError("Codex does not take inboxd's hooks: its config has them turned off")
         server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
         flags += _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
         if _HEADLESS.intersection(launch.args):
@@ -104,14 +107,20 @@ class Codex(Client):
         return moment
 
     def kind_of(self, row: Json) -> Row | None:
-        item = row["payload"]
-        if row["type"] == "event_msg":  # a turn that fails fires no hook
-            return (
-                Row.INTERRUPTION if item["type"] == "task_complete" and item.get("error") else None
-            )
-        if row["type"] != "response_item" or item["type"].endswith("_output"):
-            return None
-        return Row.INPUT if item.get("role") in ("user", "developer") else Row.OUTPUT
+        if row["type"] == "compacted":
+            return Row.REWIND
+        item, kind = row["payload"], row["payload"]["type"]
+        if kind == "task_started" or kind.endswith("_output"):
+            self._awaits_tools = False
+        elif row["type"] == "event_msg":  # a turn that fails fires no hook
+            return Row.INTERRUPTION if kind == "task_complete" and item.get("error") else None
+        elif item.get("role") in ("user", "developer"):
+            return Row.INPUT
+        elif row["type"] == "response_item" and not self._awaits_tools:
+            # Tools start while the answer still streams, and its rest was written without our mail.
+            self._awaits_tools = kind in ("function_call", "custom_tool_call")
+            return Row.OUTPUT
+        return None
 
     def wake(self, text: str) -> bool:
         return codex_server.start_turn(self._socket, text, self._last_heard)

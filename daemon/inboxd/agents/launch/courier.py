@@ -17,8 +17,9 @@ from inboxd.engine.threads import Bell
 # Claude Code and Qwen Code drop the eighth, and a headless run must end however much mail comes.
 MOST_CONTINUATIONS = 7
 _LOOK_EVERY = 0.2
-_TO_FALL_IDLE = 1.0  # an IDLE follows an END, and must not pass for the end of the next turn
-_FIRST_WAKE_PATIENCE, _LONGEST_WAKE_PATIENCE = 10.0, 600.0
+_TO_FALL_IDLE = 5.0  # an IDLE follows an END, and must not pass for the end of the next turn
+_WAKE_PATIENCE = 10.0
+_MOST_LOST_WAKES = 3  # each may cost a turn of the model, so after these we wait for a hook's call
 
 
 class Courier:
@@ -29,8 +30,8 @@ class Courier:
         self._busy_since: float | None = None  # by the wall clock, as agents give their times
         self._shown_busy: bool | None = None
         self._continuations = 0
-        self._next_wake, self._wake_patience = 0.0, _FIRST_WAKE_PATIENCE
-        self._is_awaiting_wake = False
+        self._next_wake, self._is_awaiting_wake = 0.0, False
+        self._wakes = self._wakes_since_a_call = 0
         self._notes: dict[str, tuple[Event, str]] = {}  # for `why`, and not yet written
 
     def stage(self, events: list[Event]) -> None:
@@ -44,6 +45,7 @@ class Courier:
     async def on_hook(self, moment: Moment, call: Call, caller: Caller) -> None:
         self._read_transcript(call.input.get("transcript_path"))
         self._follow_turn(moment, call)
+        self._wakes_since_a_call = 0
         self.bell.ring()
         if moment is Moment.START:
             await caller.tell(json.dumps(self._client.answer(call, self._primer)))
@@ -68,22 +70,23 @@ class Courier:
             self._end_turn(finished=moment is Moment.END)
         elif moment in (Moment.PROMPT, Moment.TOOL):
             if moment is Moment.PROMPT and WAKE_LINE in str(call.input.get("prompt")):
-                self._was_woken()
+                self._next_wake, self._is_awaiting_wake = 0, False
             elif moment is Moment.PROMPT and not (self._busy_since or self.ledger.out):
                 self._inbox.follow()  # the user has begun on something else
             self._busy_since = time.time()
 
-    def _was_woken(self) -> None:
-        self._is_awaiting_wake, self._wake_patience = False, _FIRST_WAKE_PATIENCE
-        self._next_wake = 0
-
     def _end_turn(self, *, finished: bool) -> None:
+        now, client = time.monotonic(), self._client
+        if self._busy_since and not (finished or client.reports_receipts):
+            self.ledger.rest(now)
         self._busy_since = None
-        self.ledger.turn_ended(time.monotonic(), finished=finished)
+        self.ledger.turn_ended(now, finished=finished)
         if not finished:
             self._continuations = 0
-        elif self._client.wake_carries_mail:
-            self._next_wake = time.monotonic() + _TO_FALL_IDLE
+        if client.wake_carries_mail:
+            self._next_wake = now + _TO_FALL_IDLE if finished else 0
+        elif self._is_awaiting_wake:  # it was waiting for this, however long the turn took
+            self._next_wake = now + _WAKE_PATIENCE
 
     def _may_hand_over(self, moment: Moment) -> bool:
         if not self.ledger.staged or moment not in (Moment.PROMPT, Moment.TOOL, Moment.END):
@@ -162,7 +165,9 @@ class Courier:
                 self._next_wake = time.monotonic() + _LOOK_EVERY * 2.5
 
     def _wake_due(self) -> float:
-        if not self._waker.is_possible:
+        if not self._waker.is_possible or self._wakes_since_a_call >= _MOST_LOST_WAKES:
+            return math.inf
+        if self._waker.is_headless and self._wakes >= MOST_CONTINUATIONS:
             return math.inf
         if self._busy_since and (self._is_awaiting_wake or not self._wakes_mid_turn):
             return math.inf
@@ -180,10 +185,10 @@ class Courier:
             return is_sent
         # Set first, since the hook may call before `wake` returns.
         self._is_awaiting_wake = True
-        self._next_wake = time.monotonic() + self._wake_patience
+        self._next_wake = time.monotonic() + _WAKE_PATIENCE
         if not await self._waker.wake(WAKE_LINE):
             self._is_awaiting_wake = False
             return False
-        if self._is_awaiting_wake:
-            self._wake_patience = min(self._wake_patience * 2, _LONGEST_WAKE_PATIENCE)
+        self._wakes += 1
+        self._wakes_since_a_call += self._is_awaiting_wake
         return True

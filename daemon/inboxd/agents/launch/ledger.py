@@ -45,7 +45,8 @@ class Ledger:
         self._news = News()
         self._pieces_left = Counter[int]()
         self._places = itertools.count()
-        self._rests: dict[Piece, float] = {}  # until then, it is no reason to wake the agent
+        self._rest_until = 0.0  # until then, the agent is not woken for what is staged
+        self._interruptions = 0  # in a row
 
     def take_news(self) -> News:
         news, self._news = self._news, News()
@@ -55,22 +56,22 @@ class Ledger:
         for event in events:
             self.staged += (pieces := split(event, place := next(self._places)))
             self._pieces_left[place] = len(pieces)
+            self._rest_until = 0
 
     @property
     def wake_at(self) -> float:
-        """When there is mail to wake the agent for. The newest piece is the last to have rested."""
-        return self._rests.get(self.staged[-1], 0) if self.staged else math.inf
+        return self._rest_until if self.staged else math.inf
 
-    @property
-    def judge_at(self) -> float:
-        return min((each.judge_at for each in self.out), default=math.inf)
+    def rest(self, now: float) -> None:
+        """A turn was cut short. After a few in a row, only new mail starts another."""
+        is_hopeless = self._interruptions >= MOST_TRIES
+        self._rest_until = math.inf if is_hopeless else now + REST_AFTER_INTERRUPTION
 
     def hand_over(self, *, can_be_recorded: bool = True) -> Handover:
         parcel = Parcel.of(self.staged)
         del self.staged[: len(parcel.pieces)]
         for piece in parcel.pieces:
             piece.tries += 1
-            self._rests.pop(piece, None)
         self.out.append(handover := Handover(parcel, can_be_recorded))
         return handover
 
@@ -80,7 +81,7 @@ class Ledger:
             self.out.remove(handover)
             for piece in handover.parcel.pieces:
                 piece.tries -= 1
-            self._restage(handover.parcel.pieces, 0)
+            self._restage(handover.parcel.pieces)
 
     def saw_input(self, text: str) -> None:
         for each in self.out:
@@ -104,27 +105,34 @@ class Ledger:
 
     def judge(self, now: float, has_receipts: Callable[[], bool]) -> None:
         """Deal with what has had no receipt by the end of its turn."""
-        for each in [each for each in self.out if each.judge_at <= now]:
+        due = [each for each in self.out if each.judge_at <= now]
+        if not all(each.turn_finished for each in due):
+            self._interruptions += 1
+            self.rest(now)
+        for each in due:
             self.out.remove(each)
-            pieces = each.parcel.pieces
-            tries = max(piece.tries for piece in pieces)
-            if not each.turn_finished:  # after a few, it waits for a turn that somebody else starts
-                rest = REST_AFTER_INTERRUPTION if tries < MOST_TRIES else math.inf
-                self._restage(pieces, now + rest)
-                continue
-            if each.can_be_recorded and not has_receipts():
-                self.receipts_work = False
-            elif each.can_be_recorded and self.receipts_work is None and tries > 1:
-                self.receipts_work = False  # the transcript is not as we know it
-            if self.receipts_work is False or not each.can_be_recorded:
-                self._settle(pieces)
+            if each.turn_finished:
+                self._judge_finished(each, has_receipts())
             else:
-                self._restage(pieces, 0)
-                for piece in pieces:
-                    if piece.tries >= MOST_TRIES:
-                        self._give_up(piece)
+                self._restage(each.parcel.pieces)
+
+    def _judge_finished(self, handover: Handover, has_receipts: bool) -> None:
+        pieces = handover.parcel.pieces
+        # If no receipt has ever come, a second drop shows that the transcript is not as we know it.
+        is_unknown = self.receipts_work is None and any(piece.drops for piece in pieces)
+        if handover.can_be_recorded and (is_unknown or not has_receipts):
+            self.receipts_work = False
+        if self.receipts_work is False or not handover.can_be_recorded:
+            self._settle(pieces)
+            return
+        self._restage(pieces)
+        for piece in pieces:
+            piece.drops += 1
+            if piece.drops >= MOST_TRIES:
+                self._give_up(piece)
 
     def _settle(self, pieces: Iterable[Piece]) -> None:
+        self._interruptions, self._rest_until = 0, 0
         for piece in pieces:
             if self._pieces_left[place := piece.order[0]] == 1:
                 del self._pieces_left[place]
@@ -132,10 +140,9 @@ class Ledger:
             elif place in self._pieces_left:
                 self._pieces_left[place] -= 1
 
-    def _restage(self, pieces: Iterable[Piece], rest_until: float) -> None:
+    def _restage(self, pieces: Iterable[Piece]) -> None:
         wanted = [piece for piece in pieces if piece.order[0] in self._pieces_left]
         self.staged = sorted([*wanted, *self.staged], key=lambda piece: piece.order)
-        self._rests.update(dict.fromkeys(wanted, rest_until))
         self._news.restaged += (piece.event for piece in wanted)
 
     def _give_up(self, piece: Piece) -> None:

@@ -21,6 +21,7 @@ class Piece:
     attributes: str
     text: str  # escaped
     tries: int = 0  # how often it was handed over
+    drops: int = 0  # of those, the turns that were finished with no receipt for it
 
     def render(self, tag: str) -> str:
         again = ' repeat="perhaps"' if self.tries or self.event.attempt > 1 else ""

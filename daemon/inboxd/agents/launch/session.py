@@ -92,10 +92,10 @@ class Session:
                 inboxd.join_team(f"{name}@{team}", **self._where)
                 self._say(f"Added {name} to the team {team}.")
 
-    async def run(self, args: Sequence[str], rate_limit: int | None) -> int:
+    async def run(self, args: Sequence[str], rate_limit: int | None, max_hops: int | None) -> int:
         me, client = str(self._me), self._client
         async with AsyncExitStack() as stack:
-            inbox = await self._listen(stack, rate_limit)
+            inbox = await self._listen(stack, rate_limit, max_hops)
             stack.enter_context(files.made(self.folder))
             async with task_group() as group:
                 group.start_soon(self._note_version)
@@ -124,12 +124,16 @@ class Session:
                 status = await run_in_terminal(plan, env, held)
                 group.cancel_scope.cancel()
             await courier.settle(math.inf)
-        self._report(board, courier)
+        self._report(board, courier, waker)
         return status
 
-    async def _listen(self, stack: AsyncExitStack, rate_limit: int | None) -> inboxd.Listener:
+    async def _listen(
+        self, stack: AsyncExitStack, rate_limit: int | None, max_hops: int | None
+    ) -> inboxd.Listener:
         name = f"launch:{self._me}"
-        listening = inboxd.listen(str(self._me), name=name, rate_limit=rate_limit, **self._where)
+        listening = inboxd.listen(
+            str(self._me), name=name, rate_limit=rate_limit, max_hops=max_hops, **self._where
+        )
         try:
             return await stack.enter_async_context(listening)
         except inboxd.RefusedError:
@@ -160,8 +164,10 @@ class Session:
                     " with. If mail does not arrive, `inboxd why ID` says how far it got."
                 )
 
-    def _report(self, board: Switchboard, courier: Courier) -> None:
+    def _report(self, board: Switchboard, courier: Courier, waker: Waker) -> None:
         title = self._client.title
+        if board.agent and not (waker.is_possible or waker.has_had_monitor or waker.is_headless):
+            self._say(f"{title} could not be woken, so idle mail waited; inside tmux it can be.")
         if courier.ledger.receipts_work is False:
             self._say(f"{title} gave no receipts, so mail was marked read when its turn had ended.")
         if not board.agent and courier.ledger.staged:

@@ -53,7 +53,7 @@ class Switchboard:
         return pid == self.agent
 
     async def _route(self, call: Call, caller: Caller) -> None:
-        self._waker.has_started = True
+        self._waker.agent_has_called()
         if call.event == "Monitor":
             await self._waker.attach(caller)
             return

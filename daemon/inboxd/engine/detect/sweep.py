@@ -25,6 +25,7 @@ class Sweep:
         self._faults = faults
         self._listings: _Listings = {}
         self._stamps: dict[Inbox, Stamp | None] = {}
+        self._restless: set[Inbox] = set()  # those with no stamp
         self._linked: set[Inbox] = set()  # a write under their other name gives us no event
 
     @property
@@ -35,9 +36,11 @@ class Sweep:
     def remember(self, inbox: Inbox, stamp: Stamp | None) -> None:
         """With no stamp, the next sweep takes the inbox for changed."""
         self._stamps[inbox] = stamp
+        (self._restless.discard if stamp else self._restless.add)(inbox)
 
     def forget(self, inbox: Inbox) -> None:
         self._stamps.pop(inbox, None)
+        self._restless.discard(inbox)
         self._linked.discard(inbox)
 
     def changed(self, *, in_turn: bool = False) -> dict[Inbox, bool]:
@@ -49,25 +52,29 @@ class Sweep:
         earlier, self._listings = self._listings, {}
         self.teams, found, changed = [], set[Inbox](), dict[Inbox, bool]()
         turns = min(1 + len(self._stamps) // _FILES_A_TURN, _MOST_TURNS) if in_turn else 1
-        restless = {inbox for inbox, stamp in self._stamps.items() if not stamp} | self._linked
+        restless, passed_over = self._restless | self._linked, []
+        is_as_before = not restless
         for root in self._scope.roots if self._scope.addresses else ():
             for team in self._list(root, earlier, self._teams_in):
                 self.teams.append((root, team))
                 folder = inboxes_folder(f"{root}/{team}")
                 listed = self._list(folder, earlier, self._inboxes_in)
                 is_same = folder in earlier and listed is earlier[folder][1]
+                is_as_before &= is_same
                 if is_same and (len(self.teams) + self.count) % turns:
-                    found.update(listed)
-                    listed = list(restless.intersection(listed))
+                    passed_over.append(listed)
+                    listed = list(restless.intersection(listed)) if restless else []
                 for inbox in listed:
                     self._look_at(inbox, found, changed)
-        for folder in earlier.keys() - self._listings.keys():
+        for folder in (gone := earlier.keys() - self._listings.keys()):
             self._faults.clear("folder", folder)
         self.count += 1
+        if passed_over and is_as_before and not gone:  # so no inbox can have gone either
+            return changed
+        found.update(inbox for listed in passed_over for inbox in listed if inbox not in restless)
         return changed | dict.fromkeys(self._stamps.keys() - found, False)
 
     def _look_at(self, inbox: Inbox, found: set[Inbox], changed: dict[Inbox, bool]) -> None:
-        found.discard(inbox)
         try:
             status = os.lstat(inbox.path)
             if stat.S_ISLNK(status.st_mode) or status.st_nlink > 1:
@@ -84,7 +91,13 @@ class Sweep:
 
     def _list(self, folder: str, earlier: _Listings, lister: Callable[[str], list[T]]) -> list[T]:
         """Listing every folder is most of a sweep's cost, so only changed ones are listed."""
-        stamp, listing = earlier.get(folder, (None, []))
+        stamp, listing = known = earlier.get(folder, (None, []))
+        try:  # nearly always, and so ahead of the slower way that names errors
+            if stamp == stamp_of(os.stat(folder)):
+                self._listings[folder] = known
+                return listing
+        except OSError:
+            pass
         try:
             with files.naming(folder, "list"):
                 try:

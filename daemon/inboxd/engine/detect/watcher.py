@@ -18,7 +18,7 @@ from inboxd.values.errors import FileError
 # watchfiles looks for events once a step, and answers after two. A short step costs idle CPU,
 # so it is used only while mail flows. Only RustNotify lets the step change between calls.
 FLOWING_STEP_MS = 1
-QUIET_STEP_MS = 25
+QUIET_STEP_MS = 30
 FLOWING_FOR = 3.0
 _CHECK_ROOTS_MS = 1000
 _LONGEST_PAUSE = 2.0

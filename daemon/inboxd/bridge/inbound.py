@@ -23,6 +23,7 @@ from inboxd.mailbox import files
 from inboxd.mailbox.settings import Settings
 
 _BATCH = 64
+_RECIPIENT_FIRST = 0.005  # it gets the processor before we and the server tidy up
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
 _MOST_SET_ASIDE = 200
 
@@ -89,7 +90,11 @@ class Inbound:
                 if facts.sequence.consumer != count or facts.num_delivered > 1:
                     return
                 waiting = facts.num_pending
-            await self._deliver([each for m in messages if (each := await self._open(js, m))])
+            arrivals = [each for m in messages if (each := await self._open(js, m))]
+            written = await self._deliver(arrivals)
+            if written and not waiting:
+                await anyio.sleep(_RECIPIENT_FIRST)
+            await _acknowledge(written)
             if not waiting:
                 self._directory.set_problem("inboxes", "; ".join(self._stuck.values()) or None)
                 self._retry_after = self._retry_after if self._stuck else _FIRST_RETRY
@@ -141,7 +146,9 @@ class Inbound:
         if not is_ours():
             raise ValueError("it is for a member that this machine did not announce")
 
-    async def _deliver(self, arrivals: list[_Arrival]) -> None:
+    async def _deliver(self, arrivals: list[_Arrival]) -> list[Msg]:
+        """Returns the messages that are now in their inboxes."""
+        written: list[Msg] = []
         by_inbox: dict[str, list[_Arrival]] = {}
         for each in arrivals:
             by_inbox.setdefault(each.address, []).append(each)
@@ -158,7 +165,8 @@ class Inbound:
                     self._retry_after = min(self._retry_after * 2, _LONGEST_RETRY)
                 self._stuck[address] = f"mail for {address} waits in the stream: {error}"
             else:
-                await _acknowledge([message for each in theirs for message in each.messages])
+                written += (message for each in theirs for message in each.messages)
+        return written
 
     def _set_aside(self, number: int, data: bytes, cause: str) -> None:
         folder = f"{self._settings.state_dir}/set-aside"

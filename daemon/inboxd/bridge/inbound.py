@@ -43,9 +43,8 @@ class Inbound:
 
     def __init__(self, directory: Directory, settings: Settings, importer: inboxd.Importer) -> None:
         self._directory, self._settings, self._importer = directory, settings, importer
-        self._stuck: dict[
-            str, str
-        ] = {}  # inboxes that cannot be written, whose mail is passed over
+        # Inboxes that cannot be written, whose mail is passed over.
+        self._stuck: dict[str, str] = {}
         self._unfinished = Unfinished()
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
 
@@ -85,8 +84,8 @@ class Inbound:
                     log.info("slices_dropped", count=len(abandoned))
                     await _acknowledge(abandoned)
                 messages, waiting = [], 0
-            for count, message in enumerate(messages, count + 1):  # noqa: B020
-                facts = message.metadata
+            for message in messages:
+                count, facts = count + 1, message.metadata
                 if facts.sequence.consumer != count or facts.num_delivered > 1:
                     return
                 waiting = facts.num_pending
@@ -118,9 +117,8 @@ class Inbound:
                     return None
                 messages, whole = slices.messages, bytearray()
                 for start, number in slices.chain(label.size) or ():
-                    whole[start:] = envelope.unpack((await js.get_msg(STREAM, number)).data or b"")[
-                        1
-                    ]
+                    stored = await js.get_msg(STREAM, number)
+                    whole[start:] = envelope.unpack(stored.data or b"")[1]
                 data = body = bytes(whole)
             self._importer.check(entry := envelope.entry_in(label, body))
         except ValueError as error:

@@ -131,10 +131,8 @@ class Rosters:
             team for team in named - {*memory.founded} if any(o.shares(team) for o in others)
         }
         for team in sorted(wanted - {*local, *memory.ended}):
-            model, root = (
-                originals.get(team, Listing((), None, False, False)),
-                self._settings.roots[0],
-            )
+            root = self._settings.roots[0]
+            model = originals.get(team, Listing((), None, False, False))
             mark = [] if team in named else [_MIRROR_MARK]
             try:
                 teams.create_empty(root, team, model.leader, model.is_claudes, mark)

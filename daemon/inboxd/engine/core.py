@@ -250,7 +250,8 @@ class Core:
 
     def _work(self) -> None:
         journal = self.journal.within(_BRIEFLY)
-        if is_tick := self.ingest.detector.journal_was_rung or time.monotonic() >= self._tick_at:
+        is_nearly_due = time.monotonic() + _BRIEFLY >= self._tick_at  # so it shares a sweep's wake
+        if is_tick := self.ingest.detector.journal_was_rung or is_nearly_due:
             self.ingest.detector.journal_was_rung = False
         try:
             if is_tick and self.subscriptions.can_take_over():

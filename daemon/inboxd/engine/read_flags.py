@@ -15,6 +15,7 @@ from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, UnsettledError
 
 BATCH_EVERY = 0.15
+_OTHERS_FIRST = 0.02  # whoever a handler has just written to gets the processor first
 _LEFT_TO_ITS_CONSUMER = 0.3  # or every consumer of a crowded inbox would write every flag
 _HELD_OPEN = 0.1  # a file that stays open and unchanged this long is in a pager, not in mid-write
 
@@ -40,7 +41,7 @@ class ReadFlags:
         """We have consumed something there. For any thread; returns whether this is news."""
         if inbox in self._due:
             return False
-        self._due[inbox] = self._rest_until.get(inbox, 0)
+        self._due[inbox] = max(self._rest_until.get(inbox, 0), time.monotonic() + _OTHERS_FIRST)
         return True
 
     def found_owed(self, inbox: Inbox, owed: set[int], is_ours_to_set: bool) -> None:

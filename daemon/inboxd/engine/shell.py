@@ -27,6 +27,7 @@ from inboxd.values.subscription import Subscription
 # How long the last flags may wait for a lock. Those that miss it are written at the next start.
 _FLAGS_WHEN_CANCELLED = 0.05
 _FLAGS_WHEN_STOPPED = 2.0
+_LONGEST_STEP = 15.0  # between two, slow handlers are announced
 
 
 class Engine:
@@ -146,7 +147,7 @@ class Engine:
 
     async def _turn_core(self) -> None:
         while True:
-            await self.workers.run(partial(self.core.step, 5))
+            await self.workers.run(partial(self.core.step, _LONGEST_STEP))
             for scheduler in self.core.subscriptions:
                 runner = self._runners.get(scheduler)
                 if scheduler.is_woken:

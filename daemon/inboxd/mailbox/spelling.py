@@ -1,12 +1,13 @@
 """Names as the disk spells them. A Mac's ignores case and Unicode form, and we must not."""
 
 import os
-import unicodedata
 from collections.abc import Iterable
 from contextlib import suppress
 
 
 def _folded(name: str) -> str:
+    import unicodedata  # most sends are spared it
+
     return unicodedata.normalize("NFC", name).casefold()
 
 

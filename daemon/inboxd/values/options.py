@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
+from functools import cache
 from typing import Any, NamedTuple, get_type_hints
 
 from inboxd.values.errors import UsageError, did_you_mean
@@ -24,6 +25,7 @@ class Option(NamedTuple):
     choices: tuple[str, ...] = ()
 
 
+@cache
 def options_of(keys: type) -> dict[str, Option]:
     hints = get_type_hints(keys, include_extras=True)
     return {key: hint.__metadata__[0] for key, hint in hints.items()}

@@ -46,7 +46,8 @@ def record(release: Release) -> None:
         rig.open(*rig.launch_line())
         for run in (trials.mid_turn, trials.end_of_turn, trials.subagent, trials.escape):
             run(rig)
-        rig.write(path, tape.read_text().replace(str(rig.home), "~"))
+        recorded = tape.read_text().replace(str(rig.home), "~")
+        rig.write(path, recorded.replace(str(_SCRIPTS.parent), "~/inboxd"))
 
 
 def _tap(tape: Path) -> None:

@@ -6,19 +6,38 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import anyio
 import pytest
 
 import inboxd
-from inboxd.mailbox import files
+from inboxd.api.read import Reading
+from inboxd.engine import read_flags, scheduler
+from inboxd.engine.core import Mode
+from inboxd.engine.shell import Engine
+from inboxd.handlers.callback import CallbackHandler
+from inboxd.mailbox import files, stealing
 from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox.lease import leased
 from inboxd.mailbox.lock import LockBusyError, locked
+from inboxd.mailbox.settings import resolve
 from inboxd.values.errors import UnsettledError
+from inboxd.values.subscription_options import make_subscription
 from lab import soak
 from lab.sandbox import NODE, wait_for
-from support import entry, linux_only, make_old, need_proper_lockfile, peek, send, texts, watching
+from support import (
+    claude_team,
+    entry,
+    linux_only,
+    make_old,
+    need_proper_lockfile,
+    peek,
+    send,
+    texts,
+    watching,
+)
 
 
 @pytest.fixture
@@ -204,3 +223,50 @@ def test_marking_read_costs_a_writer_with_no_lock_nothing(box):
     need_proper_lockfile()
     result = soak.lockless(box, 400)
     assert (result["sent"], soak.failures(result)) == (400, {})
+
+
+@linux_only
+def test_another_consumers_lease_is_no_fault_of_a_read_that_has_seen_the_inbox(
+    box, demo, monkeypatch
+):
+    with ExitStack() as held:
+
+        def mark_and_be_followed(inbox, *args, **options):
+            inbox_file.mark_read(inbox, *args, **options)
+            held.enter_context(leased(inbox.path))
+
+        monkeypatch.setattr(read_flags, "mark_read", mark_and_be_followed)
+        send()
+        reading = Reading.of("worker@demo", False, False, False, None, None, {})
+        assert reading.run(lambda _: None, 1) == (1, [])
+    assert box.flags() == [True]
+
+
+def test_a_wait_that_ends_while_the_inbox_is_in_mid_write_finds_nothing(box, demo):
+    with ThreadPoolExecutor() as pool:
+        waiting = pool.submit(inboxd.read, "worker@demo", wait=1.5)
+        wait_for(lambda: waiting.done() or inboxd.status().subscriptions)
+        box.inbox().write_text("")
+        assert waiting.result() == []
+
+
+@pytest.mark.parametrize("way", ["read", "once"])
+def test_a_single_look_waits_for_a_roster_that_is_in_mid_write(box, monkeypatch, way):
+    team = claude_team(box, outsiders=["bot"])
+    send("hello", f"bot@{team}")
+    roster, asked = box.root / team / "config.json", []
+    whole = roster.read_text()
+
+    def ask_in_mid_write(*args):
+        roster.write_text(whole if asked else whole[:20])
+        asked.append(args)
+        return stealing.would_steal(*args)
+
+    monkeypatch.setattr(scheduler, "would_steal", ask_in_mid_write)
+    if way == "read":
+        seen = inboxd.read(f"bot@{team}")
+    else:
+        seen, terms = [], make_subscription("print", {"inboxes": f"bot@{team}", "mark_read": True})
+        subscription = terms.handled_by(CallbackHandler(seen.append, terms), ())
+        anyio.run(Engine(resolve({}), [subscription], Mode.ONCE).run)
+    assert texts(seen) == ["hello"]

@@ -96,6 +96,9 @@ class Reading:
             while not count and (left := deadline - time.monotonic()) > 0:
                 core.step(min(left, cancel.SLICE))
                 count = self._take(core, {}, hand_over, at_once)
+            while any(scheduler.awaits_a_roster for scheduler in core.subscriptions):
+                cancel.pause(cancel.SLICE)
+                count += self._take(core, shown, hand_over, at_once)
             core.finish_flags()
             return count, core.faults.unreadable() + core.faults.unflagged()
 

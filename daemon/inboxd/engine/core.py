@@ -98,6 +98,8 @@ class Core:
                 self._set_up(journal, settle)
             except JournalReplacedError:
                 self._set_up(journal, settle)
+            if settle >= SETTLED_BY:
+                self.faults.give_up_on("inbox")
 
     def subscribe(self, subscription: Subscription) -> None:
         """Take up a subscription to inboxes that have just been scanned."""

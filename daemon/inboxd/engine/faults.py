@@ -14,6 +14,10 @@ class _Fault:
     announce_at: float
     announced: bool = False
 
+    @property
+    def has_lasted(self) -> bool:
+        return self.announce_at <= time.monotonic()
+
 
 class Faults:
     def __init__(self, notices: Notices, *, quiet: bool = False) -> None:
@@ -45,11 +49,10 @@ class Faults:
             if cleared and cleared.announced:
                 self.notices.publish(FaultCleared(kind, file))
 
-    def announce_lasting(self, *, final: bool = False) -> None:
+    def announce_lasting(self) -> None:
         with self._lock:
             for (kind, file), fault in self._faults.items():
-                lasting = final or fault.announce_at <= time.monotonic()
-                if lasting and not fault.announced and not self._quiet:
+                if fault.has_lasted and not fault.announced and not self._quiet:
                     fault.announced = True
                     self.notices.publish(FaultRaised(kind, file, fault.cause))
 
@@ -67,9 +70,24 @@ class Faults:
                 file: fault.cause for (kind, file), fault in self._faults.items() if kind in kinds
             }
 
+    def may_pass(self, kind: str) -> bool:
+        """Whether some fault of this kind is too new to be more than a write in progress."""
+        with self._lock:
+            return any(key[0] == kind and not each.has_lasted for key, each in self._faults.items())
+
+    def give_up_on(self, kind: str) -> None:
+        """The faults of this kind have been waited for, and count as lasting from now on."""
+        for file, cause in self.causes(kind).items():
+            self.report(kind, file, cause, at_once=True)
+
     def unreadable(self) -> list[str]:
-        """Why some of the mail in scope could not be read."""
-        return list(self.causes("inbox", "folder", "roster").values())
+        """Why some of the mail in scope cannot be read. A write in progress is no reason."""
+        with self._lock:
+            return [
+                fault.cause
+                for (kind, _), fault in self._faults.items()
+                if kind in ("inbox", "folder", "roster") and fault.has_lasted
+            ]
 
     def unflagged(self) -> list[str]:
         """Why some consumed mail is not marked read."""

@@ -14,7 +14,7 @@ from inboxd.journal import Journal, State, WouldBlockError, reports, store
 from inboxd.journal.store import Offer, Pass, Registered, Terms, Want
 from inboxd.mailbox.stealing import would_steal
 from inboxd.values.address import Inbox
-from inboxd.values.errors import FileError
+from inboxd.values.errors import FileError, UnsettledError
 from inboxd.values.outcome import INTERRUPTED, Outcome
 from inboxd.values.subscription import Subscription
 
@@ -105,8 +105,16 @@ class Scheduler:
     def is_drained(self) -> bool:
         """Whether nothing is left that waiting would deliver."""
         return bool(self.registered) and not (
-            self.running or self._news or set(self._lanes.hopeful()) - self._held_by_fault
+            self.running
+            or self._news
+            or set(self._lanes.hopeful()) - self._held_by_fault
+            or self.awaits_a_roster
         )
+
+    @property
+    def awaits_a_roster(self) -> bool:
+        """Whether mail waits for a roster that seems to be in mid-write."""
+        return bool(self._lanes) and self._faults.may_pass("roster")
 
     def advance(self, journal: Journal, limits: Limits) -> Advance:
         """Record what has ended and start what is due, in one transaction."""
@@ -186,7 +194,8 @@ class Scheduler:
             steals = would_steal(self.registered.stored.selection, inbox)
         except FileError as error:
             cause = f"cannot tell whose mail Claude Code reads, so consumers wait: {error}"
-            self._faults.report("roster", inbox.team_folder, cause)
+            is_passing = isinstance(error, UnsettledError)
+            self._faults.report("roster", inbox.team_folder, cause, at_once=not is_passing)
             lane.rest(ASK_AGAIN)
             return None
         if self.subscription.mark_read:

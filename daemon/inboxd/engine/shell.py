@@ -142,7 +142,8 @@ class Engine:
     def _close(self, patience: float) -> None:
         self.core.close(patience)
         if self.core.mode is Mode.ONCE:
-            self.core.faults.announce_lasting(final=True)
+            self.core.faults.give_up_on("flags")
+            self.core.faults.announce_lasting()
         self.fault_file.remove()
 
     async def _turn_core(self) -> None:

@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
+from functools import partial
+from inboxd.mailbox.files import when_settled
 from typing import Any, TypeVar
 
 from inboxd.engine import log
@@ -76,7 +78,7 @@ def warn_if_incomplete(core: Core) -> None:
 def record_the_rest(core: Core) -> None:
     """Wait for the journal as long as any write would, for a call that cannot go without."""
     for inbox in core.ingest.unrecorded:
-        core.scan(inbox)
+        when_settled(partial(core.scan, inbox))
 
 
 def record_if_possible(core: Core, inbox: Inbox) -> None:

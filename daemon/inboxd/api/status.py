@@ -115,7 +115,7 @@ def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[Subscrip
 
 
 def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[InboxStatus]:
-    errors, now = core.faults.causes("inbox"), time.time()
+    errors, now = core.faults.lasting("inbox"), time.time()
     unrecorded = Counter(map(inbox_of, core.ingest.recorder.unrecorded.events(read_too=False)))
     owed = defaultdict(list)
     for count in overview.counts:

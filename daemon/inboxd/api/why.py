@@ -77,7 +77,7 @@ def _story(core: Core, prefix: str) -> Story:
     event, teller = trace.event, _Teller(trace, core.settings)
     told = [teller.tell(each) for each in trace.progress]
     state = "gone" if message.gone_at else "read" if message.read else "unread"
-    sentences = [_whereabouts(message, core.faults.causes("inbox").get(message.inbox.path))]
+    sentences = [_whereabouts(message, core.faults.lasting("inbox").get(message.inbox.path))]
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
     command = next((each.command for each in told if each.command), None)
     if answer := trace.answer:

@@ -70,10 +70,15 @@ class Faults:
                 file: fault.cause for (kind, file), fault in self._faults.items() if kind in kinds
             }
 
+    def lasting(self, *kinds: str) -> dict[str, str]:
+        """The same, less those that may be no more than a write in progress."""
+        with self._lock:
+            faults = self._faults.items()
+            return {file: f.cause for (kind, file), f in faults if kind in kinds and f.has_lasted}
+
     def may_pass(self, kind: str) -> bool:
         """Whether some fault of this kind is too new to be more than a write in progress."""
-        with self._lock:
-            return any(key[0] == kind and not each.has_lasted for key, each in self._faults.items())
+        return len(self.causes(kind)) > len(self.lasting(kind))
 
     def give_up_on(self, kind: str) -> None:
         """The faults of this kind have been waited for, and count as lasting from now on."""
@@ -81,13 +86,8 @@ class Faults:
             self.report(kind, file, cause, at_once=True)
 
     def unreadable(self) -> list[str]:
-        """Why some of the mail in scope cannot be read. A write in progress is no reason."""
-        with self._lock:
-            return [
-                fault.cause
-                for (kind, _), fault in self._faults.items()
-                if kind in ("inbox", "folder", "roster") and fault.has_lasted
-            ]
+        """Why some of the mail in scope cannot be read."""
+        return list(self.lasting("inbox", "folder", "roster").values())
 
     def unflagged(self) -> list[str]:
         """Why some consumed mail is not marked read."""

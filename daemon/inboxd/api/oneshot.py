@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
 from functools import partial
-from inboxd.mailbox.files import when_settled
 from typing import Any, TypeVar
 
 from inboxd.engine import log
@@ -11,6 +10,7 @@ from inboxd.engine.core import Core
 from inboxd.journal import Message, owners, reports, store
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup, remotes
+from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values import cancel, options
 from inboxd.values.address import EVERYONE, Address, Inbox, Scope

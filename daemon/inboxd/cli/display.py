@@ -11,10 +11,9 @@ from rich.table import Table
 from rich.text import Text
 
 from inboxd.cli import output
-from inboxd.ui.words import branch, brief, heading, kind, line
+from inboxd.ui.words import branch, brief, heading, kind, line, parts_of
 from inboxd.values.event import Event
-from inboxd.values.protocol import is_request, laid_out
-from inboxd.values.text import one_line, spelt_out
+from inboxd.values.protocol import is_request
 from inboxd.values.threads import as_tree
 
 _UNLIMITED = 100_000
@@ -74,10 +73,8 @@ def show_laid_out(event: Event, *labels: tuple[str, str], depth: int = 0) -> Non
     """The whole message for a person. All of it is indented, so no text can pass for a heading."""
     show(Text.assemble(branch(depth), heading(event), "  ", line(kind(event), *labels)))
     margin = " " * (len(branch(depth)) + 2)
-    parts = [("summary", event.summary)] if event.summary else []
-    for label, text in parts + laid_out(event):
-        name = f"{one_line(spelt_out(label), 100)}:" if label else ""
-        lines = spelt_out(text).removesuffix("\n").split("\n")
+    for label, text in parts_of(event):
+        name, lines = label and f"{label}:", text.removesuffix("\n").split("\n")
         if name and len(lines) == 1 and len(_wrapped(f"{name} {lines[0]}", len(margin))) == 1:
             output.say(f"{margin}{name} {lines[0]}")
         else:

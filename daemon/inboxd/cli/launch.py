@@ -6,11 +6,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from inboxd.api.mail_settings import mail_settings
-from inboxd.api.send import identity
 from inboxd.cli import output
-from inboxd.cli.shared import as_option, where_options
-from inboxd.mailbox import lookup
+from inboxd.cli.shared import as_option, own_address, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.service import logs
 from inboxd.values.address import Address
@@ -52,11 +49,9 @@ def launch(
       inboxd launch claude --as lead@demo
       inboxd launch codex --as reviewer@demo -- exec "Answer your mail"
     """
-    name, team = identity(sender)
-    if not team or Address(name, team).is_glob:
-        raise UsageError("say who the agent is: --as member@team")
+    me, settings = own_address(sender, where)
     if approvals_to is not None:
-        approvals_to = _approver(approvals_to, agent, Address(name, team))
+        approvals_to = _approver(approvals_to, agent, me)
     if not (find_spec("mcp") and find_spec("websockets")):
         raise missing_extra("inboxd launch", "mcp")
     import anyio
@@ -64,8 +59,6 @@ def launch(
     from inboxd.agents.clients import CLIENTS
     from inboxd.agents.launch.session import Session
 
-    with mail_settings(where) as settings:
-        me = lookup.as_on_disk(settings.roots, Address(name, team)) or Address(name, team)
     session = Session(agent, CLIENTS[agent](), me, approvals_to, settings, output.note)
     if only_print:
         _show(session.plan(args, {})[1])

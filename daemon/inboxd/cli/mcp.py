@@ -4,18 +4,14 @@ import logging
 
 import click
 
-from inboxd.api.mail_settings import mail_settings
-from inboxd.api.send import identity
 from inboxd.cli.shared import (
     as_option,
+    own_address,
     where_options,
 )
-from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Where
 from inboxd.service import logs
-from inboxd.values.address import Address
 from inboxd.values.errors import (
-    UsageError,
     missing_extra,
 )
 
@@ -31,11 +27,7 @@ def mcp(sender: str | None, launched: bool, where: Where) -> None:
     Example:
       inboxd mcp --as pybot@demo
     """
-    name, team = identity(sender)
-    if not team or Address(name, team).is_glob:
-        raise UsageError("say whose mail to serve: --as member@team")
-    with mail_settings(where) as settings:
-        me = lookup.as_on_disk(settings.roots, Address(name, team)) or Address(name, team)
+    me, _ = own_address(sender, where)
     try:
         from inboxd.agents.mcp.server import make_server
     except ImportError:

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
+from inboxd.mailbox.files import write_all
 from inboxd.values.errors import FileError, InboxdError
 from inboxd.values.event import Event
 from inboxd.values.text import encodable, json_for_programs, one_line, printable
@@ -17,18 +18,12 @@ class ClosedError(Exception):
 def write(text: str) -> None:
     if sys.stdout is None:
         raise ClosedError
-    view = memoryview(encodable(text).encode())
-    while view:
-        try:
-            view = view[os.write(1, view) :]
-        except BlockingIOError:  # a parent such as Node may have made the pipe non-blocking
-            import select
-
-            select.select([], [1], [])
-        except BrokenPipeError:
-            raise ClosedError from None
-        except OSError as error:
-            raise FileError(f"cannot write to standard output: {error.strerror}") from None
+    try:
+        write_all(1, encodable(text).encode())
+    except BrokenPipeError:
+        raise ClosedError from None
+    except OSError as error:
+        raise FileError(f"cannot write to standard output: {error.strerror}") from None
 
 
 def say(text: str) -> None:

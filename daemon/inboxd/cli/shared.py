@@ -8,11 +8,14 @@ from typing import Any, TypeVar
 
 import click
 
-from inboxd.mailbox import listing
+from inboxd.api.mail_settings import mail_settings
+from inboxd.api.send import identity
+from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.roster import read_roster
 from inboxd.mailbox.sending import too_long
-from inboxd.mailbox.settings import Where, resolve, resolve_despite_errors
+from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
 from inboxd.values import options
+from inboxd.values.address import Address
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
 
@@ -138,3 +141,12 @@ def no_teams_hint(roots: tuple[str, ...]) -> str:
         "  inboxd team create demo --leader lead worker-1\n"
         '  inboxd send worker-1@demo "hello" --as lead'
     )
+
+
+def own_address(sender: str | None, where: Where) -> tuple[Address, Settings]:
+    """The member that an agent is, as the files spell it."""
+    name, team = identity(sender)
+    if not team or (given := Address(name, team)).is_glob:
+        raise UsageError("say who the agent is: --as member@team")
+    with mail_settings(where) as settings:
+        return lookup.as_on_disk(settings.roots, given) or given, settings

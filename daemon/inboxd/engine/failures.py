@@ -26,16 +26,18 @@ def outcome_of(error: BaseException) -> Outcome:
         error = error.exceptions[0]
     if isinstance(error, Hold):
         return Outcome("held", str(error) or "its handler holds it", after=1, fault=True)
-    output = "".join(traceback.format_exception(error))
-    # An exception's own words may quote the message, so they stay out of the log.
-    if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):
-        reason = str(error)
-    else:
-        frames = traceback.extract_tb(error.__traceback__)
-        place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
-        reason = type(error).__name__ + place
+    reason, output = safe_cause(error), "".join(traceback.format_exception(error))
     if isinstance(error, Reject | TeamNotFoundError):
         return Outcome("rejected", reason, output)
     return Outcome(
         "failed", reason, output, after=error.after if isinstance(error, Retry) else None
     )
+
+
+def safe_cause(error: BaseException) -> str:
+    """For a log. Unless they are ours, an exception's own words may quote a message."""
+    if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):
+        return str(error)
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place

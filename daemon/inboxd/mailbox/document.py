@@ -4,6 +4,7 @@ Knowing where each entry lies lets a write leave every other byte alone, and let
 skip what has not changed.
 """
 
+import codecs
 import json
 import re
 from bisect import bisect_left
@@ -16,11 +17,17 @@ from inboxd.values.jsontext import (
     DECODER,
     SMALL_VALUE,
     TooManyPartsError,
-    detect_encoding,
     end_of_value,
     is_deeper_than,
 )
 
+_BOMS = (
+    (codecs.BOM_UTF8, "utf-8"),
+    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
+    (codecs.BOM_UTF32_BE, "utf-32-be"),
+    (codecs.BOM_UTF16_LE, "utf-16-le"),
+    (codecs.BOM_UTF16_BE, "utf-16-be"),
+)
 _SPACE = re.compile(rb"[ \t\r\n]*")
 _AFTER_ENTRY = re.compile(rb"[ \t\r\n]*(?:(,)[ \t\r\n]*)?")
 MOST_ENTRIES = 1_000_000
@@ -111,9 +118,17 @@ def decode_entry(source: bytes) -> Entry:
     return entry
 
 
+def _encoding_of(raw: bytes) -> tuple[bytes, str]:
+    """The byte-order mark, which may be empty, and the codec. A write must keep both."""
+    for bom, codec in _BOMS:
+        if raw.startswith(bom):
+            return bom, codec
+    return b"", json.detect_encoding(raw[:4]) if raw[:4].strip(b"\0") else "utf-8"
+
+
 def to_utf8(raw: bytes, errors: str = "surrogatepass") -> Document:
     """A document with no entries yet."""
-    bom, codec = detect_encoding(raw)
+    bom, codec = _encoding_of(raw)
     data = raw[len(bom) :]
     if codec != "utf-8":
         try:

@@ -95,7 +95,12 @@ def when_settled(action: Callable[[], T], patience: float = SETTLED_BY) -> T:
 def write_all(descriptor: int, data: bytes | memoryview) -> None:
     view = memoryview(data)
     while view:
-        view = view[os.write(descriptor, view) :]
+        try:
+            view = view[os.write(descriptor, view) :]
+        except BlockingIOError:  # a parent such as Node may have made a pipe non-blocking
+            import select  # `send` is spared it
+
+            select.select([], [descriptor], [])
 
 
 def sync(descriptor: int) -> None:

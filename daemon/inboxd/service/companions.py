@@ -1,14 +1,13 @@
 """Keeping the engine's companions running, so that the fault of one stops no hook."""
 
-import traceback
 from collections.abc import Sequence
 
 import anyio
 from anyio.abc import TaskGroup
 
+from inboxd.engine.failures import safe_cause
 from inboxd.engine.shell import Engine
 from inboxd.service.config import Companion
-from inboxd.values.errors import InboxdError
 
 _AGAIN_AFTER = 5.0
 
@@ -38,11 +37,7 @@ class Companions:
                         group.start_soon(self._clear_if_it_lasts, kind)
                         await companion.run(self._engine)
                 except* Exception as errors:
-                    error = errors.exceptions[0]
-                    place = traceback.extract_tb(error.__traceback__)[-1]
-                    cause = f"{type(error).__name__} at {place.filename}:{place.lineno}"
-                    is_ours = isinstance(error, InboxdError)
-                    faults.report(kind, "", error if is_ours else cause, at_once=True)
+                    faults.report(kind, "", safe_cause(errors.exceptions[0]), at_once=True)
                 await anyio.sleep(_AGAIN_AFTER)
         faults.clear(kind, "")
         ended.set()

@@ -2,7 +2,6 @@
 
 import atexit
 import os
-import select
 import stat
 import threading
 from collections import deque
@@ -10,6 +9,7 @@ from contextlib import suppress
 from functools import cache
 
 from inboxd.engine import log
+from inboxd.mailbox.files import write_all
 
 MOST_BYTES = 1 << 20  # of lines that wait for the reader
 _PATIENCE = 1.0  # at exit, for each piece that the reader takes
@@ -58,13 +58,8 @@ class _Queued:
 
 
 def _write_all(line: bytes) -> None:
-    view = memoryview(line)
     with suppress(OSError):  # a log with no reader stops no mail
-        while view:
-            try:
-                view = view[os.write(2, view) :]
-            except BlockingIOError:  # a parent such as Node may have made the pipe non-blocking
-                select.select([], [2], [])
+        write_all(2, line)
 
 
 @cache

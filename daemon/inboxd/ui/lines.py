@@ -7,8 +7,8 @@ from rich.text import Text
 from inboxd import Event, InboxStatus, Request, Story
 from inboxd.ui import words
 from inboxd.ui.words import line
-from inboxd.values.protocol import gist, laid_out
-from inboxd.values.text import counted, one_line, spelt_out
+from inboxd.values.protocol import gist
+from inboxd.values.text import counted, one_line
 from inboxd.values.threads import as_tree
 
 _BARS = " ▁▂▃▄▅▆▇█"
@@ -62,15 +62,6 @@ def faults(causes: Sequence[str]) -> Text:
         more = f"! and {counted(len(causes) - 2, 'more fault')}: see `inboxd doctor`"
         shown.append(line((more, "bold red")))
     return Text("\n").join(shown)
-
-
-def parts_of(event: Event) -> list[tuple[str, str]]:
-    """Each label and text of the whole message, with what would not show spelt out."""
-    parts = [("summary", event.summary)] if event.summary else []
-    return [
-        (one_line(spelt_out(label), 100), spelt_out(text))
-        for label, text in parts + laid_out(event)
-    ]
 
 
 def thread(events: Sequence[Event], shown: Event) -> Text:

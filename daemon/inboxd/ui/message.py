@@ -41,7 +41,7 @@ class MessageScreen(Screen[None]):
         self.event, self._me, self._where = event, me, where
         self._request: inboxd.Request | None = None
         self._dead: list[str] = []  # subscriptions
-        self._parts = lines.parts_of(event)
+        self._parts = words.parts_of(event)
         self._is_cut = sum(len(label + text) for label, text in self._parts) > _LONGEST_SHOWN
         self._lines_seen = 0
 

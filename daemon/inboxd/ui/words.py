@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import gist, is_request
-from inboxd.values.text import one_line, printable
+from inboxd.values.protocol import gist, is_request, laid_out
+from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, parse_timestamp
 
 if TYPE_CHECKING:
@@ -87,3 +87,12 @@ def doing(inbox: "InboxStatus") -> tuple[str, str]:
     active = "" if moment is None else f" {age(time.time() - moment)}"
     is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
     return inbox.state + active, "yellow" if is_trouble else "dim"
+
+
+def parts_of(event: Event) -> list[tuple[str, str]]:
+    """Each label and text of the whole message, with what would not show spelt out."""
+    parts = [("summary", event.summary)] if event.summary else []
+    return [
+        (one_line(spelt_out(label), 100), spelt_out(text))
+        for label, text in parts + laid_out(event)
+    ]

@@ -1,18 +1,10 @@
 """Reading JSON as other programs really write it."""
 
-import codecs
 import json
 import math
 import re
 from typing import Any, AnyStr
 
-_BOMS = (
-    (codecs.BOM_UTF8, "utf-8"),
-    (codecs.BOM_UTF32_LE, "utf-32-le"),  # before UTF-16, whose mark it starts with
-    (codecs.BOM_UTF32_BE, "utf-32-be"),
-    (codecs.BOM_UTF16_LE, "utf-16-le"),
-    (codecs.BOM_UTF16_BE, "utf-16-be"),
-)
 _MOST_DIGITS = 4000  # Python refuses to convert integers of over 4,300
 
 
@@ -66,17 +58,8 @@ def affordable(text: AnyStr) -> AnyStr:
     return text
 
 
-def detect_encoding(raw: bytes) -> tuple[bytes, str]:
-    """A text file's byte-order mark, which may be empty, and its codec."""
-    for bom, codec in _BOMS:
-        if raw.startswith(bom):
-            return bom, codec
-    return b"", json.detect_encoding(raw[:4]) if raw[:4].strip(b"\0") else "utf-8"
-
-
 def decode_text(raw: bytes) -> str:
-    bom, codec = detect_encoding(raw)
-    return raw[len(bom) :].decode(codec)
+    return raw.decode(json.detect_encoding(raw))
 
 
 def encode_json(value: object) -> bytes:

@@ -1,7 +1,6 @@
 """Taking the calls on the launcher's socket, and turning away all but the launched agent's."""
 
 import os
-import traceback
 
 from anyio.abc import ByteStream
 
@@ -11,6 +10,7 @@ from inboxd.agents.launch.client import Client, Moment
 from inboxd.agents.launch.courier import Courier
 from inboxd.agents.launch.waking import Waker
 from inboxd.engine import log
+from inboxd.engine.failures import safe_cause
 
 
 def _is_running(pid: int) -> bool:
@@ -38,9 +38,7 @@ class Switchboard:
             except GONE:
                 pass
             except Exception as error:  # the hook then prints nothing, and the turn goes on
-                place = traceback.extract_tb(error.__traceback__)[-1]
-                cause = f"{type(error).__name__} at {place.filename}:{place.lineno}"
-                log.error("hook_failed", cause=cause)
+                log.error("hook_failed", cause=safe_cause(error))
 
     def _is_the_agents(self, call: Call) -> bool:
         """Teammates and nested runs inherit our hooks, but none can call before the agent has.

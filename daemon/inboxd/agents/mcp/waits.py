@@ -7,6 +7,8 @@ from itertools import count
 import anyio
 from mcp.server.mcpserver import Context
 
+from inboxd.engine.threads import task_group
+
 LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
 PROGRESS_EVERY = 5.0
 
@@ -26,19 +28,14 @@ class Waits:
     @asynccontextmanager
     async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
         """The block is cancelled by the client's next call, and sends progress meanwhile."""
-        error = None
-        async with anyio.create_task_group() as group:
+        async with task_group() as group:
             self._waits[group.cancel_scope] = tool
             group.start_soon(_send_progress, context)
             try:
                 yield group.cancel_scope
-            except Exception as raised:  # so that it does not come out in a group
-                error = raised
             finally:
                 del self._waits[group.cancel_scope]
                 group.cancel_scope.cancel()
-        if error:
-            raise error
 
 
 async def _send_progress(context: Context) -> None:

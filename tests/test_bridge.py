@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import re
 import shutil
 import signal
 import subprocess
@@ -88,6 +89,42 @@ def publish(server, *messages):
 
 def packed(value, member="worker", team="demo", most=1 << 18):
     return [data for _, data in envelope.pack(value, team, member, "laptop", "v", most)]
+
+
+@pytest.mark.parametrize("has_own_id", [True, False])
+def test_why_leads_from_one_machine_to_the_other(pair, server, laptop, hub, has_own_id):
+    hub.process.kill()
+    wait_for(lambda: inboxd.doctor(**hub.where))
+    assert [each.problem[:25] for each in inboxd.doctor(**hub.where)] == [
+        "The bridge is not running"
+    ]
+    laptop.put([entry(msg_id="Msg-A") if has_own_id else entry()])
+    wait_for(lambda: all(laptop.flags()))
+    told = inboxd.why(inboxd.log(**laptop.where)[0], **laptop.where).explanation
+    assert "the server took it, for the machine hub, last heard from" in told
+    hub.bridge(server.url, "worker@demo")
+    arrived(hub, 1)
+    (name,) = re.findall(r"There, `inboxd why (\S+)`", told)
+    assert hub.json("why", name)[0]["state"] == "unread"
+    hub.run("reply", name, "found")
+    assert texts(arrived(laptop, 1, "lead")) == ["found"]
+    assert inboxd.doctor(**hub.where) == []
+
+
+def test_a_bridge_with_no_peer_says_what_it_waits_for(server, laptop, hub):
+    laptop.bridge(server.url, "lead@demo")
+    said = hub.bridge(server.url, "worker@dmeo").logged("waiting")
+    assert said["cause"] == "no other machine has the team 'dmeo' yet; did you mean 'demo'?"
+    (row,) = wait_for(lambda: inboxd.status(**hub.where).subscriptions)
+    assert (row.name, row.inboxes) == ("bridge", ())
+
+
+def test_check_names_what_would_run_beside_the_hooks(box):
+    box.config.write_text('metrics = 9464\n[bridge]\nmembers = "a@b"\nurl = "nats://u:s3cret@hub"')
+    assert box.run("run", "--check", "--config", box.config).stdout.splitlines()[1:] == [
+        "  the bridge for a@b, through hub:4222",
+        "  metrics on 127.0.0.1:9464",
+    ]
 
 
 def test_questions_requests_broadcasts_and_threads_cross(pair, laptop, hub):

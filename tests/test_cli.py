@@ -8,6 +8,7 @@ import sys
 
 import pytest
 
+import inboxd
 from lab.sandbox import INBOXD
 from support import PROJECT, entry, on_terminal, send, texts
 
@@ -140,3 +141,34 @@ def test_the_demo_plays(box):
     demo = box.spawn(sys.executable, "-m", "lab.demo", env={"PYTHONPATH": str(PROJECT / "scripts")})
     assert demo.popen.wait(120) == 0
     assert "worker-2 → lead@demo  Done, second try" in demo.stdout.read_text()
+
+
+@pytest.mark.parametrize(
+    ("line", "hint"),
+    [
+        ("sned worker@demo hi", "did you mean 'send'?"),
+        ("send worker@demo hi --from lead", "with --as"),
+        ("send worker@demo fix the login --as lead", "put quotes around it"),
+        ("reply 3f9a it is done", "put quotes around it"),
+    ],
+)
+def test_a_common_slip_gets_a_hint(box, demo, line, hint):
+    assert hint in box.run(*line.split(), code=2).stderr
+    assert box.entries() == []
+
+
+def test_a_sender_that_looks_like_a_mistyped_member_is_warned_of(box, demo):
+    for sender, is_warned in (("laed", True), ("lead", False), ("ci-bot", False)):
+        said = box.run("send", "worker@demo", "hi", "--as", sender).stderr
+        assert ("did you mean 'lead'?" in said) == is_warned
+    said = box.run("ask", "worker@demo", "hi", "--as", "laed", "--timeout", 0, code=4).stderr
+    assert "did you mean 'lead'?" in said
+    assert len(box.entries()) == 4
+
+
+def test_an_entrys_own_id_finds_it_unless_a_broadcast_shares_that(box, demo):
+    one = inboxd.send("worker@demo", "one", sender="lead")[0]
+    assert inboxd.show(one.extra["msg_id"]).id == one.id
+    copies = inboxd.send("*@demo", "all", sender="lead")
+    said = box.run("show", copies[0].extra["msg_id"], code=2).stderr
+    assert all(each.id in said for each in copies)

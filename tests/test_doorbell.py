@@ -95,5 +95,7 @@ def test_a_write_with_no_event_is_found_in_turn_or_with_an_explicit_sweep_at_onc
         assert set().union(*found) == set(inboxes[::10])
         assert (len(found[0]) < 40) == (not config)
         wait_for(lambda: not sweep())
-        write_in_place("second")  # events have now proved unreliable
-        assert sweep() == set(inboxes[::10])
+        for text in ("second", "third", "fourth"):  # events have now proved unreliable
+            write_in_place(text)
+            assert sweep() == set(inboxes[::10])
+            wait_for(lambda: not sweep())

@@ -123,6 +123,25 @@ def test_an_answer_that_is_not_the_models_to_our_mail_is_no_receipt(box, answer)
     assert (agent.end(), box.flags()) == (0, [False])
 
 
+@pytest.mark.parametrize("kept", [0, -20], ids=["not recorded", "cut short"])
+def test_an_answer_is_no_receipt_unless_the_whole_mail_was_recorded_before_it(box, kept):
+    agent = Launched(box, "claude")
+    agent.staged()
+    give_receipt(agent, agent.text("UserPromptSubmit")[:kept])
+    assert (agent.end(), box.flags()) == (0, [False])
+
+
+@pytest.mark.parametrize(
+    ("name", "event"),
+    [("claude", "PostToolBatch"), ("codex", "PostToolUse"), ("qwen", "PostToolBatch")],
+)
+def test_a_subagents_call_gets_none_of_the_mail_that_waits(box, name, event):
+    agent = Launched(box, name, "--", "exec" if name == "codex" else "-p")
+    agent.staged()
+    assert agent.call(event, agent_id="a subagent") == {}
+    assert "hello" in agent.text(event)
+
+
 def test_a_nested_run_and_a_teammate_in_a_pane_get_nothing(box):
     agent = Launched(box, "claude")
     agent.call("SessionStart")

@@ -190,8 +190,15 @@ def test_a_shell_with_an_agents_prompt_is_not_typed_into(demo, tmux):
     tmux("new-session", "-d", "-s", "agent", "env", "PS1=> ", "bash", "--norc")
     wait_for(lambda: ">" in tmux("capture-pane", "-p", "-t", "agent"))
     with waking():
-        held(send(), "waiting for pane")
+        held(send(), "a bare shell is typed into only with --prompt")
     assert "mail" not in tmux("capture-pane", "-p", "-t", "agent")
+
+
+def test_a_shell_is_typed_into_when_its_prompt_is_given(box, demo, tmux):
+    tmux("new-session", "-d", "-s", "agent", "env", "PS1=> ", "bash", "--norc")
+    box.start("watch", "worker@demo", "--tmux", "agent", "--prompt", "> $")
+    send()
+    wait_for(lambda: "You have mail" in tmux("capture-pane", "-p", "-t", "agent"))
 
 
 def test_a_line_that_wraps_in_a_narrow_pane_is_submitted(demo, tmux, agent):

@@ -200,6 +200,15 @@ async def test_mail_is_sent_and_replied_to_as_the_person(box, demo):
 
 
 @piloted
+async def test_a_mistyped_recipient_is_refused_before_the_text(demo):
+    async with top() as window:
+        await window.press("s", "enter")
+        await window.shows("There is no name yet")
+        await window.press(*"wroker", "enter")
+        await window.shows("Send to", "did you mean 'worker'?")
+
+
+@piloted
 async def test_sending_needs_a_name(demo):
     async with top(me=None) as window:
         await window.press("s")

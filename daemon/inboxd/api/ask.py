@@ -11,7 +11,7 @@ from inboxd.api.ack import consume
 from inboxd.api.draft import Draft
 from inboxd.api.mail_settings import mail_settings
 from inboxd.api.oneshot import one_at_a_time, record_if_possible
-from inboxd.api.send import identity, warn_if_unattended
+from inboxd.api.send import identity, warn_if_mistyped, warn_if_unattended
 from inboxd.api.twins import twin
 from inboxd.engine.core import Core, Mode
 from inboxd.journal import reports, store
@@ -75,6 +75,7 @@ def ask(
     if others or (parsed.is_glob and str(recipient) != str(parsed)):
         raise UsageError(f"ask one member, not {address!r}")
     draft = Draft.of(name, {"text": text, "ask": True}, thread, type, payload, settings)
+    warn_if_mistyped(name, recipient)
     source, mine = draft.source_for(recipient), _own_inbox(recipient, name, settings)
     scope = [Address(mine.member, mine.team)]
     with Core(with_poll(settings, poll), Mode.WAITING_COMMAND, scope) as core, ExitStack() as undo:

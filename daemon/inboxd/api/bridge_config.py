@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Annotated, Any, TypedDict
 from urllib.parse import urlsplit
 
+from inboxd.mailbox.remotes import SUBSCRIPTION
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS, Settings, absolute, read_config
 from inboxd.values import options
 from inboxd.values.address import Address, require_our_name
@@ -115,7 +116,7 @@ def configured_bridge(settings: Settings, hooks: Sequence[Subscription]) -> Brid
     if (table := bridge_table(settings)) is None:
         return None
     try:
-        if any(hook.name == "bridge" for hook in hooks):
+        if any(hook.name == SUBSCRIPTION for hook in hooks):
             raise UsageError("a hook has its name; rename that")
         if misplaced := table.keys() & TOP_LEVEL_KEYS:
             raise UsageError(f"{min(misplaced)}: it must come before the first table")

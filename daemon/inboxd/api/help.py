@@ -11,7 +11,7 @@ F = TypeVar("F", bound=Callable[..., Any])
 ADDRESS = "member@team. A bare name means the team in a name@team sender."
 ADDRESSES = "Each is member@team, and either side may be a glob. Default: all."
 SENDER = "Who you are, as name or name@team. Default: INBOXD_AS."
-MESSAGE = "An Event, its id, or a unique prefix of that."
+MESSAGE = "An Event, its id, a unique prefix of that, or the entry's own id."
 POLL = "Use no file events, and look this often, in seconds."
 THREAD = "Join this thread: its id, or any of its messages."
 TYPE = "Send a protocol message of this type, in the team's dialect and with a request id."

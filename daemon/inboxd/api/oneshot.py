@@ -57,10 +57,14 @@ def journal_trouble(core: Core) -> list[str]:
     return [cause] if cause else []
 
 
+def bridge_is_running(state_dir: str) -> bool:
+    return owners.is_alive(state_dir, owners.Owner(state_dir, remotes.OWNER).file_name)
+
+
 def bridge_problem(state_dir: str) -> str | None:
     """Why a running bridge cannot carry mail."""
-    problem, lock = remotes.read(state_dir).problem, owners.Owner(state_dir, remotes.OWNER)
-    return problem if problem and owners.is_alive(state_dir, lock.file_name) else None
+    problem = remotes.read(state_dir).problem
+    return problem if problem and bridge_is_running(state_dir) else None
 
 
 def bridge_trouble(core: Core, overview: reports.Overview) -> list[str]:
@@ -108,31 +112,36 @@ def parse_addresses(settings: Settings, texts: str | Sequence[str] | None) -> li
 
 
 def id_of(message: Event | str) -> str:
-    return message.id if isinstance(message, Event) else options.string(message).strip().lower()
+    if isinstance(message, Event):
+        return message.id
+    given = options.string(message).strip()
+    return given.lower() if could_be_id(given.lower()) else given
 
 
-def _only(core: Core, prefix: str) -> Message | None:
-    found = reports.with_prefix(core.journal, prefix)
+def _only(core: Core, name: str) -> Message | None:
+    is_ours = could_be_id(name)
+    found = (reports.with_prefix if is_ours else reports.with_own_id)(core.journal, name)
     if len(found) > 1:
         examples = ", ".join(sorted(message.id for message in found)[:3])
-        raise UsageError(f"{len(found)} ids begin with {prefix!r} ({examples}): give more of it")
+        if is_ours:
+            raise UsageError(f"{len(found)} ids begin with {name!r} ({examples}): give more of it")
+        raise UsageError(f"{len(found)} messages have the id {name!r} ({examples}): choose one")
     return next(iter(found), None)
 
 
-def find(core: Core, prefix: str) -> Message:
-    """The latest message with this id or unique prefix, in the journal or the files."""
-    if could_be_id(prefix):
-        message = _only(core, prefix) if len(prefix) == ID_LENGTH else None
-        if not message:
-            core.widen(EVERYONE)
-            message = _only(core, prefix)
-        if not message and core.ingest.unrecorded:
-            record_the_rest(core)
-            message = _only(core, prefix)
-        if message:
-            return message
+def find(core: Core, name: str) -> Message:
+    """The latest message with this id, unique prefix or own id, in the journal or the files."""
+    message = _only(core, name) if could_be_id(name) and len(name) == ID_LENGTH else None
+    if not message:
+        core.widen(EVERYONE)
+        message = _only(core, name)
+    if not message and core.ingest.unrecorded:
+        record_the_rest(core)
+        message = _only(core, name)
+    if message:
+        return message
     hint = f" (but {causes[0]})" if (causes := core.faults.unreadable()) else ""
-    raise NotFoundError(f"no message has the id {prefix!r}{hint}; `inboxd log` lists them")
+    raise NotFoundError(f"no message has the id {name!r}{hint}; `inboxd log` lists them")
 
 
 def find_archived(settings: Settings, prefix: str) -> Event | None:

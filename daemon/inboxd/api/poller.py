@@ -1,7 +1,6 @@
 """Embedded mode: the engine as a task inside the host's own event loop."""
 
 import os
-import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any, TypeVar, Unpack
@@ -19,7 +18,7 @@ from inboxd.mailbox.settings import Where, resolve, with_poll
 from inboxd.values.entry import own_id_of
 from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
-from inboxd.values.lineage import thread_of
+from inboxd.values.lineage import id_for_export, thread_of
 from inboxd.values.options import parse_option
 from inboxd.values.subscription import Subscription
 from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
@@ -115,9 +114,8 @@ class Poller:
 def _with_own_id(claim: Claim) -> dict[str, Any]:
     if own_id_of(claim.entry) is not None:
         return dict(claim.entry)
-    # An identical entry that comes after this one has left its inbox has the same inboxd id.
-    made = uuid.uuid5(uuid.NAMESPACE_OID, f"{claim.event.id} {claim.seq} {claim.seen_at}")
-    return {**claim.entry, "thread": thread_of(claim.event), "msg_id": str(made)}
+    made = id_for_export(claim.event, claim.seq, claim.seen_at)
+    return {**claim.entry, "thread": thread_of(claim.event), "msg_id": made}
 
 
 def _flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:

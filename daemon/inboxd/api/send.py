@@ -10,10 +10,10 @@ from inboxd.api.mail_settings import mail_settings
 from inboxd.api.twins import twin
 from inboxd.engine import log
 from inboxd.mailbox import lookup
-from inboxd.mailbox.readers import why_unread
+from inboxd.mailbox.readers import why_answer_would_stray, why_unread
 from inboxd.mailbox.sending import post
 from inboxd.mailbox.settings import Where
-from inboxd.values.address import Address, is_file_name
+from inboxd.values.address import Address, Inbox, is_file_name
 from inboxd.values.errors import (
     FileError,
     InboxdError,
@@ -46,6 +46,11 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     return name, team
 
 
+def warn_if_mistyped(sender: str, recipient: Inbox) -> None:
+    if cause := why_answer_would_stray(recipient._replace(member=sender)):
+        log.warning("mail_unattended", cause=cause)
+
+
 def warn_if_unattended(sent: Event) -> None:
     if cause := why_unread(inbox_of(sent)):
         log.warning("mail_unattended", cause=cause)
@@ -76,6 +81,7 @@ def send(
     with mail_settings(where) as settings:
         recipients = lookup.find_recipients(settings.roots, Address.parse(address, team), name)
     draft = Draft.of(name, {"text": text, "summary": summary}, thread, type, payload, settings)
+    warn_if_mistyped(name, recipients[0])
     sent, errors = [], []
     for recipient, source in [(each, draft.source_for(each)) for each in recipients]:
         try:

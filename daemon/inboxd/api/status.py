@@ -21,7 +21,7 @@ from inboxd.mailbox import lookup, remotes
 from inboxd.mailbox.readers import why_unread
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.mailbox.stealing import is_known_to_steal
-from inboxd.values.address import Address, Inbox
+from inboxd.values.address import NOBODY, Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
 from inboxd.values.times import format_timestamp
@@ -105,7 +105,8 @@ def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[Subscrip
         dead[count.subscription] += count.dead
     return [
         SubscriptionStatus(
-            each.label, each.action, tuple(map(str, each.selection.scope.addresses)),
+            each.label, each.action,
+            tuple(str(address) for address in each.selection.scope.addresses if address != NOBODY),
             each.selection.mark_read, each.id in overview.running,
             each.pid if each.id in overview.running else None, pending[each.id], dead[each.id],
         )

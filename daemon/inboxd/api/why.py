@@ -12,15 +12,17 @@ from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
 from inboxd.journal.reports import Progress, Trace
+from inboxd.mailbox import remotes
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.mailbox.stealing import is_known_to_steal
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
+from inboxd.values.lineage import id_for_export, own_id
 from inboxd.values.protocol import WITHDRAWN, is_request, state_after
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.text import counted, one_line
-from inboxd.values.times import format_duration, format_timestamp
+from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
 _UNDER_WAY = (State.PENDING, State.RUNNING)
 
@@ -78,6 +80,8 @@ def _story(core: Core, prefix: str) -> Story:
     told = [teller.tell(each) for each in trace.progress]
     state = "gone" if message.gone_at else "read" if message.read else "unread"
     sentences = [_whereabouts(message, core.faults.lasting("inbox").get(message.inbox.path))]
+    if onward := _onward(message, event, core.settings):
+        sentences.append(onward)
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
     command = next((each.command for each in told if each.command), None)
     if answer := trace.answer:
@@ -108,6 +112,22 @@ def _whereabouts(message: Message, error: str | None) -> str:
     if consumed:
         return f"{consumed}, but its read flag is not set yet; any consumer will set it."
     return "It is unread."
+
+
+def _onward(message: Message, event: Event, settings: Settings) -> str | None:
+    """Where the story goes on, once the bridge has sent it."""
+    if message.consumed_by != remotes.SUBSCRIPTION:
+        return None
+    team = remotes.read(settings.state_dir).members.get(message.inbox.team_folder, {})
+    if not (remote := team.get(message.inbox.member)):
+        return None
+    heard = parse_timestamp(remote.last_seen)
+    since = "" if heard is None else f", last heard from {format_duration(time.time() - heard)} ago"
+    name = own_id(event) or id_for_export(event, message.seq, message.seen_at)
+    return (
+        f"That means only that the server took it, for the machine {remote.host}{since}."
+        f" There, `inboxd why {shlex.quote(name)}` tells the rest."
+    )
 
 
 class _Teller:

@@ -21,6 +21,8 @@ from inboxd.engine.threads import Bell, in_thread
 from inboxd.mailbox import files, remotes
 from inboxd.mailbox.remotes import Remote, Remotes
 from inboxd.mailbox.settings import Settings
+from inboxd.values.address import is_glob
+from inboxd.values.errors import did_you_mean
 from inboxd.values.times import format_timestamp
 
 _LOOK_EVERY = 1.0
@@ -129,11 +131,23 @@ class Directory:
             await bucket.delete(former_name)
         self.bucket = bucket
 
+    def teams_awaited(self) -> list[str]:
+        """A word on each named team that no other machine shares: not yet, or by a typo."""
+        others = self.memory.others.values()
+        theirs = {team for each in others for team in each.teams}
+        theirs |= {team for each in others for _, team in each.claims if not is_glob(team)}
+        return [
+            f"no other machine has the team {team!r} yet{did_you_mean(team, theirs)}"
+            for team in sorted({each.team for each in self._config.members})
+            if not is_glob(team) and not any(each.shares(team) for each in others)
+        ]
+
     def _claim(self, others: dict[str, Announcement]) -> None:
         way_out = "`inboxd bridge` with --force takes it over"
         if others.pop(self.host, None) and not self._force:
             raise RefusedError(
-                f"another machine is called {self.host}: choose another `host`, or {way_out}"
+                f"another machine is called {self.host}:"
+                f" rename this one with --host NAME (or the config's `host`), or {way_out}"
             )
         if self._has_joined:  # a name that was taken from us since must not stop the others
             return

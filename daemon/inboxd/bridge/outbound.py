@@ -15,14 +15,14 @@ from inboxd.bridge.directory import Directory
 from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
 from inboxd.engine.threads import in_thread
 from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox.remotes import SUBSCRIPTION
 from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits
-from inboxd.values.address import Inbox, is_our_name, literally
+from inboxd.values.address import NOBODY, Inbox, is_our_name, literally
 from inboxd.values.event import inbox_of
 
 _SLICE_BYTES = 256 << 10
 _LONGEST_GAP = 300.0  # less than a receiver waits for the rest of an entry's slices
-_NOBODY = "[.]none@[.]none"  # no inbox has a hidden name, so this keeps the subscription empty
 
 
 @dataclass
@@ -48,8 +48,8 @@ class Outbound:
             addresses = sorted({f"{literally(g.member)}@{literally(g.team)}" for g in guests})
             poller = inboxd.Poller()
             poller.on_message(
-                addresses or _NOBODY, name="bridge", mark_read=True, batch=64, concurrency=16,
-                attempts=100, rate_limit=0,
+                addresses or str(NOBODY), name=SUBSCRIPTION, mark_read=True, batch=64,
+                concurrency=16, attempts=100, rate_limit=0,
             )(partial(self._send, poller))  # fmt: skip
             async with poller.running(grace=1):
                 while self._directory.view.guests.keys() == guests.keys():

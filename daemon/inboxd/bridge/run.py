@@ -95,6 +95,8 @@ class _Bridge:
             self._outbound.release()
             self._gives_up = False
             log.info("bridge_ready", host=directory.host, server=self._config.servers)
+            for cause in directory.teams_awaited():
+                log.info("waiting", cause=cause)
             async with task_group() as group:
                 group.start_soon(self._inbound.run, link.jetstream)
                 await directory.keep_announcing()

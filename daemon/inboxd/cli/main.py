@@ -10,6 +10,7 @@ import click
 from inboxd.cli import output
 from inboxd.engine import log
 from inboxd.service.suspend import defer_ctrl_z
+from inboxd.values.errors import did_you_mean
 
 # `--help` shows this, and so needs no verb's module. Each is imported only when it is used.
 _GROUPS = {
@@ -61,6 +62,14 @@ class _Verbs(click.Group):
         command: click.Command = getattr(module, cmd_name)
         return command
 
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        is_typo = args[0] not in _VERBS and not ctx.resilient_parsing  # that is shell completion
+        if is_typo and (hint := did_you_mean(args[0], _VERBS)):
+            ctx.fail(f"No such command {args[0]!r}{hint}")
+        return super().resolve_command(ctx, args)
+
     def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
         for title, verbs in _GROUPS.items():
             with formatter.section(title):
@@ -86,6 +95,17 @@ def cli() -> None:
     gc.enable()
 
 
+def _with_hint(error: click.ClickException) -> str | None:
+    """Better words than click's for the commonest slips."""
+    context, message = getattr(error, "ctx", None), error.format_message()
+    names = {each.name for each in context.command.params} if context else set()
+    if getattr(error, "option_name", None) == "--from" and "sender" in names:
+        return "No such option: --from. Say who you are with --as"
+    if "extra argument" in message and "text" in names:
+        return "The text must be one argument, so put quotes around it"
+    return None
+
+
 def _run() -> int:
     try:
         code = cli.main(prog_name="inboxd", standalone_mode=False)
@@ -94,6 +114,7 @@ def _run() -> int:
         if message.startswith("Usage:"):  # no verb at all
             click.echo(message, err=True)
         else:
+            message = _with_hint(error) or message
             message += "" if message.endswith((".", "?", "?)")) else "."
             output.complain(message + (f" See `{context.command_path} --help`." if context else ""))
         return error.exit_code

@@ -69,12 +69,16 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
     """
     address = options.parse_option("metrics", metrics, options.listening_address)
     if check:
-        settings, hooks, _ = config.load(where, address)
+        settings, hooks, companions = config.load(where, address)
         rows = backlogs(settings, hooks)
         for row in rows if as_json else ():
             output.say_json(row._asdict())
         if not as_json:
             show_backlogs(settings, rows)
+            for companion in companions:
+                output.say(f"  {companion}")
+            if settings.metrics:
+                output.say("  metrics on {}:{}".format(*settings.metrics))
         return 0
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the engine is there to reload
     logs.configure(file=units.launchd_log() if launchd else None)

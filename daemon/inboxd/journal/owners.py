@@ -25,7 +25,7 @@ class Owner:
         if not self.try_acquire(_PROBE_PATIENCE):
             raise RefusedError(
                 f"the subscription {self._name!r} is already running; `inboxd status` shows"
-                " where, and `standby` waits for it to end"
+                " where. To wait until it ends, give --standby (or the option `standby`)"
             )
 
     def try_acquire(self, patience: float = 0) -> bool:

@@ -9,7 +9,7 @@ from inboxd.mailbox.roster import Roster, read_roster, read_settled_roster
 from inboxd.mailbox.settings import CLAUDE_ROOT
 from inboxd.mailbox.spelling import real_path
 from inboxd.values.address import Inbox
-from inboxd.values.errors import FileError
+from inboxd.values.errors import FileError, nearest
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.protocol import is_qwens
 from inboxd.values.text import counted
@@ -27,6 +27,16 @@ def why_unread(inbox: Inbox) -> str | None:
         return f"the Claude Code session that ran {inbox} has ended"
     if roster.lead_process and roster.run_by_claude == {inbox.member}:
         return f"Claude Code reads {inbox} only once that lead has started a teammate"
+    return None
+
+
+def why_answer_would_stray(sender: Inbox) -> str | None:
+    """Anybody may send, so only a name that looks like a member's, mistyped, is remarked on."""
+    with suppress(FileError):
+        members = read_roster(sender.team_folder).members
+        is_stranger = sender.member not in members and not os.path.lexists(sender.path)
+        if is_stranger and (meant := nearest(sender.member, members, likeness=0.75)):
+            return f"an answer would go to {sender}, who is no member; did you mean {meant!r}?"
     return None
 
 

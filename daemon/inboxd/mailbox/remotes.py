@@ -8,6 +8,7 @@ from dataclasses import asdict, dataclass, field
 from inboxd.mailbox import files
 
 OWNER = "the bridge's process"  # the name that a running bridge holds
+SUBSCRIPTION = "bridge"
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,10 @@ class _Bridge:
     config: BridgeConfig
     settings: Settings
 
+    def __str__(self) -> str:
+        members = " ".join(map(str, self.config.members))
+        return f"the bridge for {members}, through {self.config.servers}"
+
     async def run(self, engine: Engine) -> None:
         from inboxd.bridge.run import run_bridge
 

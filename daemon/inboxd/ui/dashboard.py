@@ -174,9 +174,13 @@ class Overview(Screen[None]):
         self.query_one(Form).ask("Send to (member@team, or * for all):", self._ask_for_text, to)
 
     async def _ask_for_text(self, to: str) -> None:
-        to = to.strip()
-        if "@" not in to and "@" not in str(self._me) and len(self._teams) == 1:
-            to = f"{to}@{self._teams[0]}"
+        if not (to := to.strip()):
+            raise inboxd.UsageError("There is no name yet.")
+        team = str(self._me).partition("@")[2] or (self._teams[0] if len(self._teams) == 1 else "")
+        to = f"{to}@{team}" if team and "@" not in to else to
+        await inboxd.astatus(
+            to, **self._where
+        )  # so that a typo is refused before the text is typed
         self.query_one(Form).ask(f"To {to}, as {self._me}:", partial(self._send, to))
 
     async def _send(self, to: str, text: str) -> None:

@@ -71,6 +71,7 @@ class Address(NamedTuple):
 
 
 EVERYONE = Address("*", "*")
+NOBODY = Address("[.]none", "[.]none")  # no inbox has a hidden name
 
 
 class Scope(NamedTuple):

@@ -1,5 +1,6 @@
 """What a message comes from: its thread, and how many handlers it has come through."""
 
+import uuid
 from collections.abc import Sequence
 from contextvars import ContextVar
 
@@ -19,6 +20,14 @@ def usable_id(value: object) -> str | None:
 def own_id(event: Event) -> str | None:
     """The id in the entry itself, which is the same under any path and on any machine."""
     return usable_id(own_id_of(event.extra))
+
+
+def id_for_export(event: Event, seq: int, seen_at: float) -> str:
+    """The own id that an entry with none is given as it leaves this machine.
+
+    The inboxd id would not do: an identical entry that comes after this one has left has it too.
+    """
+    return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{event.id} {seq} {seen_at}"))
 
 
 def thread_of(event: Event) -> str:

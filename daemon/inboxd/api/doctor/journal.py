@@ -7,14 +7,15 @@ from collections import Counter
 from collections.abc import Iterator
 
 from inboxd.api.doctor.finding import Finding
-from inboxd.api.oneshot import bridge_trouble, journal_trouble
+from inboxd.api.oneshot import bridge_is_running, bridge_trouble, journal_trouble
 from inboxd.engine.core import Core
 from inboxd.journal import fault_files, locks, reports
 from inboxd.journal.reports import Overview
+from inboxd.mailbox import remotes
 from inboxd.values.text import counted
 from inboxd.values.times import format_duration
 
-_BY_ITSELF = "Mend that; the mail then goes ahead by itself."
+_BY_ITSELF = "Mend that cause; the mail then goes ahead by itself."
 _FOUND_ELSEWHERE = ("inbox", "folder", "roster", "handler", "journal_lock")
 _NEGLECTED_AFTER = 3600.0  # `watch --once` from cron leaves a subscription stopped between runs
 
@@ -27,10 +28,23 @@ def check_journal(core: Core) -> list[Finding]:
           for cause in journal_trouble(core)),
         *(Finding("bridge", core.settings.state_dir, f"T{cause[1:]}.", _BY_ITSELF)
           for cause in bridge_trouble(core, overview)),
+        *_check_bridge_runs(overview, core.settings.state_dir),
         *_check_processes(overview, core),
         *_check_dead(overview, path),
         *_check_waiting(overview, path),
     ]  # fmt: skip
+
+
+def _check_bridge_runs(overview: Overview, state_dir: str) -> Iterator[Finding]:
+    """Mail that waits on the server shows nowhere here, so a stopped bridge is a fault at once."""
+    is_wanted = any(
+        each.name == remotes.SUBSCRIPTION and each.active
+        for each in overview.subscriptions.values()
+    )
+    if is_wanted and remotes.read(state_dir).members and not bridge_is_running(state_dir):
+        problem = "The bridge is not running, so no mail comes from or goes to other machines."
+        remedy = f"Start it again, or: inboxd drop --name {remotes.SUBSCRIPTION}"
+        yield Finding("bridge", state_dir, problem, remedy)
 
 
 def _check_processes(overview: Overview, core: Core) -> Iterator[Finding]:

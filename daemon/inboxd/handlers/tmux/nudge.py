@@ -97,7 +97,10 @@ class TmuxHandler:
             self._pane.find()
             screen = self._typist.still_screen(line)
             if not screen:
-                reason = f"waiting for pane {self._pane.target} to be still at an empty prompt"
+                awaited = "be still at an empty prompt"
+                if self._typist.saw_a_shell:
+                    awaited = "run an agent; a bare shell is typed into only with --prompt"
+                reason = f"waiting for pane {self._pane.target} to {awaited}"
                 return Outcome("held", reason, after=_LOOK_AGAIN)
             mine, unread = self._unread(inbox, event)
             if not mine:

@@ -18,6 +18,7 @@ class Typist:
 
     def __init__(self, pane: Pane, prompt: re.Pattern[str] = DEFAULT_PROMPT) -> None:
         self.pane, self._prompt = pane, prompt
+        self.saw_a_shell = False  # at the last look
 
     def _has_line(self, screen: Screen, line: str) -> bool:
         return screen.takes_keys and holds_only(screen, line, self._prompt)
@@ -26,9 +27,9 @@ class Typist:
         """The screen, if it stays the same with an empty prompt, or with our line left in it."""
         first = self.pane.look()
         is_empty = first.takes_keys and is_at_empty_prompt(first, self._prompt)
-        if not (is_empty or self._has_line(first, line)):
-            return None
-        if self._prompt is DEFAULT_PROMPT and self.pane.is_at_a_shell():
+        is_ready = is_empty or self._has_line(first, line)
+        self.saw_a_shell = is_ready and self._prompt is DEFAULT_PROMPT and self.pane.is_at_a_shell()
+        if not is_ready or self.saw_a_shell:
             return None
         for _ in range(4):
             cancel.pause(STILL_FOR / 4)

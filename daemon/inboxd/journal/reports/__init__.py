@@ -25,6 +25,7 @@ from inboxd.journal.reports.messages import (
     has_mail_to_take,
     in_files,
     messages_in_file,
+    with_own_id,
     with_prefix,
 )
 from inboxd.journal.reports.presence import Presence, messages_owed, presence
@@ -35,5 +36,5 @@ __all__ = [
     "has_mail_to_take", "history", "imported", "in_files", "inboxes_owed_flags",
     "inboxes_with_pending", "is_recorded", "known_inboxes", "messages_in_file", "messages_owed",
     "overview", "presence", "requests", "running_labels", "running_pids", "thread", "trace",
-    "traffic", "verdict_on", "why_hopeless", "with_prefix",
+    "traffic", "verdict_on", "why_hopeless", "with_own_id", "with_prefix",
 ]  # fmt: skip

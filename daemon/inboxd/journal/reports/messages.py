@@ -29,6 +29,11 @@ def with_prefix(db: Database, prefix: str) -> list[Message]:
 
 
 @transaction
+def with_own_id(db: Database, own_id: str) -> list[Message]:
+    return [rows.message(db, seq) for seq in rows.named(db, ["own_id"], own_id)]
+
+
+@transaction
 def messages_in_file(db: Database, inbox_id: int) -> dict[int, Message]:
     return {each.seq: each for each in rows.messages(db, _IN_FILE, (inbox_id,))}
 

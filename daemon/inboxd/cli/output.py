@@ -5,7 +5,6 @@ import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 
-from inboxd.mailbox.files import write_all
 from inboxd.values.errors import FileError, InboxdError
 from inboxd.values.event import Event
 from inboxd.values.text import encodable, json_for_programs, one_line, printable
@@ -16,6 +15,8 @@ class ClosedError(Exception):
 
 
 def write(text: str) -> None:
+    from inboxd.mailbox.files import write_all  # `--help` is spared it
+
     if sys.stdout is None:
         raise ClosedError
     try:

@@ -57,7 +57,10 @@ def require_one_root(teams: Sequence[tuple[str, str]]) -> None:
     roots: dict[str, str] = {}
     for root, team in teams:
         first = roots.setdefault(team, root)
-        if os.path.realpath(f"{first}/{team}") != os.path.realpath(f"{root}/{team}"):
+        if (
+            first != root
+            and len({os.path.realpath(f"{each}/{team}") for each in (first, root)}) > 1
+        ):
             raise RefusedError(
                 f"team {team!r} is in both {roots[team]} and {root}: choose one with --root"
             )
@@ -66,7 +69,7 @@ def require_one_root(teams: Sequence[tuple[str, str]]) -> None:
 def find_team(roots: Sequence[str], team: str) -> tuple[str, str]:
     teams = find_teams(roots, team)
     require_one_root(teams)
-    if not _folder_of(teams[0][0], team):
+    if is_glob(team) and not _folder_of(teams[0][0], team):
         raise TeamNotFoundError(f"no team {team!r}: name one team, not a glob")
     return teams[0]
 

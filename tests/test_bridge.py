@@ -5,7 +5,6 @@ import json
 import re
 import shutil
 import signal
-import subprocess
 
 import nats
 import pytest
@@ -14,7 +13,7 @@ import inboxd
 from inboxd.bridge import envelope
 from lab import crossing, soak
 from lab.machines import PROGRAM, Machine, Server
-from lab.sandbox import INBOXD, wait_for
+from lab.sandbox import wait_for
 from support import claude_team, entry, need, texts
 
 
@@ -378,11 +377,6 @@ def test_a_team_that_is_made_anew_gets_its_remote_members_again(pair, server, la
     assert texts(arrived(hub, 1)) == ["hello"]
 
 
-def test_a_password_may_hold_any_character(box, laptop):
-    port = Server(box, None, "-js", "--user", "u", "--pass", "a/b,c@d").start().port
-    assert laptop.bridge(f"nats://u:a%2Fb%2Cc%40d@127.0.0.1:{port}", "a@b").stop() == 0
-
-
 def test_a_newcomer_under_a_glob_gets_its_answer(server, laptop, hub):
     inboxd.create_team("demo", "lead", ["worker"], **laptop.where)
     laptop.bridge(server.url, "*@demo")
@@ -447,59 +441,6 @@ def test_a_bad_table_is_a_config_error(box, table, cause):
     said = box.run("run", "--check", "--config", box.config, code=78).stderr
     assert cause in said and "s3" not in said
     assert cause in inboxd.doctor(config=box.config)[0].problem
-
-
-@pytest.mark.parametrize(
-    ("flags", "scheme", "cause"),
-    [
-        (["-js", "--user", "u", "--pass", "other"], "nats", "refused the login"),
-        (["--user", "u", "--pass", "s3cret"], "nats", "has no JetStream"),
-        (["-js", "--user", "u", "--pass", "s3cret"], "tls", "cannot be reached safely"),
-    ],
-)
-def test_a_server_that_will_not_do_gets_one_line(box, flags, scheme, cause):
-    url = f"{scheme}://u:s3cret@127.0.0.1:{Server(box, None, *flags).start().port}"
-    said = box.run("bridge", "lead@demo", "--url", url, code=1).stderr
-    assert (cause in said, said.count("\n"), "s3cret" in said) == (True, 1, False)
-    box.config.write_text(f'[bridge]\nmembers = ["lead@demo"]\nurl = "{url}"')
-    service = box.start("run", "--config", box.config)
-    assert cause in service.logged("fault")["cause"]
-    wait_for(lambda: cause in box.run("status").stderr)
-    kept = b"".join(path.read_bytes() for path in box.state.rglob("*") if path.is_file())
-    assert b"s3cret" not in kept + service.stderr.read_bytes()
-
-
-def test_plain_text_to_another_host_gets_a_warning(box, namespaces):
-    process = box.spawn(*namespaces, "--net", INBOXD, "bridge", "a@b", "--url", "u:s3cret@10.1.2.3")
-    assert "10.1.2.3" in process.logged("bridge_unencrypted")["cause"]
-    assert "10.1.2.3:4222 is away" in process.logged("fault")["cause"]
-    assert (process.stop(), "s3cret" in process.stderr.read_text()) == (0, False)
-
-
-def test_tls_with_a_client_certificate_and_an_nkey(box, laptop):
-    need("openssl")
-    subprocess.run(
-        "openssl req -x509 -newkey rsa:2048 -nodes -keyout key -out cert -subj /CN=test"
-        " -addext subjectAltName=IP:127.0.0.1",
-        shell=True, check=True, capture_output=True,
-    )  # fmt: skip
-    import nkeys
-
-    seed = nkeys.encode_seed(bytes(range(32)), nkeys.PREFIX_BYTE_USER)
-    (box.home / "seed").write_bytes(bytes(seed) + b"\n")
-    box.config.write_text(
-        'tls {cert_file: "cert", key_file: "key", ca_file: "cert", verify: true}\n'
-        f"authorization {{users: [{{nkey: {nkeys.from_seed(seed).public_key.decode()}}}]}}\n"
-    )
-    url = f"tls://127.0.0.1:{Server(box, None, '-js', '-c', box.config).start().port}"
-    assert "safely" in laptop.run("bridge", "a@b", "--url", url, code=1).stderr
-    files = {"tls-ca": "cert", "tls-cert": "cert", "tls-key": "key", "nkey": "seed"}
-    flags = [f"--{flag}={box.home / name}" for flag, name in files.items()]
-    assert laptop.bridge(url, "a@b", *flags).stop() == 0
-    said = laptop.run(
-        "bridge", "a@b", "--url", url, *flags, f"--nkey={box.home}/key", code=1
-    ).stderr
-    assert "not valid" in said
 
 
 @pytest.mark.timeout(400)

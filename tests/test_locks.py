@@ -244,7 +244,7 @@ def test_another_consumers_lease_is_no_fault_of_a_read_that_has_seen_the_inbox(
 
 def test_a_wait_that_ends_while_the_inbox_is_in_mid_write_finds_nothing(box, demo):
     with ThreadPoolExecutor() as pool:
-        waiting = pool.submit(inboxd.read, "worker@demo", wait=1.5)
+        waiting = pool.submit(inboxd.read, "worker@demo", wait=1)
         wait_for(lambda: waiting.done() or inboxd.status().subscriptions)
         box.inbox().write_text("")
         assert waiting.result() == []

@@ -236,6 +236,16 @@ def test_each_side_may_sleep_and_a_full_stream_drops_nothing(pair, server, lapto
     assert texts(arrived(hub, 5)) == ["0", "1", "2", "3", "4"]
 
 
+@pytest.mark.parametrize(
+    "limits", [{"discard": "old"}, {"max_age": 3600}, {"max_msgs_per_subject": 10}]
+)
+def test_a_stream_that_was_set_to_drop_old_mail_is_refused(server, laptop, limits):
+    keys = {"name": "INBOXD", "subjects": ["inboxd.mail.*"], "discard": "new"} | limits
+    on_server(server, lambda js: js.add_stream(retention="workqueue", **keys))
+    said = laptop.run("bridge", "lead@demo", "--url", server.url, code=1).stderr
+    assert "is set to drop old mail" in said
+
+
 def test_a_repeat_is_dropped_after_its_entry_was_pruned(pair, server, hub):
     messages = packed(entry("once", msg_id="1"))
     publish(server, *messages)

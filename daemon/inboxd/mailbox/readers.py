@@ -34,7 +34,7 @@ def why_answer_would_stray(sender: Inbox) -> str | None:
     """Anybody may send, so only a name that looks like a member's, mistyped, is remarked on."""
     with suppress(FileError):
         members = read_roster(sender.team_folder).members
-        is_stranger = sender.member not in members and not os.path.lexists(sender.path)
+        is_stranger = members and sender.member not in members and not os.path.lexists(sender.path)
         if is_stranger and (meant := nearest(sender.member, members, likeness=0.75)):
             return f"an answer would go to {sender}, who is no member; did you mean {meant!r}?"
     return None

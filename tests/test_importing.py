@@ -57,6 +57,19 @@ def test_an_import_that_failed_is_kept_if_its_team_is_then_deleted(box, demo):
     assert texts(inboxd.log()) == ["hello"]
 
 
+def test_an_importer_follows_a_team_that_is_deleted_and_made_in_another_root(box, demo):
+    roots = [box.root, box.home / "second"]
+    with inboxd.Importer(roots=roots) as importer:
+        importer.add("worker@demo", [entry("first", msg_id="1")])
+        inboxd.delete_team("demo", force=True)
+        importer.add("worker@demo", [entry("kept", msg_id="2")])
+        inboxd.create_team("demo", "worker", roots=roots[1])
+        importer.add("worker@demo", [entry("third", msg_id="3")])
+    assert not (box.root / "demo").exists()
+    assert texts(inboxd.read("worker@demo", roots=roots)) == ["third"]
+    assert "kept" in texts(inboxd.log(roots=roots))
+
+
 def test_mail_for_a_team_that_is_gone_is_kept_once(box):
     entries = [entry(msg_id="1")]
     with inboxd.Importer() as importer:

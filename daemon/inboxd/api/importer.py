@@ -29,6 +29,7 @@ from inboxd.values.jsontext import encode_json, is_deeper_than
 from inboxd.values.notices import Notices
 
 _PATIENCE = 1.0  # the caller has other inboxes to see to, and can try again
+_MOST_REMEMBERED = 1000
 
 
 class Importer:
@@ -39,6 +40,7 @@ class Importer:
         """Use it in a `with`, since the journal stays open between calls."""
         self._settings = resolve(where)
         self._journal = Journal.at(self._settings.state_dir, Notices(log_notice)).within(_PATIENCE)
+        self._found: dict[tuple[str, str], Inbox] = {}
 
     def __enter__(self) -> Self:
         return self
@@ -64,12 +66,22 @@ class Importer:
         }
         self._journal.open()
         try:
-            inbox = Inbox(*lookup.find_team(self._settings.roots, team), member)
+            inbox = self._find(member, team)
         except TeamNotFoundError:
             return self._keep(Inbox(self._settings.roots[0], team, member), by_key)
+        return self._append(inbox, by_key)
+
+    def _find(self, member: str, team: str) -> Inbox:
+        """Looking an inbox up is a tenth of the work, so it is done once while its file lasts."""
+        if (known := self._found.get((member, team))) and os.path.exists(known.path):
+            return known
+        inbox = Inbox(*lookup.find_team(self._settings.roots, team), member)
         with suppress(NotFoundError):
             inbox = lookup.find_member(*inbox)
-        return self._append(inbox, by_key)
+        if len(self._found) >= _MOST_REMEMBERED:
+            self._found.clear()
+        self._found[member, team] = inbox
+        return inbox
 
     def _append(self, inbox: Inbox, by_key: Mapping[bytes, Mapping[str, Any]]) -> int:
         staging, leftovers = inbox_file.new_staging(inbox, self._settings.state_dir)

@@ -10,7 +10,7 @@ import sqlite3
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
@@ -47,11 +47,11 @@ class Journal:
         return cls(Connection(state_dir, notices))
 
     def within(self, seconds: float) -> Self:
-        return replace(self, patience=seconds)
+        return type(self)(self.connection, seconds, self.quick)
 
     def quickly(self) -> Self:
         """For an event loop: verbs raise WouldBlockError rather than wait for a lock or a disk."""
-        return replace(self, quick=True)
+        return type(self)(self.connection, self.patience, quick=True)
 
     @property
     def path(self) -> str:

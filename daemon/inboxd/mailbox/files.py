@@ -7,7 +7,7 @@ import stat
 import time
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import TypeVar
 
 from inboxd.mailbox.lock import DirectoryLock
@@ -158,6 +158,15 @@ def replace_file(
         raise
     finally:
         os.close(descriptor)
+
+
+@contextmanager
+def kept_open(path: str) -> Iterator[None]:
+    """Freeing a replaced file takes longer than the rename, and this puts that off."""
+    with ExitStack() as closing:
+        with suppress(OSError):
+            closing.callback(os.close, os.open(path, os.O_RDONLY | os.O_NONBLOCK))
+        yield
 
 
 def _require_unchanged(path: str, old: os.stat_result | None) -> None:

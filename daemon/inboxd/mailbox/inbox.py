@@ -5,7 +5,7 @@ import threading
 import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
 from inboxd.mailbox import doorbell, edits, files
@@ -90,10 +90,11 @@ def _rewrite(
         with files.naming(inbox.path, "write"):
             try:
                 files.make_folder(inboxes_folder(inbox.team_folder))
-                with locked(inbox.path, patience) as lock:
+                with ExitStack() as after_the_lock, locked(inbox.path, patience) as lock:
                     snapshot = load(inbox, limits)
                     if (data := change(snapshot)) is not None:
                         raw = snapshot.document.encode(data)
+                        after_the_lock.enter_context(files.kept_open(inbox.path))
                         files.replace_file(lock, raw, snapshot.status, staging)
                         if tell:
                             doorbell.ring(tell, inbox.path)

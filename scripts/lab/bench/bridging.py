@@ -1,4 +1,4 @@
-"""The delay that the bridge adds, and its rate with few machines and with many."""
+"""The delay that the bridge adds, and its rate with few machines, with many and from afar."""
 
 import asyncio
 import os
@@ -6,7 +6,7 @@ import random
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from statistics import median
 
 import nats
@@ -17,6 +17,7 @@ from lab.machines import Machine, Server, cluster
 from lab.sandbox import scratch, wait_for
 
 _MEMBERS_A_MACHINE, _MESSAGES = 5, 4000
+_NEARBY, _DISTANT = 0.002, 0.02  # round trips to a server, in seconds
 
 
 async def _bare(url: str, replicas: int, role: str) -> None:
@@ -36,10 +37,20 @@ async def _bare(url: str, replicas: int, role: str) -> None:
             await js.publish("bare", f"{time.monotonic()} {'x' * 500}".encode())
 
 
-def _delays(replicas: int) -> list[float]:
+@contextmanager
+def _url_of(server: Server, round_trip: float) -> Iterator[str]:
+    if not round_trip:
+        yield server.url
+        return
+    with talking(sys.executable, "-m", "lab.bench.distance", server.port, round_trip) as relay:
+        yield f"nats://127.0.0.1:{int(read_line(relay))}"
+
+
+def _delays(replicas: int, round_trip: float) -> list[float]:
     """Medians for a callback on this machine, for one on the other, and for bare JetStream."""
     with scratch() as box, ExitStack() as stack:
-        url = (cluster(box) if replicas > 1 else [Server(box).start()])[0].url
+        server = cluster(box)[0] if replicas > 1 else Server(box).start()
+        url = stack.enter_context(_url_of(server, round_trip))
         alone, near, far = (Machine(box, name) for name in ("alone", "near", "far"))
         alone.put([])
         near.bridge(url, "lead@demo", "--replicas", replicas)
@@ -97,13 +108,28 @@ def _rate(count: int) -> tuple[float, float]:
         return each_way * len(routes) / took, sum(used[1:]) / sum(used)
 
 
+def _distant_rate(count: int = 500) -> float:
+    """Messages a second from one inbox's backlog."""
+    with scratch() as box, _url_of(Server(box).start(), _DISTANT) as url:
+        near, far = Machine(box, "near"), Machine(box, "far")
+        near.bridge(url, "lead@demo")
+        far.bridge(url, "worker@demo")
+        wait_for(lambda: near.inbox().exists() and far.inbox().exists())
+        started = time.monotonic()
+        near.put(entries(count))
+        wait_for(lambda: len(far.entries()) == count, 300, 0.05)
+        return count / (time.monotonic() - started)
+
+
 def _remote_members(machine: Machine) -> int:
     return sum(len(team.remote) for team in inboxd.list_teams(**machine.where))
 
 
 def bridge() -> Iterator[Row]:
-    for replicas, servers in ((3, "three replicas"), (1, "one server")):
-        local, crossed, bare = _delays(replicas)
+    for replicas, round_trip in ((3, 0), (1, 0), (1, _NEARBY), (1, _DISTANT)):
+        servers = "three replicas" if replicas > 1 else "one server"
+        servers += f" {ms(round_trip)} away" if round_trip else " on loopback"
+        local, crossed, bare = _delays(replicas, round_trip)
         added = crossed - local
         yield Row(
             f"delay that the bridge adds, {servers}", f"{ms(added)}, to {ms(crossed)} in all",
@@ -115,6 +141,8 @@ def bridge() -> Iterator[Row]:
         yield Row(
             what, f"{rate:.0f} messages a second", "", f"{share:.0%} of the CPU in the bridges"
         )
+    what = f"the bridge, one inbox, the server {ms(_DISTANT)} away"
+    yield Row(what, f"{_distant_rate():.0f} messages a second", "", "")
 
 
 if __name__ == "__main__":

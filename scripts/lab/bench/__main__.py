@@ -1,4 +1,4 @@
-"""Measures inboxd beside its baselines, and prints a table. Needs Linux; takes some 25 minutes."""
+"""Measures inboxd beside its baselines, and prints a table. Needs Linux; takes some 30 minutes."""
 
 import argparse
 import os

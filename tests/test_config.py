@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import inboxd
-from inboxd.mailbox.places import default_config
+from inboxd.mailbox.settings import default_config
 from lab.sandbox import wait_for
 from support import claude_team, entry, hook_table, script, send
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import inboxd
-from inboxd.mailbox.places import default_config
+from inboxd.mailbox.settings import default_config
 from lab.machines import PROGRAM, Machine, free_ports
 from lab.sandbox import INBOXD, NODE, wait_for
 from support import PROJECT, claude_team, need, need_proper_lockfile, script, send, texts

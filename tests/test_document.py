@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from inboxd.journal.store.alignment import align
-from inboxd.mailbox import archive, edits
-from inboxd.mailbox.document import ParseError, parse
+from inboxd.journal.store.scans import align
+from inboxd.mailbox import archive
+from inboxd.mailbox.document import ParseError, appended, marked_read, parse, without
 from inboxd.mailbox.inbox import relocate
 from inboxd.mailbox.salvage import whole_entries
 from inboxd.values.entry import fingerprint
@@ -60,7 +60,7 @@ def test_parsing_finds_the_entries_that_json_does(entries, save):
 @given(inboxes, savers(), messages())
 def test_appending_keeps_every_other_entry_and_the_encoding(entries, save, new):
     document = parse(save(entries), DEPTH)
-    raw = document.encode(edits.appended(document, encode_json(new)))
+    raw = document.encode(appended(document, encode_json(new)))
     assert json.loads(raw) == [*entries, new]
     assert json.detect_encoding(raw) == json.detect_encoding(save(entries))
 
@@ -69,7 +69,7 @@ def test_appending_keeps_every_other_entry_and_the_encoding(entries, save, new):
 def test_marking_changes_the_chosen_flags_and_nothing_else(entries, save, data):
     document = parse(save(entries), DEPTH)
     chosen = [index for index in document.unread() if data.draw(st.booleans())]
-    marked = json.loads(document.encode(edits.marked_read(document, chosen)))
+    marked = json.loads(document.encode(marked_read(document, chosen)))
     expected = [e | {"read": True} if i in chosen else e for i, e in enumerate(entries)]
     assert json.dumps(marked) == json.dumps(expected)
 
@@ -77,7 +77,7 @@ def test_marking_changes_the_chosen_flags_and_nothing_else(entries, save, data):
 @given(inboxes, savers(), st.sets(st.integers(0, 8)))
 def test_removing_keeps_the_rest(entries, save, dropped):
     document = parse(save(entries), DEPTH)
-    kept = json.loads(document.encode(edits.without(document, dropped)))
+    kept = json.loads(document.encode(without(document, dropped)))
     assert kept == [each for index, each in enumerate(entries) if index not in dropped]
 
 
@@ -95,7 +95,7 @@ def test_a_parse_that_builds_on_the_last_agrees_with_a_fresh_one(entries, save, 
     start, length = data.draw(st.integers(0, 14)), data.draw(st.integers(0, 2))
     spliced = [*entries[:start], *data.draw(inboxes), *entries[start + length :]]
     at, junk = data.draw(st.integers(0, len(previous.data))), data.draw(st.binary(max_size=2))
-    marked = edits.marked_read(previous, chosen)
+    marked = marked_read(previous, chosen)
     for raw in (
         previous.encode(marked),
         save(spliced),

@@ -120,7 +120,7 @@ asyncio.run(main())
 def test_a_fork_as_a_commands_input_is_closed_does_not_keep_that_input_open(box, demo):
     source = """
 import io, subprocess, threading
-from inboxd.values import critical
+from inboxd.runtime import critical
 closing, forked = threading.Event(), threading.Event()
 
 class SlowToClose(io.FileIO):

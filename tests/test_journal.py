@@ -11,7 +11,7 @@ import pytest
 import inboxd
 from inboxd.engine import recorder
 from inboxd.journal import schema
-from inboxd.journal.store import claims
+from inboxd.journal.store import deliveries
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, message_id
 from lab.sandbox import wait_for
@@ -203,10 +203,10 @@ def test_a_daemon_outlives_a_state_folder_that_cannot_be_reached(box, demo):
 
 def test_a_read_whose_journal_fails_after_the_claim_still_returns_its_mail(demo, monkeypatch):
     def fail_once(db, ending):
-        monkeypatch.setattr(claims, "finish", finish)
+        monkeypatch.setattr(deliveries, "finish", finish)
         raise sqlite3.OperationalError("disk I/O error")
 
-    finish = claims.finish
+    finish = deliveries.finish
     send()
-    monkeypatch.setattr(claims, "finish", fail_once)
+    monkeypatch.setattr(deliveries, "finish", fail_once)
     assert texts(inboxd.read("worker@demo")) == ["hello"]

@@ -190,7 +190,7 @@ def test_under_launchd_a_bad_config_is_logged_and_not_restarted(box):
 
 def test_the_log_file_is_bounded(box):
     source = """
-from inboxd.engine import log
+from inboxd.runtime import log
 from inboxd.service import logs
 logs.configure(file="logs/inboxd.log")
 for _ in range(400):

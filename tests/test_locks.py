@@ -18,13 +18,12 @@ from inboxd.engine import read_flags, scheduler
 from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import CallbackHandler
-from inboxd.mailbox import files, stealing
+from inboxd.mailbox import files, readers
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox.lease import leased
-from inboxd.mailbox.lock import LockBusyError, locked
+from inboxd.mailbox.lock import LockBusyError, leased, locked
 from inboxd.mailbox.settings import resolve
 from inboxd.values.errors import UnsettledError
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import make_subscription
 from lab import soak
 from lab.sandbox import NODE, wait_for
 from support import (
@@ -260,7 +259,7 @@ def test_a_single_look_waits_for_a_roster_that_is_in_mid_write(box, monkeypatch,
     def ask_in_mid_write(*args):
         roster.write_text(whole if asked else whole[:20])
         asked.append(args)
-        return stealing.would_steal(*args)
+        return readers.would_steal(*args)
 
     monkeypatch.setattr(scheduler, "would_steal", ask_in_mid_write)
     if way == "read":

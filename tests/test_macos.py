@@ -10,7 +10,7 @@ import pytest
 
 import inboxd
 from inboxd.engine.detect import watcher
-from inboxd.mailbox.places import default_config, default_state_dir
+from inboxd.mailbox.settings import default_config, default_state_dir
 from lab.sandbox import INBOXD, wait_for
 from support import hook_table, script, send, texts, watching
 

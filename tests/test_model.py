@@ -17,7 +17,7 @@ from inboxd.engine.scheduler import NOTHING, Limits
 from inboxd.mailbox.settings import resolve
 from inboxd.values.address import Inbox
 from inboxd.values.outcome import DONE, Outcome
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import make_subscription
 
 ATTEMPTS = 2
 ONE_AN_INBOX = Limits(8, runs_an_inbox=1, counts_running=True)

@@ -15,7 +15,7 @@ from inboxd.mailbox import archive
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.settings import resolve
 from inboxd.values.outcome import Outcome
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import make_subscription
 from lab.sandbox import wait_for
 from support import entry, running, send, texts
 

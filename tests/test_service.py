@@ -9,13 +9,12 @@ from pathlib import Path
 import pytest
 
 from inboxd.handlers.hooks import HOOK_PARSERS
-from inboxd.mailbox.places import default_config
-from inboxd.mailbox.settings import TOP_LEVEL_KEYS
+from inboxd.mailbox.settings import TOP_LEVEL_KEYS, default_config
 from inboxd.service import units
 from lab.sandbox import BIN, wait_for, whole_lines
 from support import PROJECT, hook_table, linux_only, need, script, send
 
-EXAMPLE = units.Launch(
+EXAMPLE = units.UnitSpec(
     ["/opt/inboxd/bin/python", "-P", "-m", "inboxd", "run"],
     {"PATH": "/opt/inboxd/bin:/usr/local/bin:/usr/bin:/bin"},
     grace=30,

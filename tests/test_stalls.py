@@ -111,9 +111,9 @@ def test_what_is_kept_has_a_bound_and_passing_it_is_logged(box, lock_journal, lo
 
 _SLOW_TO_CLAIM = """
 import os, sys, time
-from inboxd.journal.store import claims
+from inboxd.journal.store import deliveries
 from inboxd.__main__ import main
-begin = claims._Claimer._begin
+begin = deliveries._Claimer._begin
 
 def slowly(*arguments):
     claim = begin(*arguments)
@@ -122,7 +122,7 @@ def slowly(*arguments):
         time.sleep(0.01)
     return claim
 
-claims._Claimer._begin = slowly
+deliveries._Claimer._begin = slowly
 os.setpgid(0, 0)  # as a shell does for a job; the system ignores Ctrl-Z otherwise
 main()
 """

@@ -4,8 +4,7 @@ import re
 from dataclasses import fields
 
 from inboxd.values.options import options_of
-from inboxd.values.subscription import Filter, Subscription
-from inboxd.values.subscription_options import SubscriptionOptions
+from inboxd.values.subscription import Filter, Subscription, SubscriptionOptions
 from support import PROJECT
 
 SOURCE = PROJECT / "daemon/inboxd"

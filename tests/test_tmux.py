@@ -7,8 +7,8 @@ from contextlib import contextmanager
 import pytest
 
 import inboxd
-from inboxd.handlers.tmux import nudge as nudging
-from inboxd.handlers.tmux.screen import DEFAULT_PROMPT, Screen, holds_only, is_at_empty_prompt
+from inboxd.handlers import nudge as nudging
+from inboxd.runtime.screen import DEFAULT_PROMPT, Screen, holds_only, is_at_empty_prompt
 from lab.sandbox import wait_for, whole_lines
 from support import PROJECT, entry, running, script, send, waiting
 

@@ -8,8 +8,8 @@ from contextlib import closing
 import pytest
 
 import inboxd
-from inboxd.journal import schema, selection
-from inboxd.values.subscription_options import make_subscription
+from inboxd.journal import rows, schema
+from inboxd.values.subscription import make_subscription
 from lab.sandbox import wait_for, whole_lines
 from support import PROJECT, hook_table, need, send, texts
 
@@ -76,13 +76,13 @@ def test_what_0_1_records_in_a_large_inbox_is_not_taken_for_todays_copy(box, dem
 def test_a_stored_selection_keeps_its_bytes_and_ignores_what_a_later_release_adds():
     keys = {"inboxes": ["w@t", "é@*"], "types": "a", "kind": "plain", "mark_read": True}
     selected = make_subscription("test", keys).selection(("/a", "/b"))
-    assert selection.encode(selected) == (
+    assert rows.encode_selection(selected) == (
         '{"roots": ["/a", "/b"], "inboxes": [["w", "t"], ["\\u00e9", "*"]],'
         ' "filter": [["a"], [], [], "plain"], "mark_read": true, "force": false}'
     )
-    later = json.loads(selection.encode(selected)) | {"threads": ["x"]}
+    later = json.loads(rows.encode_selection(selected)) | {"threads": ["x"]}
     later["filter"].append("fifth")
-    assert selection.decode(json.dumps(later)) == selected
+    assert rows.decode_selection(json.dumps(later)) == selected
 
 
 def test_an_inbox_that_0_1_knew_under_two_paths_becomes_one(box, demo, released):

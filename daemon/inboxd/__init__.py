@@ -10,8 +10,7 @@ if TYPE_CHECKING:
     from inboxd.api.ack import aack, ack
     from inboxd.api.ask import aask, ask
     from inboxd.api.compact import Compaction, acompact, compact
-    from inboxd.api.doctor import adoctor, doctor
-    from inboxd.api.doctor.finding import Finding
+    from inboxd.api.doctor import Finding, adoctor, doctor
     from inboxd.api.importer import Importer
     from inboxd.api.listen import Listener, listen
     from inboxd.api.log import alog, log
@@ -56,14 +55,13 @@ if TYPE_CHECKING:
         UsageError,
     )
     from inboxd.values.event import Event, to_xml
-    from inboxd.values.subscription_options import FilterOptions, SubscriptionOptions
+    from inboxd.values.subscription import FilterOptions, SubscriptionOptions
 
 _HOMES = {
     "api.ask": "ask aask",
     "api.compact": "Compaction compact acompact",
     "api.log": "log alog",
-    "api.doctor": "doctor adoctor",
-    "api.doctor.finding": "Finding",
+    "api.doctor": "Finding doctor adoctor",
     "api.importer": "Importer",
     "mailbox.remotes": "Remote",
     "api.listen": "Listener listen",
@@ -86,7 +84,7 @@ _HOMES = {
     "values.errors": "InboxdError UsageError NotFoundError TimedOutError ConfigError"
     " RefusedError FileError Hold Reject Retry",
     "values.event": "Event to_xml",
-    "values.subscription_options": "FilterOptions SubscriptionOptions",
+    "values.subscription": "FilterOptions SubscriptionOptions",
 }
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",

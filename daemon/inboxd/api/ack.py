@@ -2,20 +2,21 @@
 
 from typing import Unpack
 
-from inboxd.api import help
-from inboxd.api.mail_settings import mail_settings
+from inboxd.api import calls
+from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, id_of
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Message, store
+from inboxd.mailbox.readers import refuse_to_steal
 from inboxd.mailbox.settings import Where
-from inboxd.mailbox.stealing import refuse_to_steal
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
 from inboxd.values.subscription import Selection
 
 
-@help.explained(mail=f"The messages. {help.MESSAGE}", force="Even if Claude Code runs the member.")
+@calls.explained(
+    mail=f"The messages. {calls.MESSAGE}", force="Even if Claude Code runs the member."
+)
 def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None:
     """Mark messages read, given as events or ids. If one is refused, none is marked."""
 

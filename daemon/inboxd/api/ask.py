@@ -6,24 +6,23 @@ from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from typing import Any, Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
 from inboxd.api.ack import consume
-from inboxd.api.draft import Draft
-from inboxd.api.mail_settings import mail_settings
+from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import one_at_a_time, record_if_possible
-from inboxd.api.send import identity, warn_if_mistyped, warn_if_unattended
-from inboxd.api.twins import twin
+from inboxd.api.send import Draft, identity, warn_if_mistyped, warn_if_unattended
 from inboxd.engine.core import Core, Mode
 from inboxd.journal import reports, store
-from inboxd.journal.owners import Owner
+from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.aliases import Aliases
+from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.sending import event_for, post
 from inboxd.mailbox.settings import Settings, Where, with_poll
-from inboxd.mailbox.stealing import would_steal
-from inboxd.values import cancel, options
+from inboxd.runtime import cancel
+from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import (
     FileError,
@@ -39,15 +38,15 @@ from inboxd.values.times import parse_duration
 _CHECK_DELIVERY_EVERY = 0.1
 
 
-@help.explained(
-    address=help.ADDRESS,
+@calls.explained(
+    address=calls.ADDRESS,
     text="The question.",
-    sender=help.SENDER,
+    sender=calls.SENDER,
     timeout="Seconds to wait, or None for ever.",
-    poll=help.POLL,
-    thread=help.THREAD,
-    type=f"{help.TYPE} A request is answered only by a verdict: see `Event.approved`.",
-    payload=help.PAYLOAD,
+    poll=calls.POLL,
+    thread=calls.THREAD,
+    type=f"{calls.TYPE} A request is answered only by a verdict: see `Event.approved`.",
+    payload=calls.PAYLOAD,
 )
 def ask(
     address: str,

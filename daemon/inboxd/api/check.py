@@ -8,7 +8,7 @@ from inboxd.api.oneshot import after_scan, record_the_rest
 from inboxd.engine.core import Core
 from inboxd.engine.subscriptions import checked
 from inboxd.journal import store
-from inboxd.journal.owners import Owner
+from inboxd.journal.locks import Owner
 from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings
 from inboxd.values.address import Address

@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, parse_addresses
-from inboxd.api.twins import twin
 from inboxd.engine.compaction import compact_batch, movable
 from inboxd.engine.core import Core
 from inboxd.mailbox import archive, lookup
@@ -27,7 +27,7 @@ class Compaction:
     error: str | None
 
 
-@help.explained(
+@calls.explained(
     addresses="The inboxes, each member@team or a glob.",
     keep="Leave the last so many read entries.",
     dry_run="Only say what would move.",

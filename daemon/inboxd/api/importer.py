@@ -7,15 +7,16 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self, Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
 from inboxd.engine.logbook import log_notice
 from inboxd.journal import Journal, reports, store
-from inboxd.journal.store.reconcile import Sighting
-from inboxd.mailbox import doorbell, files, listing, lookup
+from inboxd.journal.store.scans import Sighting
+from inboxd.mailbox import doorbell, listing, lookup
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits, Where, resolve
+from inboxd.runtime import disk
 from inboxd.values.address import Address, Inbox
 from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id
 from inboxd.values.errors import (
@@ -35,7 +36,7 @@ _MOST_REMEMBERED = 1000
 class Importer:
     """For a program that carries mail, as the bridge does. One at a time may add to an inbox."""
 
-    @help.explained()
+    @calls.explained()
     def __init__(self, **where: Unpack[Where]) -> None:
         """Use it in a `with`, since the journal stays open between calls."""
         self._settings = resolve(where)
@@ -87,7 +88,7 @@ class Importer:
         staging, leftovers = inbox_file.new_staging(inbox, self._settings.state_dir)
         names = [os.path.basename(each) for each in (staging, *leftovers)]
         new = store.begin_import(self._journal, list(by_key), names[0], names[1:])
-        with files.naming(inbox.path, "write"):
+        with disk.naming(inbox.path, "write"):
             for path in leftovers if new else (*leftovers, staging):
                 os.unlink(path)
         if sources := [_source(entry) for key, entry in by_key.items() if key in new]:
@@ -106,7 +107,7 @@ class Importer:
         known, now = reports.imported(self._journal, list(by_key)), time.time()
         new = [entry for key, entry in by_key.items() if key not in known]
         if sightings := [Sighting(fingerprint(each), 0, _source(each), now) for each in new]:
-            nothing = inbox_file.Snapshot(Document(b""), None)
+            nothing = inbox_file.Contents(Document(b""), None)
             store.record_scan(self._journal, inbox, nothing, self._settings.limits, None, sightings)
             store.begin_import(self._journal, list(by_key), "", ())
             doorbell.ring(self._settings.state_dir)

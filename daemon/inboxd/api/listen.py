@@ -9,7 +9,7 @@ from typing import Self, Unpack
 
 import anyio
 
-from inboxd.api import help
+from inboxd.api import calls
 from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
 from inboxd.engine.core import TICK
 from inboxd.engine.following import Following
@@ -23,7 +23,7 @@ from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of
 from inboxd.values.outcome import DONE, Outcome
-from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
+from inboxd.values.subscription import SubscriptionOptions, make_subscription
 
 _OPTIONS = options_of(SubscriptionOptions)
 _TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")
@@ -156,9 +156,9 @@ class _Batches:
 
 
 @asynccontextmanager
-@help.explained(
+@calls.explained(
     inboxes="Each is member@team, and either side may be a glob.",
-    poll=help.POLL,
+    poll=calls.POLL,
     **{key: _OPTIONS[key].help for key in _TERMS},
 )
 async def listen(

@@ -6,7 +6,8 @@ import time
 from functools import partial
 from typing import Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import (
     FilterAndWhere,
     after_scan,
@@ -17,7 +18,6 @@ from inboxd.api.oneshot import (
     split_where,
     warn_if_incomplete,
 )
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import archive, lookup
@@ -27,12 +27,12 @@ from inboxd.values.address import EVERYONE
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import NotFoundError, UsageError
 from inboxd.values.event import Event
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import make_subscription
 from inboxd.values.times import moment_of, parse_until
 
 
-@help.explained(
-    addresses=help.ADDRESSES,
+@calls.explained(
+    addresses=calls.ADDRESSES,
     grep="A regular expression for the text or summary. Any case, if it has no capital.",
     dead="Only messages with a dead delivery.",
     limit="The last so many; 0 or None for all.",

@@ -5,7 +5,7 @@ from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Self, Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
 from inboxd.api.oneshot import bridge_problem, link_everything, parse_addresses, scope_of
 from inboxd.api.requests import Request, requests_in
 from inboxd.api.status import Status, status_of
@@ -37,7 +37,7 @@ class Snapshot:
 class Observer:
     """Use it in a `with`, from one thread at a time. It marks nothing read."""
 
-    @help.explained(addresses=help.ADDRESSES)
+    @calls.explained(addresses=calls.ADDRESSES)
     def __init__(self, *addresses: str, **where: Unpack[Where]) -> None:
         """Watch these inboxes."""
         settings = resolve(where)
@@ -61,7 +61,7 @@ class Observer:
     def __exit__(self, *_: object) -> None:
         self._core.close(0)
 
-    @help.explained(wait="Seconds to wait for a change.")
+    @calls.explained(wait="Seconds to wait for a change.")
     def look(self, wait: float = 0) -> Snapshot | None:
         """How things stand, or None if that is as it was at the last look."""
         deadline = time.monotonic() + wait

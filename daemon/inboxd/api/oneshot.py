@@ -5,14 +5,14 @@ from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import Any, TypeVar
 
-from inboxd.engine import log
 from inboxd.engine.core import Core
-from inboxd.journal import Message, owners, reports, store
+from inboxd.journal import Message, locks, reports, store
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup, remotes
 from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.settings import Settings, Where
-from inboxd.values import cancel, options
+from inboxd.runtime import cancel, log
+from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Inbox, Scope
 from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
 from inboxd.values.errors import (
@@ -23,7 +23,7 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.event import Event, make_event
-from inboxd.values.subscription_options import FilterOptions
+from inboxd.values.subscription import FilterOptions
 
 T = TypeVar("T")
 
@@ -58,7 +58,7 @@ def journal_trouble(core: Core) -> list[str]:
 
 
 def bridge_is_running(state_dir: str) -> bool:
-    return owners.is_alive(state_dir, owners.Owner(state_dir, remotes.OWNER).file_name)
+    return locks.is_alive(state_dir, locks.Owner(state_dir, remotes.OWNER).file_name)
 
 
 def bridge_problem(state_dir: str) -> str | None:

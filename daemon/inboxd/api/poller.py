@@ -8,7 +8,7 @@ from typing import Any, TypeVar, Unpack
 import anyio
 from anyio.abc import TaskStatus
 
-from inboxd.api import help
+from inboxd.api import calls
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, CallbackHandler
 from inboxd.handlers.hooks import HookOptions, make_hook
@@ -20,8 +20,7 @@ from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import id_for_export, thread_of
 from inboxd.values.options import parse_option
-from inboxd.values.subscription import Subscription
-from inboxd.values.subscription_options import SubscriptionOptions, make_subscription
+from inboxd.values.subscription import Subscription, SubscriptionOptions, make_subscription
 from inboxd.values.times import parse_duration
 
 C = TypeVar("C", bound=Callback)
@@ -33,14 +32,14 @@ class Poller:
     Its roots are fixed when it is made. To test one that is made at import, use `inboxd.testing`.
     """
 
-    @help.explained(poll=help.POLL)
+    @calls.explained(poll=calls.POLL)
     def __init__(self, *, poll: float | None = None, **where: Unpack[Where]) -> None:
         """Make a poller with no handlers."""
         self._settings = with_poll(resolve(where), poll)
         self._subscriptions: list[Subscription] = []
         self._running: Engine | None = None
 
-    @help.explained(inboxes=help.ADDRESSES)
+    @calls.explained(inboxes=calls.ADDRESSES)
     def on_message(
         self, *inboxes: str | Sequence[str], **options: Unpack[SubscriptionOptions]
     ) -> Callable[[C], C]:
@@ -57,7 +56,7 @@ class Poller:
 
         return register
 
-    @help.explained(inboxes=help.ADDRESSES)
+    @calls.explained(inboxes=calls.ADDRESSES)
     def add_hook(self, *inboxes: str | Sequence[str], **options: Unpack[HookOptions]) -> None:
         """Subscribe a `command`, a `notify` URL or a `tmux` pane, with the config's keys."""
         self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
@@ -79,7 +78,7 @@ class Poller:
         finally:
             self._running = None
 
-    @help.explained(events="Those that a callback of this poller is handling.")
+    @calls.explained(events="Those that a callback of this poller is handling.")
     def export(self, events: Sequence[Event]) -> list[dict[str, Any]]:
         """Their entries as they were written, for an `Importer` elsewhere.
 
@@ -92,14 +91,14 @@ class Poller:
             raise UsageError("only the events that a callback is handling can be exported")
         return [_with_own_id(claims[id(event)]) for event in events]
 
-    @help.explained(task_status="anyio's, for `await task_group.start(poller.run)`.")
+    @calls.explained(task_status="anyio's, for `await task_group.start(poller.run)`.")
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         """Deliver until cancelled. Handlers that are cut short use up no attempt."""
         with self._engine() as engine:
             await engine.run(task_status=task_status)
 
     @asynccontextmanager
-    @help.explained(
+    @calls.explained(
         grace="Seconds that running handlers then get, before they are cancelled and their mail is"
         " put back. A plain `def` is left to its thread. Default: as long as they take."
     )

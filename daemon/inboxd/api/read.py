@@ -7,24 +7,22 @@ from collections.abc import Callable, Container
 from dataclasses import dataclass
 from typing import Any, Unpack
 
-from inboxd.api import help
-from inboxd.api.mail_settings import mail_settings
+from inboxd.api import calls
+from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import FilterAndWhere, journal_trouble, record_the_rest, split_where
-from inboxd.api.twins import twin
-from inboxd.engine import log
 from inboxd.engine.core import Core, Mode
 from inboxd.engine.scheduler import Limits
 from inboxd.engine.subscriptions import checked
 from inboxd.journal import reports
 from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, with_poll
-from inboxd.values import cancel, options
+from inboxd.runtime import cancel, log
+from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.errors import FileError, JournalError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE
-from inboxd.values.subscription import Subscription
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import Subscription, make_subscription
 from inboxd.values.times import parse_duration
 
 
@@ -120,13 +118,13 @@ class Reading:
         return count
 
 
-@help.explained(
+@calls.explained(
     address="member@team, or a glob. Default: INBOXD_AS.",
     peek="Mark nothing read.",
     all="Add the mail that is read already.",
     force="Even if Claude Code runs the member.",
     wait="Seconds to wait for some mail, before returning none.",
-    poll=help.POLL,
+    poll=calls.POLL,
 )
 def read(
     address: str | None = None,

@@ -3,8 +3,8 @@
 import time
 from typing import Unpack
 
-from inboxd.api import help
-from inboxd.api.mail_settings import mail_settings
+from inboxd.api import calls
+from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import (
     after_scan,
     find_event,
@@ -13,14 +13,13 @@ from inboxd.api.oneshot import (
     record_if_possible,
 )
 from inboxd.api.send import warn_if_unattended
-from inboxd.api.twins import twin
-from inboxd.engine import log
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import roster
 from inboxd.mailbox.readers import why_unanswerable
-from inboxd.mailbox.replying import inbox_of_sender, post_reply
+from inboxd.mailbox.sending import inbox_of_sender, post_reply
 from inboxd.mailbox.settings import Settings, Where
+from inboxd.runtime import log
 from inboxd.values import protocol
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, RefusedError, UsageError
@@ -28,8 +27,8 @@ from inboxd.values.event import Event, inbox_of
 from inboxd.values.times import format_timestamp
 
 
-@help.explained(
-    message=help.MESSAGE,
+@calls.explained(
+    message=calls.MESSAGE,
     text="The answer or, with a verdict, its note.",
     approve="Grant a permission, plan or shutdown request.",
     reject="Deny one.",

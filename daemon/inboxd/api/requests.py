@@ -3,7 +3,8 @@
 from dataclasses import dataclass, fields
 from typing import Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import (
     after_scan,
     link_everything,
@@ -11,12 +12,11 @@ from inboxd.api.oneshot import (
     scope_of,
     warn_if_incomplete,
 )
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unanswerable
-from inboxd.mailbox.replying import inbox_of_sender
+from inboxd.mailbox.sending import inbox_of_sender
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.values.address import Address, Scope
 from inboxd.values.errors import InboxdError
@@ -34,8 +34,8 @@ class Request(Event):
     answer_id: str | None = None
 
 
-@help.explained(
-    addresses=f"The members who were asked. {help.ADDRESSES}", all="Those that are closed too."
+@calls.explained(
+    addresses=f"The members who were asked. {calls.ADDRESSES}", all="Those that are closed too."
 )
 def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list[Request]:
     """The open requests, oldest first. An answer closes one, whichever program wrote it."""

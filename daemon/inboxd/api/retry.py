@@ -3,9 +3,9 @@
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, id_of, record_the_rest
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
 from inboxd.mailbox import doorbell
@@ -18,8 +18,8 @@ from inboxd.values.event import Event
 _Verb = Callable[[Journal, Sequence[Message], str | None], list[tuple[str, str]]]
 
 
-_explained = help.explained(
-    mail=f"The deliveries of these messages. {help.MESSAGE}",
+_explained = calls.explained(
+    mail=f"The deliveries of these messages. {calls.MESSAGE}",
     name="Those of this subscription.",
     all="Those of every subscription.",
 )

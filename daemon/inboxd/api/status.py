@@ -5,7 +5,8 @@ from collections import Counter, defaultdict
 from dataclasses import asdict, dataclass
 from typing import Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import (
     after_scan,
     bridge_trouble,
@@ -13,14 +14,12 @@ from inboxd.api.oneshot import (
     parse_addresses,
     scope_of,
 )
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
 from inboxd.journal.reports import Overview, Presence
 from inboxd.mailbox import lookup, remotes
-from inboxd.mailbox.readers import why_unread
+from inboxd.mailbox.readers import is_known_to_steal, why_unread
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.mailbox.stealing import is_known_to_steal
 from inboxd.values.address import NOBODY, Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
@@ -64,7 +63,7 @@ class Status:
     errors: list[str]  # a folder that cannot be listed, a hook that cannot run, a stuck journal
 
 
-@help.explained(addresses=help.ADDRESSES)
+@calls.explained(addresses=calls.ADDRESSES)
 def status(*addresses: str, **where: Unpack[Where]) -> Status:
     """Which subscriptions are running, who is doing what, and how much mail waits."""
     settings = resolve(where)

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import Unpack
 
-from inboxd.api import help
-from inboxd.api.twins import twin
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.mailbox import inbox, listing, lookup, remotes, roster, teams
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.mailbox.teams import Team
@@ -14,7 +14,7 @@ from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import NotFoundError, did_you_mean
 
 
-@help.explained(name="The team.", leader="The member who leads it.", members="The others.")
+@calls.explained(name="The team.", leader="The member who leads it.", members="The others.")
 def create_team(
     name: str, leader: str, members: Sequence[str] = (), **where: Unpack[Where]
 ) -> Team:
@@ -22,20 +22,20 @@ def create_team(
     return teams.create(resolve(where), name, leader, options.strings(members))
 
 
-@help.explained(name="The team.", force="Even if it has unread mail.")
+@calls.explained(name="The team.", force="Even if it has unread mail.")
 def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> None:
     """Remove a team's folder, archive included. Refused while it has unread mail."""
     teams.delete(resolve(where), name, force)
 
 
-@help.explained()
+@calls.explained()
 def list_teams(**where: Unpack[Where]) -> list[Team]:
     """Every team in every root."""
     settings = resolve(where)
     return _described(listing.all_teams(settings.roots), settings)
 
 
-@help.explained(name="The team.")
+@calls.explained(name="The team.")
 def show_team(name: str, **where: Unpack[Where]) -> Team:
     """One team, with its roster and unread counts."""
     settings = resolve(where)
@@ -50,7 +50,7 @@ def _described(found: list[tuple[str, str]], settings: Settings) -> list[Team]:
     ]
 
 
-@help.explained(address="member@team.")
+@calls.explained(address="member@team.")
 def join_team(address: str, **where: Unpack[Where]) -> None:
     """Put a member on the roster of a team that exists, and give it an inbox. Safe to repeat."""
     settings, (member, team) = resolve(where), Address.parse(address)
@@ -61,7 +61,7 @@ def join_team(address: str, **where: Unpack[Where]) -> None:
     inbox.create(joining, settings.limits)
 
 
-@help.explained(address="member@team.")
+@calls.explained(address="member@team.")
 def leave_team(address: str, **where: Unpack[Where]) -> None:
     """Take a member off the roster. Its inbox and mail stay."""
     settings, (member, team) = resolve(where), Address.parse(address)

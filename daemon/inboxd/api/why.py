@@ -5,16 +5,16 @@ import time
 from dataclasses import dataclass
 from typing import Unpack
 
-from inboxd.api import help
+from inboxd.api import calls
+from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
-from inboxd.api.twins import twin
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
 from inboxd.journal.reports import Progress, Trace
 from inboxd.mailbox import remotes
+from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.mailbox.stealing import is_known_to_steal
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
@@ -60,7 +60,7 @@ class Story:
     answer: Event | None = None  # the latest; for a request, the one that closed it
 
 
-@help.explained(message=help.MESSAGE)
+@calls.explained(message=calls.MESSAGE)
 def why(message: Event | str, **where: Unpack[Where]) -> Story:
     """What has happened to a message, and what would move it on."""
     settings, prefix = resolve(where), id_of(message)

@@ -16,11 +16,11 @@ from inboxd.bridge.announcement import Announcement, rivals
 from inboxd.bridge.link import BUCKET, FAILURES, FORGET_AFTER, PATIENCE, Link
 from inboxd.bridge.memory import Memory
 from inboxd.bridge.rosters import Rosters, View, hosts_by_team
-from inboxd.engine import log
-from inboxd.engine.threads import Bell, in_thread
-from inboxd.mailbox import files, remotes
+from inboxd.mailbox import remotes
 from inboxd.mailbox.remotes import Remote, Remotes
 from inboxd.mailbox.settings import Settings
+from inboxd.runtime import disk, log
+from inboxd.runtime.threads import Bell, in_thread
 from inboxd.values.address import is_glob
 from inboxd.values.errors import did_you_mean
 from inboxd.values.times import format_timestamp
@@ -92,7 +92,7 @@ class Directory:
             for folder, hosts in hosts_by_team(view.guests).items()
         }
         now = time.time()
-        await in_thread(partial(files.save_private, self._path, memory.encode()))
+        await in_thread(partial(disk.save_private, self._path, memory.encode()))
         await in_thread(partial(remotes.write, self._settings.state_dir, Remotes(members, problem)))
         self._saved = state, now
 

@@ -17,10 +17,9 @@ from inboxd.bridge.directory import Directory
 from inboxd.bridge.envelope import Label
 from inboxd.bridge.link import FAILURES, PATIENCE, STREAM, subject_of
 from inboxd.bridge.slices import Unfinished
-from inboxd.engine import log
-from inboxd.engine.threads import in_thread
-from inboxd.mailbox import files
 from inboxd.mailbox.settings import Settings
+from inboxd.runtime import disk, log
+from inboxd.runtime.threads import in_thread
 
 _BATCH = 64
 _RECIPIENT_FIRST = 0.005  # it gets the processor before we and the server tidy up
@@ -170,7 +169,7 @@ class Inbound:
         folder = f"{self._settings.state_dir}/set-aside"
         path = f"{folder}/{time.strftime('%Y%m%dT%H%M%S')}-{number}"
         with suppress(inboxd.FileError, OSError):  # it must stop nothing, even on a full disk
-            files.save_private(path, data)
+            disk.save_private(path, data)
             for name in sorted(os.listdir(folder))[:-_MOST_SET_ASIDE]:
                 os.unlink(f"{folder}/{name}")
         log.warning("set_aside", file=path, cause=cause)

@@ -16,7 +16,7 @@ from nats.js.kv import KeyValue
 
 from inboxd import RefusedError, UsageError
 from inboxd.api.bridge_config import BridgeConfig
-from inboxd.engine import log
+from inboxd.runtime import log
 from inboxd.values.text import one_line
 
 STREAM, BUCKET = "INBOXD", "inboxd-hosts"

@@ -13,11 +13,11 @@ import inboxd
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
-from inboxd.engine.threads import in_thread
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.remotes import SUBSCRIPTION
 from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits
+from inboxd.runtime.threads import in_thread
 from inboxd.values.address import NOBODY, Inbox, is_our_name, literally
 from inboxd.values.event import inbox_of
 

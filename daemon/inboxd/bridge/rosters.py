@@ -9,11 +9,11 @@ from typing import NamedTuple
 import inboxd
 from inboxd.bridge.announcement import Announcement, Listing, holders, is_name
 from inboxd.bridge.memory import KnownTeam, Memory
-from inboxd.engine import log
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing, lookup, roster, teams
 from inboxd.mailbox.roster import CLAUDE_CODE, Roster
 from inboxd.mailbox.settings import Settings
+from inboxd.runtime import log
 from inboxd.values.address import Inbox, is_glob, literally, name_matches
 
 _MIRROR_MARK = ".inboxd-mirror"

@@ -10,11 +10,11 @@ from inboxd.bridge.directory import Directory
 from inboxd.bridge.inbound import Inbound
 from inboxd.bridge.link import BUCKET, FAILURES, Link, cause_of
 from inboxd.bridge.outbound import Outbound
-from inboxd.engine import log
-from inboxd.engine.threads import in_thread, task_group
-from inboxd.journal.owners import Owner
+from inboxd.journal.locks import Owner
 from inboxd.mailbox import remotes
 from inboxd.mailbox.settings import CURRENT, Settings
+from inboxd.runtime import log
+from inboxd.runtime.threads import in_thread, task_group
 
 _AFTER_A_FAILURE, _AFTER_A_REFUSAL = 0.5, 5.0
 

@@ -9,8 +9,8 @@ import click
 
 from inboxd.api.bridge_config import BridgeConfig, BridgeOptions, bridge_table
 from inboxd.cli.shared import addresses_argument, flags_for, where_options
-from inboxd.engine.threads import task_group
 from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.runtime.threads import task_group
 from inboxd.service import logs
 
 

@@ -13,8 +13,8 @@ from rich.text import Text
 from inboxd.cli import output
 from inboxd.ui.words import branch, brief, heading, kind, line, parts_of
 from inboxd.values.event import Event
+from inboxd.values.lineage import as_tree
 from inboxd.values.protocol import is_request
-from inboxd.values.threads import as_tree
 
 _UNLIMITED = 100_000
 _MEASURER = Console(file=io.StringIO())

@@ -13,7 +13,7 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.mailbox.settings import Where
-from inboxd.values.subscription_options import FilterOptions
+from inboxd.values.subscription import FilterOptions
 
 
 @click.command()

@@ -8,8 +8,8 @@ from importlib import import_module
 import click
 
 from inboxd.cli import output
-from inboxd.engine import log
-from inboxd.service.suspend import defer_ctrl_z
+from inboxd.runtime import log
+from inboxd.runtime.critical import defer_ctrl_z
 from inboxd.values.errors import did_you_mean
 
 # `--help` shows this, and so needs no verb's module. Each is imported only when it is used.

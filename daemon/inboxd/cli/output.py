@@ -15,7 +15,7 @@ class ClosedError(Exception):
 
 
 def write(text: str) -> None:
-    from inboxd.mailbox.files import write_all  # `--help` is spared it
+    from inboxd.runtime.disk import write_all  # `--help` is spared it
 
     if sys.stdout is None:
         raise ClosedError
@@ -47,7 +47,7 @@ def say_sent(sent: Iterable[Event], as_json: bool) -> None:
 def note(text: str) -> None:
     """A remark for the person at the keyboard, which is not data."""
     line = printable(text)
-    if logs := sys.modules.get("inboxd.service.stderr"):  # after the log lines, and never stuck
+    if logs := sys.modules.get("inboxd.service.logs"):  # after the log lines, and never stuck
         logs.write_line(line)
     else:
         with suppress(OSError):

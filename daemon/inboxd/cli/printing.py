@@ -7,8 +7,8 @@ from contextlib import suppress
 from functools import partial
 
 from inboxd.cli import output
-from inboxd.engine import log
-from inboxd.engine.threads import in_abandonable_thread
+from inboxd.runtime import log
+from inboxd.runtime.threads import in_abandonable_thread
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE, INTERRUPTED, Job, Outcome

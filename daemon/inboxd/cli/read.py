@@ -19,7 +19,7 @@ from inboxd.cli.shared import (
 from inboxd.mailbox.settings import Where
 from inboxd.values.errors import FileError, TimedOutError, UsageError
 from inboxd.values.event import Event, to_xml
-from inboxd.values.subscription_options import FilterOptions
+from inboxd.values.subscription import FilterOptions
 
 
 @click.command()

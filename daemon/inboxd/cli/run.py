@@ -14,10 +14,10 @@ from inboxd.cli.shared import (
     json_option,
     where_options,
 )
-from inboxd.engine import log
 from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import Settings, Where
+from inboxd.runtime import log
 from inboxd.service import config, logs, units
 from inboxd.service.lifecycle import Lifecycle, Loader
 from inboxd.values import options

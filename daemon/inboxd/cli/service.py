@@ -8,8 +8,7 @@ from inboxd.api.check import backlogs
 from inboxd.cli import output
 from inboxd.cli.run import show_backlogs
 from inboxd.cli.shared import json_option, where_options
-from inboxd.mailbox.places import default_config
-from inboxd.mailbox.settings import Where
+from inboxd.mailbox.settings import Where, default_config
 from inboxd.service import config
 from inboxd.service.launchd import Launchd
 from inboxd.service.managers import Manager, launch_for

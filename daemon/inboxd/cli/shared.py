@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import click
 
-from inboxd.api.mail_settings import mail_settings
+from inboxd.api.calls import mail_settings
 from inboxd.api.send import identity
 from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.roster import read_roster

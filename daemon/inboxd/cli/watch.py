@@ -19,20 +19,19 @@ from inboxd.cli.shared import (
     poll_option,
     where_options,
 )
-from inboxd.engine import log
 from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import HookOptions, make_hook
 from inboxd.mailbox import listing
 from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
+from inboxd.runtime import log
 from inboxd.service import logs
 from inboxd.service.lifecycle import Lifecycle
 from inboxd.values.errors import (
     FileError,
     UsageError,
 )
-from inboxd.values.subscription import Subscription
-from inboxd.values.subscription_options import make_subscription
+from inboxd.values.subscription import Subscription, make_subscription
 
 
 @click.command()

@@ -5,9 +5,9 @@ import uuid
 from inboxd.engine.run import Run
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Claim
-from inboxd.mailbox.replying import has_arrived, post_reply
+from inboxd.mailbox.sending import has_arrived, post_reply
 from inboxd.mailbox.settings import Settings
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.lineage import own_id

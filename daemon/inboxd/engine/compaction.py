@@ -2,11 +2,12 @@
 
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
-from inboxd.mailbox import archive, edits, files
-from inboxd.mailbox.document import Document
+from inboxd.mailbox import archive, files
+from inboxd.mailbox.document import Document, without
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.lock import locked
 from inboxd.mailbox.settings import Limits
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox
 from inboxd.values.errors import JournalBusyError, UnsettledError
 
@@ -38,13 +39,13 @@ def compact_batch(
         archive.line_for(rows[seq].id, rows[seq].seen_at, seen.source(index))
         for index, seq in zip(indexes, seqs, strict=True)
     )
-    remaining = edits.without(seen, indexes)
-    with files.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
+    remaining = without(seen, indexes)
+    with disk.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
         document, status = load(inbox, limits)
         if document is not seen:
             if not document.starts_with(seen) or not all(document.flags[i] for i in indexes):
                 raise _changed(inbox)
-            remaining = edits.without(document, indexes)
+            remaining = without(document, indexes)
         assert status
 
         def move() -> None:

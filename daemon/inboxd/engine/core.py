@@ -24,7 +24,7 @@ from inboxd.journal.store import Recorded
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import (
     FileError,

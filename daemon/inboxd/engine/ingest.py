@@ -14,7 +14,7 @@ from inboxd.journal.store import Recorded
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.settings import Settings, real_roots
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.errors import (
     FileError,

@@ -1,6 +1,6 @@
 """The subscriber that writes notices to the log."""
 
-from inboxd.engine import log
+from inboxd.runtime import log
 from inboxd.values import notices
 from inboxd.values.notices import Notice
 

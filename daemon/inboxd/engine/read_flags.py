@@ -7,8 +7,7 @@ from dataclasses import dataclass
 from inboxd.engine.faults import Faults
 from inboxd.journal.store import Recorded
 from inboxd.mailbox.inbox import mark_read
-from inboxd.mailbox.lease import OpenElsewhereError
-from inboxd.mailbox.lock import LockBusyError
+from inboxd.mailbox.lock import LockBusyError, OpenElsewhereError
 from inboxd.mailbox.settings import Limits
 from inboxd.mailbox.stillness import Stamp, stamp_of
 from inboxd.values.address import Inbox

@@ -10,13 +10,13 @@ from anyio.abc import TaskGroup
 
 from inboxd.engine import answering
 from inboxd.engine.core import TICK, Core, Mode
-from inboxd.engine.failures import is_being_cancelled, outcome_of
+from inboxd.engine.failures import outcome_of
 from inboxd.engine.pacing import Pacer
 from inboxd.engine.run import Run
 from inboxd.engine.scheduler import NOTHING, Limits, Scheduler, Standing
-from inboxd.engine.threads import Bell, Workers, in_thread, task_group
 from inboxd.journal import WouldBlockError
 from inboxd.mailbox.settings import CURRENT
+from inboxd.runtime.threads import Bell, Workers, in_thread, is_being_cancelled, task_group
 from inboxd.values.errors import JournalError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING, Origin

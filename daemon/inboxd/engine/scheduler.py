@@ -12,7 +12,7 @@ from inboxd.engine.lanes import ASK_AGAIN, Lane, Lanes
 from inboxd.engine.run import Run
 from inboxd.journal import Journal, State, WouldBlockError, reports, store
 from inboxd.journal.store import Offer, Pass, Registered, Terms, Want
-from inboxd.mailbox.stealing import would_steal
+from inboxd.mailbox.readers import would_steal
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, UnsettledError
 from inboxd.values.outcome import INTERRUPTED, Outcome

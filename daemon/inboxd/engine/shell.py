@@ -11,7 +11,6 @@ from inboxd.engine.core import TICK, Core, Mode
 from inboxd.engine.pacing import Pacer
 from inboxd.engine.runner import Runner
 from inboxd.engine.scheduler import Scheduler
-from inboxd.engine.threads import Bell, Workers, task_group
 from inboxd.engine.totals import Totals
 from inboxd.journal import reports
 from inboxd.journal.fault_files import FaultFile
@@ -19,6 +18,7 @@ from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.readers import overlooked_teams
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
+from inboxd.runtime.threads import Bell, Workers, task_group
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import JournalError
 from inboxd.values.notices import MailUnattended, Ready

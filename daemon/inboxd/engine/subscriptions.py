@@ -8,9 +8,9 @@ from dataclasses import replace
 from inboxd.engine.faults import Faults
 from inboxd.engine.scheduler import Scheduler, Standing
 from inboxd.journal import Journal, State, Stored, store
-from inboxd.journal.owners import Owner
+from inboxd.journal.locks import Owner
 from inboxd.journal.store.subscriptions import CRASHED
-from inboxd.mailbox import doorbell, lookup, stealing
+from inboxd.mailbox import doorbell, lookup, readers
 from inboxd.mailbox.aliases import Aliases
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import FileError, JournalError
@@ -26,7 +26,7 @@ def checked(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
         for root in () if address.is_glob else roots:
             with suppress(FileError):  # the scheduler waits until the roster can be read
                 inbox = Inbox(root, address.team, address.member)
-                stealing.refuse_to_steal(subscription.selection(roots), inbox)
+                readers.refuse_to_steal(subscription.selection(roots), inbox)
     return subscription
 
 
@@ -136,12 +136,12 @@ class Subscriptions:
             if (
                 Address(inbox.member, inbox.team) in stored.selection.scope.addresses
                 and inbox not in self._warned_of_stealing
-                and stealing.is_known_to_steal(stored.selection, inbox)
+                and readers.is_known_to_steal(stored.selection, inbox)
             ):
                 self._warned_of_stealing.add(inbox)
                 self._faults.notices.publish(
                     InboxSkipped(
-                        stored.label, inbox.team, inbox.member, stealing.explanation(inbox)
+                        stored.label, inbox.team, inbox.member, readers.why_it_is_stealing(inbox)
                     )
                 )
 

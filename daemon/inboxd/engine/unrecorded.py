@@ -6,7 +6,7 @@ Claude Code removes an entry within a second, so waiting for the journal would l
 import time
 from collections import Counter
 
-from inboxd.journal.store.reconcile import Sighting
+from inboxd.journal.store.scans import Sighting
 from inboxd.mailbox.document import Document, decode_entry
 from inboxd.values.address import Inbox
 from inboxd.values.entry import is_read, message_id

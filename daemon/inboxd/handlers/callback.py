@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from inboxd.engine.threads import in_abandonable_thread, run_to_its_end
+from inboxd.runtime.threads import in_abandonable_thread, run_to_its_end
 from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE, Job, Outcome

@@ -9,10 +9,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inboxd.engine.threads import in_thread
-from inboxd.handlers.process import Child, Echo, TooMuchOutputError
 from inboxd.mailbox import receipts
 from inboxd.mailbox.settings import CURRENT, Settings, absolute
+from inboxd.runtime.children import Child, Echo, TooMuchOutputError, child_environment
+from inboxd.runtime.threads import in_thread
 from inboxd.values.errors import NotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, to_xml
 from inboxd.values.outcome import Job, Outcome
@@ -22,7 +22,6 @@ from inboxd.values.text import encodable, json_for_programs
 EXIT_DEAD = 65
 SHELL = "/bin/sh"
 _SHELL_CANNOT_RUN = (126, 127)
-_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
 _HOLD = 1.0
 _SHELL_WORDS = frozenset(
     ". : [ [[ ! alias break case cd command continue declare echo eval exec exit export false for"  # noqa: SIM905
@@ -37,11 +36,6 @@ _INPUTS: dict[str, Callable[[Sequence[Event]], str]] = {
     "xml": lambda events: to_xml(events) + "\n",
 }
 INPUT_FORMS = tuple(_INPUTS)
-
-
-def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
-    inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
-    return inherited | dict(extra)
 
 
 def _as_variable(value: str) -> str:

@@ -9,9 +9,7 @@ from typing import Annotated, Any
 
 from inboxd.handlers.command import INPUT_FORMS, SHELL, CommandHandler, program_of_shell_line
 from inboxd.handlers.notify import NotifyHandler
-from inboxd.handlers.process import Echo
-from inboxd.handlers.tmux.nudge import TmuxHandler
-from inboxd.handlers.tmux.screen import DEFAULT_PROMPT
+from inboxd.handlers.nudge import TmuxHandler
 from inboxd.mailbox.settings import (
     TOP_LEVEL_KEYS,
     PathArg,
@@ -22,12 +20,13 @@ from inboxd.mailbox.settings import (
     read_config,
     resolve,
 )
+from inboxd.runtime.children import Echo
+from inboxd.runtime.screen import DEFAULT_PROMPT
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, InboxdError, UsageError
 from inboxd.values.options import Option
 from inboxd.values.outcome import Handler
-from inboxd.values.subscription import Subscription
-from inboxd.values.subscription_options import PARSERS, SubscriptionOptions, make_subscription
+from inboxd.values.subscription import PARSERS, Subscription, SubscriptionOptions, make_subscription
 
 _ACTIONS = ("command", "notify", "tmux")
 

@@ -7,7 +7,7 @@ import re
 from functools import partial
 from typing import Any
 
-from inboxd.engine.threads import in_abandonable_thread
+from inboxd.runtime.threads import in_abandonable_thread
 from inboxd.values.errors import UsageError, missing_extra
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.outcome import DONE, Job, Outcome

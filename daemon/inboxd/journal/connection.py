@@ -8,8 +8,8 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from inboxd.journal import locks, schema
-from inboxd.mailbox.places import JOURNAL
-from inboxd.values import critical
+from inboxd.mailbox.settings import JOURNAL
+from inboxd.runtime import critical
 from inboxd.values.errors import JournalError, JournalReplacedError, UsageError
 from inboxd.values.notices import JournalSetAside, Notices
 

@@ -1,6 +1,10 @@
-"""Locks among inboxd's own processes, and finding out who holds the journal's."""
+"""Locks among inboxd's own processes: who holds the journal's, and who owns a subscription.
+
+An owner holds a lock file, which the system frees if its process dies.
+"""
 
 import fcntl
+import hashlib
 import os
 import struct
 import sys
@@ -10,8 +14,9 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from inboxd.values import cancel
-from inboxd.values.errors import JournalError
+from inboxd.runtime import cancel
+from inboxd.runtime.disk import naming
+from inboxd.values.errors import JournalError, RefusedError
 
 PATIENCE = 30.0
 _WRITE_LOCK_BYTE = 120  # of the -shm file, as SQLite's page on the WAL format documents
@@ -73,3 +78,60 @@ def _locker_of(descriptor: int, byte: int) -> int | None:
         asked = layout.pack(byte, 1, 0, fcntl.F_WRLCK, os.SEEK_SET)
         _, _, pid, kind, _ = layout.unpack(fcntl.fcntl(descriptor, fcntl.F_GETLK, asked))
     return None if kind == fcntl.F_UNLCK else max(0, int(pid))
+
+
+_PROBE_PATIENCE = 0.25  # `is_alive` holds the lock for a moment
+
+
+class Owner:
+    def __init__(self, state_dir: str, name: str | None) -> None:
+        self._name = name
+        self._folder = f"{state_dir}/owners"
+        digest = hashlib.sha256(name.encode()).hexdigest()[:24] if name else os.urandom(12).hex()
+        self.file_name = f"{'named' if name else 'unnamed'}-{digest}.lock"
+        self._lock = FileLock(f"{self._folder}/{self.file_name}", mode=0o600, thread_local=False)
+
+    def acquire(self) -> None:
+        if not self.try_acquire(_PROBE_PATIENCE):
+            raise RefusedError(
+                f"the subscription {self._name!r} is already running; `inboxd status` shows"
+                " where. To wait until it ends, give --standby (or the option `standby`)"
+            )
+
+    def try_acquire(self, patience: float = 0) -> bool:
+        """Does nothing if it is held, unless the state folder was removed meanwhile."""
+        if self._lock.is_locked and os.path.exists(self._lock.lock_file):
+            return True
+        self._lock.release(force=True)
+        with naming(self._lock.lock_file, "lock"):
+            os.makedirs(self._folder, 0o700, exist_ok=True)
+            with suppress(Timeout):
+                self._lock.acquire(timeout=patience, poll_interval=0.01)
+        return self._lock.is_locked
+
+    def release(self) -> None:
+        # A name's file stays: removing it would let two processes lock two different files.
+        if self._lock.is_locked and not self._name:
+            with suppress(OSError):
+                os.unlink(self._lock.lock_file)
+        self._lock.release(force=True)
+
+
+def is_alive(state_dir: str, file_name: str) -> bool:
+    try:
+        descriptor = os.open(f"{state_dir}/owners/{file_name}", os.O_RDONLY)
+    except OSError as error:
+        return not isinstance(error, FileNotFoundError)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_SH | fcntl.LOCK_NB)  # shared, so probes do not clash
+        fcntl.flock(descriptor, fcntl.LOCK_UN)
+    except OSError:
+        return True
+    finally:
+        os.close(descriptor)
+    return False
+
+
+def remove_owner(state_dir: str, file_name: str) -> None:
+    with suppress(OSError):
+        os.unlink(f"{state_dir}/owners/{file_name}")

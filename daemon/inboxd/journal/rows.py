@@ -1,16 +1,17 @@
 """The journal's rows as values, and the look-ups that `store` and `reports` both need."""
 
+import json
 import os
 from collections.abc import Iterator, Sequence
 from enum import IntEnum, StrEnum
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from inboxd.journal import selection
 from inboxd.journal.connection import Database
 from inboxd.mailbox.document import decode_entry
-from inboxd.values.address import Inbox, Scope
+from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import Event, make_event
-from inboxd.values.subscription import Selection
+from inboxd.values.subscription import Filter, Selection
 
 
 class State(StrEnum):
@@ -125,7 +126,7 @@ class Role(IntEnum):
     VERDICT = 2
 
 
-class Link(NamedTuple):
+class Ties(NamedTuple):
     role: Role
     own_id: str | None
     thread: str | None  # None for a thread's first message
@@ -133,10 +134,23 @@ class Link(NamedTuple):
     request: str | None  # the request id of a request, or of a verdict
 
 
-def link(db: Database, seq: int) -> Link:
-    query = f"SELECT {', '.join(Link._fields)} FROM messages WHERE seq = ?"
+def link(db: Database, seq: int) -> Ties:
+    query = f"SELECT {', '.join(Ties._fields)} FROM messages WHERE seq = ?"
     role, *names = db.execute(query, (seq,)).fetchone()
-    return Link(Role(role or 0), *names)
+    return Ties(Role(role or 0), *names)
+
+
+class Arrival(NamedTuple):
+    """A message that a scan has just added."""
+
+    seq: int
+    id: str
+    source: bytes
+    read: bool
+    dated: float
+    has_date: bool
+    sender: str
+    link: Ties
 
 
 def named(db: Database, columns: Sequence[str], name: str | None) -> list[int]:
@@ -167,6 +181,36 @@ def flags_owed(db: Database, inbox_id: int) -> set[int]:
     }
 
 
+def encode_selection(selected: Selection) -> str:
+    """Release 0.1 compares this text to tell whether a subscription has changed.
+
+    It also unpacks exactly four filters, so what is written here never changes. A new field goes
+    in a key of its own, and only when it is set; keys that are not known here are ignored.
+    """
+    filter_ = selected.filter
+    return json.dumps(
+        {
+            "roots": sorted(selected.scope.roots),
+            "inboxes": [[each.member, each.team] for each in selected.scope.addresses],
+            "filter": [filter_.types, filter_.skip_types, filter_.senders, filter_.kind],
+            "mark_read": selected.mark_read,
+            "force": selected.force,
+        }
+    )
+
+
+@lru_cache(maxsize=256)
+def decode_selection(text: str) -> Selection:
+    keys = json.loads(text)
+    types, skip_types, senders, kind, *_ = keys["filter"]
+    return Selection(
+        Scope(tuple(keys["roots"]), tuple(Address(*each) for each in keys["inboxes"])),
+        Filter(tuple(types), tuple(skip_types), tuple(senders), kind),
+        keys["mark_read"],
+        keys["force"],
+    )
+
+
 class Stored(NamedTuple):
     """A subscription as any process can know it: what it selects, but not its handler."""
 
@@ -193,7 +237,7 @@ def subscriptions(db: Database) -> list[Stored]:
     rows = db.execute(
         f"SELECT selection, {', '.join(Stored._fields[2:])} FROM subscriptions ORDER BY id"
     )
-    return [Stored(selection.decode(row[0]), db.generation, *row[1:]) for row in rows]
+    return [Stored(decode_selection(row[0]), db.generation, *row[1:]) for row in rows]
 
 
 class Delivery(NamedTuple):

@@ -115,7 +115,7 @@ CREATE INDEX deliveries_pending ON deliveries (subscription, inbox, message)
 CREATE INDEX deliveries_held ON deliveries (subscription) WHERE state = 'pending' AND fault;
 CREATE INDEX messages_by_date ON messages (inbox, dated, seen_at);
 
--- What links a message to others: rows.Link. `role` is empty where release 0.1 recorded it.
+-- What links a message to others: rows.Ties. `role` is empty where release 0.1 recorded it.
 ALTER TABLE messages ADD COLUMN role INTEGER;
 ALTER TABLE messages ADD COLUMN own_id TEXT;
 ALTER TABLE messages ADD COLUMN thread TEXT;

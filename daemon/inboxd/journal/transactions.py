@@ -16,7 +16,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from inboxd.journal import locks
 from inboxd.journal.connection import Connection, Database, code_of, is_damage
-from inboxd.values import cancel, critical
+from inboxd.runtime import cancel, critical
 from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.notices import Notices
 

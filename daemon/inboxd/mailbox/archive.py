@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from inboxd.mailbox import files, listing
 from inboxd.mailbox.document import decode_entry
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, fingerprint
 from inboxd.values.jsontext import affordable
@@ -42,7 +43,7 @@ def line_for(message_id: str, seen_at: float, source: bytes) -> bytes:
 def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
     """Append durably. The caller holds the inbox's lock."""
     path = path_of(inbox)
-    with files.naming(path, "write"):
+    with disk.naming(path, "write"):
         files.make_folder(os.path.dirname(path))
         descriptor = os.open(path, os.O_RDWR | os.O_APPEND | os.O_CREAT | os.O_NONBLOCK, 0o600)
         try:
@@ -52,8 +53,8 @@ def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
                 files.sync_folder(path)
             elif os.pread(descriptor, 1, size - 1) != b"\n":  # a crash cut the last line short
                 lines = b"\n" + lines
-            files.write_all(descriptor, lines)
-            files.sync(descriptor)
+            disk.write_all(descriptor, lines)
+            disk.sync(descriptor)
         finally:
             os.close(descriptor)
 
@@ -86,7 +87,7 @@ def read_backwards(inbox: Inbox, containing: bytes = b"") -> Iterator[Archived]:
 
 def _lines_backwards(path: str) -> Iterator[bytes]:
     """The file is closed between blocks, since a search may be reading a thousand at once."""
-    with files.naming(path, "read"):
+    with disk.naming(path, "read"):
         end, start_of_line = os.path.getsize(path), b""
         while end:
             size = min(end, max(1 << 16, len(start_of_line)))

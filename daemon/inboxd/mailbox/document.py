@@ -1,4 +1,4 @@
-"""An inbox file's bytes, split into entries.
+"""An inbox file's bytes, split into entries, and the edits that are spliced into them.
 
 Knowing where each entry lies lets a write leave every other byte alone, and lets the next parse
 skip what has not changed.
@@ -8,10 +8,11 @@ import codecs
 import json
 import re
 from bisect import bisect_left
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import cast
 
-from inboxd.values.cancel import checkpoint
+from inboxd.runtime.cancel import checkpoint
 from inboxd.values.entry import Entry, NotAMessageError, fingerprint, is_read
 from inboxd.values.jsontext import (
     DECODER,
@@ -43,7 +44,7 @@ class OverLimitError(ParseError):
     """The file may be valid, but is refused for what parsing it would cost."""
 
 
-class Reader:
+class ValueReader:
     """Decodes values through a window, so that no one call can take long or fill the memory."""
 
     def __init__(self, data: bytes) -> None:
@@ -187,7 +188,7 @@ def _first_difference(new: bytes, old: bytes, start: int) -> int:
 
 def _read_entries(document: Document, previous: Document, position: int, max_depth: int) -> int:
     data, old = document.data, memoryview(previous.data)
-    reader = Reader(data)
+    reader = ValueReader(data)
     known, more, in_a_row = len(previous.ends), True, 0
     while more:
         index = len(document.ends)
@@ -216,7 +217,7 @@ def _read_entries(document: Document, previous: Document, position: int, max_dep
     return position
 
 
-def _read_entry(document: Document, reader: Reader, start: int, max_depth: int) -> int:
+def _read_entry(document: Document, reader: ValueReader, start: int, max_depth: int) -> int:
     """Note what the entry at `start` is, and return where it ends."""
     too_deep = False
     try:
@@ -271,3 +272,64 @@ def _error(data: bytes, position: int, cause: str) -> ParseError:
     line = data.count(b"\n", 0, position) + 1
     column = position - data.rfind(b"\n", 0, position)
     return ParseError(f"not a valid inbox: {cause} (line {line}, column {column})")
+
+
+_FLAG_COMES_LAST = re.compile(rb'[{,]\s*"read"\s*:\s*(false)\s*}\Z')
+_PUNCTUATION = re.compile(r"[\s,:]*")
+
+
+def appended(document: Document, source: bytes) -> bytes:
+    data = memoryview(document.data)
+    newline = b"\r\n" if b"\r\n" in document.data[:200] else b"\n"
+    entry = (b"\n" + source).replace(b"\n", newline + b"  ")
+    if not document.ends:
+        return b"[" + entry + newline + b"]"
+    return b"".join((data[: document.ends[-1]], b",", entry, data[document.ends[-1] :]))
+
+
+def array_of(sources: Iterable[bytes]) -> bytes:
+    body = b",\n  ".join(sources)
+    return b"[\n  " + body + b"\n]" if body else b"[]"
+
+
+def without(document: Document, indexes: Iterable[int]) -> bytes:
+    dropped = set(indexes)
+    return array_of(document.source(i) for i in range(len(document.ends)) if i not in dropped)
+
+
+def marked_read(document: Document, indexes: Iterable[int]) -> bytes:
+    """`false` becomes `true ` with a space, so that the file can be edited in place."""
+    data = memoryview(document.data)
+    pieces: list[bytes | memoryview] = []
+    position = 0
+    for index in sorted(set(indexes)):
+        span = _flag_span(document, index)
+        if span:
+            start, end = span
+            flag = b"true".ljust(end - start)
+        else:
+            start = end = document.starts[index] + len(document.source(index)[:-1].rstrip())
+            flag = b', "read": true'
+        pieces += (data[position:start], flag)
+        position = end
+    return b"".join((*pieces, data[position:]))
+
+
+def _flag_span(document: Document, index: int) -> tuple[int, int] | None:
+    """Where the entry's own `read` value lies: not one in its text or in a nested object."""
+    start, end = document.starts[index], document.ends[index]
+    if found := _FLAG_COMES_LAST.search(document.data, max(start, end - 48), end):
+        return found.span(1)
+    text = document.source(index).decode("latin-1")
+    span, position = None, 1
+    while text[position := _skip_punctuation(text, position)] != "}":
+        key, position = DECODER.raw_decode(text, position)
+        value_start = _skip_punctuation(text, position)
+        position = DECODER.raw_decode(text, value_start)[1]
+        if key == "read":  # of two, the last counts
+            span = start + value_start, start + position
+    return span
+
+
+def _skip_punctuation(text: str, position: int) -> int:
+    return _PUNCTUATION.match(text, position).end()  # type: ignore[union-attr]

@@ -1,7 +1,6 @@
 """Reading a shared file without blocking, and replacing one without showing half of it."""
 
 import errno
-import fcntl
 import os
 import stat
 import time
@@ -12,7 +11,8 @@ from typing import TypeVar
 
 from inboxd.mailbox.lock import DirectoryLock
 from inboxd.mailbox.stillness import SETTLED_BY, may_be_in_mid_write, observe, stamp_of
-from inboxd.values.cancel import pause
+from inboxd.runtime.cancel import pause
+from inboxd.runtime.disk import naming, sync, write_all
 from inboxd.values.errors import DamagedError, FileError, UnsettledError
 
 T = TypeVar("T")
@@ -26,17 +26,6 @@ def unparsable(path: str, status: os.stat_result, cause: object) -> FileError:
 
 def is_absent(error: OSError) -> bool:
     return error.errno in _ABSENT
-
-
-@contextmanager
-def naming(path: str, verb: str) -> Iterator[None]:
-    """Turns the system's errors into ours."""
-    try:
-        yield
-    except BlockingIOError:
-        raise UnsettledError(f"{path}: another program holds a lease on it") from None
-    except OSError as error:
-        raise FileError(f"cannot {verb} {path}: {error.strerror or error}") from error
 
 
 def read_file(path: str, max_bytes: int) -> tuple[bytes, os.stat_result] | None:
@@ -90,26 +79,6 @@ def when_settled(action: Callable[[], T], patience: float = SETTLED_BY) -> T:
                 raise
         pause(delay)
         delay = min(delay * 1.5, 0.05)
-
-
-def write_all(descriptor: int, data: bytes | memoryview) -> None:
-    view = memoryview(data)
-    while view:
-        try:
-            view = view[os.write(descriptor, view) :]
-        except BlockingIOError:  # a parent such as Node may have made a pipe non-blocking
-            import select  # `send` is spared it
-
-            select.select([], [descriptor], [])
-
-
-def sync(descriptor: int) -> None:
-    """On macOS `fsync` stops at the drive's cache. Not every file system there can do better."""
-    if full_sync := getattr(fcntl, "F_FULLFSYNC", None):
-        with suppress(OSError):
-            fcntl.fcntl(descriptor, full_sync)
-            return
-    os.fsync(descriptor)
 
 
 def temp_path_of(real_path: str) -> str:
@@ -197,16 +166,3 @@ def make_folder(path: str) -> None:
         with suppress(FileExistsError):
             os.mkdir(path)
             sync_folder(path)
-
-
-def save_private(path: str, raw: bytes) -> None:
-    """Replace a file in the state folder, which only this process writes."""
-    with naming(path, "write"):
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        descriptor = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        try:
-            write_all(descriptor, raw)
-            sync(descriptor)
-        finally:
-            os.close(descriptor)
-        os.rename(f"{path}.new", path)

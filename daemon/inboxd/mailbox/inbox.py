@@ -8,13 +8,12 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from inboxd.mailbox import doorbell, edits, files
+from inboxd.mailbox import document, doorbell, files
 from inboxd.mailbox.document import Document, OverLimitError, ParseError, parse
-from inboxd.mailbox.lease import leased
-from inboxd.mailbox.lock import PATIENCE, locked
+from inboxd.mailbox.lock import PATIENCE, leased, locked
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import may_be_in_mid_write
-from inboxd.values import critical
+from inboxd.runtime import critical, disk
 from inboxd.values.address import Inbox, inboxes_folder
 from inboxd.values.errors import RefusedError, TeamNotFoundError, TooCostlyError, UnsettledError
 
@@ -27,12 +26,12 @@ _recent: dict[tuple[str, int], Document] = {}
 _recent_lock = threading.Lock()
 
 
-class Snapshot(NamedTuple):
+class Contents(NamedTuple):
     document: Document
     status: os.stat_result | None  # None if there is no file
 
 
-def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> Snapshot:
+def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> Contents:
     key = path, limits.max_depth
     try:
         document = parse(raw, limits.max_depth, _recent.get(key))
@@ -49,7 +48,7 @@ def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> 
             len(_recent) > 1 and sum(len(kept.data) for kept in _recent.values()) > RECENT_BYTES
         ):
             del _recent[next(iter(_recent))]
-    return Snapshot(document, status)
+    return Contents(document, status)
 
 
 @contextmanager
@@ -61,11 +60,11 @@ def within_memory(inbox: Inbox) -> Iterator[None]:
         raise TooCostlyError(f"{inbox.path}: there is not enough memory to read it") from None
 
 
-def load(inbox: Inbox, limits: Limits) -> Snapshot:
+def load(inbox: Inbox, limits: Limits) -> Contents:
     """The inbox as it is now. Takes no lock, so a stuck one never hides mail."""
     with within_memory(inbox):
         found = files.read_file(inbox.path, limits.max_inbox_bytes)
-        return _snapshot(inbox.path, *found, limits) if found else Snapshot(Document(b""), None)
+        return _snapshot(inbox.path, *found, limits) if found else Contents(Document(b""), None)
 
 
 def checksum(raw: bytes, status: os.stat_result) -> str:
@@ -73,12 +72,12 @@ def checksum(raw: bytes, status: os.stat_result) -> str:
     return f"{status.st_ino}:{status.st_mtime_ns}:{len(raw)}:{zlib.crc32(raw)}"
 
 
-def load_settled(inbox: Inbox, limits: Limits) -> Snapshot:
+def load_settled(inbox: Inbox, limits: Limits) -> Contents:
     return files.when_settled(lambda: load(inbox, limits))
 
 
 def _rewrite(
-    inbox: Inbox, limits: Limits, change: Callable[[Snapshot], bytes | None], patience: float,
+    inbox: Inbox, limits: Limits, change: Callable[[Contents], bytes | None], patience: float,
     staging: str | None = None, tell: str | None = None,
 ) -> None:  # fmt: skip
     """`tell` is a state folder whose doorbell to ring, as soon as the change shows."""
@@ -87,7 +86,7 @@ def _rewrite(
         with suppress(OSError):
             if os.path.getsize(inbox.path) > LARGE:
                 load(inbox, limits)  # the slow part of the parse happens outside the lock
-        with files.naming(inbox.path, "write"):
+        with disk.naming(inbox.path, "write"):
             try:
                 files.make_folder(inboxes_folder(inbox.team_folder))
                 with ExitStack() as after_the_lock, locked(inbox.path, patience) as lock:
@@ -113,8 +112,8 @@ def append(
 ) -> None:  # fmt: skip
     limits = settings.limits
 
-    def change(snapshot: Snapshot) -> bytes:
-        data = edits.appended(snapshot.document, b",\n".join(sources))
+    def change(snapshot: Contents) -> bytes:
+        data = document.appended(snapshot.document, b",\n".join(sources))
         if len(data) > limits.max_inbox_bytes:
             raise RefusedError(
                 f"{inbox.path} would pass the limit of {limits.max_inbox_bytes:,} bytes"
@@ -129,7 +128,7 @@ def new_staging(inbox: Inbox, owner: str) -> tuple[str, list[str]]:
     """An empty file to append through, and the owner's earlier ones that were never renamed."""
     folder, name = os.path.split(os.path.realpath(inbox.path))
     prefix = f".inboxd-{zlib.crc32(os.fsencode(f'{owner}/{name}')):08x}-"
-    with files.naming(inbox.path, "write"):
+    with disk.naming(inbox.path, "write"):
         files.make_folder(folder)
         leftovers = [f"{folder}/{each}" for each in os.listdir(folder) if each.startswith(prefix)]
         staging = f"{folder}/{prefix}{os.urandom(6).hex()}.arriving"
@@ -171,14 +170,14 @@ def mark_read(
 
     Raises LockBusyError or UnsettledError rather than wait.
     """
-    planned = seen.encode(edits.marked_read(seen, indexes))
+    planned = seen.encode(document.marked_read(seen, indexes))
 
     def marked(now: Document) -> bytes:
         if now is seen:
             return planned
-        return now.encode(edits.marked_read(now, relocate(seen, indexes, now)))
+        return now.encode(document.marked_read(now, relocate(seen, indexes, now)))
 
-    with files.naming(inbox.path, "write"), locked(inbox.path, 0) as lock:
+    with disk.naming(inbox.path, "write"), locked(inbox.path, 0) as lock:
         if lease:
             with leased(inbox.path) as descriptor:
                 if descriptor is not None:
@@ -206,4 +205,4 @@ def _overwrite(descriptor: int, old: bytes, new: bytes) -> None:
     ]
     if changed:
         os.lseek(descriptor, changed[0], os.SEEK_SET)
-        files.write_all(descriptor, view[changed[0] : changed[-1] + block])
+        disk.write_all(descriptor, view[changed[0] : changed[-1] + block])

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from inboxd.mailbox import files
 from inboxd.mailbox.roster import FILE_NAMES, read_roster
+from inboxd.runtime import disk
 from inboxd.values.address import INBOXES, Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import FileError, ForeignLayoutError
 
@@ -14,7 +15,7 @@ TEAM_PARTS = (INBOXES, *FILE_NAMES.values())  # a folder with any of these is a 
 
 def visible_names(folder: str) -> list[str]:
     """A folder's names in order, without hidden ones. A folder that is not there has none."""
-    with files.naming(folder, "list"):
+    with disk.naming(folder, "list"):
         try:
             return sorted(name for name in os.listdir(folder) if not name.startswith("."))
         except OSError as error:

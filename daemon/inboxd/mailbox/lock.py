@@ -1,17 +1,22 @@
-"""The lock that every write holds. It excludes npm's proper-lockfile and the flock users."""
+"""The locks that a write holds.
+
+The lock excludes npm's proper-lockfile and the users of flock. A Linux write lease also keeps out
+a writer that takes no lock.
+"""
 
 import _thread
 import fcntl
 import os
 import stat
+import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 from inboxd.mailbox.stillness import observe, stamp_of
-from inboxd.values import critical
-from inboxd.values.cancel import pause
+from inboxd.runtime import critical
+from inboxd.runtime.cancel import pause
 from inboxd.values.errors import FileError, UnsettledError
 
 STALE_AFTER = 10.0
@@ -259,3 +264,42 @@ def all_locked(paths: Sequence[str]) -> Iterator[list[DirectoryLock]]:
         if time.monotonic() >= deadline:
             raise error
         pause(_jitter(0.02, 0.1))
+
+
+class OpenElsewhereError(UnsettledError):
+    """No lease can be had while anybody else has the file open."""
+
+
+@contextmanager
+def leased(path: str) -> Iterator[int | None]:
+    """A descriptor on `path` during whose life every other opener waits.
+
+    None where leases are not to be had: not Linux, not our file, or a network file system.
+    """
+    descriptor = _take_lease(path)
+    try:
+        yield descriptor
+    finally:
+        if sys.platform == "linux" and descriptor is not None:
+            with suppress(OSError):  # closing is not enough if a forked child shares it
+                fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+            os.close(descriptor)
+
+
+def _take_lease(path: str) -> int | None:
+    import signal  # `send` is spared it
+
+    descriptor = None
+    try:
+        if sys.platform == "linux":
+            descriptor = os.open(path, os.O_RDWR | os.O_NONBLOCK)
+            # A waiting opener is announced with SIGIO, which kills; SIGURG is ignored.
+            fcntl.fcntl(descriptor, fcntl.F_SETSIG, signal.SIGURG)
+            fcntl.fcntl(descriptor, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+    except OSError as error:
+        if descriptor is not None:
+            os.close(descriptor)
+        if isinstance(error, BlockingIOError):
+            raise OpenElsewhereError(f"{path}: another program has it open") from None
+        return None
+    return descriptor

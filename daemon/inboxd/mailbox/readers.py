@@ -1,18 +1,25 @@
-"""Telling when mail will not be read or heeded, from what we know of a team's own program."""
+"""What a team's own program does with mail: whose it reads, and which answers it heeds.
+
+A consumer of ours must not steal the mail of a member that Claude Code runs.
+"""
 
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
-from inboxd.mailbox import listing
-from inboxd.mailbox.roster import Roster, read_roster, read_settled_roster
+from inboxd.mailbox import files, listing
+from inboxd.mailbox.roster import Roster, is_run_by_claude, read_roster, read_settled_roster
 from inboxd.mailbox.settings import CLAUDE_ROOT
 from inboxd.mailbox.spelling import real_path
 from inboxd.values.address import Inbox
-from inboxd.values.errors import FileError, nearest
+from inboxd.values.errors import FileError, RefusedError, nearest
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.protocol import is_qwens
 from inboxd.values.text import counted
+
+if TYPE_CHECKING:  # `send` is spared it
+    from inboxd.values.subscription import Selection
 
 
 def why_unread(inbox: Inbox) -> str | None:
@@ -81,3 +88,25 @@ def overlooked_teams(roots: Sequence[str]) -> str | None:
                 " looked at while CLAUDE_CONFIG_DIR points elsewhere; name it with --root"
             )
     return None
+
+
+def would_steal(selection: "Selection", inbox: Inbox) -> bool:
+    """Raises FileError while the roster cannot be read."""
+    return selection.mark_read and not selection.force and is_run_by_claude(inbox)
+
+
+def is_known_to_steal(selection: "Selection", inbox: Inbox) -> bool:
+    """False while the roster cannot be read. The scheduler asks again before it delivers."""
+    try:
+        return would_steal(selection, inbox)
+    except FileError:
+        return False
+
+
+def refuse_to_steal(selection: "Selection", inbox: Inbox) -> None:
+    if files.when_settled(lambda: would_steal(selection, inbox)):
+        raise RefusedError(f"{why_it_is_stealing(inbox)}; look with --peek, or use --force")
+
+
+def why_it_is_stealing(inbox: Inbox) -> str:
+    return f"Claude Code runs {inbox} and reads that inbox itself, so this would steal its mail"

@@ -5,7 +5,7 @@ import os
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 
-from inboxd.mailbox import files
+from inboxd.runtime import disk
 
 OWNER = "the bridge's process"  # the name that a running bridge holds
 SUBSCRIPTION = "bridge"
@@ -35,7 +35,7 @@ def read(state_dir: str) -> Remotes:
 
 
 def write(state_dir: str, remotes: Remotes) -> None:
-    files.save_private(_path(state_dir), json.dumps(asdict(remotes)).encode())
+    disk.save_private(_path(state_dir), json.dumps(asdict(remotes)).encode())
 
 
 def _path(state_dir: str) -> str:

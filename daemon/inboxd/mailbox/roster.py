@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 from inboxd.mailbox import files
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.stillness import SETTLED_BY
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox, agent_cli_file_name
-from inboxd.values.dialects import Dialect
 from inboxd.values.errors import RefusedError
 from inboxd.values.jsontext import affordable, decode_text, encode_json
+from inboxd.values.protocol import Dialect
 
 CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
 FILE_NAMES = {CLAUDE_CODE: "config.json", AGENT_CLI: "team.json"}
@@ -129,7 +130,7 @@ def _edit(
     layout, path = found
 
     def attempt() -> bool:
-        with files.naming(path, "write"), locked(path, patience) as lock:
+        with disk.naming(path, "write"), locked(path, patience) as lock:
             if not (loaded := _load(layout, path)):
                 return False
             roster, raw, status = loaded

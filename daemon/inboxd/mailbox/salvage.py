@@ -4,11 +4,12 @@ import os
 import re
 import time
 
-from inboxd.mailbox import edits, files
-from inboxd.mailbox.document import ParseError, Reader, parse, to_utf8
+from inboxd.mailbox import document, files
+from inboxd.mailbox.document import ParseError, ValueReader, parse, to_utf8
 from inboxd.mailbox.lock import locked
 from inboxd.mailbox.settings import Limits
 from inboxd.mailbox.stillness import may_be_in_mid_write
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError
 from inboxd.values.jsontext import TooManyPartsError, end_of_value
@@ -21,7 +22,7 @@ _MOST_FAILURES = 1000  # each may cost a pass over the rest of the file
 def whole_entries(data: bytes) -> list[bytes]:
     """The objects that can be decoded and are not some key's value, in order."""
     text = data.decode("latin-1")
-    sources, position, reader, failures = [], 0, Reader(data), 0
+    sources, position, reader, failures = [], 0, ValueReader(data), 0
     while found := _OBJECT_START.search(text, position):
         start = found.start()
         try:
@@ -47,7 +48,7 @@ def whole_entries(data: bytes) -> list[bytes]:
 def salvage(inbox: Inbox, limits: Limits) -> tuple[int, str]:
     """Rewrite the inbox from its whole entries. Returns their number and the original's path."""
     kept = f"{inbox.path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
-    with files.naming(inbox.path, "repair"), locked(inbox.path) as lock:
+    with disk.naming(inbox.path, "repair"), locked(inbox.path) as lock:
         found = files.read_file(inbox.path, limits.max_inbox_bytes)
         if not found or may_be_in_mid_write(inbox.path, found[1]) or _parses(found[0], limits):
             raise FileError(f"{inbox.path} has changed since it was checked, so it was left alone")
@@ -55,10 +56,10 @@ def salvage(inbox: Inbox, limits: Limits) -> tuple[int, str]:
         sources = whole_entries(to_utf8(raw, errors="replace").data)
         with open(kept, "xb") as original:
             files.copy_access(original.fileno(), status)
-            files.write_all(original.fileno(), raw)
-            files.sync(original.fileno())
+            disk.write_all(original.fileno(), raw)
+            disk.sync(original.fileno())
         files.sync_folder(kept)
-        files.replace_file(lock, edits.array_of(sources), status)
+        files.replace_file(lock, document.array_of(sources), status)
     files.sync_folder(inbox.path)
     return len(sources), kept
 

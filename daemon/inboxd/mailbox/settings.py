@@ -1,12 +1,12 @@
 """Where the teams and the journal are, and the limits: arguments, environment, then config."""
 
 import os
+import sys
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from typing import Annotated, Any, NamedTuple, TypedDict
 
-from inboxd.mailbox.places import default_config, default_state_dir
 from inboxd.mailbox.spelling import real_path
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, UsageError
@@ -16,6 +16,7 @@ from inboxd.values.times import parse_duration
 
 PathArg = str | os.PathLike[str]
 CLAUDE_ROOT = "~/.claude/teams"
+JOURNAL = "journal.sqlite3"
 
 
 class Where(TypedDict, total=False):
@@ -195,3 +196,37 @@ def resolve_despite_errors(where: Where) -> Settings:
 
 def with_poll(settings: Settings, poll: object) -> Settings:
     return settings._replace(**options.parse_options({"poll": poll}, TOP_LEVEL_KEYS))
+
+
+def _folders(variable: str, on_linux: str) -> list[str]:
+    """The folders in which a file of ours may be. A new one goes in the first.
+
+    This is not left to platformdirs, whose releases disagree about `XDG_*` on macOS: upgrading it
+    would leave a journal behind. Wherever one of them put a file, it is found here.
+    """
+    usual = "~/Library/Application Support" if sys.platform == "darwin" else on_linux
+    folders = [os.path.expanduser(usual)]
+    if named := os.environ.get(variable, "").strip():
+        if sys.platform != "darwin" and os.path.isabs(named):
+            folders = []
+        folders.append(os.path.abspath(named))
+    return [os.path.join(folder, "inboxd") for folder in folders]
+
+
+def default_config() -> str:
+    """The one that exists, or else where it would go."""
+    paths = [f"{folder}/config.toml" for folder in _folders("XDG_CONFIG_HOME", "~/.config")]
+    if sys.platform == "darwin":
+        paths.append(os.path.expanduser("~/.config/inboxd/config.toml"))
+    return next(filter(os.path.lexists, paths), paths[0])
+
+
+def default_state_dir() -> str:
+    def last_used(folder: str) -> float:
+        times = [0.0]
+        for name in (JOURNAL, f"{JOURNAL}-wal"):
+            with suppress(OSError):
+                times.append(os.path.getmtime(f"{folder}/{name}"))
+        return max(times)
+
+    return max(_folders("XDG_STATE_HOME", "~/.local/state"), key=last_used)

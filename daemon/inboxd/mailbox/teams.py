@@ -13,6 +13,7 @@ from inboxd.mailbox.remotes import Remote
 from inboxd.mailbox.roster import AGENT_CLI, CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import observe
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox, inboxes_folder, require_our_name
 from inboxd.values.errors import FileError, RefusedError
 from inboxd.values.jsontext import encode_json
@@ -63,7 +64,7 @@ def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -
     for other in settings.roots:
         if os.path.lexists(f"{other}/{name}"):
             raise RefusedError(f"team {name!r} already exists in {other}")
-    with files.naming(folder, "create"):
+    with disk.naming(folder, "create"):
         # Whoever can write here can speak as any member, so a lax umask is not followed.
         os.makedirs(root, 0o755, exist_ok=True)
         try:
@@ -98,7 +99,7 @@ def create_empty(
         "members": [],
         "createdAt": created,
     }
-    with files.naming(f"{root}/{name}", "create"):
+    with disk.naming(f"{root}/{name}", "create"):
         os.makedirs(root, 0o755, exist_ok=True)
         try:
             os.makedirs(inboxes_folder(draft))
@@ -118,7 +119,7 @@ def delete(settings: Settings, name: str, force: bool) -> None:
     if not os.path.isdir(inboxes_folder(folder)) and not read_settled_roster(folder).members:
         raise RefusedError(f"{folder} has neither inboxes nor members, so it may not be a team")
     doomed = f"{root}/.deleted-{os.urandom(6).hex()}"
-    with files.naming(folder, "delete"):
+    with disk.naming(folder, "delete"):
         with ExitStack() as locks:
             if not force:
                 _refuse_if_unread(root, name, settings.limits)  # parses before any lock is held

@@ -2,10 +2,9 @@
 
 from dataclasses import dataclass
 from importlib.util import find_spec
-from typing import NamedTuple, Protocol
+from typing import ClassVar, NamedTuple, Protocol
 
 from inboxd.api.bridge_config import BridgeConfig, configured_bridge
-from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import load_config
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.values.errors import ConfigError, missing_extra
@@ -15,7 +14,9 @@ from inboxd.values.subscription import Subscription
 class Companion(Protocol):
     """Runs beside the engine. A reload starts it afresh only if it is no longer equal."""
 
-    async def run(self, engine: Engine) -> None: ...
+    kind: ClassVar[str]  # of its faults
+
+    async def run(self) -> None: ...
 
 
 class Loaded(NamedTuple):
@@ -25,7 +26,8 @@ class Loaded(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Bridge:
+class _BridgeCompanion:
+    kind: ClassVar = "bridge"
     config: BridgeConfig
     settings: Settings
 
@@ -33,7 +35,7 @@ class _Bridge:
         members = " ".join(map(str, self.config.members))
         return f"the bridge for {members}, through {self.config.servers}"
 
-    async def run(self, engine: Engine) -> None:
+    async def run(self) -> None:
         from inboxd.bridge.run import run_bridge
 
         await run_bridge(self.config, self.settings)
@@ -47,5 +49,5 @@ def load(where: Where, metrics: tuple[str, int] | None = None) -> Loaded:
         raise ConfigError(str(missing_extra("metrics", "metrics")))
     companions: list[Companion] = []
     if bridge := configured_bridge(settings, hooks):
-        companions.append(_Bridge(bridge, settings._replace(metrics=None)))
+        companions.append(_BridgeCompanion(bridge, settings._replace(metrics=None)))
     return Loaded(settings, hooks, companions)

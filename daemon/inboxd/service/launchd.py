@@ -6,8 +6,8 @@ import shutil
 import time
 from contextlib import suppress
 
-from inboxd.mailbox.files import naming
 from inboxd.mailbox.settings import absolute
+from inboxd.runtime.disk import naming
 from inboxd.service import units
 from inboxd.service.managers import Manager, ServiceStatus, call
 from inboxd.values.errors import InboxdError
@@ -27,7 +27,7 @@ class Launchd(Manager):
         self._domain = f"gui/{os.getuid()}"
         self._target = f"{self._domain}/{units.LAUNCHD_LABEL}"
 
-    def text(self, launch: units.Launch) -> str:
+    def text(self, launch: units.UnitSpec) -> str:
         return units.launchd_plist(launch)
 
     def is_there(self) -> bool:
@@ -64,7 +64,7 @@ class Launchd(Manager):
                 raise InboxdError(f"the service does not stay up: {cause} (logs: {self.logs})")
             time.sleep(0.1)
 
-    def warnings(self, launch: units.Launch) -> list[str]:
+    def warnings(self, launch: units.UnitSpec) -> list[str]:
         found = []
         for folder in (os.path.realpath(absolute(f"~/{name}")) for name in _PROTECTED):
             paths = (path for each in launch.paths for path in (each, os.path.realpath(each)))

@@ -1,6 +1,10 @@
-"""An engine as the whole process: signals, the grace period, reloads and the watchdog."""
+"""An engine as the whole process: signals, reloads, companions and the watchdog."""
 
+import ctypes
+import os
 import signal
+import socket
+import sys
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import suppress
@@ -8,21 +12,88 @@ from functools import partial
 from typing import TYPE_CHECKING
 
 import anyio
+from anyio.abc import TaskGroup
 
-from inboxd.engine import log
 from inboxd.engine.shell import Engine
-from inboxd.engine.threads import Bell, in_thread, task_group
-from inboxd.service.companions import Companions
+from inboxd.runtime import log
+from inboxd.runtime.log import safe_cause
+from inboxd.runtime.threads import Bell, in_thread, task_group
 from inboxd.service.config import Companion, Loaded
-from inboxd.service.memory import share_one_heap
-from inboxd.service.supervisor import Supervisor
 from inboxd.values.errors import InboxdError
 
 if TYPE_CHECKING:
     from inboxd.service.metrics import Metrics
 
 _USUAL_WATCHDOG = 30.0  # as in the unit
+_AGAIN_AFTER = 5.0
+_M_ARENA_MAX = -8
 Loader = Callable[[], Loaded]
+
+
+def share_one_heap() -> None:
+    """Scans move among worker threads, and each thread's own heap would grow to hold an inbox.
+
+    Call it before any thread starts.
+    """
+    if sys.platform == "linux" and (mallopt := getattr(ctypes.CDLL(None), "mallopt", None)):
+        mallopt(_M_ARENA_MAX, 1)
+
+
+class Supervisor:
+    """Tells systemd how the daemon is doing. Does nothing when systemd did not start it."""
+
+    def __init__(self) -> None:
+        path = os.environ.get("NOTIFY_SOCKET", "")
+        self._address = "\0" + path[1:] if path.startswith("@") else path
+        microseconds = os.environ.get("WATCHDOG_USEC", "")
+        ours = os.environ.get("WATCHDOG_PID", str(os.getpid())) == str(os.getpid())
+        self.watchdog = int(microseconds) / 1e6 if ours and microseconds.isdecimal() else None
+
+    def __bool__(self) -> bool:
+        return bool(self._address)
+
+    def tell(self, *assignments: str) -> None:
+        if self._address:
+            with suppress(OSError), socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM) as sender:
+                sender.setblocking(False)
+                sender.sendto("\n".join(assignments).encode(), self._address)
+
+
+class Companions:
+    """Keeps the engine's companions running, so that the fault of one stops no hook."""
+
+    def __init__(self, engine: Engine, group: TaskGroup) -> None:
+        self._engine, self._group = engine, group
+        self._running: dict[Companion, tuple[anyio.CancelScope, anyio.Event]] = {}
+
+    async def want(self, wanted: Sequence[Companion]) -> None:
+        for companion in self._running.keys() - {*wanted}:
+            scope, ended = self._running.pop(companion)
+            scope.cancel()
+            await ended.wait()  # its successor needs its locks and its port
+        for companion in {*wanted} - self._running.keys():
+            self._running[companion] = anyio.CancelScope(), anyio.Event()
+            self._group.start_soon(self._keep_running, companion, *self._running[companion])
+
+    async def _keep_running(
+        self, companion: Companion, scope: anyio.CancelScope, ended: anyio.Event
+    ) -> None:
+        faults, kind = self._engine.core.faults, companion.kind
+        with scope:
+            while True:
+                try:
+                    async with anyio.create_task_group() as group:
+                        group.start_soon(self._clear_if_it_lasts, kind)
+                        await companion.run()
+                except* Exception as errors:
+                    faults.report(kind, "", safe_cause(errors.exceptions[0]), at_once=True)
+                await anyio.sleep(_AGAIN_AFTER)
+        faults.clear(kind, "")
+        ended.set()
+
+    async def _clear_if_it_lasts(self, kind: str) -> None:
+        await anyio.sleep(_AGAIN_AFTER)
+        self._engine.core.faults.clear(kind, "")
 
 
 class Lifecycle:

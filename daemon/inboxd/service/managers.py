@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inboxd.handlers.command import CommandHandler
-from inboxd.mailbox.files import naming
 from inboxd.mailbox.settings import Settings, Where
+from inboxd.runtime.disk import naming
 from inboxd.service import units
 from inboxd.values.errors import InboxdError
 from inboxd.values.subscription import Subscription
@@ -27,7 +27,7 @@ class ServiceStatus(NamedTuple):
     last_exit_code: int | None = None
 
 
-def launch_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) -> units.Launch:
+def launch_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) -> units.UnitSpec:
     """Roots are fixed only if the caller chose them, so that the config's can be reloaded."""
     # -P keeps a folder named inboxd in the home folder from being imported.
     argv = [os.path.abspath(sys.executable), "-P", "-m", "inboxd", "run"]
@@ -45,7 +45,7 @@ def launch_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) 
         if isinstance(hook.handler, CommandHandler):
             paths += (hook.handler.cwd, shutil.which(hook.handler.argv[0]) or "")
     startup_log = units.launchd_startup_log()
-    return units.Launch(argv, env, settings.grace, startup_log, list(filter(None, paths)))
+    return units.UnitSpec(argv, env, settings.grace, startup_log, list(filter(None, paths)))
 
 
 def call(*argv: str) -> subprocess.CompletedProcess[str]:
@@ -60,7 +60,7 @@ class Manager(ABC):
     logs: str
 
     @abstractmethod
-    def text(self, launch: units.Launch) -> str: ...
+    def text(self, launch: units.UnitSpec) -> str: ...
 
     @abstractmethod
     def is_there(self) -> bool: ...
@@ -77,7 +77,7 @@ class Manager(ABC):
     def advice(self) -> str | None:
         return None
 
-    def warnings(self, launch: units.Launch) -> list[str]:
+    def warnings(self, launch: units.UnitSpec) -> list[str]:
         """What this manager would do to the service that its user may not expect."""
         return []
 
@@ -96,7 +96,7 @@ class Manager(ABC):
                 " foreground, in tmux or under your own supervisor instead"
             )
 
-    def install(self, launch: units.Launch) -> None:
+    def install(self, launch: units.UnitSpec) -> None:
         text = self.text(launch)
         self.require()
         with naming(self.path, "write"):

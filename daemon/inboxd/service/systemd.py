@@ -21,7 +21,7 @@ class Systemd(Manager):
             absolute(os.environ.get("XDG_CONFIG_HOME") or "~/.config"),
         )
 
-    def text(self, launch: units.Launch) -> str:
+    def text(self, launch: units.UnitSpec) -> str:
         return units.systemd_unit(launch)
 
     def is_there(self) -> bool:

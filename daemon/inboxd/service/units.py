@@ -20,7 +20,7 @@ _CARRIED_OVER = (
 )
 
 
-class Launch(NamedTuple):
+class UnitSpec(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     grace: float
@@ -47,7 +47,7 @@ def _quoted(word: str, *, dollars: bool = False) -> str:
     return f'"{escaped}"' if any(character in word for character in " \"'\\;") else escaped
 
 
-def systemd_unit(launch: Launch) -> str:
+def systemd_unit(launch: UnitSpec) -> str:
     program, *arguments = launch.argv
     command = " ".join([_quoted(program), *(_quoted(word, dollars=True) for word in arguments)])
     env = "".join(f"Environment={_quoted(f'{k}={v}')}\n" for k, v in launch.env.items())
@@ -76,7 +76,7 @@ WantedBy=default.target
 """
 
 
-def launchd_plist(launch: Launch) -> str:
+def launchd_plist(launch: UnitSpec) -> str:
     """Only errors from before the daemon is up go to launchd's file, which nothing rotates."""
     agent = {
         "Label": LAUNCHD_LABEL,

@@ -13,7 +13,7 @@ from textual.screen import Screen
 from textual.widgets import Footer, Static
 
 import inboxd
-from inboxd.engine.threads import in_thread
+from inboxd.runtime.threads import in_thread
 from inboxd.ui import lines
 from inboxd.ui.forms import Form
 from inboxd.ui.message import MessageScreen
@@ -30,17 +30,17 @@ def _is_idle_notice(event: inboxd.Event) -> bool:
     return event.type == "idle_notification" and not protocol_fields(event).get("result")
 
 
-class Overview(Screen[None]):
+class HomeScreen(Screen[None]):
     AUTO_FOCUS = "#conversation"
     DEFAULT_CSS = """
-    Overview Rows {
+    HomeScreen Rows {
         border-top: solid ansi_default; border-title-style: bold; overflow-x: hidden;
     }
-    Overview Rows:focus { border-top: double ansi_default; }
-    Overview #members { height: auto; max-height: 38%; }
-    Overview #attention { height: auto; max-height: 25%; display: none; }
-    Overview #conversation { height: 1fr; }
-    Overview #faults, Overview #hint { display: none; }
+    HomeScreen Rows:focus { border-top: double ansi_default; }
+    HomeScreen #members { height: auto; max-height: 38%; }
+    HomeScreen #attention { height: auto; max-height: 25%; display: none; }
+    HomeScreen #conversation { height: 1fr; }
+    HomeScreen #faults, HomeScreen #hint { display: none; }
     """
     BINDINGS: ClassVar = [
         Binding("tab", "app.focus_next", "next list"),
@@ -210,7 +210,7 @@ class Dashboard(App[None]):
     ) -> None:  # fmt: skip
         super().__init__(ansi_color=True)
         self.theme, self.animation_level = "ansi-dark", "none"
-        self.overview, self._observer = Overview(addresses, me, where, hint), observer
+        self.overview, self._observer = HomeScreen(addresses, me, where, hint), observer
 
     async def on_mount(self) -> None:
         await self.push_screen(self.overview)

@@ -7,9 +7,9 @@ from rich.text import Text
 from inboxd import Event, InboxStatus, Request, Story
 from inboxd.ui import words
 from inboxd.ui.words import line
+from inboxd.values.lineage import as_tree
 from inboxd.values.protocol import gist
 from inboxd.values.text import counted, one_line
-from inboxd.values.threads import as_tree
 
 _BARS = " ▁▂▃▄▅▆▇█"
 _MOST_IN_A_THREAD = 200

@@ -49,12 +49,12 @@ def parse_duration(value: object) -> float:
     return seconds
 
 
-class Moment(float):
+class ClockTime(float):
     """Epoch seconds, where a plain float would be seconds ago."""
 
 
 def parse_since(value: object) -> float | None:
-    """A Moment, or how many seconds to look back. None is without end."""
+    """A ClockTime, or how many seconds to look back. None is without end."""
     return _parse_when(value, time.min)
 
 
@@ -64,7 +64,7 @@ def parse_until(value: object) -> float | None:
 
 
 def moment_of(when: float, now: float) -> float:
-    return float(when) if isinstance(when, Moment) else now - when
+    return float(when) if isinstance(when, ClockTime) else now - when
 
 
 def _parse_when(value: object, time_of_day: time) -> float | None:
@@ -85,8 +85,8 @@ def _parse_when(value: object, time_of_day: time) -> float | None:
     word = f"{date.today()} {word}" if re.match(r"\d\d:", word) else word
     with suppress(ValueError, OverflowError, OSError):
         if re.fullmatch(r"[\d-]+", word):
-            return Moment(datetime.combine(date.fromisoformat(word), time_of_day).timestamp())
-        return Moment(datetime.fromisoformat(word.upper()).timestamp())
+            return ClockTime(datetime.combine(date.fromisoformat(word), time_of_day).timestamp())
+        return ClockTime(datetime.fromisoformat(word.upper()).timestamp())
     raise UsageError(
         f"{value!r} is not all, now, a duration such as 2h, or a time such as yesterday,"
         " 2026-12-24 or 14:30"

@@ -23,7 +23,7 @@ from inboxd.agents.launch.client import (
     hooks_for,
     merged,
 )
-from inboxd.mailbox.files import naming
+from inboxd.runtime.disk import naming
 
 _DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
 

@@ -12,7 +12,7 @@ from inboxd.agents.launch.client import WAKE_LINE, Client, Moment, Row
 from inboxd.agents.launch.ledger import MOST_TRIES, Handover, Ledger
 from inboxd.agents.launch.transcript import Transcript
 from inboxd.agents.launch.waking import Waker
-from inboxd.engine.threads import Bell
+from inboxd.runtime.threads import Bell
 
 # Claude Code and Qwen Code drop the eighth, and a headless run must end however much mail comes.
 MOST_CONTINUATIONS = 7

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from inboxd.agents.launch.client import Json, Plan
-from inboxd.mailbox.files import naming
+from inboxd.runtime.disk import naming
 
 _LONGEST_FOLDER = 90  # bytes; a socket's whole path has 104 on macOS
 

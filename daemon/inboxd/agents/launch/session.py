@@ -20,8 +20,8 @@ from inboxd.agents.launch.courier import Courier
 from inboxd.agents.launch.switchboard import Switchboard
 from inboxd.agents.launch.terminal import run_in_terminal, server_of
 from inboxd.agents.launch.waking import Waker, own_pane
-from inboxd.engine.threads import in_thread, task_group
 from inboxd.mailbox.settings import Settings
+from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
 
 _PRIMER = (

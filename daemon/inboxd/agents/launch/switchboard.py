@@ -9,8 +9,8 @@ from inboxd.agents.launch.calls import GONE, Call, Caller
 from inboxd.agents.launch.client import Client, Moment
 from inboxd.agents.launch.courier import Courier
 from inboxd.agents.launch.waking import Waker
-from inboxd.engine import log
-from inboxd.engine.failures import safe_cause
+from inboxd.runtime import log
+from inboxd.runtime.log import safe_cause
 
 
 def _is_running(pid: int) -> bool:

@@ -10,9 +10,8 @@ import anyio
 
 from inboxd.agents.launch.calls import GONE, Caller
 from inboxd.agents.launch.client import Client, Plan
-from inboxd.engine.threads import Bell, in_abandonable_thread, in_thread
-from inboxd.handlers.tmux.pane import Pane, TmuxError
-from inboxd.handlers.tmux.typist import Typist
+from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
+from inboxd.runtime.tmux import Pane, TmuxError, Typist
 
 # Claude Code drops a monitor's lines that come faster than this.
 _BURST, _SECONDS_A_LINE = 6, 2.3

@@ -7,7 +7,7 @@ from itertools import count
 import anyio
 from mcp.server.mcpserver import Context
 
-from inboxd.engine.threads import task_group
+from inboxd.runtime.threads import task_group
 
 LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
 PROGRESS_EVERY = 5.0

@@ -9,10 +9,10 @@ from collections import deque
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from inboxd.engine.detect.door import Door
 from inboxd.engine.detect.sweep import Sweep
 from inboxd.engine.faults import Faults
 from inboxd.mailbox import doorbell
+from inboxd.mailbox.doorbell import Door
 from inboxd.mailbox.listing import TEAM_PARTS
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import settled_stamp

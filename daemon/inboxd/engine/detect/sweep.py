@@ -9,6 +9,7 @@ from inboxd.engine.faults import Faults
 from inboxd.mailbox import files
 from inboxd.mailbox.listing import listed_inboxes, visible_names
 from inboxd.mailbox.stillness import Stamp, settled_stamp, stamp_of
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox, Scope, inboxes_folder
 from inboxd.values.errors import FileError
 
@@ -99,7 +100,7 @@ class Sweep:
         except OSError:
             pass
         try:
-            with files.naming(folder, "list"):
+            with disk.naming(folder, "list"):
                 try:
                     status = os.stat(folder)
                 except OSError as error:

@@ -1,6 +1,5 @@
 """The verbs that only read the journal. None takes the write lock, or waits for it."""
 
-from inboxd.journal.reports.activity import Place, arrived_since, change_mark, traffic
 from inboxd.journal.reports.conversations import (
     answers_given,
     requests,
@@ -8,30 +7,43 @@ from inboxd.journal.reports.conversations import (
     verdict_on,
     why_hopeless,
 )
-from inboxd.journal.reports.counts import Overview, overview, running_labels, running_pids
-from inboxd.journal.reports.deliveries import Attempt, Progress, Trace, trace
-from inboxd.journal.reports.history import Search, history
-from inboxd.journal.reports.imports import imported
-from inboxd.journal.reports.inboxes import (
+from inboxd.journal.reports.mail import (
+    Place,
+    Search,
+    arrived_since,
+    change_mark,
+    event_of,
     fingerprints_in_file,
     flags_owed,
+    has_mail_to_take,
+    history,
+    imported,
+    in_files,
     inboxes_owed_flags,
     inboxes_with_pending,
     is_recorded,
     known_inboxes,
-)
-from inboxd.journal.reports.messages import (
-    event_of,
-    has_mail_to_take,
-    in_files,
     messages_in_file,
+    traffic,
     with_own_id,
     with_prefix,
 )
-from inboxd.journal.reports.presence import Presence, messages_owed, presence
+from inboxd.journal.reports.status import (
+    AttemptRow,
+    Overview,
+    Presence,
+    Progress,
+    Trace,
+    messages_owed,
+    overview,
+    presence,
+    running_labels,
+    running_pids,
+    trace,
+)
 
 __all__ = [
-    "Attempt", "Overview", "Place", "Presence", "Progress", "Search", "Trace", "answers_given",
+    "AttemptRow", "Overview", "Place", "Presence", "Progress", "Search", "Trace", "answers_given",
     "arrived_since", "change_mark", "event_of", "fingerprints_in_file", "flags_owed",
     "has_mail_to_take", "history", "imported", "in_files", "inboxes_owed_flags",
     "inboxes_with_pending", "is_recorded", "known_inboxes", "messages_in_file", "messages_owed",

@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inboxd.journal import owners, rows
+from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.reports.history import Search
+from inboxd.journal.reports.mail import Search
 from inboxd.journal.rows import Message, Role, State
 from inboxd.journal.transactions import transaction
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 from inboxd.values.address import Scope
 from inboxd.values.event import Event
 from inboxd.values.subscription import is_since
@@ -134,7 +134,7 @@ def why_hopeless(db: Database, question: Event) -> str | None:
             if each.state is State.DEAD:
                 dead = stored
             elif each.state in (State.DONE, State.SKIPPED) or (
-                each.state is not State.DROPPED and owners.is_alive(db.state_dir, stored.owner)
+                each.state is not State.DROPPED and locks.is_alive(db.state_dir, stored.owner)
             ):
                 return None
     if not dead:

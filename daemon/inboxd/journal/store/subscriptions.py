@@ -1,21 +1,28 @@
-"""Registering subscriptions, accounting for their last process's crash, and signing them off."""
+"""Registering subscriptions, queueing mail for them, and accounting for their crashes.
 
+Whichever process first sees a message queues it for every subscription, running or not. So
+nobody keeps a position, and mail that leaves its file early is still delivered.
+"""
+
+import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from inboxd.journal import owners, rows, selection
+from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_OPEN, OPEN_DELIVERIES, Count, State, Stored
-from inboxd.journal.store.claims import SUSPECT_AFTER
-from inboxd.journal.store.endings import THIS_ONE, Ending, finish
-from inboxd.journal.store.queueing import queue_backlog
+from inboxd.journal.rows import IS_OPEN, OPEN_DELIVERIES, Arrival, Count, InboxRow, State, Stored
+from inboxd.journal.store.deliveries import SUSPECT_AFTER, THIS_ONE, Ending, finish
 from inboxd.journal.transactions import transaction
+from inboxd.mailbox.document import decode_entry
+from inboxd.mailbox.readers import is_known_to_steal
+from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
+from inboxd.values.event import make_event
 from inboxd.values.outcome import Outcome
-from inboxd.values.subscription import Selection, Subscription
+from inboxd.values.subscription import Selection, Subscription, is_since
 
 CRASHED = Outcome("failed", "the process died")
 
@@ -68,7 +75,7 @@ def try_out(
 
 def _register(db: Database, applicant: Applicant, roots: tuple[str, ...]) -> Stored:
     subscription, owner, now = applicant.subscription, applicant.owner, time.time()
-    selected = selection.encode(subscription.selection(roots))
+    selected = rows.encode_selection(subscription.selection(roots))
     earlier = db.execute(
         "SELECT active AND selection = ?, active, selection, started_at, cutoff FROM subscriptions"
         " WHERE owner = ?",
@@ -103,7 +110,7 @@ def _register(db: Database, applicant: Applicant, roots: tuple[str, ...]) -> Sto
 
 def _differ_only_by_links(old: str, new: str, given: int) -> bool:
     def as_given(text: str) -> Selection:
-        stored = selection.decode(text)
+        stored = rows.decode_selection(text)
         return stored._replace(scope=Scope(stored.scope.roots, stored.scope.addresses[:given]))
 
     return bool(given) and as_given(old) == as_given(new)
@@ -184,6 +191,65 @@ def sign_off(db: Database, stored: Stored) -> None:
 def forget_the_departed(db: Database) -> None:
     """A subscription without a name ends with its process, however that ended."""
     for stored in rows.subscriptions(db):
-        if not stored.name and not owners.is_alive(db.state_dir, stored.owner):
+        if not stored.name and not locks.is_alive(db.state_dir, stored.owner):
             db.execute("DELETE FROM subscriptions WHERE id = ?", (stored.id,))
-            owners.remove(db.state_dir, stored.owner)
+            locks.remove_owner(db.state_dir, stored.owner)
+
+
+def queue_backlog(db: Database, subscription: Stored, inbox: Inbox, inbox_id: int) -> None:
+    unread = db.execute(
+        "SELECT seq, dated, seen_at FROM messages WHERE inbox = ? AND gone_at IS NULL"
+        " AND NOT read AND consumed_by IS NULL",
+        (inbox_id,),
+    )
+    seqs = [seq for seq, dated, seen_at in unread if is_since(subscription.cutoff, dated, seen_at)]
+    _queue(db, subscription, inbox, inbox_id, seqs, lambda seq: rows.source_of(db, seq))
+
+
+def queue_arrivals(
+    db: Database, inbox: Inbox, before: InboxRow, arrivals: list[Arrival], some_returned: bool
+) -> None:
+    """`before` is the inbox's row as it was before the scan."""
+    if not arrivals and not some_returned and before.away_since is None:
+        return
+    sources = {arrival.seq: arrival.source for arrival in arrivals}
+    for subscription in rows.subscriptions(db):
+        if not subscription.active or not subscription.covers(inbox):
+            continue
+        if before.away_since is not None and before.away_since <= subscription.started_at:
+            # The inbox could not be read when the subscription began, so this is its backlog.
+            queue_backlog(db, subscription, inbox, before.id)
+            continue
+        if some_returned:  # they may have been away when it began
+            queue_backlog(db, subscription, inbox, before.id)
+        # An observer also gets mail that somebody read before we saw it, if it was sent since the
+        # observer began. That moment is rounded down, since some writers give whole seconds.
+        start = math.inf if subscription.selection.mark_read else int(subscription.started_at)
+        seqs = [a.seq for a in arrivals if not a.read or (a.has_date and a.dated >= start)]
+        _queue(db, subscription, inbox, before.id, seqs, sources.__getitem__)
+
+
+def _queue(
+    db: Database,
+    subscription: Stored,
+    inbox: Inbox,
+    inbox_id: int,
+    seqs: list[int],
+    source_of: Callable[[int], bytes],
+) -> None:
+    if not seqs or is_known_to_steal(subscription.selection, inbox):
+        return
+    filter_ = subscription.selection.filter
+    for start in range(0, len(seqs), 1024):
+        db.executemany(
+            "INSERT OR IGNORE INTO deliveries (message, subscription, inbox) VALUES (?, ?, ?)",
+            [
+                (seq, subscription.id, inbox_id)
+                for seq in seqs[start : start + 1024]
+                if not (
+                    filter_
+                    and filter_.objection(make_event(inbox, "", decode_entry(source_of(seq))))
+                )
+            ],
+        )
+        cancel.checkpoint()

@@ -1,4 +1,4 @@
-"""Running a child process to its end, whatever it does with its pipes."""
+"""Child processes: their variables, and running one to its end whatever it does with its pipes."""
 
 import os
 import selectors
@@ -6,17 +6,19 @@ import signal
 import subprocess
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import IO
 
-from inboxd.values import cancel, critical
+from inboxd.runtime import cancel, critical
 from inboxd.values.outcome import OUTPUT_TAIL, Job
 
 Echo = Callable[[bytes, bool], None]  # a chunk, and whether it is from standard error
 
 _CHUNK = 1 << 16
 _TERM_GRACE = 1.0
+# These would let a child speak to systemd in our name.
+_NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
 
 
 class TooMuchOutputError(Exception):
@@ -143,3 +145,8 @@ def _discard(pipe: IO[bytes]) -> None:
         os.set_blocking(pipe.fileno(), True)
         while pipe.read(_CHUNK):
             pass
+
+
+def child_environment(extra: Mapping[str, str]) -> dict[str, str]:
+    inherited = {key: value for key, value in os.environ.items() if key not in _NOT_INHERITED}
+    return inherited | dict(extra)

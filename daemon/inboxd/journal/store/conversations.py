@@ -1,16 +1,119 @@
-"""Open questions, so that askers in any process each get their own answer."""
+"""Linking messages to their threads, requests to their verdicts, and questions to their answers."""
 
 import math
 import time
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from inboxd.journal import owners, rows
+from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import Message
+from inboxd.journal.rows import Message, Role, Ties
 from inboxd.journal.transactions import transaction
-from inboxd.values.address import agent_cli_file_name
+from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import is_request, request_id_of
+from inboxd.values.lineage import answered_id, own_id, thread_of
+from inboxd.values.protocol import WITHDRAWN, is_request, request_id_of
+
+_BATCH = 2000
+_CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
+
+
+def link_of(event: Event) -> Ties:
+    role = Role.OTHER
+    if event.approved is not None:
+        role = Role.VERDICT
+    elif is_request(event) or event.extra.get("ask") is True:
+        role = Role.REQUEST
+    names_one = role is Role.VERDICT or is_request(event) or event.type == WITHDRAWN
+    request = request_id_of(event) if names_one else None
+    thread = thread_of(event) if event.extra.get("thread") else None
+    return Ties(role, own_id(event), thread, answered_id(event), request)
+
+
+def close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
+    """For messages that have just been linked. A request and its answer come in either order."""
+    requests = set()
+    for seq, link in linked:
+        if link.role is Role.REQUEST:
+            requests.add(seq)
+        elif name := link.answers or link.request:
+            columns = ("own_id", "id") if link.answers else ("request",)
+            requests.update(
+                found
+                for found in rows.named(db, columns, name)
+                if rows.link(db, found).role is Role.REQUEST
+            )
+    for seq in requests:
+        if answers := _answers_to(db, rows.message(db, seq)):
+            db.execute("UPDATE messages SET closed_by = ? WHERE seq = ?", (max(answers), seq))
+
+
+def _answers_to(db: Database, request: Message) -> list[int]:
+    """A verdict or a withdrawal closes a protocol request, and all that names it an `ask`."""
+    link = rows.link(db, request.seq)
+    found = [seq for name in (request.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
+    if not is_request(rows.event_of(db, request)):
+        return found
+    found += (s for s in rows.named(db, ["request"], link.request) if not rows.link(db, s).answers)
+    verdicts = [
+        seq
+        for seq in found
+        if rows.link(db, seq).role is Role.VERDICT and _is_from_the_asked(db, seq, request)
+    ]
+    return verdicts or [seq for seq in found if _withdraws(db, seq, request)]
+
+
+def _withdraws(db: Database, seq: int, request: Message) -> bool:
+    event = rows.event_of(db, message := rows.message(db, seq))
+    is_from_the_asker = event.sender == rows.event_of(db, request).sender
+    return event.type == WITHDRAWN and is_from_the_asker and message.inbox == request.inbox
+
+
+def _is_from_the_asked(db: Database, seq: int, request: Message) -> bool:
+    """A broadcast's copies share their ids, and another program may use a request id twice."""
+    verdict = rows.message(db, seq)
+    sender = rows.event_of(db, verdict).sender
+    return (
+        verdict.inbox.team_folder == request.inbox.team_folder
+        and request.inbox.member in (sender, agent_cli_file_name(sender))
+        and (bool(rows.link(db, seq).answers) or verdict.dated >= request.dated - _CLOCK_SLACK)
+    )
+
+
+@transaction
+def link_older(db: Database) -> bool:
+    """Ties a batch of what release 0.1 recorded. Returns whether there may be more."""
+    found = db.execute(
+        "SELECT seq FROM messages INDEXED BY messages_unlinked WHERE role IS NULL LIMIT ?",
+        (_BATCH,),
+    ).fetchall()
+    linked = [(seq, link_of(rows.event_of(db, rows.message(db, seq)))) for (seq,) in found]
+    if linked:
+        columns = ", ".join(f"{name} = ?" for name in Ties._fields)
+        db.executemany(
+            f"UPDATE messages SET {columns} WHERE seq = ?", [(*link, seq) for seq, link in linked]
+        )
+        close_requests(db, linked)
+    return len(linked) == _BATCH
+
+
+def note_activity(db: Database, moments: dict[Inbox, float]) -> None:
+    """A member is active when it sends mail, and when its mail is marked read."""
+    db.executemany(
+        "INSERT INTO activity VALUES (?, ?) ON CONFLICT (inbox)"
+        " DO UPDATE SET at = max(at, excluded.at)",
+        [(rows.activity_key(inbox), min(at, time.time())) for inbox, at in moments.items()],
+    )
+
+
+@transaction
+def note_answer(
+    db: Database, seqs: Sequence[int], answerer: str, msg_id: str, *, is_sent: bool
+) -> None:
+    db.executemany(
+        "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)",
+        [(seq, answerer, msg_id, is_sent) for seq in seqs],
+    )
 
 
 class _Question(NamedTuple):
@@ -80,9 +183,9 @@ def withdraw_abandoned(db: Database) -> None:
         (time.time(),),
     )
     for number, owner in found.fetchall():
-        if not owners.is_alive(db.state_dir, owner):
+        if not locks.is_alive(db.state_dir, owner):
             _withdraw(db, number)
-            owners.remove(db.state_dir, owner)
+            locks.remove_owner(db.state_dir, owner)
 
 
 @transaction
@@ -105,7 +208,7 @@ def hand_out(db: Database, inbox_id: int) -> None:
         (inbox_id, time.time()),
     )
     asked = map(_Question._make, found.fetchall())
-    waiting = [q for q in asked if not q.owner or owners.is_alive(db.state_dir, q.owner)]
+    waiting = [q for q in asked if not q.owner or locks.is_alive(db.state_dir, q.owner)]
     if not waiting:
         return
     since = min(question.after_seq for question in waiting)

@@ -4,11 +4,13 @@ Unconfigured, structlog prints to stdout, which may be a host's protocol channel
 log nothing, so neither library is imported until it is needed.
 """
 
+import os
 import sys
 from collections.abc import Callable
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
+from inboxd.values.errors import InboxdError, Reject, Retry
 from inboxd.values.text import json_line
 
 if TYPE_CHECKING:
@@ -46,3 +48,14 @@ def _emit(level: int, event: str, **fields: Any) -> None:
 info = partial(_emit, INFO)
 warning = partial(_emit, WARNING)
 error = partial(_emit, ERROR)
+
+
+def safe_cause(error: BaseException) -> str:
+    """The error in words that are fit for a log. Another's exception may quote a message."""
+    if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):
+        return str(error)
+    import traceback  # `send` is spared it
+
+    frames = traceback.extract_tb(error.__traceback__)
+    place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""
+    return type(error).__name__ + place

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 
-# Set in worker threads by engine/threads.py. It raises when the work should stop.
+# Set in worker threads by threads.py. It raises when the work should stop.
 CHECK: ContextVar[Callable[[], None] | None] = ContextVar("inboxd_cancel_check", default=None)
 _DEFERRED: ContextVar[Callable[[], None] | None] = ContextVar("inboxd_deferred", default=None)
 

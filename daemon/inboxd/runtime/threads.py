@@ -1,6 +1,7 @@
 """Running synchronous work off the event loop, and waking tasks."""
 
 import math
+import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Callable
@@ -13,7 +14,7 @@ import anyio.abc
 import anyio.from_thread
 import anyio.to_thread
 
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 
 T = TypeVar("T")
 
@@ -141,3 +142,13 @@ async def task_group() -> AsyncIterator[anyio.abc.TaskGroup]:
     else:
         return
     raise lone  # outside the handler, so that its context stays its own
+
+
+def is_being_cancelled() -> bool:
+    if anyio.current_effective_deadline() == -math.inf:
+        return True
+    asyncio = sys.modules.get("asyncio")
+    try:
+        return not asyncio or bool(asyncio.current_task().cancelling())
+    except RuntimeError:  # trio
+        return True

@@ -9,6 +9,7 @@ their own, which a waiting fork may already hold.
 """
 
 import os
+import signal
 import threading
 from collections.abc import Callable
 from weakref import WeakSet
@@ -93,3 +94,31 @@ def _start_child() -> None:
 
 
 os.register_at_fork(before=_prepare_fork, after_in_parent=resume, after_in_child=_start_child)
+
+
+def defer_ctrl_z() -> None:
+    """Put Ctrl-Z off until no thread is in a section. A second Ctrl-Z does not wait.
+
+    Call it from the main thread, and only in a process of our own.
+    """
+    if signal.getsignal(signal.SIGTSTP) != signal.SIG_IGN:
+        _arm()
+        signal.signal(signal.SIGCONT, _arm)
+
+
+def _arm(*_: object) -> None:
+    signal.signal(signal.SIGTSTP, _on_ctrl_z)
+
+
+def _on_ctrl_z(*_: object) -> None:
+    signal.signal(signal.SIGTSTP, signal.SIG_DFL)
+    # Another thread does the waiting, since this one may be the one that holds the lock.
+    threading.Thread(target=_stop_when_safe, name="inboxd suspend", daemon=True).start()
+
+
+def _stop_when_safe() -> None:
+    pause()
+    try:
+        signal.raise_signal(signal.SIGTSTP)  # returns once the process is continued
+    finally:
+        resume()

@@ -1,23 +1,96 @@
-"""Claiming: starting the next deliveries of a subscription, within the limits it is given."""
+"""Claiming deliveries, and recording how their attempts ended."""
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import NamedTuple
 
-from inboxd.journal import owners, rows
+from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_PENDING, IS_READ_BY_OTHERS, State, Stored
-from inboxd.journal.store.endings import THIS_ONE, Ending, close, finish
+from inboxd.journal.rows import IS_IDLE, IS_PENDING, IS_READ_BY_OTHERS, State, Stored
 from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
-from inboxd.values import cancel
+from inboxd.runtime import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
+from inboxd.values.outcome import OUTPUT_TAIL, Outcome
+from inboxd.values.text import encodable
+
+THIS_ONE = "WHERE message = ? AND subscription = ?"
+
+
+class Ending(NamedTuple):
+    stored: Stored  # as it was when the attempt began
+    seq: int
+    outcome: Outcome
+    state: State  # what the outcome leads to
+    duration: float | None
+    delay: float = 0  # until the next attempt
+
+
+def finish(db: Database, ending: Ending) -> None:
+    outcome, key = ending.outcome, (ending.seq, ending.stored.id)
+    due_at = time.time() + ending.delay if ending.delay else 0
+    if ending.state is State.DONE:
+        db.execute(
+            f"UPDATE deliveries SET state = 'done', claimed = 0, duration = ? {THIS_ONE}",
+            (ending.duration, *key),
+        )
+        if ending.stored.selection.mark_read:
+            _consume(db, ending.seq, ending.stored.label)
+    elif outcome.kind == "held":
+        db.execute(
+            "UPDATE deliveries SET state = 'pending', attempts = attempts - 1, due_at = ?,"
+            f" delay = ?, note = ?, fault = ? {THIS_ONE} AND state = 'running'",
+            (due_at, ending.delay, encodable(outcome.reason) or None, outcome.fault, *key),
+        )
+    else:
+        db.execute(
+            "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
+            f" ?, ?, ?, ?, ? FROM deliveries {THIS_ONE}",
+            (
+                ending.duration, outcome.kind, outcome.exit_status, encodable(outcome.reason),
+                encodable(outcome.output[-OUTPUT_TAIL:]), *key,
+            ),
+        )  # fmt: skip
+        # A consumer keeps its claim until the last attempt.
+        db.execute(
+            f"UPDATE deliveries SET state = ?, claimed = claimed AND ?, due_at = ?, delay = ?"
+            f" {THIS_ONE}",
+            (ending.state, ending.state is State.PENDING, due_at, ending.delay, *key),
+        )
+
+
+def close(db: Database, seq: int, subscription: int, state: State) -> None:
+    db.execute(
+        f"UPDATE deliveries SET state = ?, claimed = 0 {THIS_ONE}", (state, seq, subscription)
+    )
+
+
+@transaction
+def consume(db: Database, seqs: Iterable[int], consumer: str) -> None:
+    """From here on the read flags are owed, and any consumer of the inbox will set them."""
+    for seq in seqs:
+        _consume(db, seq, consumer)
+
+
+def _consume(db: Database, seq: int, consumer: str) -> None:
+    db.execute(
+        "UPDATE messages SET consumed_by = ? WHERE seq = ? AND consumed_by IS NULL", (consumer, seq)
+    )
+    # Skipping it for the other consumers here saves each of them a write of its own.
+    others = db.execute(
+        "SELECT message, subscription FROM deliveries d JOIN subscriptions s ON s.id = subscription"
+        f" WHERE message = ? AND {IS_IDLE} AND consumer",
+        (seq,),
+    )
+    for _, subscription in others.fetchall():
+        close(db, seq, subscription, State.SKIPPED)
+
 
 SUSPECT_AFTER = 2  # crashes; one alone is far more often a power cut or a kill
 _BYTES_A_STEP = 8192
@@ -190,7 +263,7 @@ class _Claimer:
         if not (self._selection.mark_read and (owner := waiting.claimant)):
             return False
         if owner not in self._alive:
-            self._alive[owner] = owners.is_alive(self._db.state_dir, owner)
+            self._alive[owner] = locks.is_alive(self._db.state_dir, owner)
         return self._alive[owner]
 
     def _begin(self, waiting: _Waiting, want: Want) -> Claim | None:
@@ -220,3 +293,20 @@ def _wait_of(waiting: _Waiting, want: Want) -> float:
     if waiting.seq in want.due:
         return want.due[waiting.seq] - time.monotonic()
     return min(waiting.due_at - time.time(), waiting.delay or math.inf)
+
+
+@transaction
+def note_progress(db: Database, stored: Stored, notes: Mapping[int, str]) -> None:
+    if stored.generation == db.generation:
+        db.executemany(
+            f"UPDATE deliveries SET note = ? {THIS_ONE} AND state = 'running'",
+            [(encodable(note), seq, stored.id) for seq, note in notes.items()],
+        )
+
+
+@transaction
+def note_busy(db: Database, stored: Stored, is_busy: bool) -> None:
+    db.execute(
+        "UPDATE subscriptions SET busy_since = ? WHERE owner = ?",
+        (time.time() if is_busy else 0, stored.owner),
+    )

@@ -1,4 +1,4 @@
-"""The handler: when to nudge, and seeing the nudge through."""
+"""A nudge as a handler: one fixed line, pasted into an agent's tmux pane when that is safe."""
 
 import re
 import shutil
@@ -10,11 +10,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inboxd.engine.threads import in_thread
-from inboxd.handlers.tmux.pane import Pane, TmuxError
-from inboxd.handlers.tmux.typist import Typist
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.settings import Limits
+from inboxd.runtime.threads import in_thread
+from inboxd.runtime.tmux import Pane, TmuxError, Typist
 from inboxd.values.address import Inbox
 from inboxd.values.entry import sender_of, text_key
 from inboxd.values.errors import FileError, UsageError

@@ -1,0 +1,77 @@
+"""What the public calls have in common: their help, their async twins, and their settings."""
+
+import inspect
+from collections.abc import Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from functools import partial, wraps
+from typing import Any, ParamSpec, TypeVar, get_args
+
+from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
+from inboxd.runtime import log
+from inboxd.values.errors import ConfigError, NotFoundError, TeamNotFoundError
+from inboxd.values.options import options_of
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+ADDRESS = "member@team. A bare name means the team in a name@team sender."
+ADDRESSES = "Each is member@team, and either side may be a glob. Default: all."
+SENDER = "Who you are, as name or name@team. Default: INBOXD_AS."
+MESSAGE = "An Event, its id, a unique prefix of that, or the entry's own id."
+POLL = "Use no file events, and look this often, in seconds."
+THREAD = "Join this thread: its id, or any of its messages."
+TYPE = "Send a protocol message of this type, in the team's dialect and with a request id."
+PAYLOAD = "More keys for that message."
+
+
+def explained(**arguments: str) -> Callable[[F], F]:
+    """The keys of an `Unpack[...]` carry their own explanations."""
+
+    def decorate(call: F) -> F:
+        unpacked = (get_args(each) for each in call.__annotations__.values())
+        keys = [args[0] for args in unpacked if args and hasattr(args[0], "__total__")]
+        lines = arguments | {name: o.help for each in keys for name, o in options_of(each).items()}
+        table = "\n".join(f"    {name}: {text}" for name, text in lines.items())
+        call.__doc__ = inspect.cleandoc(call.__doc__ or "") + f"\n\nArguments:\n{table}"
+        return call
+
+    return decorate
+
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def twin(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
+    """`call` in a worker thread. Cancelling it ends any wait for a lock or for mail."""
+
+    @wraps(call)
+    async def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        from inboxd.runtime.threads import in_thread  # synchronous callers are spared anyio
+
+        return await in_thread(partial(call, *args, **kwargs))
+
+    run.__name__ = run.__qualname__ = f"a{call.__name__}"
+    return run
+
+
+@contextmanager
+def mail_settings(where: Where, *, by_id: bool = False) -> Iterator[Settings]:
+    """With a broken config, what is right in it is used, and the defaults for the rest.
+
+    If the team or the message is then not found, the config is the likely cause, and is raised.
+    """
+    broken = None
+    try:
+        settings = resolve(where)
+    except ConfigError as error:
+        if where.get("config"):
+            raise
+        settings, broken = resolve_despite_errors(where), error
+    try:
+        yield settings
+    except NotFoundError as error:
+        if broken and (by_id or isinstance(error, TeamNotFoundError)):
+            raise broken from None
+        raise
+    if broken:
+        log.warning("config_ignored", cause=str(broken))

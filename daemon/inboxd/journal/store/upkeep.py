@@ -1,0 +1,250 @@
+"""Keeping the journal in order: pruning, following moves, `retry` and `drop`, and imports."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+from inboxd.journal import locks, rows
+from inboxd.journal.connection import Database
+from inboxd.journal.rows import (
+    DELIVERIES,
+    IS_AS_GOOD_AS_SKIPPED,
+    IS_OPEN,
+    OPEN_DELIVERIES,
+    Delivery,
+    Message,
+    State,
+    Stored,
+)
+from inboxd.journal.store.conversations import withdraw_abandoned
+from inboxd.journal.store.deliveries import THIS_ONE, close
+from inboxd.journal.store.scans import align
+from inboxd.journal.store.subscriptions import forget_the_departed
+from inboxd.journal.transactions import transaction
+from inboxd.mailbox.spelling import real_path
+from inboxd.values.address import Inbox
+from inboxd.values.errors import NotFoundError, did_you_mean
+
+DEFAULT_HISTORY = 30 * 86400.0
+_BATCH = 2000
+_LEAST_AWAY = 60.0  # a folder that is moved away and back must not come back as new mail
+
+
+@transaction
+def prune(db: Database, history: float | None) -> bool:
+    """Forget a batch of old messages that have left their files and are owed to nobody.
+
+    Returns whether there may be more. `history` is remembered, so that a command that is run
+    without the config does not cut it short.
+    """
+    remembered, now = rows.setting(db, "history", DEFAULT_HISTORY), time.time()
+    if history is not None and history != remembered:
+        db.execute("INSERT OR REPLACE INTO settings VALUES ('history', ?)", (history,))
+    forget_the_departed(db)
+    withdraw_abandoned(db)
+    cutoff = now - (remembered if history is None else history)
+    missing_before = min(cutoff, now - _LEAST_AWAY)
+
+    # Each change follows a look, because a statement takes the write lock even if no row fits.
+    def change(statement: str, query: str, *parameters: float) -> int:
+        if found := db.execute(query, parameters).fetchall():
+            db.executemany(statement, found)
+        return len(found)
+
+    change(
+        "DELETE FROM questions WHERE number = ?",
+        "SELECT number FROM questions WHERE deadline < ?",
+        now - 86400,
+    )
+    change(
+        "UPDATE messages SET gone_at = ? WHERE inbox = ? AND gone_at IS NULL",
+        "SELECT ?1, id FROM inboxes i WHERE missing AND away_since < ?1"
+        " AND EXISTS (SELECT 1 FROM messages WHERE inbox = i.id AND gone_at IS NULL)",
+        missing_before,
+    )
+    change(
+        "DELETE FROM activity WHERE inbox = ?",
+        "SELECT inbox FROM activity WHERE at < ?",
+        now - DEFAULT_HISTORY,
+    )
+    change(
+        "DELETE FROM imports WHERE key = ?",
+        "SELECT key FROM imports WHERE at < ? LIMIT 20000",
+        now - DEFAULT_HISTORY,
+    )
+    removed = change(
+        "DELETE FROM messages WHERE seq = ?",
+        "SELECT old.seq FROM inboxes i CROSS JOIN messages old INDEXED BY messages_by_inbox"
+        f" ON old.inbox = i.id AND old.gone_at <= ? WHERE NOT EXISTS (SELECT 1 FROM {DELIVERIES}"
+        f"  WHERE d.message = old.seq AND {IS_OPEN} AND NOT {IS_AS_GOOD_AS_SKIPPED})"
+        # An answer outlives its request, which would otherwise look open again.
+        " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
+        "  WHERE role = 1 AND closed_by = old.seq)"
+        " AND NOT EXISTS (SELECT 1 FROM questions q"
+        "  WHERE q.inbox = i.id AND q.after_seq < old.seq AND q.deadline > ?) LIMIT ?",
+        cutoff,
+        now,
+        _BATCH,
+    )
+    change(
+        "DELETE FROM inboxes WHERE id = ?",
+        "SELECT id FROM inboxes i WHERE missing AND away_since < ?"
+        " AND NOT EXISTS (SELECT 1 FROM messages WHERE inbox = i.id)",
+        missing_before,
+    )
+    return removed == _BATCH
+
+
+@transaction
+def follow_moved_roots(db: Database) -> None:
+    """A root has moved if its stored path now leads somewhere else, as through a symlink."""
+    subscriptions = rows.subscriptions(db)
+    roots = {os.fsdecode(root) for (root,) in db.execute("SELECT DISTINCT root FROM inboxes")}
+    roots.update(root for each in subscriptions for root in each.selection.scope.roots)
+    if not (moved := {root: new for root in roots if (new := real_path(root)) != root}):
+        return
+    for inbox in rows.inboxes(db, with_missing=True):
+        if inbox.root in moved:
+            _rename(db, inbox, inbox._replace(root=moved[inbox.root]))
+    for each in subscriptions:
+        scope = each.selection.scope
+        scope = scope._replace(roots=tuple({moved.get(root, root) for root in scope.roots}))
+        db.execute(
+            "UPDATE subscriptions SET selection = ? WHERE id = ?",
+            (rows.encode_selection(each.selection._replace(scope=scope)), each.id),
+        )
+
+
+def _rename(db: Database, old: Inbox, new: Inbox) -> None:
+    """If the journal knows both names, it has two copies of one inbox, and they become one."""
+    if not (source := rows.find_inbox(db, old)):
+        return
+    if not (target := rows.find_inbox(db, new)):
+        db.execute(
+            "UPDATE inboxes SET root = ?, team = ?, member = ?, revision = revision + 1"
+            " WHERE id = ?",
+            (*rows.encode_inbox(new), source.id),
+        )
+        return
+    in_file = (
+        "SELECT fingerprint, read, seq FROM messages"
+        " WHERE inbox = ? AND gone_at IS NULL ORDER BY seq"
+    )
+    copies, kept = (db.execute(in_file, (row.id,)).fetchall() for row in (source, target))
+    matches = align([row[:2] for row in kept], [row[:2] for row in copies])
+    for copy, index in zip(copies, matches, strict=True):
+        if index is not None:
+            _fold_into(db, copy[2], kept[index][2])
+    for table in ("messages", "deliveries", "questions"):
+        db.execute(f"UPDATE {table} SET inbox = ? WHERE inbox = ?", (target.id, source.id))
+    db.execute("UPDATE inboxes SET revision = revision + 1 WHERE id = ?", (target.id,))
+    db.execute("DELETE FROM inboxes WHERE id = ?", (source.id,))
+
+
+rename_inbox = transaction(_rename)
+
+
+def _fold_into(db: Database, copy: int, kept: int) -> None:
+    """What was done with either counts for the one that is kept. The other's id leads to it."""
+    db.execute(
+        "INSERT INTO deliveries (message, subscription, inbox, state, attempts, started_at)"
+        " SELECT ?2, subscription, inbox, replace(state, 'running', 'pending'), attempts,"
+        " started_at FROM deliveries WHERE message = ?1"
+        " ON CONFLICT (message, subscription) DO UPDATE SET"
+        " state = excluded.state, attempts = excluded.attempts, started_at = excluded.started_at"
+        " WHERE state = 'pending'",
+        (copy, kept),
+    )
+    db.execute(
+        "UPDATE deliveries AS d SET state = 'skipped', claimed = 0"
+        f" WHERE message = ? AND {IS_OPEN}",
+        (copy,),
+    )
+    db.execute(
+        "UPDATE messages SET consumed_by = (SELECT consumed_by FROM messages WHERE seq = ?)"
+        " WHERE seq = ? AND consumed_by IS NULL",
+        (copy, kept),
+    )
+    db.execute("UPDATE messages SET gone_at = seen_at, same_as = ? WHERE seq = ?", (kept, copy))
+
+
+class _Chosen(NamedTuple):
+    delivery: Delivery
+    id: str
+    label: str
+
+
+@transaction
+def retry(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[str, str]]:
+    """Make dead deliveries due now, with all their attempts; for given mail, others too."""
+    states = (State.DEAD, State.DROPPED, State.PENDING) if mail else (State.DEAD,)
+    chosen = _choose(db, "retry", mail, name, lambda delivery, _: delivery.state in states)
+    db.executemany(
+        "UPDATE deliveries SET attempts = CASE state WHEN 'pending' THEN attempts ELSE 0 END,"
+        f" state = 'pending', crashes = 0, due_at = 0, insist = 1 {THIS_ONE}",
+        [each.delivery[:2] for each in chosen],
+    )
+    return [(each.id, each.label) for each in chosen]
+
+
+@transaction
+def drop(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[str, str]]:
+    """Give up what is pending or dead. By name alone, stop queueing for one that is not running."""
+
+    def is_stopped(stored: Stored) -> bool:
+        return not locks.is_alive(db.state_dir, stored.owner)
+
+    def can_drop(delivery: Delivery, stored: Stored) -> bool:
+        was_cut_short = delivery.state is State.RUNNING and is_stopped(stored)
+        return was_cut_short or delivery.state in (State.PENDING, State.DEAD)
+
+    chosen = _choose(db, "drop", mail, name, can_drop)
+    for each in chosen:
+        close(db, *each.delivery[:2], State.DROPPED)
+    for stored in () if mail else rows.subscriptions(db):
+        if stored.label == name and is_stopped(stored):
+            db.execute("UPDATE subscriptions SET active = 0 WHERE id = ?", (stored.id,))
+    return [(each.id, each.label) for each in chosen]
+
+
+def _choose(
+    db: Database,
+    verb: str,
+    mail: Sequence[Message],
+    name: str | None,
+    fits: Callable[[Delivery, Stored], bool],
+) -> list[_Chosen]:
+    """Among the deliveries of `mail` or, with none, all the open ones."""
+    forget_the_departed(db)
+    stored = {each.id: each for each in rows.subscriptions(db)}
+    labels = [each.label for each in stored.values()]
+    if name and name not in labels:
+        raise NotFoundError(f"no subscription {name!r}{did_you_mean(name, labels)}")
+    of_mail = [each for message in mail for each in rows.deliveries_of(db, message.seq)]
+    chosen = [
+        _Chosen(each, rows.message(db, each.seq).id, stored[each.subscription].label)
+        for each in (of_mail if mail else rows.deliveries(db, OPEN_DELIVERIES))
+        if name in (None, stored[each.subscription].label) and fits(each, stored[each.subscription])
+    ]
+    found = {each.id for each in chosen}
+    for message in mail:
+        if message.id not in found:
+            raise NotFoundError(
+                f"{message.id} has no delivery to {verb}; see `inboxd why {message.id}`"
+            )
+    return chosen
+
+
+@transaction
+def begin_import(
+    db: Database, keys: Sequence[bytes], staging: str, never_renamed: Sequence[str]
+) -> set[bytes]:
+    """Record these keys before their entries are written, and return those that are new.
+
+    Each row names the `staging` file that is about to be renamed to the inbox. While that file is
+    still there the entry has not arrived, so an import can be repeated after any crash.
+    """
+    db.executemany("DELETE FROM imports WHERE staging = ?", [(each,) for each in never_renamed])
+    statement, now = "INSERT OR IGNORE INTO imports VALUES (?, ?, ?)", time.time()
+    return {key for key in keys if db.execute(statement, (key, staging, now)).rowcount}

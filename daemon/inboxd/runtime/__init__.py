@@ -1,0 +1,1 @@
+"""Plumbing that any layer may import. It knows nothing of mail."""

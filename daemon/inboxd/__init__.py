@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 if TYPE_CHECKING:
     from inboxd.api.ack import aack, ack
     from inboxd.api.ask import aask, ask
+    from inboxd.api.calls import asettings, settings
     from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import Finding, adoctor, doctor
     from inboxd.api.importer import Importer
@@ -40,7 +41,7 @@ if TYPE_CHECKING:
     from inboxd.api.why import Attempt, DeliveryStory, Story, awhy, why
     from inboxd.handlers.hooks import HookOptions
     from inboxd.mailbox.remotes import Remote
-    from inboxd.mailbox.settings import Where
+    from inboxd.mailbox.settings import Limits, Settings, Where
     from inboxd.mailbox.teams import Team
     from inboxd.values.errors import (
         ConfigError,
@@ -59,6 +60,7 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api.ask": "ask aask",
+    "api.calls": "settings asettings",
     "api.compact": "Compaction compact acompact",
     "api.log": "log alog",
     "api.doctor": "Finding doctor adoctor",
@@ -79,7 +81,7 @@ _HOMES = {
     "api.teams": "create_team acreate_team delete_team adelete_team list_teams alist_teams"
     " show_team ashow_team join_team ajoin_team leave_team aleave_team",
     "handlers.hooks": "HookOptions",
-    "mailbox.settings": "Where",
+    "mailbox.settings": "Limits Settings Where",
     "mailbox.teams": "Team",
     "values.errors": "InboxdError UsageError NotFoundError TimedOutError ConfigError"
     " RefusedError FileError Hold Reject Retry",
@@ -88,15 +90,15 @@ _HOMES = {
 }
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
-    "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Listener",
-    "NotFoundError", "Observer", "PartlySentError", "Poller", "RefusedError", "Reject", "Remote",
-    "Request", "Retry", "Snapshot", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus",
-    "Team", "TimedOutError", "UsageError", "Where", "aack", "aask", "ack", "acompact",
-    "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team", "alist_teams",
-    "alog", "aread", "areply", "arequests", "aretry", "asend", "ashow", "ashow_team", "ask",
-    "astatus", "awhy", "compact", "create_team", "delete_team", "doctor", "drop", "join_team",
-    "leave_team", "list_teams", "listen", "log", "read", "reply", "requests", "retry", "send",
-    "show", "show_team", "status", "to_xml", "why",
+    "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Limits",
+    "Listener", "NotFoundError", "Observer", "PartlySentError", "Poller", "RefusedError", "Reject",
+    "Remote", "Request", "Retry", "Settings", "Snapshot", "Status", "Story", "SubscriptionOptions",
+    "SubscriptionStatus", "Team", "TimedOutError", "UsageError", "Where", "aack", "aask", "ack",
+    "acompact", "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team",
+    "alist_teams", "alog", "aread", "areply", "arequests", "aretry", "asend", "asettings", "ashow",
+    "ashow_team", "ask", "astatus", "awhy", "compact", "create_team", "delete_team", "doctor",
+    "drop", "join_team", "leave_team", "list_teams", "listen", "log", "read", "reply", "requests",
+    "retry", "send", "settings", "show", "show_team", "status", "to_xml", "why",
 ]  # fmt: skip
 
 

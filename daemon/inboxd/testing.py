@@ -18,6 +18,7 @@ from inboxd.mailbox.sending import event_for
 from inboxd.mailbox.settings import Settings, real_roots
 from inboxd.values.address import Address, Inbox
 from inboxd.values.event import Event
+from inboxd.values.keys import OWN_ID
 from inboxd.values.notices import DeliveryDead, Notice
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import format_timestamp
@@ -126,7 +127,7 @@ def make_event(
     """
     confined, (member, team) = settings_module.confined, Address.parse(to)
     envelope = {"from": sender, "timestamp": format_timestamp(time.time())}
-    entry = {"text": text, "msg_id": str(uuid.uuid4())} | envelope
+    entry = {"text": text, OWN_ID: str(uuid.uuid4())} | envelope
     if type:
         envelope["requestId"] = str(uuid.uuid4())
         keys = parse_payload(payload or {})

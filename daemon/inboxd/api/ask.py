@@ -32,6 +32,7 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.event import Event
+from inboxd.values.keys import ASK
 from inboxd.values.subscription import Selection
 from inboxd.values.times import parse_duration
 
@@ -73,7 +74,7 @@ def ask(
         recipient, *others = lookup.find_recipients(settings.roots, parsed, name)
     if others or (parsed.is_glob and str(recipient) != str(parsed)):
         raise UsageError(f"ask one member, not {address!r}")
-    draft = Draft.of(name, {"text": text, "ask": True}, thread, type, payload, settings)
+    draft = Draft.of(name, {"text": text, ASK: True}, thread, type, payload, settings)
     warn_if_mistyped(name, recipient)
     source, mine = draft.source_for(recipient), _own_inbox(recipient, name, settings)
     scope = [Address(mine.member, mine.team)]

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable, Coroutine, Iterator
 from contextlib import contextmanager
 from functools import partial, wraps
-from typing import Any, ParamSpec, TypeVar, get_args
+from typing import Any, ParamSpec, TypeVar, Unpack, get_args
 
 from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
 from inboxd.runtime import log
@@ -62,16 +62,25 @@ def mail_settings(where: Where, *, by_id: bool = False) -> Iterator[Settings]:
     """
     broken = None
     try:
-        settings = resolve(where)
+        resolved = resolve(where)
     except ConfigError as error:
         if where.get("config"):
             raise
-        settings, broken = resolve_despite_errors(where), error
+        resolved, broken = resolve_despite_errors(where), error
     try:
-        yield settings
+        yield resolved
     except NotFoundError as error:
         if broken and (by_id or isinstance(error, TeamNotFoundError)):
             raise broken from None
         raise
     if broken:
         log.warning("config_ignored", cause=str(broken))
+
+
+@explained()
+def settings(**where: Unpack[Where]) -> Settings:
+    """The roots, state folder, config and limits that a call with these arguments would use."""
+    return resolve(where)
+
+
+asettings = twin(settings)

@@ -21,8 +21,8 @@ from inboxd.mailbox.settings import resolve, with_poll
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
-from inboxd.values.options import options_of
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.options import options_of, parse_option, whole_number
+from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
 from inboxd.values.subscription import SubscriptionOptions, make_subscription
 
 _OPTIONS = options_of(SubscriptionOptions)
@@ -49,6 +49,14 @@ class Listener:
     def batches(self) -> AsyncIterator[list[Event]]:
         """Each batch is all the mail that came since the last, and is never empty."""
         return _Batches(self)
+
+    async def take(self, most: int | None = None) -> list[Event]:
+        """The mail that can be had now, up to `most` messages. It does not wait for any."""
+        return await self._take(parse_option("most", most, whole_number(1), default=math.inf))
+
+    async def release(self, *mail: Event | str) -> None:
+        """Put `mail` back unhandled, using up no attempt. Any consumer may then take it."""
+        await self._end(mail, INTERRUPTED)
 
     async def ack(self, *mail: Event | str) -> None:
         """Record that `mail`, as events or ids, was handled. The read flags follow."""
@@ -123,23 +131,22 @@ class Listener:
                 self._scheduler.end(run, outcome)
             most -= len(runs) - len(objections)
 
+    async def _take(self, most: float) -> list[Event]:
+        self._require_open()
+        with suppress(JournalError):
+            await self._engine.workers.run(partial(self._claim, most - len(self._claimed)))
+        batch = [self._claimed.popleft() for _ in range(int(min(most, len(self._claimed))))]
+        for run in batch:
+            self._handed_over.setdefault(run.events[0].id, []).append(run)
+        if batch and not self._following.receipt:
+            self._following.follow(batch)
+            HANDLING.set(self._following.origin)  # in the caller's own task
+        return [run.events[0] for run in batch]
+
     async def _next(self, most: float) -> list[Event]:
-        while True:
-            self._require_open()
-            try:
-                await self._engine.workers.run(partial(self._claim, most - len(self._claimed)))
-                longest = self._scheduler.seconds_to_wait()
-            except JournalError:
-                longest = TICK
-            if self._claimed:
-                batch = [self._claimed.popleft() for _ in range(int(min(most, len(self._claimed))))]
-                for run in batch:
-                    self._handed_over.setdefault(run.events[0].id, []).append(run)
-                if not self._following.receipt:
-                    self._following.follow(batch)
-                    HANDLING.set(self._following.origin)  # in the caller's own task
-                return [run.events[0] for run in batch]
-            await self._engine.mail.wait(longest)
+        while not (events := await self._take(most)):
+            await self._engine.mail.wait(min(TICK, self._scheduler.seconds_to_wait()))
+        return events
 
 
 class _Batches:

@@ -18,7 +18,8 @@ from inboxd.mailbox.settings import Where, resolve, with_poll
 from inboxd.values.entry import own_id_of
 from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
-from inboxd.values.lineage import id_for_export, thread_of
+from inboxd.values.keys import OWN_ID, THREAD
+from inboxd.values.lineage import id_for_export
 from inboxd.values.options import parse_option
 from inboxd.values.subscription import Subscription, SubscriptionOptions, make_subscription
 from inboxd.values.times import parse_duration
@@ -114,7 +115,7 @@ def _with_own_id(claim: Claim) -> dict[str, Any]:
     if own_id_of(claim.entry) is not None:
         return dict(claim.entry)
     made = id_for_export(claim.event, claim.seq, claim.seen_at)
-    return {**claim.entry, "thread": thread_of(claim.event), "msg_id": made}
+    return {**claim.entry, THREAD: claim.event.thread, OWN_ID: made}
 
 
 def _flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:

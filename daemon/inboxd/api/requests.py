@@ -21,7 +21,7 @@ from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.values.address import Address, Scope
 from inboxd.values.errors import InboxdError
 from inboxd.values.event import Event
-from inboxd.values.protocol import is_request, request_id_of, state_after
+from inboxd.values.protocol import needs_verdict, request_id_of, state_after
 
 
 @dataclass(frozen=True, slots=True)
@@ -73,11 +73,11 @@ def _describe(request: Event, answer: Event | None, settings: Settings) -> Reque
 def _obstacle(request: Event, settings: Settings) -> str | None:
     try:
         inbox_of_sender(request, settings)
-        if is_request(request) and (cause := why_unanswerable(request)):
+        if needs_verdict(request) and (cause := why_unanswerable(request)):
             return cause
     except InboxdError as error:
         return str(error)
-    if is_request(request) and not request_id_of(request):
+    if needs_verdict(request) and not request_id_of(request):
         return "it carries no request id"
     return None
 

@@ -23,7 +23,7 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.lineage import thread_of, usable_id
+from inboxd.values.keys import OWN_ID, THREAD, usable_id
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import format_timestamp
 
@@ -124,7 +124,7 @@ class Draft:
             raise UsageError(f"text must be a string, not {type(keys['text']).__name__}")
         return cls(
             sender,
-            keys | {"thread": _thread_id(thread, settings), "msg_id": str(uuid.uuid4())},
+            keys | {THREAD: _thread_id(thread, settings), OWN_ID: str(uuid.uuid4())},
             options.parse_option("type", type_, parse_type),
             options.parse_option("payload", payload, parse_payload, default={}),
             settings.limits,
@@ -136,7 +136,7 @@ class Draft:
             keys = self._keys
             if self._type and dialect:
                 now, text = format_timestamp(time.time()), keys["text"] or ""
-                envelope = {"requestId": keys["msg_id"], "from": self._sender, "timestamp": now}
+                envelope = {"requestId": keys[OWN_ID], "from": self._sender, "timestamp": now}
                 keys = keys | protocol_entry(dialect, self._type, text, self._payload, envelope)
             self._sources[dialect] = compose(self._sender, keys, self._limits)
         return self._sources[dialect]
@@ -148,7 +148,7 @@ def _thread_id(thread: object, settings: Settings) -> str | None:
 
         thread = find_event(settings, thread)
     if isinstance(thread, Event):
-        return thread_of(thread)
+        return thread.thread
     if thread is not None and not usable_id(thread):
         raise UsageError("thread: give a message's id, or up to 200 printable characters")
     return usable_id(thread)

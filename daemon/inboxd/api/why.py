@@ -18,8 +18,9 @@ from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
-from inboxd.values.lineage import id_for_export, own_id
-from inboxd.values.protocol import WITHDRAWN, is_request, state_after
+from inboxd.values.keys import own_id
+from inboxd.values.lineage import id_for_export
+from inboxd.values.protocol import WITHDRAWN, needs_verdict, state_after
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
@@ -87,8 +88,8 @@ def _story(core: Core, prefix: str) -> Story:
     if answer := trace.answer:
         did = "withdrew" if answer.type == WITHDRAWN else state_after(answer)
         sentences.append(f"{one_line(answer.sender, 40)} {did} it in {answer.id}.")
-    elif is_request(event) or event.extra.get("ask"):
-        sentences.append(f"It has had no {'verdict' if is_request(event) else 'answer'}.")
+    elif event.is_request:
+        sentences.append(f"It has had no {'verdict' if needs_verdict(event) else 'answer'}.")
         command = command or f"inboxd requests {shlex.quote(str(message.inbox))}"
     if not told:
         sentences.append("Nothing is subscribed to this inbox.")

@@ -14,7 +14,7 @@ from inboxd.cli import output
 from inboxd.ui.words import branch, brief, heading, kind, line, parts_of
 from inboxd.values.event import Event
 from inboxd.values.lineage import as_tree
-from inboxd.values.protocol import is_request
+from inboxd.values.protocol import needs_verdict
 
 _UNLIMITED = 100_000
 _MEASURER = Console(file=io.StringIO())
@@ -66,7 +66,7 @@ def show_brief(event: Event, depth: int = 0) -> None:
         show(Text.assemble(head, "  ", body))
     else:
         show(head, cut=True)
-        show(Text.assemble(" " * (len(branch(depth)) + 2), body), cut=not is_request(event))
+        show(Text.assemble(" " * (len(branch(depth)) + 2), body), cut=not needs_verdict(event))
 
 
 def show_laid_out(event: Event, *labels: tuple[str, str], depth: int = 0) -> None:

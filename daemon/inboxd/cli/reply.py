@@ -6,7 +6,7 @@ import inboxd
 from inboxd.cli import output
 from inboxd.cli.shared import json_option, text_argument, where_options
 from inboxd.mailbox.settings import Where
-from inboxd.values.protocol import is_request
+from inboxd.values.protocol import needs_verdict
 
 
 @click.command()
@@ -41,5 +41,5 @@ def reply(
     event = inboxd.show(message, **where)
     sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **where)
     output.say_sent([sent], as_json)
-    if is_request(event) and sent.approved is None:
+    if needs_verdict(event) and sent.approved is None:
         output.note("Words are no verdict: a request stays open until --approve or --reject.")

@@ -8,7 +8,7 @@ from inboxd.cli.display import indented
 from inboxd.cli.shared import addresses_argument, json_option, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.ui.words import line
-from inboxd.values.protocol import is_request
+from inboxd.values.protocol import needs_verdict
 
 _STATE_STYLES = {"open": "bold yellow", "rejected": "red"}
 
@@ -44,5 +44,5 @@ def _next_steps(request: inboxd.Request) -> list[tuple[str, str]]:
         return [(f"The answer: inboxd show {request.answer_id}", "dim")]
     if not request.answerable:
         return [(f"It cannot be answered from here: {request.obstacle}.", "yellow")]
-    ways = ("--approve", '--reject "WHY"') if is_request(request) else ('"ANSWER"',)
+    ways = ("--approve", '--reject "WHY"') if needs_verdict(request) else ('"ANSWER"',)
     return [(f"inboxd reply {request.id} {way}", "bold") for way in ways]

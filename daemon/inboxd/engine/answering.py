@@ -10,7 +10,7 @@ from inboxd.mailbox.settings import Settings
 from inboxd.runtime import cancel
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.lineage import own_id
+from inboxd.values.keys import for_auto_reply, is_auto_reply
 from inboxd.values.outcome import DONE, Outcome
 
 
@@ -22,7 +22,7 @@ def _answerer(run: Run) -> str:
 
 def _may_be_answered(event: Event) -> bool:
     """Words are no answer to a protocol message, and two workers must not talk for ever."""
-    return event.type in (PLAIN, "task_assignment") and not event.extra.get("auto_reply")
+    return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)
 
 
 def unanswered(journal: Journal, run: Run, settings: Settings) -> list[Claim]:
@@ -48,9 +48,7 @@ def answer(
     for theirs in by_sender.values():
         *others, last = (claim.event for claim in theirs)
         seqs, msg_id = [claim.seq for claim in theirs], str(uuid.uuid4())
-        # Each `ask` among the others waits for an answer too.
-        asks = [own_id(each) for each in others if each.extra.get("ask")]
-        keys = {"text": text, "msg_id": msg_id, "auto_reply": True, "also_reply_to": asks or None}
+        keys = {"text": text} | for_auto_reply(msg_id, others)
         # Noted first, so that after a crash there is an id to look for.
         store.note_answer(journal, seqs, _answerer(run), msg_id, is_sent=False)
         try:

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from inboxd.engine.run import Run
-from inboxd.values.event import Event
+from inboxd.values.keys import is_from_another_program
 from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices, RateLimited
 from inboxd.values.outcome import Outcome
@@ -31,12 +31,6 @@ class _Chain:
     counted_at: float
     hops: int  # of the first message that it sent in answer to
     handled_at: float  # the last such; by the wall clock, to compare with a message's `seen_at`
-
-
-def _is_from_another_program(event: Event) -> bool:
-    """Ours always have a `msg_id`. So do Claude Code's, which also have a `msgV`."""
-    extra = event.extra
-    return "hops" not in extra and ("msg_id" not in extra or "msgV" in extra)
 
 
 def _remember(recent: OrderedDict[K, V], key: K, value: V) -> None:
@@ -87,14 +81,14 @@ class Pacer:
 
 def _key(run: Run, origin: Origin) -> tuple[int, int, object]:
     event = run.claims[-1].event
-    if _is_from_another_program(event):
+    if is_from_another_program(event):
         return run.stored.id, run.inbox_id, (event.team, frozenset((event.member, event.sender)))
     return run.stored.id, run.inbox_id, origin.thread
 
 
 def _is_turn(chain: _Chain, run: Run, origin: Origin) -> bool:
     last = run.claims[-1]
-    if _is_from_another_program(last.event):
+    if is_from_another_program(last.event):
         was_clock_set_back = time.time() < chain.handled_at
         return last.seen_at > chain.handled_at or was_clock_set_back
     return origin.hops > chain.hops

@@ -125,7 +125,7 @@ class CommandHandler:
             "INBOXD_ATTEMPT": str(event.attempt),
             "INBOXD_ROOT": event.root,
             "INBOXD_STATE_DIR": settings.state_dir,
-            "INBOXD_AS": str(inbox_of(event)),
+            "INBOXD_AS": event.address,
         }
         if settings.config:
             variables["INBOXD_CONFIG"] = settings.config

@@ -8,7 +8,8 @@ import os
 import time
 from contextlib import suppress
 
-from inboxd.values.lineage import HANDLING, MOST_HOPS, Origin
+from inboxd.values.keys import MOST_HOPS
+from inboxd.values.lineage import HANDLING, Origin
 
 _FOLDER = "sent"
 _ORIGIN = ".origin"

@@ -15,7 +15,7 @@ from inboxd.values.entry import Entry, fingerprint, message_id
 from inboxd.values.errors import NotFoundError, RefusedError, TeamNotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, make_event
 from inboxd.values.jsontext import encode_json
-from inboxd.values.lineage import hops_of, own_id, thread_of
+from inboxd.values.keys import HOPS, OWN_ID, THREAD, for_reply_to
 from inboxd.values.times import format_timestamp
 
 
@@ -25,8 +25,8 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
     Inside a handler it joins the thread of the mail that is being handled, one hop further on.
     """
     if origin := receipts.current_origin():
-        hops = max(origin.hops, keys.get("hops") or 0) + 1
-        keys = keys | {"thread": keys.get("thread") or origin.thread, "hops": hops}
+        hops = max(origin.hops, keys.get(HOPS) or 0) + 1
+        keys = keys | {THREAD: keys.get(THREAD) or origin.thread, HOPS: hops}
     for key in ("text", "summary"):
         value = keys.get(key)
         if not isinstance(value, str) and (value is not None or key == "text"):
@@ -35,9 +35,9 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
     return encode_json(
         {
             "from": sender,
-            **{key: value for key, value in keys.items() if value is not None and key != "msg_id"},
+            **{key: value for key, value in keys.items() if value is not None and key != OWN_ID},
             "timestamp": format_timestamp(time.time()),
-            "msg_id": keys.get("msg_id") or str(uuid.uuid4()),
+            OWN_ID: keys.get(OWN_ID) or str(uuid.uuid4()),
             "read": read,
         }
     )
@@ -85,12 +85,7 @@ def inbox_of_sender(event: Event, settings: Settings) -> Inbox:
 
 def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
     recipient = inbox_of_sender(event, settings)
-    keys = keys | {
-        "reply_to": event.id,
-        "reply_to_msg_id": own_id(event),
-        "thread": thread_of(event),
-        "hops": hops_of(event) or None,
-    }
+    keys = keys | for_reply_to(event)
     # Unread, an answer to oneself would be handled and answered in its turn, for ever.
     source = compose(event.member, keys, settings.limits, read=recipient == inbox_of(event))
     return post(recipient, source, settings)

@@ -33,12 +33,16 @@ class Where(TypedDict, total=False):
 
 
 class Limits(NamedTuple):
+    """The config's limits on what is read and written."""
+
     max_inbox_bytes: int = 128 << 20
     max_text_bytes: int = 8 << 20
     max_depth: int = 100
 
 
 class Settings(NamedTuple):
+    """What the arguments, the environment and the config come to."""
+
     roots: tuple[str, ...]
     state_dir: str
     config: str | None = None
@@ -49,6 +53,11 @@ class Settings(NamedTuple):
     grace: float = 30.0
     compact_after: int | None = None
     metrics: tuple[str, int] | None = None
+
+    @property
+    def where(self) -> Where:
+        """Keyword arguments that make any call use these folders and this config."""
+        return Where(roots=self.roots, state_dir=self.state_dir, config=self.config)
 
 
 # Inside a callback, calls default to the settings of the poller that runs it.

@@ -16,7 +16,7 @@ from inboxd.ui import lines, words
 from inboxd.ui.forms import Form
 from inboxd.ui.words import line
 from inboxd.values.address import is_glob, literally
-from inboxd.values.protocol import is_request
+from inboxd.values.protocol import needs_verdict
 
 _LONGEST_SHOWN = 100_000  # characters; laying out more would freeze the screen
 
@@ -103,7 +103,7 @@ class MessageScreen(Screen[None]):
             advice = f"It is too long for this window; see `inboxd show {self.event.id}`."
         elif request and not request.answerable:
             advice = f"It cannot be answered from here: {request.obstacle}."
-        elif request and is_request(request) and not self._has_been_seen:
+        elif request and needs_verdict(request) and not self._has_been_seen:
             advice = "There is more of it: scroll through to its end before you can approve."
         shown = self.query_one("#advice", Static)
         shown.display = bool(advice)
@@ -113,7 +113,7 @@ class MessageScreen(Screen[None]):
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool | None:
         request = self._request
         if action == "verdict":
-            if not (request and request.answerable and is_request(request)):
+            if not (request and request.answerable and needs_verdict(request)):
                 return False
             return self._has_been_seen or not parameters[0] or None
         return bool(self._dead) if action == "move_on" else True

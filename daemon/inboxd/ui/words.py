@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.protocol import gist, is_request, laid_out
+from inboxd.values.protocol import gist, laid_out, needs_verdict
 from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, parse_timestamp
 
@@ -72,7 +72,7 @@ def whereabouts(host: str, last_seen: str | None) -> str:
 
 def brief(event: Event) -> Text:
     # A summary is the sender's own word, so it never stands in front of what a request asks for.
-    summary = "" if is_request(event) else one_line(event.summary or "", 80)
+    summary = "" if needs_verdict(event) else one_line(event.summary or "", 80)
     return line(kind(event), (summary and f"{summary} · ", "bold"), gist(event, 300))
 
 

@@ -8,11 +8,18 @@ from typing import Any
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, sender_of, text_key
 from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
+from inboxd.values.keys import is_ask, thread_of
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
 
 PLAIN = "message"
 TYPE_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,99}", re.ASCII)
+REQUESTS = (
+    "permission_request",
+    "plan_approval_request",
+    "sandbox_permission_request",
+    "shutdown_request",
+)
 VERDICTS = (
     "permission_response",
     "plan_approval_response",
@@ -40,6 +47,21 @@ class Event:
     extra: dict[str, Any] = field(default_factory=dict, hash=False)
     attempt: int = 1
     backlog: bool = False
+
+    @property
+    def address(self) -> str:
+        """`member@team` of the inbox that it was sent to."""
+        return f"{self.member}@{self.team}"
+
+    @property
+    def thread(self) -> str:
+        """The id of its thread. A message that joins none begins its own."""
+        return thread_of(self)
+
+    @property
+    def is_request(self) -> bool:
+        """Whether its sender waits: for a verdict, or for the answer to an `ask`."""
+        return self.type in REQUESTS or is_ask(self)
 
     @property
     def approved(self) -> bool | None:

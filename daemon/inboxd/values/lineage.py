@@ -5,23 +5,9 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
 
-from inboxd.values.entry import own_id_of
 from inboxd.values.event import Event
-from inboxd.values.protocol import is_request, request_id_of
-
-_LONGEST_ID = 200
-MOST_HOPS = 10**9
-
-
-def usable_id(value: object) -> str | None:
-    """These come from other programs, and go on into variables and indexes."""
-    fits = isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable()
-    return str(value) if fits else None
-
-
-def own_id(event: Event) -> str | None:
-    """The id in the entry itself, which is the same under any path and on any machine."""
-    return usable_id(own_id_of(event.extra))
+from inboxd.values.keys import answered_id, hops_of, joins_a_thread, own_id
+from inboxd.values.protocol import needs_verdict, request_id_of
 
 
 def id_for_export(event: Event, seq: int, seen_at: float) -> str:
@@ -30,20 +16,6 @@ def id_for_export(event: Event, seq: int, seen_at: float) -> str:
     The inboxd id would not do: an identical entry that comes after this one has left has it too.
     """
     return str(uuid.uuid5(uuid.NAMESPACE_OID, f"{event.id} {seq} {seen_at}"))
-
-
-def thread_of(event: Event) -> str:
-    return usable_id(event.extra.get("thread")) or own_id(event) or event.id
-
-
-def answered_id(event: Event) -> str | None:
-    """The own id or else the inboxd id of the message that this one answers."""
-    return usable_id(event.extra.get("reply_to_msg_id")) or usable_id(event.extra.get("reply_to"))
-
-
-def hops_of(event: Event) -> int:
-    hops = event.extra.get("hops")
-    return min(max(hops, 0), MOST_HOPS) if type(hops) is int else 0
 
 
 class Origin:
@@ -56,7 +28,7 @@ class Origin:
 
     @classmethod
     def of(cls, events: Sequence[Event]) -> "Origin":
-        return cls(thread_of(events[-1]), max(map(hops_of, events)))
+        return cls(events[-1].thread, max(map(hops_of, events)))
 
 
 # Set while a handler runs. A command gets the same in its environment.
@@ -69,11 +41,11 @@ def as_tree(events: Sequence[Event]) -> list[tuple[int, Event]]:
     earlier: dict[object, int] = {}
     for index, event in enumerate(events):
         children[_parent(event, earlier)].append(index)
-        names = event.id, own_id(event), is_request(event) and request_id_of(event)
+        names = event.id, own_id(event), needs_verdict(event) and request_id_of(event)
         for name in filter(None, names):
             earlier[name] = earlier[name, event.member] = index  # a broadcast has many copies
         earlier[event.member, hops_of(event)] = index
-        if not event.extra.get("thread"):
+        if not joins_a_thread(event):
             earlier.setdefault(None, index)
     tree, stack = [], [(0, index) for index in reversed(children[None])]
     while stack:
@@ -87,6 +59,6 @@ def _parent(event: Event, earlier: dict[object, int]) -> int | None:
     """What it answers; else the mail that its sender was handling; else the thread's first."""
     name = answered_id(event) or (event.approved is not None and request_id_of(event))
     keys: list[object] = [(name, event.sender), name] if name else []
-    if event.extra.get("thread"):
+    if joins_a_thread(event):
         keys += (event.sender, hops_of(event) - 1), None
     return next((earlier[key] for key in keys if key in earlier), None)

@@ -7,7 +7,16 @@ from typing import Any
 
 from inboxd.values.entry import Entry
 from inboxd.values.errors import UsageError, nearest
-from inboxd.values.event import PLAIN, TYPE_NAME, VERDICTS, Event, is_agent_clis, protocol_fields
+from inboxd.values.event import (
+    PLAIN,
+    REQUESTS,
+    TYPE_NAME,
+    VERDICTS,
+    Event,
+    is_agent_clis,
+    protocol_fields,
+)
+from inboxd.values.keys import entry_type
 from inboxd.values.text import one_line, printable, spelt_out
 
 # A request's type, and the types that approve and reject it.
@@ -28,15 +37,15 @@ _TELLING_KEYS = (
 
 
 def is_qwens(event: Event) -> bool:
-    return event.type != PLAIN and event.extra.get("type") == event.type
+    return event.type != PLAIN and entry_type(event) == event.type
 
 
-def is_request(event: Event) -> bool:
-    return event.type in _ANSWERS or event.type == "sandbox_permission_request"
+def needs_verdict(event: Event) -> bool:
+    return event.type in REQUESTS
 
 
 def require_request(event: Event) -> None:
-    if not is_request(event):
+    if not needs_verdict(event):
         raise UsageError(
             f"{event.id} is of type {event.type}: only a permission, plan or shutdown request"
             " can be approved or rejected"
@@ -117,7 +126,7 @@ def gist(event: Event, width: int = 200) -> str:
     elif "taskId" in fields:
         lead = f"#{_words(fields['taskId'])}"
     said = ": ".join(part for part in (lead, detail) if part)
-    if not is_request(event):
+    if not needs_verdict(event):
         return one_line(said, width)
     # Somebody may approve on the strength of this line, so it leaves nothing out unannounced.
     line = " ".join(spelt_out(said.strip()).replace("\n", " ⏎ ").split())

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inboxd import Event
+from inboxd.values.keys import is_ask
 from inboxd.values.text import escape_xml
 
 # Claude Code and Codex cut a hook's text at about 10,000 characters.
@@ -33,7 +34,7 @@ def split(event: Event, place: int) -> list[Piece]:
     facts = {"id": event.id, "from": event.sender[:100], "time": (event.timestamp or "")[:40]}
     if event.type != "message":
         facts["type"] = event.type
-    if event.extra.get("ask"):
+    if is_ask(event):
         facts["awaits"] = "reply"
     attributes = " ".join(f'{k}="{escape_xml(v, attribute=True)}"' for k, v in facts.items())
     room = PARCEL_BYTES - _WRAPPING_BYTES - len(attributes.encode()) - 150

@@ -57,7 +57,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
     async def send_message(to: str, text: str) -> CallToolResult:
         """Send text to a teammate's name, to member@team, or to * for your whole team."""
         events = await inboxd.asend(to, text, sender=str(me), **where)
-        sent = [{"id": event.id, "to": str(inbox_of(event))} for event in events]
+        sent = [{"id": event.id, "to": event.address} for event in events]
         return result(sent, {"sent": sent})
 
     @tool()
@@ -126,7 +126,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         if not me.matches(inbox_of(message)):  # an agent must not approve its own request
             raise inboxd.RefusedError(f"{message.id} was sent to {inbox_of(message)}, not to you")
         sent = await inboxd.areply(message, text, approve=approve, reject=reject, **where)
-        return result({"id": sent.id, "to": str(inbox_of(sent))})
+        return result({"id": sent.id, "to": sent.address})
 
     @tool(read_only=True)
     async def list_members(team: str | None = None) -> CallToolResult:

@@ -9,10 +9,11 @@ from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import Message, Role, Ties
 from inboxd.journal.transactions import transaction
+from inboxd.values import keys
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.lineage import answered_id, own_id, thread_of
-from inboxd.values.protocol import WITHDRAWN, is_request, request_id_of
+from inboxd.values.keys import answered_id, own_id
+from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
 
 _BATCH = 2000
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
@@ -22,11 +23,11 @@ def link_of(event: Event) -> Ties:
     role = Role.OTHER
     if event.approved is not None:
         role = Role.VERDICT
-    elif is_request(event) or event.extra.get("ask") is True:
+    elif event.is_request:
         role = Role.REQUEST
-    names_one = role is Role.VERDICT or is_request(event) or event.type == WITHDRAWN
+    names_one = role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN
     request = request_id_of(event) if names_one else None
-    thread = thread_of(event) if event.extra.get("thread") else None
+    thread = event.thread if keys.joins_a_thread(event) else None
     return Ties(role, own_id(event), thread, answered_id(event), request)
 
 
@@ -52,7 +53,7 @@ def _answers_to(db: Database, request: Message) -> list[int]:
     """A verdict or a withdrawal closes a protocol request, and all that names it an `ask`."""
     link = rows.link(db, request.seq)
     found = [seq for name in (request.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
-    if not is_request(rows.event_of(db, request)):
+    if not needs_verdict(rows.event_of(db, request)):
         return found
     found += (s for s in rows.named(db, ["request"], link.request) if not rows.link(db, s).answers)
     verdicts = [
@@ -127,7 +128,7 @@ class _Question(NamedTuple):
 
     def is_answered_by(self, event: Event) -> bool:
         # An outside agent sees only the entry, so it may quote the entry's own id.
-        named = event.extra.get("reply_to_msg_id"), event.extra.get("reply_to")
+        named = keys.answered_ids(event)
         is_named = self.id in named or self.own_id in named
         if self.request is None:
             return is_named or self.shares(event)
@@ -135,8 +136,7 @@ class _Question(NamedTuple):
 
     def shares(self, event: Event) -> bool:
         """One answer to a batch is for each question in it."""
-        others = event.extra.get("also_reply_to")
-        return isinstance(others, list) and self.own_id in others
+        return self.own_id in keys.also_answered_ids(event)
 
     def may_be_answered_by(self, event: Event) -> bool:
         member = self.member.decode("utf-8", "surrogatepass")
@@ -144,7 +144,7 @@ class _Question(NamedTuple):
             self.request is None
             and member in (event.sender, agent_cli_file_name(event.sender))
             and event.type == PLAIN
-            and not any(event.extra.get(key) for key in ("reply_to", "reply_to_msg_id", "ask"))
+            and not (keys.is_an_answer(event) or keys.is_ask(event))
         )
 
 
@@ -162,8 +162,8 @@ def add_question(db: Database, inbox_id: int, question: Event, owner: str) -> in
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         (
             inbox_id, question.member.encode("utf-8", "surrogatepass"), question.id,
-            question.extra["msg_id"], rows.last_seq(db), math.inf,
-            request_id_of(question) if is_request(question) else None, owner,
+            own_id(question), rows.last_seq(db), math.inf,
+            request_id_of(question) if needs_verdict(question) else None, owner,
         ),
     )  # fmt: skip
     return inserted.lastrowid or 0

@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 import pytest
 
 import inboxd
-from inboxd.engine import compaction
+from inboxd.engine import maintenance
 from lab.sandbox import wait_for, whole_lines
 from support import entry, hook_table, peek, send, texts, watching
 
@@ -76,7 +76,7 @@ def test_a_crash_at_any_step_loses_and_repeats_nothing(box, step):
 def test_a_busy_journal_does_not_make_it_keep_the_inboxs_lock(box, monkeypatch):
     box.put([entry(read=True)])
     inboxd.status()
-    locked, holds = compaction.locked, []
+    locked, holds = maintenance.locked, []
 
     @contextmanager
     def busy_during_the_first(*arguments):
@@ -85,7 +85,7 @@ def test_a_busy_journal_does_not_make_it_keep_the_inboxs_lock(box, monkeypatch):
             holds.append(lock)
             yield lock
 
-    monkeypatch.setattr(compaction, "locked", busy_during_the_first)
+    monkeypatch.setattr(maintenance, "locked", busy_during_the_first)
     with closing(sqlite3.connect(box.state / "journal.sqlite3", isolation_level=None)) as db:
         assert inboxd.compact("worker@demo")[0].moved == 1
     assert (len(holds), len(archived(box))) == (2, 1)

@@ -9,7 +9,7 @@ import pytest
 
 import inboxd
 from inboxd.engine import core
-from inboxd.engine.core import Core, Mode
+from inboxd.engine.core import Core
 from inboxd.engine.detect.detector import Detector
 from inboxd.mailbox import stillness
 from inboxd.mailbox.settings import resolve
@@ -75,13 +75,13 @@ def test_a_write_with_no_event_is_found_in_turn_or_with_an_explicit_sweep_at_onc
     for each in inboxes:
         box.put([], each.member, each.team)
     box.config.write_text(config)
-    with Core(resolve({"config": box.config}), Mode.LIVE, [EVERYONE]) as engine:
+    with Core(resolve({"config": box.config}), [EVERYONE], watches=True) as engine, engine._guard:
         engine.start()
-        detector = engine.ingest.detector
+        detector = engine._ingest.detector
 
         def sweep():
             detector._sweep_at = 0
-            return {scan.inbox for scan in engine.ingest.look(engine.journal)}
+            return {scan.inbox for scan in engine._ingest.look(engine.journal)}
 
         def write_in_place(text):
             time.sleep(0.02)  # past the tick of the file system's clock

@@ -268,7 +268,7 @@ def test_a_stray_exception_in_a_built_in_handler_is_a_failed_attempt(box, demo):
     sent, path = send(), {"PATH": f"{box.home}/bin:{box.env['PATH']}"}
     options = "--name", "n", "--tmux", "pane", "--attempts", "2", "--backoff", "0"
     daemon = box.start("watch", *options, env=path)
-    assert daemon.logged("delivery_dead")["cause"].startswith("ValueError at pane.py")
+    assert daemon.logged("delivery_dead")["cause"].startswith("ValueError at tmux.py")
     assert len(inboxd.why(sent).deliveries[0].attempts) == 2
     assert daemon.stop() == 0
 

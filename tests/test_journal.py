@@ -9,7 +9,7 @@ from contextlib import closing
 import pytest
 
 import inboxd
-from inboxd.engine import recorder
+from inboxd.engine import ingest
 from inboxd.journal import schema
 from inboxd.journal.store import deliveries
 from inboxd.values.address import Inbox
@@ -93,18 +93,18 @@ def test_a_newer_journal_is_refused_and_left_alone(box, demo):
 
 
 def test_a_scan_that_another_process_overtook_makes_nothing_new(box, monkeypatch):
-    first, load = entry("first"), recorder.load
+    first, load = entry("first"), ingest.load
     box.put([first])
     assert texts(box.json("watch", "--once", "--name", "n")) == ["first"]
 
     def overtaken(*arguments):
         snapshot = load(*arguments)
-        monkeypatch.setattr(recorder, "load", load)
+        monkeypatch.setattr(ingest, "load", load)
         box.put([first, entry("second")])
         assert texts(box.json("watch", "--once", "--name", "n")) == ["second"]
         return snapshot
 
-    monkeypatch.setattr(recorder, "load", overtaken)
+    monkeypatch.setattr(ingest, "load", overtaken)
     inboxd.status()
     assert box.json("watch", "--once", "--name", "n") == []
 

@@ -11,7 +11,6 @@ import anyio
 import pytest
 
 import inboxd
-from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import resolve
 from inboxd.service import logs as log_sinks
@@ -150,12 +149,12 @@ def test_watchdog_pings_stop_while_the_engine_is_stuck(demo, supervisor):
             return heard.count(b"WATCHDOG=1")
 
     async def main():
-        engine = Engine(resolve({}), [], Mode.SERVICE)
+        engine = Engine(resolve({}), [], is_service=True)
         async with anyio.create_task_group() as group:
             group.start_soon(Lifecycle(engine).run)
             while not pings():
                 await anyio.sleep(0.01)
-            with engine.core._lock:  # as a read from a hung mount would
+            with engine.core._guard:  # as a read from a hung mount would
                 while engine.workers.stalled_for() < 1.5:
                     await anyio.sleep(0.01)
                 pings()

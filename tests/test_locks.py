@@ -14,10 +14,9 @@ import pytest
 
 import inboxd
 from inboxd.api.read import Reading
-from inboxd.engine import read_flags, scheduler
-from inboxd.engine.core import Mode
+from inboxd.engine import flags, taking
 from inboxd.engine.shell import Engine
-from inboxd.handlers.callback import CallbackHandler
+from inboxd.handlers.callback import handler_for
 from inboxd.mailbox import files, readers
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.lock import LockBusyError, leased, locked
@@ -234,7 +233,7 @@ def test_another_consumers_lease_is_no_fault_of_a_read_that_has_seen_the_inbox(
             inbox_file.mark_read(inbox, *args, **options)
             held.enter_context(leased(inbox.path))
 
-        monkeypatch.setattr(read_flags, "mark_read", mark_and_be_followed)
+        monkeypatch.setattr(flags, "mark_read", mark_and_be_followed)
         send()
         reading = Reading.of("worker@demo", False, False, False, None, None, {})
         assert reading.run(lambda _: None, 1) == (1, [])
@@ -261,11 +260,11 @@ def test_a_single_look_waits_for_a_roster_that_is_in_mid_write(box, monkeypatch,
         asked.append(args)
         return readers.would_steal(*args)
 
-    monkeypatch.setattr(scheduler, "would_steal", ask_in_mid_write)
+    monkeypatch.setattr(taking, "would_steal", ask_in_mid_write)
     if way == "read":
         seen = inboxd.read(f"bot@{team}")
     else:
         seen, terms = [], make_subscription("print", {"inboxes": f"bot@{team}", "mark_read": True})
-        subscription = terms.handled_by(CallbackHandler(seen.append, terms), ())
-        anyio.run(Engine(resolve({}), [subscription], Mode.ONCE).run)
+        subscription = terms.handled_by(handler_for(seen.append, terms), ())
+        anyio.run(Engine(resolve({}), [subscription], backlog_only=True).run)
     assert texts(seen) == ["hello"]

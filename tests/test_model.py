@@ -4,7 +4,10 @@ import json
 import shutil
 import tempfile
 import time
+from collections import Counter
+from itertools import takewhile
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from hypothesis import settings
@@ -12,15 +15,15 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 
 import inboxd
+from inboxd.engine import loops, taking
 from inboxd.engine.core import Core
-from inboxd.engine.scheduler import NOTHING, Limits
 from inboxd.mailbox.settings import resolve
 from inboxd.values.address import Inbox
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
 from inboxd.values.subscription import make_subscription
+from support import texts
 
 ATTEMPTS = 2
-ONE_AN_INBOX = Limits(8, runs_an_inbox=1, counts_running=True)
 NAMES = ("observer", "consumer")
 TERMS = {"inboxes": "worker@demo", "attempts": ATTEMPTS, "backoff": 0, "rate_limit": 0}
 
@@ -35,41 +38,46 @@ class Promises(RuleBasedStateMachine):
         self.clock_is_ahead, real_time = 0, time.time
         self.clock = mock.patch("time.time", lambda: real_time() + self.clock_is_ahead)
         self.clock.start()
+        self.now = time.monotonic()  # for windows it stands still, until a rule moves it
+        clocks = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
+        self.still = [mock.patch.object(module, "time", clocks) for module in (taking, loops)]
+        for patch in self.still:
+            patch.start()
         self.path.parent.mkdir(parents=True)
         self.save([])
         self.sent = 0
         self.seen, self.consumed = set(), set()
         self.owed = {name: [] for name in NAMES}
-        self.attempts = dict.fromkeys(NAMES, 0)  # at the first message that is owed
-        self.crashes = dict.fromkeys(NAMES, 0)
+        self.attempts, self.crashes = Counter(), Counter()  # by name and text
         self.start()
 
     def start(self):
         self.core = Core(self.settings)
-        self.core.start(
-            [
-                make_subscription("test", TERMS | {"name": name, "mark_read": name == "consumer"})
-                for name in NAMES
-            ]
-        )
-        self.schedulers = dict(zip(NAMES, self.core.subscriptions, strict=True))
+        self.core.start(self.subscriptions())
+        self.takers = dict(zip(NAMES, self.core.takers, strict=True))
         self.note_what_is_there()
+
+    def subscriptions(self):
+        """They have a handler, and so get windows. The rules play its part."""
+        terms = (TERMS | {"name": name, "mark_read": name == "consumer"} for name in NAMES)
+        return [make_subscription("test", each).handled_by(print, ()) for each in terms]
 
     def teardown(self):
         try:
             self.look()
             for name in NAMES:
                 while self.owed[name]:
-                    self.deliver(name, "succeeds")
-                assert self.advance(name) == []
+                    self.deliver(name, 1, 0, "succeeds")
+                assert self.take(name) == []
             self.write_flags()
         finally:
             self.core.close(0)
-            self.clock.stop()
+            for patch in (self.clock, *self.still):
+                patch.stop()
             shutil.rmtree(self.folder)
 
-    def advance(self, name, limits=ONE_AN_INBOX):
-        return self.core.advance(self.schedulers[name], limits)
+    def take(self, name, most=8):
+        return self.core.take_for(self.takers[name], most)
 
     def load(self):
         return json.loads(self.path.read_bytes())
@@ -84,9 +92,16 @@ class Promises(RuleBasedStateMachine):
                 for name in NAMES:
                     self.owed[name].append(each["text"])
 
-    def finish_first(self, name):
-        self.owed[name].pop(0)
-        self.attempts[name] = self.crashes[name] = 0
+    def succeed(self, name, handled):
+        assert handled == self.owed[name][: len(handled)]
+        del self.owed[name][: len(handled)]
+        self.consumed.update(handled if name == "consumer" else ())
+
+    @rule(count=st.integers(2, 6))
+    def send_a_burst(self, count):
+        for _ in range(count):
+            self.send(ours=False)
+        self.look()
 
     @rule(ours=st.booleans())
     def send(self, ours):
@@ -124,7 +139,7 @@ class Promises(RuleBasedStateMachine):
         root = self.path.parents[2].resolve()
         root.symlink_to(root.rename(root.with_name(f"{root.name}+")))
         if while_running:
-            self.core.reload(self.settings, list(self.core.subscriptions.wanted.values()))
+            self.core.reload(self.settings, self.subscriptions())
             self.note_what_is_there()
         else:
             self.start()
@@ -156,7 +171,7 @@ class Promises(RuleBasedStateMachine):
     @rule(crash=st.booleans())
     def restart(self, crash):
         if crash:
-            for owner in self.core.subscriptions._owners.values():
+            for owner in self.core._subscriptions._owners.values():
                 owner.release()
             self.core.journal.close()
         else:
@@ -164,36 +179,59 @@ class Promises(RuleBasedStateMachine):
         self.start()
 
     @precondition(lambda self: any(self.owed.values()))
-    @rule(name=st.sampled_from(NAMES), end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]))
-    def deliver(self, name, end):
-        started = self.advance(name)
-        assert [delivery.events[0].text for delivery in started] == self.owed[name][:1]
-        if not started:
+    @rule(
+        name=st.sampled_from(NAMES), size=st.sampled_from([1, 2, 5]), successes=st.integers(0, 4),
+        end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]), is_slow=st.booleans(),
+    )  # fmt: skip
+    def deliver(self, name, size, successes, end, is_slow=False):
+        """Take a window of up to `size`. Some of its runs succeed, and the next comes to `end`."""
+        taker, owed = self.takers[name], self.owed[name]
+        taker._window_size = size
+        opened = self.take(name)
+        fresh = takewhile(lambda t: not self.attempts[name, t] + self.crashes[name, t], owed[:size])
+        claimed = list(fresh) or owed[:1]
+        assert len(opened) == len(claimed[:1])
+        if not opened:
             return
-        assert self.advance(name) == []
-        (delivery,) = started
-        assert delivery.events[0].attempt == self.attempts[name] + 1
-        self.attempts[name] += end != "cut"
-        spent = self.attempts[name] >= ATTEMPTS
-        if end in ("crashes", "cut"):
-            self.crashes[name] += end == "crashes"
-            if end == "crashes" and spent and self.crashes[name] > 1:
-                self.finish_first(name)
-            self.restart(end == "crashes")
+        (window,), handled = opened, claimed[: min(successes, len(claimed) - 1)]
+        assert (len(window.waiting), self.take(name)) == (len(claimed) - 1, [])
+        for text in handled:
+            assert (texts(window.events), window.events[0].attempt) == ([text], 1)
+            taker.finish(window, DONE)
+        key = name, (text := claimed[len(handled)])
+        assert (texts(window.events), window.events[0].attempt) == ([text], self.attempts[key] + 1)
+        if is_slow:  # so the timer records the successes, and makes this one an attempt
+            self.now += 1
+            assert self.take(name) == []
+        elif end == "crashes" and len(claimed) > 1:  # all of them come again, with no attempt used
+            self.crashes.update((name, each) for each in claimed)
+            self.restart(crash=True)
             return
-        self.schedulers[name].end(delivery, DONE if end == "succeeds" else Outcome("failed"))
-        self.advance(name, NOTHING)
-        if end == "succeeds" and name == "consumer":
-            self.consumed.add(delivery.events[0].text)
-        if end == "succeeds" or spent:
-            self.finish_first(name)
+        self.succeed(name, handled)
+        if end == "cut":
+            self.restart(crash=False)
+            return
+        self.attempts[key] += 1
+        is_spent = self.attempts[key] >= ATTEMPTS
+        if end == "crashes":
+            self.crashes[key] += 1
+            is_spent &= self.crashes[key] > 1
+            self.restart(crash=True)
+        else:
+            taker.finish(window, DONE if end == "succeeds" else Outcome("failed"))
+            taker.finish(window, INTERRUPTED)  # as a stop would, if the window has more
+            self.take(name, 0)
+        if end == "succeeds":
+            self.succeed(name, [text])
+        elif is_spent:
+            owed.pop(0)
 
 
 def test_a_flag_that_is_set_back_long_after_is_set_again():
     model = Promises()
     model.send(ours=False)
     model.look()
-    model.deliver("consumer", "succeeds")
+    model.deliver("consumer", 1, 0, "succeeds")
     model.write_flags()
     model.set_flags_back()
     model.write_flags()

@@ -8,7 +8,6 @@ import pytest
 
 import inboxd
 from inboxd.engine.core import Core
-from inboxd.engine.scheduler import Limits
 from inboxd.journal import WouldBlockError
 from inboxd.journal.connection import _UNSYNCED_LOG_BYTES
 from inboxd.mailbox import archive
@@ -64,14 +63,13 @@ def test_what_is_dead_or_claimed_does_not_slow_the_mail_behind_it(box, steps, in
         box.put([entry(str(n)) for n in range(number + 200)], team=team)
         with Core(resolve({})) as other, Core(resolve({})) as core:
             other.start([subscription]), core.start([subscription])
-            (ours,), (theirs,) = core.subscriptions, other.subscriptions
             if in_the_way == "claimed":
-                other.advance(theirs, Limits(number))
+                other.take(number)
             else:
-                for run in core.advance(ours, Limits(number)):
-                    ours.end(run, Outcome("rejected"))
-            core.advance(ours, Limits(1))
-            return steps(lambda: [core.advance(ours, Limits(1))[0] for _ in range(199)])
+                for window in core.take(number):
+                    core.finish(window, Outcome("rejected"))
+            core.take(1)
+            return steps(lambda: [core.take(1)[0] for _ in range(199)])
 
     assert cost("many", 2000) < 3 * cost("few", 1)
 
@@ -122,9 +120,9 @@ class TestAQuickTransaction:
             yield core
 
     def take(self, core, most=1, quick=True):
-        core.scan(core.ingest.detector.sweep.known[0])
-        (scheduler,) = core.subscriptions
-        return [run.events[0].text for run in core.advance(scheduler, Limits(most), quick=quick)]
+        core.scan(core.inboxes[0])
+        (taker,) = core.takers
+        return [window.events[0].text for window in core.take_for(taker, most, quick=quick)]
 
     def assert_refused(self, core, expected, most=1):
         with pytest.raises(WouldBlockError):
@@ -150,7 +148,7 @@ class TestAQuickTransaction:
 
     def test_waits_for_no_lock(self, box, core):
         send()
-        core.scan(core.ingest.detector.sweep.known[0])
+        core.scan(core.inboxes[0])
         other = sqlite3.connect(box.state / "journal.sqlite3")
         other.execute("BEGIN IMMEDIATE")
         with pytest.raises(WouldBlockError):

@@ -10,7 +10,7 @@ import sys
 import pytest
 
 import inboxd
-from inboxd.engine import unrecorded
+from inboxd.engine import ingest
 from lab.sandbox import INBOXD, wait_for, whole_lines
 from support import entry, linux_only, peek, send, state_of, texts, watching
 
@@ -98,7 +98,7 @@ def test_mail_that_is_pruned_meanwhile_is_delivered_in_order(box, lock_journal, 
 
 
 def test_what_is_kept_has_a_bound_and_passing_it_is_logged(box, lock_journal, logs, monkeypatch):
-    monkeypatch.setattr(unrecorded, "MOST_BYTES", 3000)
+    monkeypatch.setattr(ingest, "MOST_UNRECORDED_BYTES", 3000)
     with watching() as seen:
         holder = lock_journal()
         box.put([entry(letter * 1000) for letter in "abcd"])
@@ -113,7 +113,7 @@ _SLOW_TO_CLAIM = """
 import os, sys, time
 from inboxd.journal.store import deliveries
 from inboxd.__main__ import main
-begin = deliveries._Claimer._begin
+begin = deliveries._Claimer._mark_running
 
 def slowly(*arguments):
     claim = begin(*arguments)
@@ -122,7 +122,7 @@ def slowly(*arguments):
         time.sleep(0.01)
     return claim
 
-deliveries._Claimer._begin = slowly
+deliveries._Claimer._mark_running = slowly
 os.setpgid(0, 0)  # as a shell does for a job; the system ignores Ctrl-Z otherwise
 main()
 """

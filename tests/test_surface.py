@@ -12,9 +12,9 @@ import inboxd
 from inboxd import testing
 from inboxd.api.bridge_config import BRIDGE_PARSERS
 from inboxd.cli.main import cli
-from inboxd.engine import logbook
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
+from inboxd.values import notices
 from support import PROJECT
 
 
@@ -62,7 +62,7 @@ def python_names():
 
 
 def log_events():
-    names = {name for _, name in logbook.EVENTS.values()}
+    names = {getattr(each, "event", "") for each in vars(notices).values()} - {""}
     for path in (PROJECT / "daemon").rglob("*.py"):
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and re.fullmatch(

@@ -7,22 +7,20 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inboxd.api.ack import aack, ack
     from inboxd.api.ask import aask, ask
     from inboxd.api.calls import asettings, settings
     from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import Finding, adoctor, doctor
     from inboxd.api.importer import Importer
     from inboxd.api.listen import Listener, listen
-    from inboxd.api.log import alog, log
+    from inboxd.api.log import alog, ashow, log, show
     from inboxd.api.observer import Observer, Snapshot
     from inboxd.api.poller import Poller
-    from inboxd.api.read import aread, read
+    from inboxd.api.read import aack, ack, aread, read
     from inboxd.api.reply import areply, reply
     from inboxd.api.requests import Request, arequests, requests
     from inboxd.api.retry import adrop, aretry, drop, retry
     from inboxd.api.send import PartlySentError, asend, send
-    from inboxd.api.show import ashow, show
     from inboxd.api.status import InboxStatus, Status, SubscriptionStatus, astatus, status
     from inboxd.api.teams import (
         acreate_team,
@@ -62,20 +60,18 @@ _HOMES = {
     "api.ask": "ask aask",
     "api.calls": "settings asettings",
     "api.compact": "Compaction compact acompact",
-    "api.log": "log alog",
+    "api.log": "log alog show ashow",
     "api.doctor": "Finding doctor adoctor",
     "api.importer": "Importer",
     "mailbox.remotes": "Remote",
     "api.listen": "Listener listen",
     "api.observer": "Observer Snapshot",
     "api.poller": "Poller",
-    "api.ack": "ack aack",
-    "api.read": "read aread",
+    "api.read": "read aread ack aack",
     "api.reply": "reply areply",
     "api.requests": "Request requests arequests",
     "api.retry": "retry aretry drop adrop",
     "api.send": "PartlySentError send asend",
-    "api.show": "show ashow",
     "api.status": "Status InboxStatus SubscriptionStatus status astatus",
     "api.why": "Story DeliveryStory Attempt why awhy",
     "api.teams": "create_team acreate_team delete_team adelete_team list_teams alist_teams"

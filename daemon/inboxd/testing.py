@@ -11,7 +11,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import inboxd
-from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.mailbox import settings as settings_module
 from inboxd.mailbox.sending import event_for
@@ -63,7 +62,7 @@ class ScratchTeam:
         if not allow_failures:
             subscriptions = [replace(each, attempts=1) for each in subscriptions]
         assert settings_module.confined, "the scratch team has been removed"
-        engine = Engine(settings_module.confined, subscriptions, Mode.ONCE)
+        engine = Engine(settings_module.confined, subscriptions, backlog_only=True)
         engine.core.notices.subscribe(note)
         await engine.run()
         for failure in failures:

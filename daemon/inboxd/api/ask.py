@@ -1,17 +1,24 @@
-"""Asking: send a question, and wait for its answer."""
+"""Asking: send a question, and wait for its answer.
 
+All of a process's questions share one `_Desk`, so a thousand at once cost one engine and one
+thread. An async caller holds no thread while it waits.
+"""
+
+import inspect
 import math
+import os
+import threading
 import time
-from collections.abc import Mapping
-from contextlib import ExitStack, suppress
-from typing import Any, Unpack
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, ClassVar, Unpack
 
 from inboxd.api import calls
-from inboxd.api.ack import consume
-from inboxd.api.calls import mail_settings, twin
-from inboxd.api.oneshot import one_at_a_time, record_if_possible
+from inboxd.api.calls import mail_settings
+from inboxd.api.oneshot import for_waiting, one_at_a_time, record_if_possible
 from inboxd.api.send import Draft, identity, warn_if_mistyped, warn_if_unattended
-from inboxd.engine.core import Core, Mode
+from inboxd.engine.core import Core
 from inboxd.journal import reports, store
 from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
@@ -26,6 +33,8 @@ from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import (
     FileError,
+    InboxdError,
+    JournalBusyError,
     NotFoundError,
     TeamNotFoundError,
     TimedOutError,
@@ -36,14 +45,15 @@ from inboxd.values.keys import ASK
 from inboxd.values.subscription import Selection
 from inboxd.values.times import parse_duration
 
-_CHECK_DELIVERY_EVERY = 0.1
+_LOOK_EVERY = 0.1  # nothing announces that a question's delivery has died
+_LEAST_PATIENCE = 0.5  # for sending, and for the answer's flag, however short the timeout is
 
 
 @calls.explained(
     address=calls.ADDRESS,
     text="The question.",
     sender=calls.SENDER,
-    timeout="Seconds to wait, or None for ever.",
+    timeout="Seconds for all of it, the sending included, or None for ever.",
     poll=calls.POLL,
     thread=calls.THREAD,
     type=f"{calls.TYPE} A request is answered only by a verdict: see `Event.approved`.",
@@ -67,35 +77,126 @@ def ask(
     next plain message that answers nothing else, which is not. Raises TimedOutError if none comes,
     and at once if the question's delivery dies with no other consumer there to take it.
     """
-    name, team = identity(sender)
-    seconds = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
-    parsed = Address.parse(address, team)
-    with mail_settings(where) as settings:
-        recipient, *others = lookup.find_recipients(settings.roots, parsed, name)
-    if others or (parsed.is_glob and str(recipient) != str(parsed)):
-        raise UsageError(f"ask one member, not {address!r}")
-    draft = Draft.of(name, {"text": text, ASK: True}, thread, type, payload, settings)
-    warn_if_mistyped(name, recipient)
-    source, mine = draft.source_for(recipient), _own_inbox(recipient, name, settings)
-    scope = [Address(mine.member, mine.team)]
-    with Core(with_poll(settings, poll), Mode.WAITING_COMMAND, scope) as core, ExitStack() as undo:
-        core.start()
-        owner, question = Owner(settings.state_dir, None), event_for(recipient, source)
-        owner.acquire()
-        undo.callback(owner.release)
-        with one_at_a_time(core, recipient):  # so that questions are numbered as they are sent
-            inbox_id = core.ingest.record(core.journal, mine).row.id
-            number = store.add_question(core.journal, inbox_id, question, owner.file_name)
-            undo.callback(_withdraw, core, number)
+    woken = threading.Event()
+    asking = _Asking(woken.set, address, text, sender, timeout, poll, thread, type, payload, where)
+    try:
+        asking.send()
+        woken.wait(min(asking.deadline - time.monotonic(), threading.TIMEOUT_MAX))
+        return asking.collect()
+    finally:
+        asking.leave()()
+
+
+async def _aask(*args: Any, **keywords: Any) -> Event:
+    import anyio  # synchronous callers are spared it
+
+    from inboxd.runtime.threads import from_any_thread, in_thread, in_turn
+
+    (given := inspect.signature(ask).bind(*args, **keywords)).apply_defaults()
+    woken = anyio.Event()
+    asking = _Asking(from_any_thread(woken.set), **given.arguments)
+    try:
+        # Questions to one inbox go one at a time anyway, and a thread each would only spin.
+        await in_turn(("send", str(asking.address)), asking.send, asking.send_by)
+        with anyio.move_on_after(asking.deadline - time.monotonic()):
+            await woken.wait()
+        if not asking.answer:
+            raise asking.failure()
+        return await in_turn(("collect", asking.mine), asking.collect, asking.deadline)
+    except BaseException:
+        if (wait_for_the_desk := asking.leave()) is not _nothing:
+            with anyio.CancelScope(shield=True):
+                await in_thread(wait_for_the_desk)
+        raise
+
+
+aask = calls.twin(ask, _aask)
+
+
+def _nothing() -> None:
+    pass
+
+
+class _Asking:
+    """One call of `ask`. Its steps may run in different threads, one after the other."""
+
+    def __init__(
+        self, wake: Callable[[], None], address: str, text: str | None, sender: str | None,
+        timeout: object, poll: object, thread: object, type: object, payload: object, where: Where,
+    ) -> None:  # fmt: skip
+        self._name, team = identity(sender)
+        self._timeout = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
+        self.address, self._where, self._poll = Address.parse(address, team), where, poll
+        self._draft = partial(
+            Draft.of, self._name, {"text": text, ASK: True}, thread, type, payload
+        )
+        self.wake, now = wake, time.monotonic()
+        self.deadline, self.send_by = now + self._timeout, now + max(self._timeout, _LEAST_PATIENCE)
+        self.answer: Answer | None = None  # the desk sets one of these two, and then calls `wake`
+        self.error: Exception | None = None
+        self.number = 0
+        self._desk: _Desk | None = None
+
+    def send(self) -> None:
+        """Raises TimedOutError if the time runs out before the question is sent."""
+        self._obstacle = "other questions to it were still being sent"
+        try:
+            with cancel.deadline(self.send_by):
+                cancel.before_waiting()
+                desk = self._post()
+        except cancel.OverdueError:
+            raise TimedOutError(
+                f"the question to {self.address} was not sent in {self._timeout:g} s:"
+                f" {self._obstacle}; `inboxd doctor` may say more"
+            ) from None
+        with cancel.deadline(self.deadline), suppress(cancel.OverdueError):
+            # This is for `requests`, and must come before the question's reader can remove it.
+            record_if_possible(desk.core, self._recipient)
+        warn_if_unattended(self.question)
+
+    def _post(self) -> "_Desk":
+        self._obstacle = "a file of its team was locked or in mid-write"
+        with mail_settings(self._where) as settings:
+            recipient, *others = lookup.find_recipients(settings.roots, self.address, self._name)
+        if others or (self.address.is_glob and str(recipient) != str(self.address)):
+            raise UsageError(f"ask one member, not {str(self.address)!r}")
+        source = self._draft(settings).source_for(recipient)
+        warn_if_mistyped(self._name, recipient)
+        self._recipient, self.question = recipient, event_for(recipient, source)
+        self.mine = _own_inbox(recipient, self._name, settings)
+        self._obstacle = "the journal was locked, or the asker's inbox was in mid-write"
+        self._desk = desk = _Desk.join(for_waiting(with_poll(settings, self._poll)), self)
+        desk.watch(self.mine)
+        with one_at_a_time(desk.core, recipient):  # so that questions are numbered as they are sent
+            desk.expect(self)
+            self._obstacle = f"{recipient.path} was locked or in mid-write"
             post(recipient, source, settings)
-        record_if_possible(core, recipient)  # for `requests`, before its reader can remove it
-        warn_if_unattended(question)
-        answer = _wait(core, mine, question, number, seconds)
+        return desk
+
+    def failure(self, cause: str | None = None) -> Exception:
+        outcome = f": {cause}" if cause else f" in {self._timeout:g} s"
+        return self.error or TimedOutError(
+            f"no answer from {self.question.address}{outcome};"
+            f" `inboxd why {self.question.id}` says what became of the question"
+        )
+
+    def collect(self) -> Event:
+        if not (self._desk and (answer := self.answer)):
+            raise self.failure()
         cancel.defer()
-        with suppress(FileError):  # the answer matters more than its flag
-            if not answer.is_guess and not would_steal(Selection(mark_read=True), mine):
-                consume(core, [answer.message], "ask")
+        with (
+            cancel.deadline(max(self.deadline, time.monotonic() + _LEAST_PATIENCE)),
+            suppress(FileError, cancel.OverdueError),  # the answer matters more than its flag
+        ):
+            if not answer.is_guess and not would_steal(Selection(mark_read=True), self.mine):
+                self._desk.core.consume([answer.message], "ask")
+        self.leave()()
         return answer.event
+
+    def leave(self) -> Callable[[], None]:
+        """It does not block, but returns what waits for the desk to close, if that is due."""
+        desk, self._desk = self._desk, None
+        return desk.leave(self) if desk else _nothing
 
 
 def _own_inbox(recipient: Inbox, name: str, settings: Settings) -> Inbox:
@@ -107,32 +208,140 @@ def _own_inbox(recipient: Inbox, name: str, settings: Settings) -> Inbox:
     return mine
 
 
-def _withdraw(core: Core, number: int) -> None:
-    with cancel.shielded(), suppress(FileError):  # else pruning does it, once we have gone
-        store.withdraw_question(core.journal.within(1), number)
+class _Desk:
+    """Watches for the answers to a process's questions. Any thread may call its methods.
 
+    Its own thread turns the core, and closes that when the last asker has left.
+    """
 
-def _wait(core: Core, mine: Inbox, question: Event, number: int, timeout: float) -> Answer:
-    deadline, looked_at, check_at = time.monotonic() + timeout, None, 0.0
-    while True:
-        now, cause = time.monotonic(), None
-        if now >= check_at:
-            check_at = now + _CHECK_DELIVERY_EVERY
-            if cause := reports.why_hopeless(core.journal, question):
-                record_if_possible(core, mine)  # the handler may have answered before it failed
-        if (scan := core.ingest.recorder.latest(mine)) and scan.row != looked_at:
-            looked_at = scan.row
-            if answer := store.answer_to(core.journal, scan.row.id, number):
-                return answer
+    _lock: ClassVar = threading.Lock()  # for the open desks, and for the askers of each
+    _open: ClassVar[dict[Settings, "_Desk"]] = {}
+
+    @classmethod
+    def join(cls, settings: Settings, asking: _Asking) -> "_Desk":
+        with cls._lock:
+            desk = cls._open[settings] = cls._open.get(settings) or cls(settings)
+            desk._askers.add(asking)
+        return desk
+
+    @classmethod
+    def forget_all(cls) -> None:
+        """A forked child has the desks' memory, but not their threads."""
+        cls._lock, cls._open = threading.Lock(), {}
+
+    def __init__(self, settings: Settings) -> None:
+        self.core, self._settings = Core(settings, watches=True), settings
+        self._owner = Owner(settings.state_dir, None)
+        self._askers: set[_Asking] = set()
+        self._waiting: dict[int, _Asking] = {}  # those with no answer yet, by question
+        self._to_withdraw: list[int] = []
+        self._first_askers: dict[str, str] = {}  # in each team
+        self._looked_through: int | None = None
+        self._has_work = threading.Event()
+        self._thread = threading.Thread(target=self._run, name="inboxd asks", daemon=True)
+        self._thread.start()
+
+    def watch(self, mine: Inbox) -> None:
+        """Each widening starts the watch afresh, so a team's second asker brings in all of it."""
+        is_first = self._first_askers.setdefault(mine.team, mine.member) == mine.member
+        self.core.widen(Address(mine.member if is_first else "*", mine.team))
+
+    def expect(self, asking: _Asking) -> None:
+        with self._lock:
+            self._owner.acquire()
+        inbox_id, owner = self.core.record(asking.mine), self._owner.file_name
+        asking.number = store.add_question(self.core.journal, inbox_id, asking.question, owner)
+        with self._lock:
+            self._waiting[asking.number] = asking
+        self._has_work.set()
+
+    def leave(self, asking: _Asking) -> Callable[[], None]:
+        with self._lock:
+            self._askers.remove(asking)
+            self._waiting.pop(asking.number, None)
+            self._to_withdraw += [asking.number] * bool(asking.number)
+            if self._askers:
+                return _nothing
+            del self._open[self._settings]
+        self._has_work.set()
+        self.core.wake()
+        return self._thread.join
+
+    def _run(self) -> None:
+        check_at = 0.0
+        self._has_work.wait()
+        try:
+            while self._askers:
+                with self._failing_everyone():
+                    self.core.step(_LOOK_EVERY)
+                    self._withdraw(_LOOK_EVERY)
+                    if time.monotonic() >= check_at:
+                        check_at = time.monotonic() + _LOOK_EVERY
+                        self._end_the_hopeless()
+                    self._hand_out()
+            with suppress(InboxdError):  # else pruning does it, once our lock file has gone
+                self._withdraw(_LOOK_EVERY)
+        finally:
+            self._owner.release()
+            self.core.close(0)
+
+    @contextmanager
+    def _failing_everyone(self) -> Iterator[None]:
+        """An error in the desk's thread would otherwise leave its askers waiting."""
+        try:
+            yield
+        except Exception as error:
+            for number in self._numbers():
+                self._end(number, error)
+            time.sleep(_LOOK_EVERY)
+
+    def _numbers(self) -> set[int]:
+        with self._lock:
+            return set(self._waiting)
+
+    def _withdraw(self, patience: float) -> None:
+        if numbers := self._to_withdraw.copy():
+            with suppress(JournalBusyError):
+                store.withdraw_questions(self.core.journal.within(patience), numbers)
+                with self._lock:
+                    del self._to_withdraw[: len(numbers)]
+
+    def _hand_out(self) -> None:
+        if numbers := self._numbers():
+            with suppress(JournalBusyError):
+                answers, self._looked_through = store.answers_to(
+                    self.core.journal.within(_LOOK_EVERY), numbers, self._looked_through
+                )
+                for number, answer in answers.items():
+                    self._end(number, answer)
+
+    def _end_the_hopeless(self) -> None:
+        with self._lock:
+            waiting = self._waiting.copy()
+        if not waiting:
+            return
+        causes = reports.hopeless_questions(self.core.journal, min(waiting))
+        endings = {n: waiting[n].failure(cause) for n, cause in causes.items() if n in waiting}
+        for mine in {asking.mine for asking in waiting.values()}:
             if not listing.is_team(mine.team_folder):
-                raise TeamNotFoundError(f"team {mine.team!r} was deleted before an answer came")
-        if cause or now >= deadline:
-            outcome = f": {cause}" if cause else f" in {timeout:g} s"
-            raise TimedOutError(
-                f"no answer from {question.member}@{question.team}{outcome};"
-                f" `inboxd why {question.id}` says what became of the question"
-            )
-        core.step(min(deadline - now, cancel.SLICE))
+                gone = TeamNotFoundError(f"team {mine.team!r} was deleted before an answer came")
+                endings |= {n: gone for n, asking in waiting.items() if asking.mine == mine}
+        for mine in {waiting[number].mine for number in endings}:
+            record_if_possible(self.core, mine)  # a handler may have answered before it failed
+        if endings:
+            self._hand_out()
+        for number, error in endings.items():
+            self._end(number, error)
+
+    def _end(self, number: int, result: Answer | Exception) -> None:
+        with self._lock:
+            asking = self._waiting.pop(number, None)
+        if asking:
+            if isinstance(result, Answer):
+                asking.answer = result
+            else:
+                asking.error = result
+            asking.wake()
 
 
-aask = twin(ask)
+os.register_at_fork(after_in_child=_Desk.forget_all)

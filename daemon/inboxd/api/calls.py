@@ -41,13 +41,17 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def twin(call: Callable[P, T]) -> Callable[P, Coroutine[Any, Any, T]]:
-    """`call` in a worker thread. Cancelling it ends any wait for a lock or for mail."""
+def twin(
+    call: Callable[P, T], instead: Callable[..., Coroutine[Any, Any, T]] | None = None
+) -> Callable[P, Coroutine[Any, Any, T]]:
+    """`call` in a worker thread, where cancelling ends any wait; or else `instead`, in its name."""
 
     @wraps(call)
     async def run(*args: P.args, **kwargs: P.kwargs) -> T:
         from inboxd.runtime.threads import in_thread  # synchronous callers are spared anyio
 
+        if instead:
+            return await instead(*args, **kwargs)
         return await in_thread(partial(call, *args, **kwargs))
 
     run.__name__ = run.__qualname__ = f"a{call.__name__}"

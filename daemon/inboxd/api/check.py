@@ -4,9 +4,8 @@ import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from inboxd.api.oneshot import after_scan, record_the_rest
+from inboxd.api.oneshot import after_scan
 from inboxd.engine.core import Core
-from inboxd.engine.subscriptions import checked
 from inboxd.journal import store
 from inboxd.journal.locks import Owner
 from inboxd.mailbox import lookup
@@ -43,7 +42,7 @@ def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subsc
     result = []
     for hook in hooks:
         try:
-            result.append(checked(settings.roots, hook))
+            result.append(lookup.checked_subscription(settings.roots, hook))
         except RefusedError as error:
             raise ConfigError(f"{settings.config}: hook {hook.name!r}: inboxes: {error}") from None
     return result
@@ -55,7 +54,7 @@ def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]
     waiting = {hook.name: awaited(settings, hook) for hook in hooks}
 
     def work(core: Core) -> list[Backlog]:
-        record_the_rest(core)
+        core.record_the_rest()
         applicants = [
             store.Applicant(h, Owner(settings.state_dir, h.name).file_name) for h in hooks
         ]

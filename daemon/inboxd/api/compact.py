@@ -6,12 +6,8 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, parse_addresses
-from inboxd.engine.compaction import compact_batch, movable
 from inboxd.engine.core import Core
 from inboxd.mailbox import archive, lookup
-from inboxd.mailbox.files import when_settled
-from inboxd.mailbox.inbox import load_settled
-from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.values import options
 from inboxd.values.address import Inbox
@@ -48,20 +44,17 @@ def compact(
         lookup.require_exists(settings.roots, address)
 
     def work(core: Core) -> list[Compaction]:
-        known = sorted(core.ingest.inboxes)
+        known = sorted(core.inboxes)
         return [_compact(core, inbox, keep, dry_run) for inbox in known]
 
     return after_scan(settings, scope, work)
 
 
 def _compact(core: Core, inbox: Inbox, keep: int, dry_run: bool) -> Compaction:
-    def batch() -> int:
-        return compact_batch(core.journal, core.scan(inbox), core.settings.limits, keep, PATIENCE)
-
     moved, error = 0, None
     try:
-        to_move = len(movable(load_settled(inbox, core.settings.limits).document, keep))
-        while not dry_run and moved < to_move and (count := when_settled(batch)):
+        to_move = core.compactable(inbox, keep)
+        while not dry_run and moved < to_move and (count := core.compact(inbox, keep)):
             moved += count
         moved = to_move if dry_run else moved
     except JournalError:

@@ -3,8 +3,6 @@
 import os
 import shlex
 import stat
-import tempfile
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -19,8 +17,6 @@ from inboxd.api.calls import twin
 from inboxd.api.check import check_hooks
 from inboxd.api.oneshot import after_scan, bridge_is_running, bridge_trouble, journal_trouble
 from inboxd.engine.core import Core
-from inboxd.engine.detect.watcher import Watcher
-from inboxd.engine.faults import Faults
 from inboxd.handlers.hooks import load_config
 from inboxd.journal import fault_files, locks, reports
 from inboxd.journal.reports import Overview
@@ -49,7 +45,6 @@ from inboxd.values.errors import (
     TooCostlyError,
     nearest,
 )
-from inboxd.values.notices import Notices
 from inboxd.values.text import counted
 from inboxd.values.times import format_duration
 
@@ -130,7 +125,6 @@ adoctor = twin(doctor)
 
 # These report changes made on this machine alone, so a probe from here would pass.
 _REMOTE = ("nfs", "nfs4", "cifs", "smb3", "9p", "virtiofs", "vboxsf", "fuse.sshfs", "ceph")
-_PROBE_WAIT = 2.0
 
 
 def check_access(path: str) -> Iterator[Check]:
@@ -157,7 +151,9 @@ def _is_shared(status: os.stat_result) -> bool:
 def check_events(root: str) -> Iterator[Check]:
     kind = _file_system_of(root)
     problem = (
-        f"{kind} gives no events for changes made elsewhere" if kind in _REMOTE else _probe(root)
+        f"{kind} gives no events for changes made elsewhere"
+        if kind in _REMOTE
+        else Core.why_no_events(root)
     )
     if problem:
         remedy = (
@@ -176,22 +172,6 @@ def _file_system_of(path: str) -> str | None:
             if f"{path}/".startswith(point) and len(point) >= len(found[0]):
                 found = point, kind
     return found[1]
-
-
-def _probe(root: str) -> str | None:
-    """Make a hidden file for a moment, and see whether its event comes."""
-    heard, faults = threading.Event(), Faults(Notices())
-    watcher = Watcher([root], bool, heard, faults)
-    watcher.start()
-    try:
-        for cause in faults.causes("watch").values():
-            return cause
-        with tempfile.NamedTemporaryFile(prefix=".inboxd-probe-", dir=root):
-            return None if heard.wait(_PROBE_WAIT) else "a test write gave no file event"
-    except OSError:
-        return None  # a root that we cannot write to cannot be tested
-    finally:
-        watcher.stop()
 
 
 MANY_ENTRIES = 1000  # Claude Code has been reported to stall near this

@@ -8,7 +8,6 @@ from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from inboxd.api import calls
-from inboxd.engine.logbook import log_notice
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store.scans import Sighting
 from inboxd.mailbox import doorbell, listing, lookup
@@ -16,7 +15,7 @@ from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits, Where, resolve
-from inboxd.runtime import disk
+from inboxd.runtime import disk, log
 from inboxd.values.address import Address, Inbox
 from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id
 from inboxd.values.errors import (
@@ -40,7 +39,7 @@ class Importer:
     def __init__(self, **where: Unpack[Where]) -> None:
         """Use it in a `with`, since the journal stays open between calls."""
         self._settings = resolve(where)
-        self._journal = Journal.at(self._settings.state_dir, Notices(log_notice)).within(_PATIENCE)
+        self._journal = Journal.at(self._settings.state_dir, Notices(log.notice)).within(_PATIENCE)
         self._found: dict[tuple[str, str], Inbox] = {}
 
     def __enter__(self) -> Self:

@@ -11,18 +11,14 @@ import anyio
 
 from inboxd.api import calls
 from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
-from inboxd.engine.core import TICK
-from inboxd.engine.following import Following
-from inboxd.engine.run import Run
-from inboxd.engine.scheduler import NOTHING, Limits, Standing
+from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
-from inboxd.journal import Journal, Stored, store
 from inboxd.mailbox.settings import resolve, with_poll
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of, parse_option, whole_number
-from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
+from inboxd.values.outcome import DONE, Outcome
 from inboxd.values.subscription import SubscriptionOptions, make_subscription
 
 _OPTIONS = options_of(SubscriptionOptions)
@@ -33,12 +29,11 @@ class Listener:
     """Iterate over it for one event at a time, or over `batches()`; then `ack`."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        (self._scheduler,) = engine.core.subscriptions
+        self._engine, self._core = engine, engine.core
         # Claimed but not handed over, so that a cancelled wait drops nothing.
-        self._claimed: deque[Run] = deque()
-        self._handed_over: dict[str, list[Run]] = {}
-        self._following = Following(engine.pacer, engine.core.settings.state_dir)
+        self._claimed: deque[Window] = deque()
+        self._handed_over: dict[str, list[Window]] = {}
+        self._is_shared = False
 
     def __aiter__(self) -> Self:
         return self
@@ -56,97 +51,87 @@ class Listener:
 
     async def release(self, *mail: Event | str) -> None:
         """Put `mail` back unhandled, using up no attempt. Any consumer may then take it."""
-        await self._end(mail, INTERRUPTED)
+        await self._end(mail, self._core.release)
 
     async def ack(self, *mail: Event | str) -> None:
         """Record that `mail`, as events or ids, was handled. The read flags follow."""
-        await self._end(mail, DONE)
+        await self._end(mail, partial(self._core.finish, outcome=DONE))
 
     async def reject(self, *mail: Event | str, reason: str) -> None:
         """Make the deliveries of `mail` dead. The `reason` goes to the log and to `why`."""
-        await self._end(mail, Outcome("rejected", reason))
+        await self._end(mail, partial(self._core.finish, outcome=Outcome("rejected", reason)))
 
     async def report(self, *mail: Event | str, note: str) -> None:
         """Say how far `mail` has got, in a `note` that `why` shows until it is acknowledged."""
-        notes = {run.claims[0].seq: note for run in self._runs_of(mail)}
-        await self._tell(partial(store.note_progress, notes=notes))
+        await self._show(partial(self._core.note_progress, self._windows_of(mail), note))
 
     async def set_busy(self, busy: bool) -> None:
         """Have `status` show the member as `busy` or else idle, whatever mail it holds."""
-        await self._tell(partial(store.note_busy, is_busy=busy))
+        await self._show(partial(self._core.note_busy, busy))
 
     def share(self) -> dict[str, str]:
         """Variables for another program that answers this mail, such as a child process.
 
         What it sends through inboxd then follows from the mail last given to `follow`.
         """
-        return {"INBOXD_RECEIPT": self._following.share(), "INBOXD_THREAD": ""}
+        self._is_shared = True
+        return {"INBOXD_RECEIPT": self._core.share(), "INBOXD_THREAD": ""}
 
     def follow(self, *mail: Event | str) -> None:
         """After `share`: what is sent from now on joins the thread of `mail`, or of none."""
-        self._following.follow(self._runs_of(mail))
+        self._core.follow(self._windows_of(mail))
 
-    def _runs_of(self, mail: Sequence[Event | str]) -> list[Run]:
+    def _windows_of(self, mail: Sequence[Event | str]) -> list[Window]:
         """An event that is not held was acknowledged before, but an id may be a typo."""
         self._require_open()
-        runs = []
+        windows = []
         for message in mail:
             held = self._handed_over.get(id_ := id_of(message), [])
             if not held and not isinstance(message, Event):
                 raise NotFoundError(f"this listener holds no message with the id {id_!r}")
-            runs += held[:1]
-        return runs
+            windows += held[:1]
+        return windows
 
-    async def _end(self, mail: Sequence[Event | str], outcome: Outcome) -> None:
-        self._runs_of(mail)  # so that a bad id ends none of the others
+    async def _end(self, mail: Sequence[Event | str], end: Callable[[Window], None]) -> None:
+        self._windows_of(mail)  # so that a bad id ends none of the others
         for id_ in map(id_of, mail):
             if held := self._handed_over.get(id_):
-                self._scheduler.end(held.pop(0), outcome)
+                end(held.pop(0))
                 if not held:
                     del self._handed_over[id_]
         with anyio.CancelScope(shield=True), suppress(JournalError):  # kept for the next write
-            await self._engine.workers.run(
-                partial(self._engine.core.advance, self._scheduler, NOTHING)
-            )
-        self._engine.mail.ring()  # that may have taken the news that another task waits for
+            await self._engine.workers.run(partial(self._core.take, 0))
+        self._engine.mail.ring()  # that take may have used up the news that another task waits for
 
-    async def _tell(self, verb: Callable[[Journal, Stored], None]) -> None:
-        if registered := self._scheduler.registered:
-            journal = self._engine.core.journal.within(TICK)
-            with suppress(JournalError):  # it is only for show
-                await self._engine.workers.run(partial(verb, journal, registered.stored))
+    async def _show(self, note: Callable[[], None]) -> None:
+        with suppress(JournalError):  # no delivery depends on what `status` and `why` show
+            await self._engine.workers.run(note)
 
     def _require_open(self) -> None:
-        if self._scheduler.standing is Standing.CLOSED:
+        if not self._core.is_open:
             raise UsageError("the listen block has ended")
-
-    def _claim(self, most: float) -> None:
-        while True:
-            runs = self._engine.core.advance(self._scheduler, Limits(most))
-            objections = self._following.objections(runs)
-            self._claimed += (run for run in runs if run not in objections)
-            if not objections:
-                return
-            for run, outcome in objections.items():
-                self._scheduler.end(run, outcome)
-            most -= len(runs) - len(objections)
 
     async def _take(self, most: float) -> list[Event]:
         self._require_open()
-        with suppress(JournalError):
-            await self._engine.workers.run(partial(self._claim, most - len(self._claimed)))
+        await self._engine.workers.run(
+            lambda: self._claimed.extend(self._core.take(most - len(self._claimed)))
+        )
         batch = [self._claimed.popleft() for _ in range(int(min(most, len(self._claimed))))]
-        for run in batch:
-            self._handed_over.setdefault(run.events[0].id, []).append(run)
-        if batch and not self._following.receipt:
-            self._following.follow(batch)
-            HANDLING.set(self._following.origin)  # in the caller's own task
-        return [run.events[0] for run in batch]
+        for window in batch:
+            self._handed_over.setdefault(window.events[0].id, []).append(window)
+        if batch and not self._is_shared:
+            HANDLING.set(self._core.follow(batch))  # in the caller's own task
+        return [window.events[0] for window in batch]
 
     async def _next(self, most: float) -> list[Event]:
-        while not (events := await self._take(most)):
-            await self._engine.mail.wait(min(TICK, self._scheduler.seconds_to_wait()))
-        return events
+        while True:
+            try:
+                if events := await self._take(most):
+                    return events
+                longest = self._core.seconds_to_wait()
+            except JournalError:
+                longest = TICK
+            await self._engine.mail.wait(longest)
 
 
 class _Batches:
@@ -193,5 +178,5 @@ async def listen(
         try:
             yield listener
         finally:
-            listener._following.follow([])
+            engine.core.follow([])
             HANDLING.set(outer)

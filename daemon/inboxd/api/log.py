@@ -1,4 +1,4 @@
-"""The conversation across inboxes: from the files, the journal and the archive."""
+"""Looking at mail in the files, the journal and the archive: the conversation, or one message."""
 
 import math
 import re
@@ -7,21 +7,22 @@ from functools import partial
 from typing import Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import twin
+from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import (
     FilterAndWhere,
     after_scan,
     find,
+    find_event,
+    id_of,
     link_everything,
     parse_addresses,
-    scope_of,
     split_where,
     warn_if_incomplete,
 )
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import archive, lookup
-from inboxd.mailbox.settings import resolve
+from inboxd.mailbox.settings import Where, resolve
 from inboxd.values import options
 from inboxd.values.address import EVERYONE
 from inboxd.values.entry import could_be_id
@@ -66,18 +67,16 @@ def log(
 
     def work(core: Core) -> list[Event]:
         warn_if_incomplete(core)
-        scope = scope_of(core, named)
+        scope = core.scope_of(named)
         search = reports.Search(scope, wanted, most, selection.cutoff(now), dead, last)
         if thread is not None:
             return _in_thread(core, thread, search)
-        archives = [
-            a for team in core.ingest.detector.sweep.teams for a in archive.archives_in(*team)
-        ]
+        archives = [a for team in core.teams for a in archive.archives_in(*team)]
         events = reports.history(
             core.journal,
             search,
             list(filter(scope.covers, archives)),
-            core.ingest.recorder.unrecorded.events(read_too=True),
+            core.unrecorded(read_too=True),
         )
         for address in named if events is None else ():
             lookup.require_exists(settings.roots, address)
@@ -96,3 +95,13 @@ def _in_thread(core: Core, thread: Event | str, search: reports.Search) -> list[
 
 
 alog = twin(log)
+
+
+@calls.explained(message=calls.MESSAGE)
+def show(message: Event | str, **where: Unpack[Where]) -> Event:
+    """A message from the files, the journal or the archive. Nothing is marked read."""
+    with mail_settings(where, by_id=True) as settings:
+        return find_event(settings, id_of(message))
+
+
+ashow = twin(show)

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 from typing import Self, Unpack
 
 from inboxd.api import calls
-from inboxd.api.oneshot import bridge_problem, link_everything, parse_addresses, scope_of
+from inboxd.api.oneshot import bridge_problem, link_everything, parse_addresses
 from inboxd.api.requests import Request, requests_in
 from inboxd.api.status import Status, status_of
-from inboxd.engine.core import Core, Mode
+from inboxd.engine.core import Core
 from inboxd.journal import fault_files, reports
 from inboxd.journal.reports import Place, Search
 from inboxd.mailbox import remotes
@@ -44,7 +44,7 @@ class Observer:
         self._named = parse_addresses(settings, addresses)
         # Answers, and what a member has sent, are in the others' inboxes.
         teams = [Address("*", each.team) for each in self._named]
-        self._core = Core(settings, Mode.OBSERVING, teams)
+        self._core = Core(settings, teams, watches=True)
         self._place: Place | None = None
         self._shown: Hashable = None
         self._rest: tuple[Hashable, float] = None, 0
@@ -103,7 +103,7 @@ class Observer:
     def _snapshot(self) -> Snapshot:
         core, journal = self._core, self._core.journal
         link_everything(core)
-        scope, is_first = scope_of(core, self._named), not self._place
+        scope, is_first = core.scope_of(self._named), not self._place
         events, place = reports.arrived_since(journal, scope, self._place, _MOST_EVENTS)
         search = Search(scope, lambda _: True, _MOST_EVENTS)
         if is_first:

@@ -1,19 +1,18 @@
 """What the one-shot calls share: starting a core, and finding a message by its id."""
 
+import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from functools import partial
 from typing import Any, TypeVar
 
 from inboxd.engine.core import Core
 from inboxd.journal import Message, locks, reports, store
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup, remotes
-from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import cancel, log
 from inboxd.values import options
-from inboxd.values.address import EVERYONE, Address, Inbox, Scope
+from inboxd.values.address import EVERYONE, Address, Inbox
 from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
 from inboxd.values.errors import (
     FileError,
@@ -41,7 +40,7 @@ def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Cor
     """Scan `scope`, then do `work`; once more if the journal proves damaged on the way."""
 
     def attempt() -> T:
-        with Core(settings, addresses=scope) as core:
+        with Core(settings, scope) as core:
             core.start()
             return work(core)
 
@@ -53,7 +52,7 @@ def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Cor
 
 def journal_trouble(core: Core) -> list[str]:
     """Why the journal cannot be written, if it cannot. A report answers all the same."""
-    cause = core.journal.failure or core.journal.obstruction(0 if core.ingest.unrecorded else 1)
+    cause = core.journal.failure or core.journal.obstruction(0 if core.has_unrecorded else 1)
     return [cause] if cause else []
 
 
@@ -79,19 +78,9 @@ def warn_if_incomplete(core: Core) -> None:
         log.warning("read_incomplete", cause=cause)
 
 
-def record_the_rest(core: Core) -> None:
-    """Wait for the journal as long as any write would, for a call that cannot go without."""
-    for inbox in core.ingest.unrecorded:
-        when_settled(partial(core.scan, inbox))
-
-
 def record_if_possible(core: Core, inbox: Inbox) -> None:
     with suppress(FileError):
-        core.ingest.record(core.journal.within(1), inbox)
-
-
-def scope_of(core: Core, addresses: Sequence[Address]) -> Scope:
-    return Scope(core.settings.roots, core.ingest.aliases.extend(addresses))
+        core.record(inbox, patience=1)
 
 
 def link_everything(core: Core) -> None:
@@ -135,8 +124,8 @@ def find(core: Core, name: str) -> Message:
     if not message:
         core.widen(EVERYONE)
         message = _only(core, name)
-    if not message and core.ingest.unrecorded:
-        record_the_rest(core)
+    if not message and core.has_unrecorded:
+        core.record_the_rest()
         message = _only(core, name)
     if message:
         return message
@@ -165,3 +154,8 @@ def find_event(settings: Settings, message: str) -> Event:
         if event := find_archived(settings, prefix):
             return event
         raise
+
+
+def for_waiting(settings: Settings) -> Settings:
+    """Agents run waiting commands in sandboxes, where on macOS a watch fails without saying so."""
+    return settings._replace(poll=settings.poll or 0.1) if sys.platform == "darwin" else settings

@@ -10,7 +10,7 @@ from anyio.abc import TaskStatus
 
 from inboxd.api import calls
 from inboxd.engine.shell import Engine
-from inboxd.handlers.callback import Callback, CallbackHandler
+from inboxd.handlers.callback import Callback, handler_for
 from inboxd.handlers.hooks import HookOptions, make_hook
 from inboxd.journal.store import Claim
 from inboxd.mailbox import settings
@@ -52,7 +52,7 @@ class Poller:
 
         def register(callback: C) -> C:
             where = getattr(callback, "__qualname__", ""), len(self._subscriptions)
-            self._add(subscription.handled_by(CallbackHandler(callback, subscription), where))
+            self._add(subscription.handled_by(handler_for(callback, subscription), where))
             return callback
 
         return register
@@ -85,9 +85,7 @@ class Poller:
 
         One that has no id is given one, which is the same at every attempt.
         """
-        schedulers = self._running.core.subscriptions if self._running else ()
-        runs = (run for scheduler in schedulers for run in scheduler.running.copy())
-        claims = {id(claim.event): claim for run in runs for claim in run.claims}
+        claims = {id(each.event): each for each in self._running.claims()} if self._running else {}
         if not all(id(event) in claims for event in events):
             raise UsageError("only the events that a callback is handling can be exported")
         return [_with_own_id(claims[id(event)]) for event in events]

@@ -1,4 +1,4 @@
-"""Reading an inbox once."""
+"""Reading an inbox once, and marking read what was only peeked at."""
 
 import math
 import os
@@ -9,20 +9,27 @@ from typing import Any, Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
-from inboxd.api.oneshot import FilterAndWhere, journal_trouble, record_the_rest, split_where
-from inboxd.engine.core import Core, Mode
-from inboxd.engine.scheduler import Limits
-from inboxd.engine.subscriptions import checked
+from inboxd.api.oneshot import (
+    FilterAndWhere,
+    after_scan,
+    find,
+    for_waiting,
+    id_of,
+    journal_trouble,
+    split_where,
+)
+from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import lookup
-from inboxd.mailbox.settings import Settings, with_poll
+from inboxd.mailbox.readers import refuse_to_steal
+from inboxd.mailbox.settings import Settings, Where, with_poll
 from inboxd.runtime import cancel, log
 from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.errors import FileError, JournalError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE
-from inboxd.values.subscription import Subscription, make_subscription
+from inboxd.values.subscription import Selection, Subscription, make_subscription
 from inboxd.values.times import parse_duration
 
 
@@ -59,7 +66,9 @@ class Reading:
                 lookup.require_exists(settings.roots, parsed)
         settings = with_poll(settings, poll)
         terms = {"inboxes": str(parsed), "mark_read": not peek, "force": force}
-        subscription = checked(settings.roots, make_subscription("read", filters | terms))
+        subscription = lookup.checked_subscription(
+            settings.roots, make_subscription("read", filters | terms)
+        )
         return cls(settings, subscription, all, seconds)
 
     def run(self, hand_over: Callable[[Event], None], at_once: float) -> tuple[int, list[str]]:
@@ -67,23 +76,23 @@ class Reading:
 
         If `hand_over` raises, that message and those after it stay unread.
         """
-        mode = Mode.WAITING_COMMAND if self.wait else Mode.COMMAND
-        cutoff = self.subscription.cutoff(time.time())
-        with Core(self.settings, mode, self.subscription.inboxes) as core:
+        cutoff, inboxes = self.subscription.cutoff(time.time()), self.subscription.inboxes
+        settings = for_waiting(self.settings) if self.wait else self.settings
+        with Core(settings, inboxes, watches=bool(self.wait)) as core:
             # Looking needs no write lock, so a subscription is made only to take or to wait.
             core.start([self.subscription] if self.wait else [])
-            selection = self.subscription.selection(())._replace(scope=core.ingest.detector.scope)
+            selection = self.subscription.selection(())._replace(scope=core.scope_of(inboxes))
             shown: dict[int, Event] = {}
             if self.all or not (selection.mark_read or self.wait):
                 shown = reports.in_files(core.journal, selection, cutoff, read_too=self.all)
             events = list(shown.values())
-            if not selection.mark_read and core.ingest.unrecorded:
-                unrecorded = core.ingest.recorder.unrecorded.events(read_too=self.all)
+            if not selection.mark_read and core.has_unrecorded:
+                unrecorded = core.unrecorded(read_too=self.all)
                 events += (each for each in unrecorded if not selection.filter.objection(each))
                 for cause in journal_trouble(core):
                     log.warning("read_incomplete", cause=cause)
             if selection.mark_read and not self.wait:
-                record_the_rest(core)
+                core.record_the_rest()
                 core.adopt_flags(selection.scope)
                 if reports.has_mail_to_take(core.journal, selection, cutoff):
                     core.subscribe(self.subscription)
@@ -94,7 +103,7 @@ class Reading:
             while not count and (left := deadline - time.monotonic()) > 0:
                 core.step(min(left, cancel.SLICE))
                 count = self._take(core, {}, hand_over, at_once)
-            while any(scheduler.awaits_a_roster for scheduler in core.subscriptions):
+            while core.awaits_a_roster:
                 cancel.pause(cancel.SLICE)
                 count += self._take(core, shown, hand_over, at_once)
             core.finish_flags()
@@ -103,18 +112,18 @@ class Reading:
     def _take(
         self, core: Core, shown: Container[int], hand_over: Callable[[Event], None], at_once: float
     ) -> int:
-        count, limits = 0, Limits(at_once)
-        for scheduler in core.subscriptions:
-            while (taken := core.advance(scheduler, limits)) or not scheduler.seconds_to_wait():
-                cancel.checkpoint()
-                if taken:
-                    cancel.defer()
-                for run in taken:
-                    if run.claims[0].seq not in shown:
-                        hand_over(run.events[0])
-                        count += 1
-                    scheduler.end(run, DONE)
-                core.write_flags()
+        count = 0
+        while (taken := core.take(at_once)) or not core.seconds_to_wait():
+            cancel.checkpoint()
+            if taken:
+                cancel.defer()
+            for window in taken:
+                assert window.run
+                if (claim := window.run.claims[0]).seq not in shown:
+                    hand_over(claim.event)
+                    count += 1
+                core.finish(window, DONE)
+            core.write_flags()
         return count
 
 
@@ -156,3 +165,24 @@ def read(
 
 
 aread = twin(read)
+
+
+@calls.explained(
+    mail=f"The messages. {calls.MESSAGE}", force="Even if Claude Code runs the member."
+)
+def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None:
+    """Mark messages read, given as events or ids. If one is refused, none is marked."""
+
+    def work(core: Core) -> None:
+        found = [find(core, id_of(message)) for message in mail]
+        for inbox in {message.inbox for message in found}:
+            refuse_to_steal(Selection(mark_read=True, force=force), inbox)
+        core.consume(found, "ack")
+        for problem in core.faults.unflagged():
+            raise FileError(problem)
+
+    with mail_settings(where, by_id=True) as settings:
+        after_scan(settings, (), work)
+
+
+aack = twin(ack)

@@ -74,7 +74,7 @@ def _give_verdict(
         link_everything(core)
         with one_at_a_time(core, asker):
             for inbox in (inbox_of(request), asker):
-                core.ingest.record(core.journal, inbox)
+                core.record(inbox)
             if earlier := reports.verdict_on(core.journal, request):
                 if earlier.approved == approve:
                     return earlier

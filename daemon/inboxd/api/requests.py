@@ -9,7 +9,6 @@ from inboxd.api.oneshot import (
     after_scan,
     link_everything,
     parse_addresses,
-    scope_of,
     warn_if_incomplete,
 )
 from inboxd.engine.core import Core
@@ -45,7 +44,7 @@ def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list
     def work(core: Core) -> list[Request]:
         warn_if_incomplete(core)
         link_everything(core)
-        found = requests_in(core, scope_of(core, named), closed_too=all)
+        found = requests_in(core, core.scope_of(named), closed_too=all)
         for address in () if found else named:
             lookup.require_exists(settings.roots, address)
         return found

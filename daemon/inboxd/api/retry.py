@@ -5,7 +5,7 @@ from typing import NamedTuple, Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
-from inboxd.api.oneshot import after_scan, find, id_of, record_the_rest
+from inboxd.api.oneshot import after_scan, find, id_of
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
 from inboxd.mailbox import doorbell
@@ -62,7 +62,7 @@ def change(
     apply: _Verb = store.drop if verb == "drop" else store.retry
 
     def work(core: Core) -> Change:
-        record_the_rest(core)
+        core.record_the_rest()
         changed = apply(core.journal, [find(core, id_of(message)) for message in mail], name)
         doorbell.ring(core.settings.state_dir)
         return Change(changed, reports.running_labels(core.journal))

@@ -12,7 +12,6 @@ from inboxd.api.oneshot import (
     bridge_trouble,
     journal_trouble,
     parse_addresses,
-    scope_of,
 )
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
@@ -80,7 +79,7 @@ def status(*addresses: str, **where: Unpack[Where]) -> Status:
 
 
 def status_of(core: Core, named: list[Address], *, every_subscription: bool) -> Status:
-    overview = reports.overview(core.journal, scope_of(core, named))
+    overview = reports.overview(core.journal, core.scope_of(named))
     inboxes = _inbox_rows(core, overview, named)
     shown = [
         each
@@ -116,12 +115,12 @@ def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[Subscrip
 
 def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[InboxStatus]:
     errors, now = core.faults.lasting("inbox"), time.time()
-    unrecorded = Counter(map(inbox_of, core.ingest.recorder.unrecorded.events(read_too=False)))
+    unrecorded = Counter(map(inbox_of, core.unrecorded(read_too=False)))
     owed = defaultdict(list)
     for count in overview.counts:
         owed[count.inbox].append((count.pending, count.dead))
-    scope = scope_of(core, named)
-    inboxes = sorted(filter(scope.covers, {*core.ingest.inboxes, *owed}))
+    scope = core.scope_of(named)
+    inboxes = sorted(filter(scope.covers, {*core.inboxes, *owed}))
     running = [overview.subscriptions[each] for each in overview.running]
     presence, rows = reports.presence(core.journal, inboxes, running), []
     elsewhere = remotes.read(core.settings.state_dir).members

@@ -185,12 +185,15 @@ class _Teller:
                 None,
             )
         if not progress.running:
-            died = "Its process died during an attempt. " if row.state is State.RUNNING else ""
+            is_cut_short = row.state is State.RUNNING and row.attempts
+            died = "Its process died during an attempt. " if is_cut_short else ""
             explanation = (
                 f"{died}The subscription is not running. Start it again, or give it up with"
                 f" `inboxd drop --name {name}`."
             )
             return explanation, "inboxd run" if stored.name in self._hooks else None, None
+        if row.state is State.RUNNING and not row.attempts:
+            return "It is reserved, and its handler comes to it within a moment.", None, None
         if row.state is State.RUNNING:
             progress_note = f": {row.note}" if row.note else ""
             return f"Attempt {row.attempts} is running{progress_note}.", None, None

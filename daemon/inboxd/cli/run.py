@@ -14,7 +14,6 @@ from inboxd.cli.shared import (
     json_option,
     where_options,
 )
-from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import log
@@ -97,4 +96,4 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
 
 async def _serve(load: Loader) -> None:
     settings, hooks, companions = load()
-    await Lifecycle(Engine(settings, hooks, Mode.SERVICE), load, companions).run()
+    await Lifecycle(Engine(settings, hooks, is_service=True), load, companions).run()

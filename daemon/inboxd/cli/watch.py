@@ -19,7 +19,6 @@ from inboxd.cli.shared import (
     poll_option,
     where_options,
 )
-from inboxd.engine.core import Mode
 from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import HookOptions, make_hook
 from inboxd.mailbox import listing
@@ -79,7 +78,7 @@ def watch(
     _hint_if_nothing_to_watch(settings, subscription)
 
     async def main() -> int:
-        engine = Engine(settings, [subscription], Mode.ONCE if once else Mode.LIVE)
+        engine = Engine(settings, [subscription], backlog_only=once)
         printer.stop = engine.stop
         await Lifecycle(engine).run()
         if printer.error:

@@ -1,53 +1,47 @@
-"""The engine's synchronous core. It owns the steps, and hands what each returns to the next.
+"""The engine's synchronous core, and its only face. It hands what each step returns to the next.
 
-The async shell calls it from worker threads; one-shot commands call it directly.
+The async shell calls it from worker threads, and one-shot commands call it directly. Any thread
+may call any method: the steps belong to whichever thread holds the core's guard.
 """
 
-import sys
+import math
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from enum import Enum, auto
+from functools import partial
 from typing import Self
 
 from inboxd.engine.faults import Faults
+from inboxd.engine.flags import Flags
 from inboxd.engine.ingest import Ingest
-from inboxd.engine.logbook import log_notice
-from inboxd.engine.maintenance import Maintenance
-from inboxd.engine.read_flags import ReadFlags
-from inboxd.engine.run import Run
-from inboxd.engine.scheduler import Limits, Scheduler
+from inboxd.engine.maintenance import Maintenance, compact_batch, movable
+from inboxd.engine.schedule import Window as Window
 from inboxd.engine.subscriptions import Subscriptions
-from inboxd.journal import Journal, reports
+from inboxd.engine.taking import Standing, Taker
+from inboxd.journal import Journal, Message, reports, store
 from inboxd.journal.store import Recorded
+from inboxd.mailbox.files import when_settled
+from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
-from inboxd.runtime import cancel
+from inboxd.runtime import cancel, log
+from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.errors import (
-    FileError,
-    JournalError,
-    JournalReplacedError,
-)
+from inboxd.values.errors import JournalError, JournalReplacedError
+from inboxd.values.event import Event
+from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices
+from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Subscription
 
 TICK = 0.5  # how often to look again at something that is wrong, or is waited for
-_CALM_TICK = 2.0  # otherwise it only finds what a process changed without ringing
+_CALM_TICK = 2.0  # with nothing wrong, a tick only finds what a process changed without ringing
 _BRIEFLY = 0.05  # how long a running process waits for the journal before it sees to other inboxes
-_REPORT_PATIENCE = 1.0  # a report then answers without having recorded the newest mail
+_REPORT_PATIENCE = 1.0  # after this, a report answers without having recorded the newest mail
 _CLOSING_PATIENCE = 5.0
-
-
-class Mode(Enum):
-    COMMAND = auto()  # looks once; its caller reports the faults
-    WAITING_COMMAND = auto()  # the same, but keeps watching
-    OBSERVING = auto()  # the same, and has no use for the mail of an unchanged file
-    ONCE = auto()  # looks once, and logs the faults
-    LIVE = auto()  # keeps watching, and logs the faults
-    SERVICE = auto()  # also logs every message, and compacts if the config says so
 
 
 class _Stage(Enum):
@@ -58,26 +52,34 @@ class _Stage(Enum):
 
 class Core:
     def __init__(
-        self, settings: Settings, mode: Mode = Mode.COMMAND, addresses: Sequence[Address] = ()
+        self,
+        settings: Settings,
+        addresses: Sequence[Address] = (),
+        *,
+        watches: bool = False,
+        logs_faults: bool = False,
+        is_service: bool = False,
     ) -> None:
-        """`addresses` are scanned beside those that are subscribed to."""
-        if mode is Mode.WAITING_COMMAND and sys.platform == "darwin":
-            # Agents run these in sandboxes, where a watch fails to start and does not say so.
-            settings = settings._replace(poll=settings.poll or 0.1)
-        self.settings, self.mode, self._addresses = settings, mode, tuple(addresses)
-        self.notices = Notices(log_notice)
-        self.faults = Faults(self.notices, quiet=mode not in (Mode.ONCE, Mode.LIVE, Mode.SERVICE))
+        """`addresses` are scanned beside those that are subscribed to.
+
+        A core that `watches` hears of changes at each `step`; any other looks once. One that does
+        not log its faults leaves them to its caller. The service logs every message, and compacts.
+        """
+        self.settings, self._addresses = settings, tuple(addresses)
+        self._watches, self._logs_faults, self._is_service = watches, logs_faults, is_service
+        self.notices = Notices(log.notice)
+        self.faults = Faults(self.notices, quiet=not logs_faults)
         self.journal = Journal.at(settings.state_dir, self.notices)
+        self.calm_tick = _CALM_TICK  # each tick is a sign of life, so a watchdog may need more
         self._quickly = self.journal.quickly()
-        self.ingest = Ingest(settings, self.faults, announce_mail=mode is Mode.SERVICE)
-        self.subscriptions = Subscriptions(settings.state_dir, self.faults)
-        self._flags = ReadFlags(self.faults)
-        self._maintenance = Maintenance(self.journal, settings, self.faults)
+        self._guard = guard = Guard()
+        self._ingest = Ingest(guard, settings, self.faults, announce_mail=is_service)
+        self._subscriptions = Subscriptions(guard, settings.state_dir, self.faults)
+        self._flags = Flags(guard, self._ingest, self.faults)
+        self._maintenance = Maintenance(guard, self.journal, settings, self.faults)
         self._stage = _Stage.CLOSED
-        self._lock = threading.RLock()
         self._wake = threading.Event()
         self._tick_at = 0.0
-        self.calm_tick = _CALM_TICK  # each tick is a sign of life, so a watchdog may need more
 
     def __enter__(self) -> Self:
         return self
@@ -85,14 +87,16 @@ class Core:
     def __exit__(self, *_: object) -> None:
         self.close(0)
 
+    # Starting and stopping
+
     def start(self, subscriptions: Sequence[Subscription] = (), settle: float = SETTLED_BY) -> None:
         """Set the watch, scan, and take up `subscriptions`.
 
         Files in mid-write are given `settle` seconds.
         """
-        with self._lock:
+        with self._guard:
             self.journal.open()
-            self.subscriptions.want(self.settings.roots, subscriptions)
+            self._subscriptions.want(self.settings.roots, subscriptions)
             journal = self.journal if subscriptions else self.journal.within(_REPORT_PATIENCE)
             try:
                 self._set_up(journal, settle)
@@ -103,177 +107,329 @@ class Core:
 
     def subscribe(self, subscription: Subscription) -> None:
         """Take up a subscription to inboxes that have just been scanned."""
-        self.subscriptions.want(self.settings.roots, [subscription])
-        self.subscriptions.follow_names(self.ingest.aliases)
-        self.subscriptions.register(self.journal, self.settings.roots)
+        with self._guard:
+            self._subscriptions.want(self.settings.roots, [subscription])
+            self._subscriptions.follow_names(self._ingest.aliases)
+            self._subscriptions.register(self.journal, self.settings.roots)
 
     def reload(self, settings: Settings, subscriptions: Sequence[Subscription]) -> None:
         """Make these the settings and subscriptions. If one is refused, nothing changes."""
-        with self._lock:
-            self.subscriptions.want(settings.roots, subscriptions)
+        with self._guard:
+            self._subscriptions.want(settings.roots, subscriptions)
             self.settings, self._stage = settings, _Stage.SET_UP_OWED
-            self._maintenance = Maintenance(self.journal, settings, self.faults)
+            self._maintenance.reload(settings)
             self._work()
 
     def widen(self, address: Address) -> None:
         """Scan these inboxes too, if they are not in the scope yet."""
-        if address not in self._addresses:
-            self._addresses += (address,)
-            self.start(list(self.subscriptions.wanted.values()))
+        with self._guard:
+            if address not in self._addresses or self._stage is not _Stage.READY:
+                self._addresses = tuple({*self._addresses, address})
+                self.start(list(self._subscriptions.wanted.values()))
 
-    def _set_up(self, journal: Journal, settle: float) -> None:
-        self._stage, ingest = _Stage.SET_UP_OWED, self.ingest
-        journal.open()
-        self.settings = ingest.follow_roots(journal, self.settings)
-        for _ in range(2):  # again if the look finds links that lead out of the scope
-            watches = self.mode not in (Mode.COMMAND, Mode.ONCE)
-            ingest.aim(journal, self._scope(), self._wake if watches else None)
-            if self.mode in (Mode.COMMAND, Mode.OBSERVING):
-                ingest.pass_over_unchanged(journal)
-            for scan in ingest.look(journal, settle):
-                self._route(scan)
-            if self._scope() == ingest.detector.scope:
-                break
-        if self.subscriptions.wanted:
-            if ingest.obstacle:
-                raise ingest.obstacle
-            ingest.note_unreadable(journal)
-        # After the look, so that what was there already is backlog and not news.
-        self.subscriptions.register(journal, self.settings.roots)
-        self._stage, ingest.has_new_names = _Stage.READY, False
-        self.adopt_flags(*self.subscriptions.consumed)
-        self._follow_teams()
-        self._maintenance.do_chores()
-        self._wake.set()
+    def close(self, patience: float) -> None:
+        """Record what has ended, write the flags that are owed, and give the names up."""
+        with cancel.shielded(), self._guard, ExitStack() as steps:
+            steps.callback(self.journal.close)
+            steps.callback(self._last_writes, patience)
+            for taker in self._subscriptions:
+                steps.callback(self._let_go, taker)
+            steps.callback(self._ingest.detector.close)
 
-    def _scope(self) -> Scope:
-        self.subscriptions.follow_names(aliases := self.ingest.aliases)
-        addresses = *aliases.extend(self._addresses), *self.subscriptions.addresses
-        return Scope(self.settings.roots, addresses)
+    def _last_writes(self, patience: float) -> None:
+        if self._stage is not _Stage.CLOSED:
+            self._stage = _Stage.CLOSED
+            with suppress(JournalError):
+                self.finish_flags(patience)
+                self._maintenance.prune_if_due(link=False)
+            self._report_journal()
 
-    def scan(self, inbox: Inbox, journal: Journal | None = None) -> Recorded:
-        self._route(scan := self.ingest.scan(inbox, journal or self.journal))
-        return scan
+    # What is on disk
 
-    def _route(self, scan: Recorded) -> None:
-        inbox = scan.inbox
-        for scheduler, stored in self.subscriptions.stored().items():
-            if stored.id in scan.pending_for and stored.covers(inbox):
-                scheduler.wake(inbox, scan.row.id)
-        self.subscriptions.warn_if_stealing(inbox, exists=bool(scan.snapshot.status))
-        is_ours = any(scope.covers(inbox) for scope in self.subscriptions.consumed)
-        self._flags.found_owed(inbox, scan.flags_owed, is_ours)
-        if self.mode is Mode.SERVICE:
-            self.ingest.detector.was_useful()  # it records all mail, with or without a hook
-            self._maintenance.compact_if_long(scan)
+    @property
+    def inboxes(self) -> list[Inbox]:
+        """Those in the scope that were there when last scanned, each once."""
+        with self._guard:
+            return self._ingest.inboxes
 
-    def advance(self, scheduler: Scheduler, limits: Limits, *, quick: bool = False) -> list[Run]:
-        """For any thread. If `quick`, it raises WouldBlockError rather than take long."""
-        started, consumed = scheduler.advance(self._quickly if quick else self.journal, limits)
-        for inbox in consumed:
-            self.owe_flags(inbox)
-        if started:
-            self.ingest.detector.was_useful()
-        return started
+    @property
+    def teams(self) -> list[tuple[str, str]]:
+        """The root and name of each team in the scope."""
+        return self._ingest.detector.sweep.teams
 
-    def owe_flags(self, inbox: Inbox) -> None:
-        if self._flags.owe(inbox):
-            self._wake.set()
+    def scope_of(self, addresses: Sequence[Address]) -> Scope:
+        """The addresses in our roots, with the inboxes that their links lead to."""
+        with self._guard:
+            return Scope(self.settings.roots, self._ingest.aliases.extend(addresses))
 
-    def adopt_flags(self, *scopes: Scope) -> None:
-        """Take on the flags that other processes left unwritten in these inboxes."""
-        for inbox, owed in reports.inboxes_owed_flags(self.journal).items() if scopes else ():
-            if (
-                any(scope.covers(inbox) for scope in scopes)
-                and inbox not in self._flags.unconfirmed
-            ):
-                self._flags.found_owed(inbox, owed, is_ours_to_set=True)
+    def scan(self, inbox: Inbox) -> Recorded:
+        """Scan an inbox of the scope now."""
+        with self._guard:
+            self._route([scan := self._ingest.scan(inbox, self.journal)])
+            return scan
 
-    def write_flags(self, *, hurry: bool = False) -> None:
-        journal = self.journal.within(_REPORT_PATIENCE if hurry else _BRIEFLY)
-        for inbox in self._flags.due(hurry):
-            self._flags.begin(inbox)
-            try:
-                row, owed = reports.flags_owed(journal, inbox)
-                if not row:  # it has a new name since it was consumed from
-                    self.adopt_flags(*self.subscriptions.consumed)
-                if owed:
-                    scan = self.ingest.recorder.latest(inbox)
-                    if not scan or scan.row != row or self._flags.is_in_trouble(inbox):
-                        scan = self.scan(inbox, journal)
-                    self._flags.write(scan, owed, self.settings.limits)
-                    self.ingest.detector.scan_in(inbox, _BRIEFLY)  # sooner, if its event comes
-                self._flags.succeeded(inbox)
-            except BaseException as error:
-                self._flags.owe(inbox)
-                if isinstance(error, JournalReplacedError) or not isinstance(error, FileError):
-                    raise
-                self._flags.failed(inbox, error)
+    def record(self, inbox: Inbox, patience: float | None = None) -> int:
+        """Have the journal copy any inbox, once that is not in mid-write. Returns its row."""
+
+        def attempt() -> int:
+            with self._guard:
+                return self._ingest.record(inbox, journal).row.id
+
+        journal = self.journal if patience is None else self.journal.within(patience)
+        return when_settled(attempt)
+
+    @property
+    def has_unrecorded(self) -> bool:
+        """Whether some mail was seen that the journal could not take."""
+        return bool(self._ingest.unrecorded)
+
+    def unrecorded(self, *, read_too: bool) -> list[Event]:
+        with self._guard:
+            return self._ingest.unrecorded.events(read_too=read_too)
+
+    def record_the_rest(self) -> None:
+        """Wait for the journal as long as any write would, for a call that cannot go without."""
+        for inbox in self._ingest.unrecorded.inboxes:
+            when_settled(partial(self.scan, inbox))
+
+    def compactable(self, inbox: Inbox, keep: int) -> int:
+        return len(movable(load_settled(inbox, self.settings.limits).document, keep))
+
+    def compact(self, inbox: Inbox, keep: int) -> int:
+        """Move a batch of read entries to the archive, and return how many."""
+        limits = self.settings.limits
+        return when_settled(
+            lambda: compact_batch(self.journal, self.scan(inbox), limits, keep, PATIENCE)
+        )
+
+    @staticmethod
+    def why_no_events(root: str) -> str | None:
+        from inboxd.engine.detect.watcher import probe  # a slow import that few commands need
+
+        return probe(root)
+
+    # Taking mail. These are for a core whose one subscription has no handler.
+
+    def take(self, most: float = math.inf) -> list[Window]:
+        """Record what was finished, and claim up to `most` messages, each in its own window."""
+        return [each for taker in self._subscriptions for each in self.take_for(taker, most)]
+
+    def finish(self, window: Window, outcome: Outcome) -> None:
+        """The next `take` records it, and so does `close`."""
+        self._taker.finish(window, outcome)
+
+    def release(self, window: Window) -> None:
+        """Put its message back for any consumer, using up no attempt."""
+        self.finish(window, RELEASED)
+
+    def seconds_to_wait(self) -> float:
+        """Until `take` may give something, if no mail comes."""
+        return min((taker.seconds_to_wait() for taker in self._subscriptions), default=math.inf)
+
+    @property
+    def awaits_a_roster(self) -> bool:
+        return any(taker.awaits_a_roster for taker in self._subscriptions)
+
+    @property
+    def is_open(self) -> bool:
+        return any(taker.standing is not Standing.CLOSED for taker in self._subscriptions)
+
+    def follow(self, windows: Sequence[Window]) -> Origin | None:
+        """Have what is sent from now on follow from this mail. Returns what it will inherit."""
+        self._taker.following.follow(windows)
+        return self._taker.following.origin
+
+    def share(self) -> str:
+        """The receipt through which another program's sends follow that mail too."""
+        return self._taker.following.share()
+
+    def note_progress(self, windows: Sequence[Window], note: str) -> None:
+        seqs = [claim.seq for each in windows if each.run for claim in each.run.claims]
+        for stored in self._subscriptions.stored().values():
+            store.note_progress(self.journal.within(TICK), stored, seqs, note)
+
+    def note_busy(self, is_busy: bool) -> None:
+        for stored in self._subscriptions.stored().values():
+            store.note_busy(self.journal.within(TICK), stored, is_busy)
+
+    @property
+    def _taker(self) -> Taker:
+        (taker,) = self._subscriptions
+        return taker
+
+    # Read flags
+
+    def consume(self, messages: Sequence[Message], consumer: str) -> None:
+        """Mark mail read that no subscription has taken."""
+        store.consume(self.journal, [message.seq for message in messages], consumer)
+        self._owe_flags({message.inbox for message in messages})
+        self.finish_flags()
+
+    def adopt_flags(self, scope: Scope) -> None:
+        """Take on the flags that other processes left unwritten there."""
+        with self._guard:
+            self._flags.adopt(self.journal, [scope])
+
+    def write_flags(self) -> None:
+        """Write those that are due, without waiting for a lock."""
+        with self._guard:
+            self._route(self._flags.write(self.journal.within(_BRIEFLY), self._consumed))
 
     def finish_flags(self, patience: float = PATIENCE) -> None:
         """Write what is owed now. What cannot be stays owed in the journal, and is a fault."""
-        deadline = time.monotonic() + patience
-        with self._lock, cancel.dispensable():
+        deadline, journal = time.monotonic() + patience, self.journal.within(_REPORT_PATIENCE)
+        with cancel.dispensable():
             while True:
-                self.write_flags(hurry=True)
-                for inbox in self._flags.unconfirmed:
-                    with suppress(FileError):
-                        self.scan(inbox, self.journal.within(_REPORT_PATIENCE))
-                if not self._flags.has_hope or time.monotonic() >= deadline:
-                    return
+                with self._guard:
+                    self._route(self._flags.write(journal, self._consumed, hurry=True))
+                    self._route(self._flags.confirm(journal))
+                    if not self._flags.has_hope or time.monotonic() >= deadline:
+                        return
                 cancel.pause(0.002)
+
+    def _owe_flags(self, inboxes: Iterable[Inbox]) -> None:
+        for inbox in inboxes:
+            if self._flags.owe(inbox):
+                self._wake.set()
+
+    @property
+    def _consumed(self) -> list[Scope]:
+        return self._subscriptions.consumed
+
+    # For the shell, which runs the subscriptions that have a handler
+
+    @property
+    def takers(self) -> list[Taker]:
+        return list(self._subscriptions)
+
+    def take_for(self, taker: Taker, most: float, *, quick: bool = False) -> list[Window]:
+        """If `quick`, it raises WouldBlockError rather than take long."""
+        try:
+            opened = taker.take(self._quickly if quick else self.journal, most)
+        finally:
+            self._owe_flags(taker.take_consumed())
+        if opened:
+            self._ingest.detector.was_useful()
+        return opened
+
+    def let_go(self, taker: Taker) -> bool:
+        """End a retired subscription, unless a reload has wanted it back."""
+        with self._guard:
+            if is_unwanted := taker not in self._subscriptions.wanted:
+                self._let_go(taker)
+            return is_unwanted
+
+    def _let_go(self, taker: Taker) -> None:
+        self._subscriptions.let_go(self.journal.within(_CLOSING_PATIENCE), taker)
+        self._owe_flags(taker.take_consumed())
+
+    @property
+    def labels(self) -> list[str]:
+        """Of the subscriptions that have started."""
+        return [stored.label for stored in self._subscriptions.stored().values()]
+
+    def backlog(self) -> int:
+        """How many deliveries our subscriptions have pending."""
+        ours = {stored.id: stored for stored in self._subscriptions.stored().values()}
+        return sum(
+            count.pending
+            for count in reports.overview(self.journal).counts
+            if count.subscription in ours and ours[count.subscription].covers(count.inbox)
+        )
+
+    # Turning
 
     def wake(self) -> None:
         self._wake.set()
 
     def step(self, longest: float) -> None:
-        """Work until a scheduler has something to look at, or for `longest` seconds."""
+        """Work until there may be mail to take, or for `longest` seconds.
+
+        With no subscription it returns at every change, for its caller to look at.
+        """
         deadline = time.monotonic() + longest
         while True:
-            due = min(self.ingest.detector.next_due, self._tick_at, deadline)
-            if self._stage is _Stage.SET_UP_OWED and not self._is_held_up:
-                due = min(due, time.monotonic() + _BRIEFLY)
-            elif self._stage is _Stage.READY and not self.journal.failure:
-                due = min(due, self._flags.next_due, self._maintenance.next_due)
-            elif not self.journal.connection.is_open:
-                due = min(self._tick_at, deadline)
+            with self._guard:
+                due = min(self._next_due(), deadline)
             woken = self._wake.wait(due - time.monotonic())
             self._wake.clear()
             cancel.checkpoint()
-            with self._lock:
+            with self._guard:
                 if self._stage is not _Stage.CLOSED:
                     self._work()
-            # A command that waits looks for itself at what was found.
-            is_waiting = self.mode in (Mode.WAITING_COMMAND, Mode.OBSERVING)
-            if (woken and is_waiting) or time.monotonic() >= deadline:
+            if (woken and not self._subscriptions) or time.monotonic() >= deadline:
                 return
-            if any(scheduler.is_woken for scheduler in self.subscriptions):
+            if any(taker.is_woken for taker in self._subscriptions):
                 return
 
+    def _next_due(self) -> float:
+        due = min(self._ingest.detector.next_due, self._tick_at)
+        if self._stage is _Stage.SET_UP_OWED and not self._is_held_up:
+            return min(due, time.monotonic() + _BRIEFLY)
+        if self._stage is _Stage.READY and not self.journal.failure:
+            return min(due, self._flags.next_due, self._maintenance.next_due)
+        return due if self.journal.connection.is_open else self._tick_at
+
+    def _set_up(self, journal: Journal, settle: float) -> None:
+        self._stage, ingest = _Stage.SET_UP_OWED, self._ingest
+        journal.open()
+        self.settings = ingest.follow_roots(journal, self.settings)
+        for _ in range(2):  # again if the look finds links that lead out of the scope
+            ingest.aim(journal, self._scope(), self._wake if self._watches else None)
+            if not (self._logs_faults or self._subscriptions):
+                ingest.pass_over_unchanged(journal)
+            self._route(ingest.look(journal, settle))
+            if self._scope() == ingest.detector.scope:
+                break
+        if self._subscriptions.wanted:
+            if ingest.obstacle:
+                raise ingest.obstacle
+            ingest.note_unreadable(journal)
+        # Registering comes after the look, so that what was there already is backlog and not news.
+        self._subscriptions.register(journal, self.settings.roots)
+        self._stage, ingest.has_new_names = _Stage.READY, False
+        self._flags.adopt(self.journal, self._consumed)
+        self._follow_teams()
+        self._maintenance.do_chores()
+        self._wake.set()
+
+    def _scope(self) -> Scope:
+        self._subscriptions.follow_names(aliases := self._ingest.aliases)
+        addresses = *aliases.extend(self._addresses), *self._subscriptions.addresses
+        return Scope(self.settings.roots, addresses)
+
+    def _route(self, scans: Iterable[Recorded]) -> None:
+        for scan in scans:
+            self._subscriptions.follow(scan)
+            self._flags.follow(scan, self._consumed)
+            if self._is_service:
+                self._ingest.detector.was_useful()  # it records all mail, with or without a hook
+                self._maintenance.compact_if_long(scan)
+
     def _work(self) -> None:
-        journal = self.journal.within(_BRIEFLY)
-        is_nearly_due = time.monotonic() + _BRIEFLY >= self._tick_at  # so it shares a sweep's wake
-        if is_tick := self.ingest.detector.journal_was_rung or is_nearly_due:
-            self.ingest.detector.journal_was_rung = False
+        journal, ingest = self.journal.within(_BRIEFLY), self._ingest
+        # A tick that is nearly due is taken now, which saves waking again just after a sweep.
+        is_nearly_due = time.monotonic() + _BRIEFLY >= self._tick_at
+        if is_tick := ingest.detector.journal_was_rung or is_nearly_due:
+            ingest.detector.journal_was_rung = False
         try:
-            if is_tick and self.subscriptions.can_take_over():
+            if is_tick and self._subscriptions.can_take_over():
                 self._stage = _Stage.SET_UP_OWED
             if self._stage is _Stage.SET_UP_OWED and (is_tick or not self._is_held_up):
                 self._set_up(journal, 0)
-            sweeps = self.ingest.detector.sweep.count
-            for scan in self.ingest.look(journal):
-                self._route(scan)
-            if self.ingest.has_new_names:
+            sweeps = ingest.detector.sweep.count
+            self._route(ingest.look(journal))
+            if ingest.has_new_names:
                 self._stage = _Stage.SET_UP_OWED
-            if self.ingest.detector.sweep.count != sweeps:
+            if ingest.detector.sweep.count != sweeps:
                 self._follow_teams()
             self.write_flags()
             if is_tick and journal.changed_elsewhere():
-                self.adopt_flags(*self.subscriptions.consumed)
-                for scheduler in self.subscriptions:
-                    scheduler.wake_all()
+                self._flags.adopt(self.journal, self._consumed)
+                for taker in self._subscriptions:
+                    taker.wake_all()
             self._maintenance.do_chores()
-            self._maintenance.prune_if_due(link=self.mode in (Mode.LIVE, Mode.SERVICE))
+            self._maintenance.prune_if_due(link=self._watches and self._logs_faults)
         except JournalReplacedError:
             self._stage = _Stage.SET_UP_OWED
             self.journal.close()
@@ -288,48 +444,20 @@ class Core:
 
     @property
     def _is_calm(self) -> bool:
-        is_waiting = self._stage is not _Stage.READY or self.subscriptions.standing_by
+        is_waiting = self._stage is not _Stage.READY or self._subscriptions.standing_by
         return not (is_waiting or self.faults or self._is_held_up or self.journal.was_locked_out)
 
     @property
     def _is_held_up(self) -> bool:
-        return bool(self.journal.failure or self.ingest.unrecorded)
+        return bool(self.journal.failure or self._ingest.unrecorded)
 
     def _follow_teams(self) -> None:
-        if self._scope() != self.ingest.detector.scope:
+        if self._scope() != self._ingest.detector.scope:
             self._stage = _Stage.SET_UP_OWED
-        self._maintenance.join(self.subscriptions.joining, self.ingest.detector.sweep.teams)
+        self._maintenance.join(self._subscriptions.joining, self.teams)
 
     def _report_journal(self) -> None:
         self.faults.update("journal", self.journal.path, self.journal.failure, at_once=True)
         with suppress(JournalError):
             writer = self.journal.obstruction(0) if self.journal.was_locked_out else None
             self.faults.update("journal_lock", self.journal.path, writer)
-
-    def release(self, scheduler: Scheduler) -> bool:
-        """Let a retired scheduler go, unless a reload has wanted it back."""
-        with self._lock:
-            if is_unwanted := scheduler not in self.subscriptions.wanted:
-                self._release(scheduler)
-            return is_unwanted
-
-    def _release(self, scheduler: Scheduler) -> None:
-        for inbox in self.subscriptions.release(self.journal.within(_CLOSING_PATIENCE), scheduler):
-            self.owe_flags(inbox)
-
-    def close(self, patience: float) -> None:
-        """Record what has ended, write the flags that are owed, and give the names up."""
-        with cancel.shielded(), self._lock, ExitStack() as steps:
-            steps.callback(self.journal.close)
-            steps.callback(self._last_writes, patience)
-            for scheduler in self.subscriptions:
-                steps.callback(self._release, scheduler)
-            steps.callback(self.ingest.detector.close)
-
-    def _last_writes(self, patience: float) -> None:
-        if self._stage is not _Stage.CLOSED:
-            self._stage = _Stage.CLOSED
-            with suppress(JournalError):
-                self.finish_flags(patience)
-                self._maintenance.prune_if_due(link=False)
-            self._report_journal()

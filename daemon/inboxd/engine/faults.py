@@ -20,6 +20,8 @@ class _Fault:
 
 
 class Faults:
+    """For any thread."""
+
     def __init__(self, notices: Notices, *, quiet: bool = False) -> None:
         """`quiet` is for commands that report the faults themselves."""
         self.notices = notices

@@ -7,13 +7,18 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
-from inboxd.engine.compaction import compact_batch
 from inboxd.engine.faults import Faults
-from inboxd.journal import Journal, store
+from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
+from inboxd.mailbox import archive, files, lookup, receipts, roster
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import lookup, receipts, roster
-from inboxd.mailbox.settings import Settings
+from inboxd.mailbox.document import Document, without
+from inboxd.mailbox.inbox import load
+from inboxd.mailbox.lock import locked
+from inboxd.mailbox.settings import Limits, Settings
+from inboxd.mailbox.spelling import real_path
+from inboxd.runtime import disk
+from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, name_matches
 from inboxd.values.errors import (
     FileError,
@@ -21,30 +26,47 @@ from inboxd.values.errors import (
     JournalBusyError,
     JournalError,
     TeamNotFoundError,
+    UnsettledError,
 )
 from inboxd.values.notices import Compacted, Joined
 
 _RETRY = 0.25
 _PRUNE_EVERY = 60.0
+# These two keep each hold of an inbox's lock short while it is compacted.
+_BATCH = 2500
+_JOURNAL_PATIENCE = 0.02
 
 
 class Maintenance:
-    """Nothing here waits for a lock, since that would hold up every inbox."""
+    """Belongs to the thread that holds the core's guard.
 
-    def __init__(self, journal: Journal, settings: Settings, faults: Faults) -> None:
+    Nothing here waits for a lock, since that would hold up every inbox.
+    """
+
+    def __init__(self, guard: Guard, journal: Journal, settings: Settings, faults: Faults) -> None:
+        self._guard = guard
         self._journal, self._settings, self._faults = journal.within(0), settings, faults
         self._chores: dict[tuple[str, Inbox], Callable[[], None]] = {}
         self._joined: set[Inbox] = set()
         self._chores_at = math.inf
         self._prune_at = 0.0
 
+    def reload(self, settings: Settings) -> None:
+        """It remembers whom it has joined, so that a member that has left stays out."""
+        for kind, inbox in self._chores:
+            self._faults.clear(kind, inbox.path)
+        self._settings, self._chores, self._prune_at = settings, {}, 0
+
     @property
     def next_due(self) -> float:
         return min(self._chores_at, self._prune_at)
 
     def join(self, addresses: Iterable[Address], teams: list[tuple[str, str]]) -> None:
-        present = set(teams)
-        self._joined = {inbox for inbox in self._joined if inbox[:2] in present}
+        self._guard.assert_held()
+        # A root may have moved. A team that has gone is forgotten, and is joined if it comes again.
+        roots = {root: real_path(root) for root in {inbox.root for inbox in self._joined}}
+        joined = (inbox._replace(root=roots[inbox.root]) for inbox in self._joined)
+        self._joined = {inbox for inbox in joined if os.path.isdir(inbox.team_folder)}
         for member, pattern in addresses:
             for root, team in teams:
                 if name_matches(team, pattern):
@@ -54,7 +76,7 @@ class Maintenance:
 
     def compact_if_long(self, scan: Recorded) -> None:
         most_read = self._settings.compact_after
-        if most_read and scan.snapshot.document.flags.count(1) >= most_read:
+        if most_read and scan.contents.document.flags.count(1) >= most_read:
             self._chores["compact", scan.inbox] = partial(self._compact, scan)
             self._chores_at = min(self._chores_at, time.monotonic() + _RETRY)
         elif most_read:
@@ -62,6 +84,7 @@ class Maintenance:
             self._faults.clear("compact", scan.inbox.path)
 
     def do_chores(self) -> None:
+        self._guard.assert_held()
         if time.monotonic() < self._chores_at:
             return
         for (kind, inbox), chore in list(self._chores.items()):
@@ -72,7 +95,7 @@ class Maintenance:
                 raise
             except InboxdError as error:
                 self._faults.report(kind, inbox.path, error)
-                if isinstance(error, FileError):  # which may pass, unlike a refusal
+                if isinstance(error, FileError):  # that may pass, so the chore is kept
                     continue
             else:
                 self._faults.clear(kind, inbox.path)
@@ -80,7 +103,7 @@ class Maintenance:
         self._chores_at = time.monotonic() + _RETRY if self._chores else math.inf
 
     def prune_if_due(self, *, link: bool) -> None:
-        """To `link` what release 0.1 recorded saves the first report on threads from doing it."""
+        """With `link`, it also links what release 0.1 recorded, which spares a report that work."""
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
             receipts.remove_uncollected(self._journal.state_dir)
@@ -104,3 +127,52 @@ class Maintenance:
     def _compact(self, scan: Recorded) -> None:
         if moved := compact_batch(self._journal, scan, self._settings.limits, 0, 0):
             self._faults.notices.publish(Compacted(scan.inbox.team, scan.inbox.member, moved))
+
+
+def movable(document: Document, keep: int) -> list[int]:
+    read = [index for index, flag in enumerate(document.flags) if flag]
+    return read[: max(0, len(read) - keep)]
+
+
+def compact_batch(
+    journal: Journal, scan: Recorded, limits: Limits, keep: int, patience: float
+) -> int:
+    """Move some of the entries that `scan` found read, and return how many.
+
+    The scan has offered them to every subscription. The archive is written first. A crash before
+    the inbox follows leaves lines that the next run writes again, and that readers count once.
+    """
+    inbox, seen = scan.inbox, scan.contents.document
+    if not (indexes := movable(seen, keep)[: max(_BATCH, len(seen.ends) // 8)]):
+        return 0
+    seqs = [scan.copy.seqs[index] for index in indexes]
+    rows = reports.messages_in_file(journal, scan.row.id)
+    if not all(seq in rows for seq in seqs):
+        raise _changed(inbox)
+    lines = b"".join(
+        archive.line_for(rows[seq].id, rows[seq].seen_at, seen.source(index))
+        for index, seq in zip(indexes, seqs, strict=True)
+    )
+    remaining = without(seen, indexes)
+    with disk.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
+        document, status = load(inbox, limits)
+        if document is not seen:
+            if not document.starts_with(seen) or not all(document.flags[i] for i in indexes):
+                raise _changed(inbox)
+            remaining = without(document, indexes)
+        assert status
+
+        def move() -> None:
+            archive.add(inbox, lines, status)
+            files.replace_file(lock, document.encode(remaining), status)
+
+        try:
+            store.record_removal(journal.within(_JOURNAL_PATIENCE), scan.row.id, seqs, move)
+        except JournalBusyError as error:
+            raise UnsettledError(str(error)) from None
+    files.sync_folder(inbox.path)
+    return len(indexes)
+
+
+def _changed(inbox: Inbox) -> UnsettledError:
+    return UnsettledError(f"{inbox.path}: another program keeps rewriting it")

@@ -1,137 +1,119 @@
-"""Running one subscription's handler. Every handler is timed out and caught here."""
+"""Running one subscription's handler. Every handler is timed out, caught and answered for here."""
 
 import math
 import time
+import traceback
+import uuid
+from collections.abc import Awaitable
 from contextlib import suppress
-from functools import cache, partial
+from contextvars import Context, copy_context
+from functools import partial
 
-import anyio.lowlevel
-from anyio.abc import TaskGroup
+import anyio
 
-from inboxd.engine import answering
-from inboxd.engine.core import TICK, Core, Mode
-from inboxd.engine.failures import outcome_of
-from inboxd.engine.pacing import Pacer
-from inboxd.engine.run import Run
-from inboxd.engine.scheduler import NOTHING, Limits, Scheduler, Standing
-from inboxd.journal import WouldBlockError
-from inboxd.mailbox.settings import CURRENT
-from inboxd.runtime.threads import Bell, Workers, in_thread, is_being_cancelled, task_group
-from inboxd.values.errors import JournalError
-from inboxd.values.event import Event
-from inboxd.values.lineage import HANDLING, Origin
-from inboxd.values.outcome import DONE, INTERRUPTED, Job, Outcome
+from inboxd.engine.core import TICK, Core
+from inboxd.engine.schedule import Run, Window
+from inboxd.engine.taking import Standing, Taker
+from inboxd.journal import Journal, WouldBlockError, reports, store
+from inboxd.journal.store import Claim
+from inboxd.mailbox.sending import has_arrived, post_reply
+from inboxd.mailbox.settings import CURRENT, Settings
+from inboxd.runtime import cancel
+from inboxd.runtime.log import safe_cause
+from inboxd.runtime.ownership import Home
+from inboxd.runtime.threads import (
+    Bell,
+    Workers,
+    in_abandonable_thread,
+    in_context,
+    in_thread,
+    is_being_cancelled,
+    run_to_its_end,
+    task_group,
+)
+from inboxd.values.errors import Hold, JournalError, NotFoundError, Reject, Retry, TeamNotFoundError
+from inboxd.values.event import PLAIN, Event
+from inboxd.values.keys import for_auto_reply, is_auto_reply
+from inboxd.values.lineage import HANDLING
+from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outcome
+from inboxd.values.subscription import Subscription
 
 STILL_RUNNING_EVERY = 60.0
 
 
 class Runner:
+    """Belongs to the event loop's thread."""
+
     def __init__(
-        self, core: Core, scheduler: Scheduler, workers: Workers, pacer: Pacer, stop: anyio.Event
+        self, core: Core, taker: Taker, workers: Workers, stop: anyio.Event, has_grace: bool
     ) -> None:
-        """Once `stop` is set, nothing new is started."""
+        """Once `stop` is set, nothing new starts. With `has_grace`, a stop may abandon threads."""
         self.bell = Bell()
-        self.has_grace = False  # whether a stop waits only so long for the handlers
-        self._core, self._scheduler, self._workers = core, scheduler, workers
-        self._pacer, self._stop = pacer, stop
-        self._next_notices: dict[Run, float] = {}  # of each handler that is running
+        self._core, self._taker, self._workers = core, taker, workers
+        self._stop, self._has_grace, self._home = stop, has_grace, Home()
+        self._next_notices: dict[Window, float] = {}  # of each that is being worked on
 
     async def run(self) -> None:
         """Returns once it is stopped, retired or done with its backlog, and no handler runs."""
-        scheduler = self._scheduler
+        self._home.assert_here()
+        taker = self._taker
         async with task_group() as handlers:
             while True:
                 try:
-                    if (started := self._advance_quickly()) is None:
-                        advance = partial(self._core.advance, scheduler, self._limits)
-                        started = await self._workers.run(advance)
+                    opened = await self._take()
                 except JournalError:
-                    if self._stop.is_set() or scheduler.standing is Standing.RETIRED:
-                        return  # closing the scheduler tries once more to record what has ended
+                    if self._is_leaving:
+                        return  # closing the taker tries once more to record what has ended
                     await self.bell.wait(TICK)
                     continue
-                for run in started:
-                    handlers.start_soon(self._work, handlers, run)
-                if not scheduler.running and self._is_finished:
+                for window in opened:
+                    handlers.start_soon(self._work, window)
+                is_done = self._is_leaving or (taker.backlog_only and taker.is_drained)
+                if is_done and not taker.windows:
                     return
-                await self.bell.wait(self._seconds_to_wait())
+                is_taking = taker.standing is Standing.ACTIVE and not self._stop.is_set()
+                has_room = is_taking and len(taker.windows) < taker.subscription.concurrency
+                await self.bell.wait(taker.seconds_to_wait(has_room))
 
     @property
-    def _is_finished(self) -> bool:
-        if self._stop.is_set() or self._scheduler.standing is Standing.RETIRED:
-            return True
-        return self._core.mode is Mode.ONCE and self._scheduler.is_drained
+    def _is_leaving(self) -> bool:
+        return self._stop.is_set() or self._taker.standing is Standing.RETIRED
 
-    @property
-    def _limits(self) -> Limits:
-        if self._stop.is_set():
-            return NOTHING
-        terms = self._scheduler.subscription
-        return _limits_for(terms.concurrency, terms.unordered, terms.batch, self._core.mode)
-
-    def _seconds_to_wait(self) -> float:
-        """With no room to start anything, only a run's end or a reload is worth waking for."""
-        scheduler = self._scheduler
-        has_room = (
-            scheduler.standing is Standing.ACTIVE and len(scheduler.running) < self._limits.runs
-        )
-        return scheduler.seconds_to_wait() if has_room else math.inf
-
-    def _advance_quickly(self) -> list[Run] | None:
-        """On the event loop, which saves a thread hop. None if that could take long."""
+    async def _take(self) -> list[Window]:
+        """On the event loop if that is quick, which saves a thread hop."""
+        take = partial(self._core.take_for, self._taker, 0 if self._stop.is_set() else math.inf)
         if not self._core.settings.poll:  # on a network mount even a `stat` may be slow
             with suppress(WouldBlockError):
-                return self._core.advance(self._scheduler, self._limits, quick=True)
-        return None
+                return take(quick=True)
+        return await self._workers.run(take)
 
-    async def _work(self, handlers: TaskGroup, first: Run) -> None:
-        """Go on to the next run while that is quick, since a task for each slows a backlog."""
-        started: list[Run] | None = [first]
-        while started:
-            run, *others = started
-            for other in others:
-                handlers.start_soon(self._work, handlers, other)
-            await self._handle(run)
-            started = None
-            with suppress(JournalError):
-                started = self._advance_quickly()
-            if not started or self._scheduler.seconds_to_wait() < math.inf:
-                self.bell.ring()
-            # A handler that never awaits must not starve the host.
-            await anyio.lowlevel.checkpoint()
-
-    async def _handle(self, run: Run) -> None:
-        outcome, origin = INTERRUPTED, Origin.of(run.events)
-        self._next_notices[run] = run.started + STILL_RUNNING_EVERY
+    async def _work(self, window: Window) -> None:
+        CURRENT.set(self._core.settings)  # this task is ours, so the host never sees it
+        self._next_notices[window] = window.opened_at + STILL_RUNNING_EVERY
+        last_outcome = INTERRUPTED
+        if window.run:  # the wait for this task to start is not the handler's time
+            window.run.started = time.monotonic()
         try:
-            if not self._stop.is_set():
-                outcome = self._pacer.objection(run, origin) or await self._attempt(run, origin)
-                if origin.has_sent:
-                    self._pacer.has_sent(run, origin)
+            while (run := window.run) and not self._stop.is_set():
+                self._taker.finish(window, await self._attempt(window, run))
         except SystemExit:  # it counts, so that a message that ends the process every time dies
-            outcome = Outcome("failed", "the handler ended the process")
+            last_outcome = Outcome("failed", "the handler ended the process")
             raise
         finally:
-            del self._next_notices[run]
-            self._scheduler.end(run, outcome)
+            del self._next_notices[window]
+            self._taker.finish(window, last_outcome)
+            self.bell.ring()
 
-    async def _attempt(self, run: Run, origin: Origin) -> Outcome:
-        # These are set in a task of ours, so the host never sees them.
-        CURRENT.set(settings := self._core.settings)
-        HANDLING.set(origin)
+    async def _attempt(self, window: Window, run: Run) -> Outcome:
+        terms, handler = window.subscription, window.subscription.handler
         try:
-            if not run.subscription.reply:
-                return await self._call(run, run.events, origin)
-            journal = self._core.journal
-            claims = await in_thread(partial(answering.unanswered, journal, run, settings))
-            if not claims:
-                return DONE
-            outcome = await self._call(run, [claim.event for claim in claims], origin)
-            if outcome.kind != "done" or not outcome.answer.strip():
-                return outcome
-            return await in_thread(
-                partial(answering.answer, journal, run, claims, outcome.answer, settings)
-            )
+            if terms.reply:
+                return await in_context(_context_for(run), self._call_and_answer(window, run))
+            if isinstance(handler, BlockingHandler) and window.waiting and terms.timeout is None:
+                in_a_thread = in_abandonable_thread if self._has_grace else run_to_its_end
+                context, result = await in_a_thread(partial(self._call_in_turn, window, handler))
+                return result if isinstance(result, Outcome) else await in_context(context, result)
+            return await in_context(_context_for(run), self._call(terms, run, run.events))
         except Exception as error:
             return outcome_of(error)
         except anyio.get_cancelled_exc_class() as error:
@@ -139,31 +121,111 @@ class Runner:
                 raise
             return outcome_of(error)  # the handler awaited a task of its own that was cancelled
 
-    async def _call(self, run: Run, events: list[Event], origin: Origin) -> Outcome:
-        handler, timeout = run.subscription.handler, run.subscription.timeout
-        assert handler
-        if timeout is None:  # a cancel scope for each message would slow a backlog
-            return await handler(Job(events, origin, may_abandon=self.has_grace))
-        job = Job(events, origin, time.monotonic() + timeout, may_abandon=True)
-        with anyio.move_on_after(timeout):
-            return await handler(job)
-        return Outcome("failed", f"timed out after {timeout:g} s", job.output)
+    def _call_in_turn(
+        self, window: Window, handler: BlockingHandler
+    ) -> tuple[Context, Outcome | Awaitable[Outcome]]:
+        """In a worker thread, since a hop for each message costs more than a quick handler does.
+
+        It finishes the successes, and returns anything else for the window's run.
+        """
+        while run := window.run:
+            context = _context_for(run)
+            result = context.run(handler.call, Job(run.events, run.origin))
+            if result is not DONE or self._stop.is_set():
+                return context, result
+            self._taker.finish(window, DONE)
+        return copy_context(), DONE
+
+    async def _call(self, terms: Subscription, run: Run, events: list[Event]) -> Outcome:
+        assert terms.handler
+        if terms.timeout is None:  # a cancel scope for each message would slow a backlog
+            return await terms.handler(Job(events, run.origin, may_abandon=self._has_grace))
+        job = Job(events, run.origin, time.monotonic() + terms.timeout, may_abandon=True)
+        with anyio.move_on_after(terms.timeout):
+            return await terms.handler(job)
+        return Outcome("failed", f"timed out after {terms.timeout:g} s", job.output)
+
+    async def _call_and_answer(self, window: Window, run: Run) -> Outcome:
+        terms = window.subscription
+        answerer = _Answerer(self._core.journal, self._core.settings, terms)
+        if not (claims := await in_thread(partial(answerer.unanswered, run))):
+            return DONE
+        outcome = await self._call(terms, run, [claim.event for claim in claims])
+        if outcome.kind != "done" or not outcome.answer.strip():
+            return outcome
+        return await in_thread(partial(answerer.answer, claims, outcome.answer))
 
     def announce_slow_handlers(self) -> None:
+        self._home.assert_here()
         now = time.monotonic()
-        for run, due in self._next_notices.items():
+        for window, due in self._next_notices.items():
             if due <= now:
-                self._next_notices[run] = now + (now - run.started)
-                self._core.notices.publish(run.still_running())
+                self._next_notices[window] = now + (now - window.opened_at)
+                for notice in window.still_running(now):
+                    self._core.notices.publish(notice)
 
 
-@cache
-def _limits_for(concurrency: int, unordered: bool, batch: int | None, mode: Mode) -> Limits:
-    return Limits(
-        runs=concurrency,
-        runs_an_inbox=concurrency if unordered else 1,
-        run_size=batch or 1,
-        in_order=not unordered,
-        backlog_only=mode is Mode.ONCE,
-        counts_running=True,
+def _context_for(run: Run) -> Context:
+    """Each run has context variables of its own, so that none sees what another has set."""
+    context = copy_context()
+    context.run(HANDLING.set, run.origin)
+    return context
+
+
+def outcome_of(error: BaseException) -> Outcome:
+    while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
+        error = error.exceptions[0]
+    if isinstance(error, Hold):
+        return Outcome("held", str(error) or "its handler holds it", after=1, fault=True)
+    reason, output = safe_cause(error), "".join(traceback.format_exception(error))
+    if isinstance(error, Reject | TeamNotFoundError):
+        return Outcome("rejected", reason, output)
+    return Outcome(
+        "failed", reason, output, after=error.after if isinstance(error, Retry) else None
     )
+
+
+class _Answerer:
+    """The `reply` option: sending a handler's result as the answer, and only once."""
+
+    def __init__(self, journal: Journal, settings: Settings, terms: Subscription) -> None:
+        self._journal, self._settings = journal, settings
+        # Consumers take over from one another, so they count as one. Each observer counts apart.
+        self._name = "" if terms.mark_read else terms.name or terms.handler_id
+
+    def unanswered(self, run: Run) -> list[Claim]:
+        """The run's messages, less those that an attempt answered before it was cut short."""
+        seqs = [claim.seq for claim in run.claims]
+        earlier = reports.answers_given(self._journal, seqs, self._name)
+
+        def is_answered(claim: Claim) -> bool:
+            msg_id, is_sent = earlier.get(claim.seq, ("", False))
+            return is_sent or bool(msg_id and has_arrived(claim.event, msg_id, self._settings))
+
+        return [claim for claim in run.claims if not is_answered(claim)]
+
+    def answer(self, claims: list[Claim], text: str) -> Outcome:
+        """Send `text` to each sender, as the answer to that sender's last message."""
+        by_sender: dict[str, list[Claim]] = {}
+        for claim in claims:
+            if _may_be_answered(claim.event):
+                by_sender.setdefault(claim.event.sender, []).append(claim)
+        outcome = DONE
+        for theirs in by_sender.values():
+            *others, last = (claim.event for claim in theirs)
+            seqs, msg_id = [claim.seq for claim in theirs], str(uuid.uuid4())
+            # The id is noted first, so that after a crash there is an id to look for.
+            store.note_answer(self._journal, seqs, self._name, msg_id, is_sent=False)
+            try:
+                post_reply(last, {"text": text} | for_auto_reply(msg_id, others), self._settings)
+            except NotFoundError as error:  # trying again is pointless, but the others go on
+                outcome = Outcome("rejected", str(error))
+                continue
+            with cancel.shielded():
+                store.note_answer(self._journal, seqs, self._name, msg_id, is_sent=True)
+        return outcome
+
+
+def _may_be_answered(event: Event) -> bool:
+    """Words are no answer to a protocol message, and two workers must not talk for ever."""
+    return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)

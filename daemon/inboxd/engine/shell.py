@@ -1,42 +1,72 @@
 """The async shell around the core, which the service, `watch` and embedded use all run."""
 
+import threading
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import anyio
 from anyio.abc import TaskGroup, TaskStatus
 
-from inboxd.engine.core import TICK, Core, Mode
-from inboxd.engine.pacing import Pacer
+from inboxd.engine.core import TICK, Core
 from inboxd.engine.runner import Runner
-from inboxd.engine.scheduler import Scheduler
-from inboxd.engine.totals import Totals
-from inboxd.journal import reports
+from inboxd.engine.taking import Taker
 from inboxd.journal.fault_files import FaultFile
+from inboxd.journal.store import Claim
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.readers import overlooked_teams
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
+from inboxd.runtime.ownership import Home
 from inboxd.runtime.threads import Bell, Workers, task_group
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import JournalError
-from inboxd.values.notices import MailUnattended, Ready
+from inboxd.values.notices import (
+    Delivered,
+    DeliveryDead,
+    DeliveryFailed,
+    MailUnattended,
+    Notice,
+    Ready,
+)
 from inboxd.values.subscription import Subscription
 
 # How long the last flags may wait for a lock. Those that miss it are written at the next start.
 _FLAGS_WHEN_CANCELLED = 0.05
 _FLAGS_WHEN_STOPPED = 2.0
-_LONGEST_STEP = 15.0  # between two, slow handlers are announced
+_LONGEST_STEP = 15.0  # slow handlers are announced between steps
+
+
+@dataclass
+class Totals:
+    """The subscriber that counts how attempts ended."""
+
+    delivered: int = 0
+    failed: int = 0
+    dead: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def count(self, notice: Notice) -> None:
+        with self._lock:
+            self.delivered += isinstance(notice, Delivered)
+            self.failed += isinstance(notice, DeliveryFailed)
+            self.dead += isinstance(notice, DeliveryDead)
 
 
 class Engine:
-    """Runs once. In Mode.ONCE it delivers the backlog and stops by itself."""
+    """Runs once, and belongs to the thread of the event loop that it is made in."""
 
     def __init__(
-        self, settings: Settings, subscriptions: Sequence[Subscription], mode: Mode = Mode.LIVE
-    ) -> None:
-        self.core = Core(settings, mode, [EVERYONE] if mode is Mode.SERVICE else [])
+        self, settings: Settings, subscriptions: Sequence[Subscription], *,
+        backlog_only: bool = False, is_service: bool = False,
+    ) -> None:  # fmt: skip
+        """With `backlog_only` it delivers what waits at its start, and then stops by itself."""
+        self.core = Core(
+            settings, [EVERYONE] if is_service else [], watches=not backlog_only, logs_faults=True,
+            is_service=is_service,
+        )  # fmt: skip
+        self._backlog_only, self._home = backlog_only, Home()
         self.workers = Workers()
         self.mail = Bell()  # for a subscription whose owner fetches its mail
         self.totals = Totals()
@@ -44,8 +74,7 @@ class Engine:
         self.fault_file = FaultFile(settings.state_dir)
         self.core.notices.subscribe(self.fault_file.update)
         self._subscriptions = subscriptions
-        self._runners: dict[Scheduler, Runner] = {}
-        self.pacer = Pacer(self.core.notices)
+        self._runners: dict[Taker, Runner] = {}
         self._group: TaskGroup | None = None
         self._grace: float | None = None
         self._stop = anyio.Event()
@@ -74,6 +103,7 @@ class Engine:
 
     def stop(self) -> None:
         """Start nothing new, and end when the running handlers have."""
+        self._home.assert_here()
         self._stop.set()
         self._changed.ring()
         for runner in self._runners.values():
@@ -95,7 +125,12 @@ class Engine:
 
     @property
     def handlers_running(self) -> int:
-        return sum(len(scheduler.running) for scheduler in self.core.subscriptions)
+        return sum(len(taker.windows) for taker in self.core.takers)
+
+    def claims(self) -> list[Claim]:
+        """Those of the runs that are under way. For any thread."""
+        runs = [window.run for taker in self.core.takers for window in taker.windows.copy()]
+        return [claim for run in runs if run for claim in run.claims]
 
     @property
     def left_work_undone(self) -> bool:
@@ -106,7 +141,8 @@ class Engine:
         )
 
     async def _run(self, task_status: TaskStatus[None]) -> None:
-        patience, once = _FLAGS_WHEN_CANCELLED, self.core.mode is Mode.ONCE
+        self._home.assert_here()
+        patience = _FLAGS_WHEN_CANCELLED
         try:
             ready = await self.workers.run(self._start)
             async with task_group() as self._group:
@@ -115,7 +151,7 @@ class Engine:
                 self._group.start_soon(self._turn_core)
                 self._start_runners()
                 try:
-                    while self._runners or not (self.is_stopping or once):
+                    while self._runners or not (self.is_stopping or self._backlog_only):
                         await self._changed.wait()
                 finally:
                     self._group.cancel_scope.cancel()
@@ -129,19 +165,16 @@ class Engine:
     def _start(self) -> Ready:
         core, backlog = self.core, 0
         self.fault_file.remove()  # a process that died may have had this process id
-        core.start(self._subscriptions, SETTLED_BY if core.mode is Mode.ONCE else 0.25)
+        core.start(self._subscriptions, SETTLED_BY if self._backlog_only else 0.25)
         if overlooked := overlooked_teams(core.settings.roots):
             core.notices.publish(MailUnattended(overlooked))
-        ours = {stored.id: stored for stored in core.subscriptions.stored().values()}
         with suppress(JournalError):  # the core reports it, and recovers by itself
-            for count in reports.overview(core.journal).counts:
-                if count.subscription in ours and ours[count.subscription].covers(count.inbox):
-                    backlog += count.pending
-        return Ready(list(core.settings.roots), len(core.ingest.inboxes), len(ours), backlog)
+            backlog = core.backlog()
+        return Ready(list(core.settings.roots), len(core.inboxes), len(core.labels), backlog)
 
     def _close(self, patience: float) -> None:
         self.core.close(patience)
-        if self.core.mode is Mode.ONCE:
+        if self._backlog_only:
             self.core.faults.give_up_on("flags")
             self.core.faults.announce_lasting()
         self.fault_file.remove()
@@ -149,30 +182,29 @@ class Engine:
     async def _turn_core(self) -> None:
         while True:
             await self.workers.run(partial(self.core.step, _LONGEST_STEP))
-            for scheduler in self.core.subscriptions:
-                runner = self._runners.get(scheduler)
-                if scheduler.is_woken:
+            for taker in self.core.takers:
+                runner = self._runners.get(taker)
+                if taker.is_woken:
                     (runner.bell if runner else self.mail).ring()
                 if runner:
                     runner.announce_slow_handlers()
 
     def _start_runners(self) -> None:
-        for scheduler in self.core.subscriptions:
-            if scheduler in self._runners:
-                self._runners[scheduler].bell.ring()
-            elif scheduler.subscription.handler and self._group and not self.is_stopping:
-                runner = Runner(self.core, scheduler, self.workers, self.pacer, self._stop)
-                runner.has_grace = self._grace is not None
-                self._runners[scheduler] = runner
-                self._group.start_soon(self._keep_running, scheduler)
+        for taker in self.core.takers:
+            if taker in self._runners:
+                self._runners[taker].bell.ring()
+            elif taker.subscription.handler and self._group and not self.is_stopping:
+                taker.backlog_only, has_grace = self._backlog_only, self._grace is not None
+                self._runners[taker] = Runner(self.core, taker, self.workers, self._stop, has_grace)
+                self._group.start_soon(self._keep_running, taker)
 
-    async def _keep_running(self, scheduler: Scheduler) -> None:
+    async def _keep_running(self, taker: Taker) -> None:
         while True:
-            await self._runners[scheduler].run()
-            if self.is_stopping or self.core.mode is Mode.ONCE:
+            await self._runners[taker].run()
+            if self.is_stopping or self._backlog_only:
                 break
-            if await self.workers.run(partial(self.core.release, scheduler)):
+            if await self.workers.run(partial(self.core.let_go, taker)):
                 break
-            await self._runners[scheduler].bell.wait(TICK)  # wanted back, and soon registered
-        del self._runners[scheduler]
+            await self._runners[taker].bell.wait(TICK)  # wanted back, and soon registered
+        del self._runners[taker]
         self._changed.ring()

@@ -6,41 +6,35 @@ from contextlib import ExitStack, suppress
 from dataclasses import replace
 
 from inboxd.engine.faults import Faults
-from inboxd.engine.scheduler import Scheduler, Standing
+from inboxd.engine.loops import Loops
+from inboxd.engine.taking import Standing, Taker
 from inboxd.journal import Journal, State, Stored, store
 from inboxd.journal.locks import Owner
+from inboxd.journal.store import Recorded
 from inboxd.journal.store.subscriptions import CRASHED
 from inboxd.mailbox import doorbell, lookup, readers
 from inboxd.mailbox.aliases import Aliases
+from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.errors import FileError, JournalError
+from inboxd.values.errors import JournalError
 from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped, StandingBy, TookOver
 from inboxd.values.subscription import Subscription
 
 
-def checked(roots: tuple[str, ...], subscription: Subscription) -> Subscription:
-    """The subscription with the names that the files have. Refused if it would steal mail."""
-    addresses = tuple(lookup.as_on_disk(roots, each) or each for each in subscription.inboxes)
-    subscription = replace(subscription, inboxes=addresses)
-    for address in subscription.inboxes:
-        for root in () if address.is_glob else roots:
-            with suppress(FileError):  # the scheduler waits until the roster can be read
-                inbox = Inbox(root, address.team, address.member)
-                readers.refuse_to_steal(subscription.selection(roots), inbox)
-    return subscription
-
-
 class Subscriptions:
-    def __init__(self, state_dir: str, faults: Faults) -> None:
-        self.wanted: dict[Scheduler, Subscription] = {}  # with the names that the files have
-        self._spellings: dict[Scheduler, dict[Address, Address]] = {}  # of each that was given
-        self._owners: dict[Scheduler, Owner] = {}  # the retired ones too
+    """Only the thread that holds the core's guard changes them. Any thread may list them."""
+
+    def __init__(self, guard: Guard, state_dir: str, faults: Faults) -> None:
+        self._guard, self._loops = guard, Loops(faults.notices)
+        self.wanted: dict[Taker, Subscription] = {}  # with the names that the files have
+        self._spellings: dict[Taker, dict[Address, Address]] = {}  # of each that was given
+        self._owners: dict[Taker, Owner] = {}  # the retired ones too
         self._state_dir, self._faults = state_dir, faults
-        self.standing_by: set[Scheduler] = set()
+        self.standing_by: set[Taker] = set()
         self._suspects = threading.Lock()
         self._warned_of_stealing: set[Inbox] = set()
 
-    def __iter__(self) -> Iterator[Scheduler]:
+    def __iter__(self) -> Iterator[Taker]:
         return iter(self._owners.copy())
 
     def __len__(self) -> int:
@@ -50,7 +44,7 @@ class Subscriptions:
     def addresses(self) -> tuple[Address, ...]:
         return tuple(address for each in self.wanted.values() for address in each.inboxes)
 
-    def stored(self) -> dict[Scheduler, Stored]:
+    def stored(self) -> dict[Taker, Stored]:
         return {each: each.registered.stored for each in self if each.registered}
 
     @property
@@ -59,31 +53,36 @@ class Subscriptions:
 
     def want(self, roots: tuple[str, ...], subscriptions: Sequence[Subscription]) -> None:
         """Make these the subscriptions, and retire the others. A refusal changes nothing."""
+        self._guard.assert_held()
         by_name = {each.subscription.name: each for each in self if each.subscription.name}
         wanted, spellings, owners = {}, {}, self._owners.copy()
         with ExitStack() as undo:
-            for given, subscription in [(each, checked(roots, each)) for each in subscriptions]:
-                if not (scheduler := by_name.get(subscription.name or "")):
-                    scheduler = Scheduler(subscription, self._faults, self._suspects)
-                    owners[scheduler] = owner = Owner(self._state_dir, subscription.name)
+            for given, subscription in [
+                (each, lookup.checked_subscription(roots, each)) for each in subscriptions
+            ]:
+                if not (taker := by_name.get(subscription.name or "")):
+                    taker = Taker(
+                        subscription, self._faults, self._loops, self._suspects, self._state_dir
+                    )
+                    owners[taker] = owner = Owner(self._state_dir, subscription.name)
                     if not subscription.standby:
                         owner.acquire()
                     undo.callback(owner.release)
-                wanted[scheduler] = subscription
-                spellings[scheduler] = dict(zip(given.inboxes, subscription.inboxes, strict=True))
+                wanted[taker] = subscription
+                spellings[taker] = dict(zip(given.inboxes, subscription.inboxes, strict=True))
             undo.pop_all()
         self.wanted, self._spellings, self._owners = wanted, spellings, owners
-        for scheduler in owners.keys() - wanted.keys():
-            scheduler.standing = Standing.RETIRED
+        for taker in owners.keys() - wanted.keys():
+            taker.standing = Standing.RETIRED
 
     def follow_names(self, aliases: Aliases) -> None:
         """How an address is spelt, and where its links lead, shows only once its team is there."""
-        for scheduler, spellings in self._spellings.items():
+        for taker, spellings in self._spellings.items():
             for given, last in spellings.items():
                 spellings[given] = lookup.as_on_disk(aliases.roots, given) or last
             addresses = aliases.extend(tuple(spellings.values()))
-            if set(addresses) != set(self.wanted[scheduler].inboxes):
-                self.wanted[scheduler] = replace(self.wanted[scheduler], inboxes=addresses)
+            if set(addresses) != set(self.wanted[taker].inboxes):
+                self.wanted[taker] = replace(self.wanted[taker], inboxes=addresses)
 
     @property
     def joining(self) -> list[Address]:
@@ -94,31 +93,30 @@ class Subscriptions:
         return any(self._owners[each].try_acquire() for each in self.standing_by & set(self.wanted))
 
     def register(self, journal: Journal, roots: tuple[str, ...]) -> None:
+        self._guard.assert_held()
         stored, applicants = self.stored(), {}
-        for scheduler, subscription in self.wanted.items():
-            # Again for one that is running, since the state folder may have been removed.
-            owner = self._owners[scheduler]
-            if not (subscription.standby or scheduler in self.standing_by):
+        for taker, subscription in self.wanted.items():
+            # A running one takes its name again, since the state folder may have been removed.
+            owner = self._owners[taker]
+            if not (subscription.standby or taker in self.standing_by):
                 owner.acquire()
             elif not owner.try_acquire():
-                if scheduler not in self.standing_by:
-                    self.standing_by.add(scheduler)
+                if taker not in self.standing_by:
+                    self.standing_by.add(taker)
                     self._faults.notices.publish(StandingBy(subscription.name or ""))
                 continue
-            applicants[scheduler] = store.Applicant(
+            applicants[taker] = store.Applicant(
                 subscription,
                 owner.file_name,
-                stored.get(scheduler),
-                len(self._spellings[scheduler]),
+                stored.get(taker),
+                len(self._spellings[taker]),
             )
         results = store.register(journal, list(applicants.values()), roots) if applicants else []
-        for (scheduler, (subscription, *_)), result in zip(
-            applicants.items(), results, strict=True
-        ):
-            if scheduler in self.standing_by:
-                self.standing_by.remove(scheduler)
+        for (taker, (subscription, *_)), result in zip(applicants.items(), results, strict=True):
+            if taker in self.standing_by:
+                self.standing_by.remove(taker)
                 self._faults.notices.publish(TookOver(result.stored.label))
-            scheduler.activate(subscription, result)
+            taker.activate(subscription, result)
             for inbox, id_, attempt, state in result.crashes:
                 about = result.stored.label, id_, inbox.team, inbox.member, attempt, None
                 self._faults.notices.publish(
@@ -127,7 +125,14 @@ class Subscriptions:
                     else DeliveryFailed(*about, CRASHED.reason, None)
                 )
 
-    def warn_if_stealing(self, inbox: Inbox, exists: bool) -> None:
+    def follow(self, scan: Recorded) -> None:
+        """Wake those that have something pending in the inbox that was scanned."""
+        for taker, stored in self.stored().items():
+            if stored.id in scan.pending_for and stored.covers(scan.inbox):
+                taker.wake(scan.inbox, scan.row.id)
+        self._warn_if_stealing(scan.inbox, exists=bool(scan.contents.status))
+
+    def _warn_if_stealing(self, inbox: Inbox, exists: bool) -> None:
         """A member that was named before its team existed could not be refused at the start."""
         if not exists:
             self._warned_of_stealing.discard(inbox)
@@ -145,16 +150,15 @@ class Subscriptions:
                     )
                 )
 
-    def release(self, journal: Journal, scheduler: Scheduler) -> set[Inbox]:
-        """Close it and give its name up. Returns the inboxes in which flags are now owed."""
-        consumed: set[Inbox] = set()
+    def let_go(self, journal: Journal, taker: Taker) -> None:
+        """Close it and give its name up."""
+        self._guard.assert_held()
         try:
             with suppress(JournalError):  # what is not recorded is delivered again
-                consumed = scheduler.close(journal).consumed
-                if scheduler.registered:
-                    store.sign_off(journal, scheduler.registered.stored)
+                taker.close(journal)
+                if taker.registered:
+                    store.sign_off(journal, taker.registered.stored)
         finally:
-            self._owners.pop(scheduler).release()
-            if scheduler.subscription.mark_read or scheduler.subscription.name:
+            self._owners.pop(taker).release()
+            if taker.subscription.mark_read or taker.subscription.name:
                 doorbell.ring(self._state_dir)  # its claims and its name are free
-        return consumed

@@ -40,6 +40,23 @@ DELIVERIES = f"deliveries d {_JOINS}"
 OPEN_DELIVERIES = f"deliveries d INDEXED BY deliveries_open {_JOINS} AND {IS_OPEN}"
 
 
+class QueueKey(NamedTuple):
+    """A delivery's place in its subscription's queue for one inbox. The least goes first."""
+
+    rank: int  # 0, or less for mail that goes ahead of what came before it
+    seq: int  # the order of arrival
+
+
+QUEUE_START = QueueKey(0, 0)
+_LARGEST_GROUP = 512  # old releases of SQLite take 999 parameters at most
+
+
+def in_groups(seqs: Sequence[int]) -> Iterator[tuple[str, Sequence[int]]]:
+    """The marks and the values for an `IN (...)`, which costs less than a statement for each."""
+    for start in range(0, len(seqs), _LARGEST_GROUP):
+        yield ",".join("?" * len(group := seqs[start : start + _LARGEST_GROUP])), group
+
+
 class InboxRow(NamedTuple):
     id: int
     revision: int = 0

@@ -155,8 +155,18 @@ CREATE TABLE imports (key BLOB PRIMARY KEY, staging TEXT NOT NULL, at REAL NOT N
 CREATE INDEX imports_by_age ON imports (at);
 """
 
+_VERSION_4 = """
+ALTER TABLE deliveries ADD COLUMN rank INTEGER NOT NULL DEFAULT 0;  -- rows.QueueKey
+CREATE INDEX deliveries_ranked ON deliveries (subscription, inbox, rank, message)
+    WHERE state = 'pending' AND rank < 0;
+
+CREATE INDEX questions_by_id ON questions (id) WHERE answer IS NULL;
+CREATE INDEX questions_by_own_id ON questions (own_id) WHERE answer IS NULL;
+CREATE INDEX questions_by_request ON questions (request) WHERE answer IS NULL;
+"""
+
 # Item N takes a journal from version N to version N + 1.
-MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3)
+MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
 
 
 def _user_version(db: sqlite3.Connection) -> int:

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.listing import all_teams, inboxes_in, is_team, refuse_foreign_layout
-from inboxd.mailbox.readers import overlooked_teams
+from inboxd.mailbox.readers import overlooked_teams, refuse_to_steal
 from inboxd.mailbox.roster import FILE_NAMES, Roster, read_roster, read_settled_roster
 from inboxd.mailbox.spelling import ignores_case, on_disk, same_but_for_spelling
 from inboxd.values.address import (
@@ -27,6 +29,9 @@ from inboxd.values.errors import (
     TeamNotFoundError,
     did_you_mean,
 )
+
+if TYPE_CHECKING:  # `send` is spared it
+    from inboxd.values.subscription import Subscription
 
 
 def _folder_of(root: str, team: str) -> str | None:
@@ -166,3 +171,15 @@ def _in_any_team(roots: Sequence[str], address: Address) -> Address | None:
         if name_matches(team, address.team) and os.path.lexists(inbox.path):
             return Address(spelt_as_known(inbox).member, address.team)
     return None
+
+
+def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -> "Subscription":
+    """The subscription with the names that the files have. Refused if it would steal mail."""
+    addresses = tuple(as_on_disk(roots, each) or each for each in subscription.inboxes)
+    subscription = replace(subscription, inboxes=addresses)
+    for address in subscription.inboxes:
+        for root in () if address.is_glob else roots:
+            with suppress(FileError):  # its consumer waits until the roster can be read
+                inbox = Inbox(root, address.team, address.member)
+                refuse_to_steal(subscription.selection(roots), inbox)
+    return subscription

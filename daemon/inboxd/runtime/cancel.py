@@ -1,5 +1,6 @@
-"""Lets long synchronous work notice that the async task waiting for it was cancelled."""
+"""Lets synchronous work notice that the task waiting for it was cancelled, or that time is up."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -8,6 +9,7 @@ from contextvars import ContextVar
 # Set in worker threads by threads.py. It raises when the work should stop.
 CHECK: ContextVar[Callable[[], None] | None] = ContextVar("inboxd_cancel_check", default=None)
 _DEFERRED: ContextVar[Callable[[], None] | None] = ContextVar("inboxd_deferred", default=None)
+_DEADLINE: ContextVar[float] = ContextVar("inboxd_deadline", default=math.inf)
 
 SLICE = 0.02  # the longest that a wait goes without a checkpoint
 
@@ -15,6 +17,26 @@ SLICE = 0.02  # the longest that a wait goes without a checkpoint
 def checkpoint() -> None:
     if check := CHECK.get():
         check()
+
+
+class OverdueError(BaseException):
+    """A wait passed its `deadline`. Like a cancellation, it goes through every `except`."""
+
+
+@contextmanager
+def deadline(moment: float) -> Iterator[None]:
+    """After this moment on the monotonic clock, any wait raises OverdueError. Work goes on."""
+    token = _DEADLINE.set(moment)
+    try:
+        yield
+    finally:
+        _DEADLINE.reset(token)
+
+
+def before_waiting() -> None:
+    checkpoint()
+    if time.monotonic() >= _DEADLINE.get():
+        raise OverdueError
 
 
 def defer() -> None:
@@ -28,7 +50,8 @@ def shielded() -> Iterator[None]:
     """Clean-up, which a cancelled caller needs as much as any."""
     token = CHECK.set(None)
     try:
-        yield
+        with deadline(math.inf):
+            yield
     finally:
         CHECK.reset(token)
 
@@ -39,7 +62,7 @@ class _Skipped(BaseException):
 
 @contextmanager
 def dispensable() -> Iterator[None]:
-    """A wait that a deferred cancellation cuts short, after which the work goes on."""
+    """A wait that a deferred cancellation or a deadline cuts short. The work after it goes on."""
     deferred = _DEFERRED.get()
 
     def check() -> None:
@@ -51,15 +74,15 @@ def dispensable() -> Iterator[None]:
 
     token = CHECK.set(check if deferred else CHECK.get())
     try:
-        with suppress(_Skipped):
+        with suppress(_Skipped, OverdueError):
             yield
     finally:
         CHECK.reset(token)
 
 
 def pause(seconds: float) -> None:
-    deadline = time.monotonic() + seconds
-    checkpoint()
-    while (left := deadline - time.monotonic()) > 0:
+    end = time.monotonic() + seconds
+    while (left := end - time.monotonic()) > 0:
+        before_waiting()
         time.sleep(min(left, SLICE))
-        checkpoint()
+    checkpoint()

@@ -7,6 +7,7 @@ log nothing, so neither library is imported until it is needed.
 import os
 import sys
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -16,8 +17,11 @@ from inboxd.values.text import json_line
 if TYPE_CHECKING:
     import logging
 
+    from inboxd.values.notices import Notice
+
 INFO, WARNING, ERROR = 20, 30, 40
 _METHODS = {INFO: "info", WARNING: "warning", ERROR: "error"}
+_LEVELS = {method: level for level, method in _METHODS.items()}
 
 # Set by the command line, which configures structlog only if there is a warning to give.
 on_first_warning: Callable[[], None] | None = None
@@ -37,12 +41,24 @@ def _is_configured() -> bool:
 
 
 def _emit(level: int, event: str, **fields: Any) -> None:
-    if on_first_warning and level >= WARNING and not _is_configured():
-        on_first_warning()
-    if _is_configured():
-        getattr(sys.modules["structlog"].get_logger("inboxd"), _METHODS[level])(event, **fields)
-    elif not on_first_warning and _stdlib().isEnabledFor(level):
-        _stdlib().log(level, "%s %s", event, json_line(fields), extra={"inboxd": (event, fields)})
+    """A host's log processor or filter that raises loses that line, and stops no mail."""
+    with suppress(Exception):
+        if on_first_warning and level >= WARNING and not _is_configured():
+            on_first_warning()
+        if _is_configured():
+            logger = sys.modules["structlog"].get_logger("inboxd")
+            getattr(logger, _METHODS[level])(event, **fields)
+        elif not on_first_warning and _stdlib().isEnabledFor(level):
+            extra = {"inboxd": (event, fields)}
+            _stdlib().log(level, "%s %s", event, json_line(fields), extra=extra)
+
+
+def notice(notice: "Notice") -> None:
+    """The subscriber that writes the engine's notices to the log."""
+    level = _LEVELS[notice.level]
+    if level > INFO or _is_configured() or _stdlib().isEnabledFor(level):  # a backlog is spared it
+        given = {key: value for key, value in vars(notice).items() if value is not None}
+        _emit(level, notice.event, **given)
 
 
 info = partial(_emit, INFO)

@@ -4,19 +4,24 @@ import math
 import sys
 import threading
 import time
-from collections.abc import AsyncIterator, Callable
+import types
+from collections import Counter
+from collections.abc import AsyncIterator, Awaitable, Callable, Generator, Hashable
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
-from typing import TypeVar
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from contextvars import Context
+from typing import Any, TypeVar, cast
 
 import anyio
 import anyio.abc
 import anyio.from_thread
+import anyio.lowlevel
 import anyio.to_thread
 
 from inboxd.runtime import cancel
 
 T = TypeVar("T")
+_MOST_IN_TURN = 16
 
 
 class _Abandoned(BaseException):
@@ -103,6 +108,39 @@ async def in_thread(work: Callable[[], T]) -> T:
     return await Workers().run(work)
 
 
+class _Turns:
+    """One event loop's queues for `in_turn`."""
+
+    def __init__(self) -> None:
+        self.threads = anyio.Semaphore(_MOST_IN_TURN)
+        self.queues: dict[Hashable, anyio.Lock] = {}
+        self.users = Counter[Hashable]()
+
+
+_turns = anyio.lowlevel.RunVar[_Turns]("inboxd_turns")
+
+
+async def in_turn(key: Hashable, work: Callable[[], T], deadline: float) -> T:
+    """`in_thread`, after the earlier calls with this key, and beside only a few others.
+
+    At `deadline`, on the monotonic clock, it stops waiting for its turn and runs `work` anyway.
+    """
+    if not (turns := _turns.get(None)):
+        _turns.set(turns := _Turns())
+    queue = turns.queues.setdefault(key, anyio.Lock())
+    turns.users[key] += 1
+    try:
+        async with AsyncExitStack() as turn:
+            with anyio.move_on_after(deadline - time.monotonic()):
+                await turn.enter_async_context(queue)
+                await turn.enter_async_context(turns.threads)
+            return await in_thread(work)
+    finally:
+        turns.users[key] -= 1
+        if not turns.users[key]:
+            del turns.users[key], turns.queues[key]
+
+
 async def in_abandonable_thread(work: Callable[[], T]) -> T:
     """For work that has no checkpoints. If the caller is cancelled, the thread goes on alone."""
     limiter = anyio.CapacityLimiter(1)
@@ -152,3 +190,40 @@ def is_being_cancelled() -> bool:
         return not asyncio or bool(asyncio.current_task().cancelling())
     except RuntimeError:  # trio
         return True
+
+
+@types.coroutine
+def in_context(context: Context, awaitable: Awaitable[T]) -> Generator[Any, Any, T]:
+    """Await with these context variables in place of the task's own.
+
+    A task of its own would do the same, but costs several times as much as a quick handler.
+    """
+    steps = awaitable.__await__()
+    resume: Callable[[Any], Any] = steps.send
+    value: Any = None
+    while True:
+        try:
+            request = context.run(resume, value)
+        except StopIteration as stop:
+            return cast(T, stop.value)
+        try:
+            resume, value = steps.send, (yield request)
+        except BaseException as error:
+            resume, value = steps.throw, error
+
+
+def from_any_thread(action: Callable[[], None]) -> Callable[[], None]:
+    """A function that has the running event loop call `action`, and does not wait for that.
+
+    anyio's own way waits, which would hold its caller up for as long as the host blocks the loop.
+    """
+    if anyio.get_cancelled_exc_class().__module__.startswith("trio"):
+        schedule = sys.modules["trio"].lowlevel.current_trio_token().run_sync_soon
+    else:
+        schedule = sys.modules["asyncio"].get_running_loop().call_soon_threadsafe
+
+    def call() -> None:
+        with suppress(RuntimeError):  # the loop has ended
+            schedule(action)
+
+    return call

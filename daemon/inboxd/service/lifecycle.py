@@ -193,7 +193,7 @@ class Lifecycle:
     def _status(self) -> str:
         engine, totals = self._engine, self._engine.totals
         return (
-            f"STATUS={len(engine.core.subscriptions)} subscriptions,"
+            f"STATUS={len(engine.core.takers)} subscriptions,"
             f" {engine.handlers_running} running, {totals.delivered} delivered,"
             f" {totals.failed} failed, {totals.dead} dead"
         ) + ("; the last reload failed, so the old config runs" if self._reload_failed else "")

@@ -103,9 +103,9 @@ class Metrics(Collector):
 
     def _answer(self, environ: dict[str, Any], respond: Any) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/metrics":
-            for stored in self._engine.core.subscriptions.stored().values():
+            for label in self._engine.core.labels:
                 for outcome in _OUTCOMES.values():  # from 0, or `increase` would miss the first
-                    self._deliveries.labels(stored.label, outcome)
+                    self._deliveries.labels(label, outcome)
             answer: Iterable[bytes] = make_wsgi_app(self._registry)(environ, respond)
             return answer
         status = "404 Not Found"

@@ -5,10 +5,17 @@ No notice holds message text. Durations are seconds.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 class Notice:
-    """The root of the types below."""
+    """The root of the types below. Each says under what name and level it is logged."""
+
+    event: ClassVar[str]
+    level: ClassVar[str]
+
+    def __init_subclass__(cls, event: str = "", level: str = "info") -> None:
+        cls.event, cls.level = event, level
 
 
 class Notices:
@@ -26,7 +33,7 @@ class Notices:
 
 
 @dataclass(frozen=True)
-class Ready(Notice):
+class Ready(Notice, event="ready"):
     roots: list[str]
     inboxes: int
     subscriptions: int
@@ -34,7 +41,7 @@ class Ready(Notice):
 
 
 @dataclass(frozen=True)
-class MessageSeen(Notice):
+class MessageSeen(Notice, event="message_seen"):
     id: str
     team: str
     member: str
@@ -54,27 +61,27 @@ class AboutAttempt(Notice):
 
 
 @dataclass(frozen=True)
-class Delivered(AboutAttempt):
+class Delivered(AboutAttempt, event="delivered"):
     delay: float  # from when the message was sent until this attempt began
 
 
-class StillRunning(AboutAttempt):
+class StillRunning(AboutAttempt, event="still_running"):
     pass
 
 
 @dataclass(frozen=True)
-class DeliveryFailed(AboutAttempt):
+class DeliveryFailed(AboutAttempt, event="delivery_failed", level="warning"):
     cause: str
     retry_in: float | None
 
 
 @dataclass(frozen=True)
-class DeliveryDead(AboutAttempt):
+class DeliveryDead(AboutAttempt, event="delivery_dead", level="error"):
     cause: str
 
 
 @dataclass(frozen=True)
-class RateLimited(Notice):
+class RateLimited(Notice, event="rate_limited", level="warning"):
     subscription: str
     team: str
     member: str
@@ -83,14 +90,14 @@ class RateLimited(Notice):
 
 
 @dataclass(frozen=True)
-class EntrySkipped(Notice):
+class EntrySkipped(Notice, event="entry_skipped", level="warning"):
     file: str
     index: int
     cause: str
 
 
 @dataclass(frozen=True)
-class InboxSkipped(Notice):
+class InboxSkipped(Notice, event="inbox_skipped", level="warning"):
     subscription: str
     team: str
     member: str
@@ -98,53 +105,53 @@ class InboxSkipped(Notice):
 
 
 @dataclass(frozen=True)
-class MailNotKept(Notice):
+class MailNotKept(Notice, event="mail_not_kept", level="error"):
     file: str
     cause: str
 
 
 @dataclass(frozen=True)
-class MailUnattended(Notice):
+class MailUnattended(Notice, event="mail_unattended", level="warning"):
     cause: str
 
 
 @dataclass(frozen=True)
-class FaultRaised(Notice):
+class FaultRaised(Notice, event="fault", level="error"):
     kind: str
     file: str
     cause: str
 
 
 @dataclass(frozen=True)
-class FaultCleared(Notice):
+class FaultCleared(Notice, event="fault_cleared"):
     kind: str
     file: str
 
 
 @dataclass(frozen=True)
-class JournalSetAside(Notice):
+class JournalSetAside(Notice, event="journal_set_aside", level="error"):
     file: str
     kept_as: str
     cause: str
 
 
 @dataclass(frozen=True)
-class StandingBy(Notice):
+class StandingBy(Notice, event="standing_by"):
     subscription: str
 
 
-class TookOver(StandingBy):
+class TookOver(StandingBy, event="took_over"):
     pass
 
 
 @dataclass(frozen=True)
-class Joined(Notice):
+class Joined(Notice, event="joined"):
     team: str
     member: str
 
 
 @dataclass(frozen=True)
-class Compacted(Notice):
+class Compacted(Notice, event="compacted"):
     team: str
     member: str
     moved: int

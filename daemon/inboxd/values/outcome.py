@@ -1,6 +1,7 @@
 """How an attempt ends, and the shape of a handler."""
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
@@ -12,9 +13,12 @@ OUTPUT_TAIL = 4096
 
 
 class Outcome(NamedTuple):
-    """`held` puts the delivery back and uses up no attempt; `rejected` makes it dead at once."""
+    """`rejected` makes the delivery dead at once. `held` puts it back and uses up no attempt.
 
-    kind: Literal["done", "failed", "rejected", "held"]
+    `released` does too, and lets any other consumer take it.
+    """
+
+    kind: Literal["done", "failed", "rejected", "held", "released"]
     reason: str = ""  # goes to the log, so it never holds message text
     output: str = ""  # goes to the journal alone
     exit_status: int | None = None
@@ -25,6 +29,7 @@ class Outcome(NamedTuple):
 
 DONE = Outcome("done")
 INTERRUPTED = Outcome("held")
+RELEASED = Outcome("released")
 
 
 @dataclass(slots=True)
@@ -48,3 +53,14 @@ class Job:
 
 # A handler needs no timeout and no catch-all of its own, since engine/runner.py has both.
 Handler = Callable[[Job], Awaitable[Outcome]]
+
+
+class BlockingHandler(ABC):
+    """A handler that needs a thread. The runner gives it a whole window in one."""
+
+    @abstractmethod
+    async def __call__(self, job: Job) -> Outcome: ...
+
+    @abstractmethod
+    def call(self, job: Job) -> Outcome | Awaitable[Outcome]:
+        """In the caller's thread. An awaitable result is for the event loop to finish."""

@@ -2,6 +2,7 @@
 
 import os
 import sys
+import tempfile
 import threading
 import time
 from collections import deque
@@ -14,6 +15,7 @@ from inboxd.engine.faults import Faults
 from inboxd.mailbox.listing import visible_names
 from inboxd.values.address import INBOXES, inboxes_folder
 from inboxd.values.errors import FileError
+from inboxd.values.notices import Notices
 
 # watchfiles looks for events once a step, and answers after two. A short step costs idle CPU,
 # so it is used only while mail flows. Only RustNotify lets the step change between calls.
@@ -22,7 +24,7 @@ QUIET_STEP_MS = 30
 FLOWING_FOR = 3.0
 _CHECK_ROOTS_MS = 1000
 _LONGEST_PAUSE = 2.0
-_PATIENCE = 2.0  # for the watch to start, and to stop
+_PATIENCE = 2.0  # for the watch to start, to stop, and to show a test write
 
 
 class Watcher:
@@ -143,3 +145,19 @@ def _open(roots: list[str]) -> tuple[RustNotify, bool]:
 
 def _is_new_level(path: str, roots: dict[str, int]) -> bool:
     return os.path.dirname(path) in roots or os.path.basename(path) == INBOXES
+
+
+def probe(root: str) -> str | None:
+    """Make a hidden file for a moment, and return the cause if its event does not come."""
+    heard, faults = threading.Event(), Faults(Notices())
+    watcher = Watcher([root], bool, heard, faults)
+    watcher.start()
+    try:
+        for cause in faults.causes("watch").values():
+            return cause
+        with tempfile.NamedTemporaryFile(prefix=".inboxd-probe-", dir=root):
+            return None if heard.wait(_PATIENCE) else "a test write gave no file event"
+    except OSError:
+        return None  # a root that we cannot write to cannot be tested
+    finally:
+        watcher.stop()

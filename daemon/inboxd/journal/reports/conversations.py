@@ -1,5 +1,6 @@
 """Threads, requests and answers."""
 
+import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -122,10 +123,9 @@ def answers_given(db: Database, seqs: Sequence[int], answerer: str) -> dict[int,
     return {seq: (msg_id, bool(is_sent)) for seq, msg_id, is_sent in found}
 
 
-@transaction
-def why_hopeless(db: Database, question: Event) -> str | None:
+def _why_hopeless(db: Database, question_id: str) -> str | None:
     """The cause, if a consumer's delivery of it has died and no other is there to take it."""
-    if not (seqs := rows.named(db, ["id"], question.id)):
+    if not (seqs := rows.named(db, ["id"], question_id)):
         return None
     consumers = {each.id: each for each in rows.subscriptions(db) if each.selection.mark_read}
     dead = None
@@ -145,3 +145,16 @@ def why_hopeless(db: Database, question: Event) -> str | None:
         (seq, dead.id),
     ).fetchone()
     return f"its delivery to {dead.label} is dead" + (f" ({reason[0]})" if reason else "")
+
+
+@transaction
+def hopeless_questions(db: Database, first_number: int) -> dict[int, str]:
+    """Why, for each question from this one on that waits in vain."""
+    with_a_death = db.execute(
+        "SELECT DISTINCT q.number, q.id FROM questions q CROSS JOIN messages m ON m.id = q.id"
+        " CROSS JOIN deliveries d ON d.message = m.seq"
+        " WHERE q.number >= ? AND q.deadline > ? AND d.state = 'dead'",
+        (first_number, time.time()),
+    )
+    causes = {number: _why_hopeless(db, id_) for number, id_ in with_a_death.fetchall()}
+    return {number: cause for number, cause in causes.items() if cause}

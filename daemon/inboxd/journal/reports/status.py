@@ -99,7 +99,8 @@ def presence(
             found[inbox].busy_since = busy_since
         tried = db.execute(
             f"SELECT d.inbox, m.id, d.state, d.started_at FROM {OPEN_DELIVERIES}"
-            " WHERE d.subscription = ? AND d.attempts AND d.state != 'dead'"
+            " WHERE d.subscription = ? AND d.state != 'dead'"
+            " AND (d.attempts OR d.state = 'running')"
             f" AND NOT {IS_AS_GOOD_AS_SKIPPED}",
             (stored.id,),
         )
@@ -182,14 +183,16 @@ def trace(db: Database, message: Message) -> Trace:
 
 
 def _ahead_of(db: Database, message: Message, subscription: int) -> Ahead | None:
-    number, seq = db.execute(
-        f"SELECT count(*), min(d.message) FROM {OPEN_DELIVERIES} WHERE d.subscription = ?"
-        " AND d.inbox = ? AND (d.state = 'running' OR d.state = 'pending' AND d.message < ?)"
-        f" AND NOT {IS_AS_GOOD_AS_SKIPPED}",
-        (subscription, message.inbox_id, message.seq),
-    ).fetchone()
-    if not number:
+    ahead = (
+        f"FROM {OPEN_DELIVERIES} WHERE d.subscription = ?1 AND d.inbox = ?2"
+        " AND (d.state = 'running' OR d.state = 'pending'"
+        "  AND (d.rank, d.message) < (SELECT rank, message FROM deliveries"
+        f"  WHERE subscription = ?1 AND message = ?3)) AND NOT {IS_AS_GOOD_AS_SKIPPED}"
+    )
+    values = subscription, message.inbox_id, message.seq
+    if not (number := db.execute(f"SELECT count(*) {ahead}", values).fetchone()[0]):
         return None
+    (seq,) = db.execute(f"SELECT d.message {ahead} ORDER BY d.rank, d.message", values).fetchone()
     first = next(each for each in rows.deliveries_of(db, seq) if each.subscription == subscription)
     return Ahead(number, first, rows.message(db, seq).id)
 

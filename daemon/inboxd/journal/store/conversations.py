@@ -2,7 +2,9 @@
 
 import math
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from itertools import groupby
+from operator import itemgetter
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
@@ -138,20 +140,14 @@ class _Question(NamedTuple):
         """One answer to a batch is for each question in it."""
         return self.own_id in keys.also_answered_ids(event)
 
-    def may_be_answered_by(self, event: Event) -> bool:
-        member = self.member.decode("utf-8", "surrogatepass")
-        return (
-            self.request is None
-            and member in (event.sender, agent_cli_file_name(event.sender))
-            and event.type == PLAIN
-            and not (keys.is_an_answer(event) or keys.is_ask(event))
-        )
+
+_QUESTION = ", ".join(_Question._fields)
 
 
 class Answer(NamedTuple):
     message: Message
     event: Event
-    is_guess: bool
+    is_guess: bool  # it names no question, and is only the next that the asked member sent
 
 
 @transaction
@@ -161,7 +157,7 @@ def add_question(db: Database, inbox_id: int, question: Event, owner: str) -> in
         "INSERT INTO questions (inbox, member, id, own_id, after_seq, deadline, request, owner)"
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         (
-            inbox_id, question.member.encode("utf-8", "surrogatepass"), question.id,
+            inbox_id, _encoded(question.member), question.id,
             own_id(question), rows.last_seq(db), math.inf,
             request_id_of(question) if needs_verdict(question) else None, owner,
         ),
@@ -169,12 +165,19 @@ def add_question(db: Database, inbox_id: int, question: Event, owner: str) -> in
     return inserted.lastrowid or 0
 
 
-def _withdraw(db: Database, number: int) -> None:
-    # The row stays, so that its answer is not guessed to be another's.
-    db.execute("UPDATE questions SET deadline = ? WHERE number = ?", (time.time(), number))
+def _withdraw(db: Database, numbers: Sequence[int]) -> None:
+    """Their askers have stopped waiting, so an answer that was kept for one is ordinary mail."""
+    for number in numbers:
+        # The row stays, so that its answer is not guessed to be another's.
+        db.execute("UPDATE questions SET deadline = ? WHERE number = ?", (time.time(), number))
+        db.execute(
+            "UPDATE messages SET kept_for = NULL"
+            " WHERE seq = (SELECT answer FROM questions WHERE number = ?)",
+            (number,),
+        )
 
 
-withdraw_question = transaction(_withdraw)
+withdraw_questions = transaction(_withdraw)
 
 
 def withdraw_abandoned(db: Database) -> None:
@@ -184,56 +187,77 @@ def withdraw_abandoned(db: Database) -> None:
     )
     for number, owner in found.fetchall():
         if not locks.is_alive(db.state_dir, owner):
-            _withdraw(db, number)
+            _withdraw(db, [number])
             locks.remove_owner(db.state_dir, owner)
 
 
 @transaction
-def answer_to(db: Database, inbox_id: int, number: int) -> Answer | None:
-    hand_out(db, inbox_id)  # the scan has done it, unless release 0.1 did the scan
-    row = db.execute(
-        f"SELECT answer, {', '.join(_Question._fields)} FROM questions WHERE number = ?", (number,)
-    ).fetchone()
-    if not row or not row[0]:
-        return None
-    event = rows.event_of(db, message := rows.message(db, row[0]))
-    return Answer(message, event, is_guess=not _Question(*row[1:]).is_answered_by(event))
+def answers_to(
+    db: Database, numbers: Collection[int], looked_through: int | None
+) -> tuple[dict[int, Answer], int]:
+    """The answers that these questions have, and the `looked_through` for the next call.
 
-
-def hand_out(db: Database, inbox_id: int) -> None:
-    """Give each waiting question its answer, the oldest question first."""
-    found = db.execute(
-        f"SELECT {', '.join(_Question._fields)} FROM questions INDEXED BY questions_open"
-        " WHERE inbox = ? AND answer IS NULL AND deadline > ? ORDER BY number",
-        (inbox_id, time.time()),
+    A scan hands answers out, unless release 0.1 made it. So new messages are offered here too.
+    """
+    ours, first, answers = "FROM questions WHERE number >= ?1", min(numbers), {}
+    if looked_through is None:
+        (looked_through,) = db.execute(f"SELECT min(after_seq) {ours}", (first,)).fetchone()
+    new = db.execute(
+        f"SELECT inbox, seq FROM messages WHERE seq > ?2 AND +inbox IN (SELECT inbox {ours})",
+        (first, looked_through),
     )
-    asked = map(_Question._make, found.fetchall())
-    waiting = [q for q in asked if not q.owner or locks.is_alive(db.state_dir, q.owner)]
-    if not waiting:
+    for inbox_id, seqs in groupby(sorted(new), itemgetter(0)):
+        hand_out(db, inbox_id, [seq for _, seq in seqs])
+    answered = db.execute(
+        f"SELECT answer, {_QUESTION} {ours} AND +answer NOT NULL AND deadline > ?2",
+        (first, time.time()),
+    )
+    for seq, *facts in answered.fetchall():
+        if (question := _Question(*facts)).number in numbers:
+            event = rows.event_of(db, message := rows.message(db, seq))
+            answers[question.number] = Answer(message, event, not question.is_answered_by(event))
+    return answers, rows.last_seq(db)
+
+
+def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
+    """Offer an inbox's new messages to the questions that wait there.
+
+    Each is looked up by the ids that it names, so the cost grows with neither the number of
+    questions nor the mail that has come since they were asked.
+    """
+
+    def waiting(index: str, condition: str, *values: object) -> Iterator[_Question]:
+        found = db.execute(
+            f"SELECT {_QUESTION} FROM questions INDEXED BY questions_{index} WHERE inbox = ?"
+            f" AND answer IS NULL AND deadline > ? AND {condition} ORDER BY number",
+            (inbox_id, time.time(), *values),
+        )
+        asked = map(_Question._make, found)
+        return (q for q in asked if not q.owner or locks.is_alive(db.state_dir, q.owner))
+
+    if not next(waiting("open", "1"), None):
         return
-    since = min(question.after_seq for question in waiting)
-    # The plus makes SQLite go by seq, and not through the inbox's whole history.
-    messages = list(rows.messages(db, "+m.inbox = ? AND m.seq > ?", (inbox_id, since)))
-    events = {message.seq: rows.event_of(db, message) for message in messages}
-    taken = {
-        seq for (seq,) in db.execute("SELECT answer FROM questions WHERE answer > ?", (since,))
-    }
-    for is_guess in (False, True):
-        for question in list(waiting):
-            fitting = (
-                seq
-                for seq, event in events.items()
-                if seq > question.after_seq
-                and (
-                    seq not in taken and question.may_be_answered_by(event)
-                    if is_guess
-                    else question.is_answered_by(event)
-                )
-            )
-            if seq := next(fitting, None):
-                _give(db, question, seq, is_guess)
-                waiting.remove(question)
-                taken.add(seq)
+    events = {seq: rows.event_of(db, rows.message(db, seq)) for seq in seqs}
+    for seq, event in events.items():
+        ids = *keys.answered_ids(event), *keys.also_answered_ids(event)
+        names = [(column, id_) for id_ in ids for column in ("own_id", "id")]
+        if event.approved is not None:
+            names.append(("request", request_id_of(event) or ""))
+        for column, name in names:
+            for question in list(waiting(f"by_{column}", f"{column} = ?", name)):
+                if seq > question.after_seq and question.is_answered_by(event):
+                    _give(db, question, seq, is_guess=False)
+    for seq, event in events.items():
+        is_taken = "EXISTS (SELECT 1 FROM questions WHERE answer = ?)"
+        if event.type == PLAIN and not (keys.is_an_answer(event) or keys.is_ask(event)):
+            senders = (_encoded(name) for name in (event.sender, agent_cli_file_name(event.sender)))
+            condition = f"request IS NULL AND member IN (?, ?) AND after_seq < ? AND NOT {is_taken}"
+            if oldest := next(waiting("open", condition, *senders, seq, seq), None):
+                _give(db, oldest, seq, is_guess=True)
+
+
+def _encoded(name: str) -> bytes:
+    return name.encode("utf-8", "surrogatepass")
 
 
 def _give(db: Database, question: _Question, seq: int, is_guess: bool) -> None:

@@ -1,15 +1,18 @@
-"""Claiming deliveries, and recording how their attempts ended."""
+"""Claiming deliveries, and recording how their attempts ended.
+
+A claimed delivery is `running`. If it also has no attempts, it is only reserved: it is one of a
+window, and nobody has said that its handler began.
+"""
 
 import math
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from enum import Enum, auto
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_IDLE, IS_PENDING, IS_READ_BY_OTHERS, State, Stored
+from inboxd.journal.rows import IS_IDLE, IS_PENDING, IS_READ_BY_OTHERS, QueueKey, State, Stored
 from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.runtime import cancel
@@ -21,91 +24,22 @@ from inboxd.values.outcome import OUTPUT_TAIL, Outcome
 from inboxd.values.text import encodable
 
 THIS_ONE = "WHERE message = ? AND subscription = ?"
-
-
-class Ending(NamedTuple):
-    stored: Stored  # as it was when the attempt began
-    seq: int
-    outcome: Outcome
-    state: State  # what the outcome leads to
-    duration: float | None
-    delay: float = 0  # until the next attempt
-
-
-def finish(db: Database, ending: Ending) -> None:
-    outcome, key = ending.outcome, (ending.seq, ending.stored.id)
-    due_at = time.time() + ending.delay if ending.delay else 0
-    if ending.state is State.DONE:
-        db.execute(
-            f"UPDATE deliveries SET state = 'done', claimed = 0, duration = ? {THIS_ONE}",
-            (ending.duration, *key),
-        )
-        if ending.stored.selection.mark_read:
-            _consume(db, ending.seq, ending.stored.label)
-    elif outcome.kind == "held":
-        db.execute(
-            "UPDATE deliveries SET state = 'pending', attempts = attempts - 1, due_at = ?,"
-            f" delay = ?, note = ?, fault = ? {THIS_ONE} AND state = 'running'",
-            (due_at, ending.delay, encodable(outcome.reason) or None, outcome.fault, *key),
-        )
-    else:
-        db.execute(
-            "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
-            f" ?, ?, ?, ?, ? FROM deliveries {THIS_ONE}",
-            (
-                ending.duration, outcome.kind, outcome.exit_status, encodable(outcome.reason),
-                encodable(outcome.output[-OUTPUT_TAIL:]), *key,
-            ),
-        )  # fmt: skip
-        # A consumer keeps its claim until the last attempt.
-        db.execute(
-            f"UPDATE deliveries SET state = ?, claimed = claimed AND ?, due_at = ?, delay = ?"
-            f" {THIS_ONE}",
-            (ending.state, ending.state is State.PENDING, due_at, ending.delay, *key),
-        )
-
-
-def close(db: Database, seq: int, subscription: int, state: State) -> None:
-    db.execute(
-        f"UPDATE deliveries SET state = ?, claimed = 0 {THIS_ONE}", (state, seq, subscription)
-    )
-
-
-@transaction
-def consume(db: Database, seqs: Iterable[int], consumer: str) -> None:
-    """From here on the read flags are owed, and any consumer of the inbox will set them."""
-    for seq in seqs:
-        _consume(db, seq, consumer)
-
-
-def _consume(db: Database, seq: int, consumer: str) -> None:
-    db.execute(
-        "UPDATE messages SET consumed_by = ? WHERE seq = ? AND consumed_by IS NULL", (consumer, seq)
-    )
-    # Skipping it for the other consumers here saves each of them a write of its own.
-    others = db.execute(
-        "SELECT message, subscription FROM deliveries d JOIN subscriptions s ON s.id = subscription"
-        f" WHERE message = ? AND {IS_IDLE} AND consumer",
-        (seq,),
-    )
-    for _, subscription in others.fetchall():
-        close(db, seq, subscription, State.SKIPPED)
-
-
 SUSPECT_AFTER = 2  # crashes; one alone is far more often a power cut or a kill
 _BYTES_A_STEP = 8192
+_LARGEST_PAGE = 256
 
 
-class Terms(NamedTuple):
-    """A run is the messages that one call of a handler gets."""
+class Quota(NamedTuple):
+    """How much one transaction may claim. A window is the messages that go to one task."""
 
     stored: Stored
-    runs: float  # the most to start, in all
-    run_size: int = 1
+    windows: float
+    window_size: int = 1
+    reserves: bool = False  # a window of several is reserved; otherwise it is one run's batch
     in_order: bool = True  # a delivery that waits for a retry holds up those behind it
     backlog_through: int = 0  # the last message that was there at the start
     backlog_only: bool = False
-    take_suspects: bool = False
+    takes_suspects: bool = False
     steps: float = math.inf  # a step is a row, or _BYTES_A_STEP to decode; then WouldBlockError
 
 
@@ -114,8 +48,8 @@ class Want(NamedTuple):
 
     inbox: Inbox
     inbox_id: int
-    runs: float
-    after: int  # earlier messages were passed over a moment ago
+    windows: float
+    after: QueueKey  # earlier messages were passed over a moment ago
     due: Mapping[int, float]  # when the waits that are known end, on the monotonic clock
     steals: bool  # its mail is not ours to take
 
@@ -128,27 +62,134 @@ class Claim(NamedTuple):
     entry: Entry
 
 
-class Pass(Enum):
-    """Why no more was claimed from an inbox."""
-
-    FULL = auto()  # a limit was reached, so there may be more
-    DRY = auto()  # nothing more can be taken now
-    SUSPECT = auto()  # the next one may be what kills the process
-
-
 @dataclass(slots=True)
 class Offer:
     """What one inbox gave."""
 
     inbox: Inbox
-    passed_through: int
-    end: Pass = Pass.DRY
-    runs: list[list[Claim]] = field(default_factory=list)
+    passed_through: QueueKey
+    windows: list[list[Claim]] = field(default_factory=list)
+    has_more: bool = False  # the walk stopped before the queue's end, and not to wait
+    stopped_at_suspect: bool = False  # the next message may be what kills the process
     waits: dict[int, float] = field(default_factory=dict)  # seconds, for those that are not due
     claimed_by_others: int = 0
 
 
+class Ending(NamedTuple):
+    """How one run ended or, with the state `running`, that a reserved one has begun."""
+
+    stored: Stored  # as it was when the run was claimed
+    seqs: Sequence[int]
+    attempt: int
+    outcome: Outcome
+    state: State  # what the outcome leads to
+    started_at: float | None  # None leaves it as the claim set it
+    duration: float | None
+    delay: float = 0  # until the next attempt
+
+
+@transaction
+def settle_and_claim(
+    db: Database, endings: Sequence[Ending], quota: Quota, wants: Sequence[Want]
+) -> list[Offer]:
+    """The attempts count from here, so a message that kills the process runs out of them."""
+    if quota.stored.generation != db.generation:
+        raise JournalReplacedError("the journal was replaced")
+    claimer = _Claimer(db, quota)
+    claimer.spend(sum(len(ending.seqs) for ending in endings))
+    settle(db, [ending for ending in endings if ending.stored.generation == db.generation])
+    offers, left = [], quota.windows
+    for want in wants:
+        if left < 1:
+            break
+        offers.append(claimer.claim(want, min(left, want.windows)))
+        left -= len(offers[-1].windows)
+    return offers
+
+
+def settle(db: Database, endings: Sequence[Ending]) -> None:
+    successes, consumed = [], dict[str, list[int]]()
+    for ending in endings:
+        if ending.state is not State.DONE:
+            _settle_unfinished(db, ending)
+            continue
+        facts, stored = (ending.attempt, ending.started_at, ending.duration), ending.stored
+        successes += [(*facts, seq, stored.id) for seq in ending.seqs]
+        if stored.selection.mark_read:
+            consumed.setdefault(stored.label, []).extend(ending.seqs)
+    if successes:
+        db.executemany(
+            "UPDATE deliveries SET state = 'done', claimed = 0, attempts = ?, started_at = ?,"
+            f" duration = ? {THIS_ONE}",
+            successes,
+        )
+    for consumer, seqs in consumed.items():
+        _consume(db, seqs, consumer)
+
+
+def _settle_unfinished(db: Database, ending: Ending) -> None:
+    outcome, due_at = ending.outcome, time.time() + ending.delay if ending.delay else 0
+
+    def update(changes: str, *values: object) -> None:
+        db.executemany(
+            f"UPDATE deliveries SET started_at = coalesce(?, started_at), {changes}"
+            f" {THIS_ONE} AND state = 'running'",
+            [(ending.started_at, *values, seq, ending.stored.id) for seq in ending.seqs],
+        )
+
+    if ending.state is State.RUNNING:
+        update("attempts = ?", ending.attempt)
+    elif outcome.kind in ("held", "released"):
+        update(
+            "state = 'pending', attempts = ?, claimed = claimed AND ?, due_at = ?, delay = ?,"
+            " note = ?, fault = ?",
+            *(ending.attempt - 1, outcome.kind == "held", due_at, ending.delay),
+            *(encodable(outcome.reason) or None, outcome.fault),
+        )
+    else:
+        # A consumer keeps its claim until the last attempt.
+        update(
+            "state = ?, attempts = ?, claimed = claimed AND ?, due_at = ?, delay = ?",
+            *(ending.state, ending.attempt, ending.state is State.PENDING, due_at, ending.delay),
+        )
+        facts = (
+            ending.duration, outcome.kind, outcome.exit_status, encodable(outcome.reason),
+            encodable(outcome.output[-OUTPUT_TAIL:]),
+        )  # fmt: skip
+        db.executemany(
+            "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
+            f" ?, ?, ?, ?, ? FROM deliveries {THIS_ONE}",
+            [(*facts, seq, ending.stored.id) for seq in ending.seqs],
+        )
+
+
+def close(db: Database, seq: int, subscription: int, state: State) -> None:
+    db.execute(
+        f"UPDATE deliveries SET state = ?, claimed = 0 {THIS_ONE}", (state, seq, subscription)
+    )
+
+
+def _consume(db: Database, seqs: Sequence[int], consumer: str) -> None:
+    """From here on the read flags are owed, and any consumer of the inbox will set them."""
+    for marks, some in rows.in_groups(seqs):
+        db.execute(
+            f"UPDATE messages SET consumed_by = ? WHERE seq IN ({marks}) AND consumed_by IS NULL",
+            (consumer, *some),
+        )
+        # Skipping them for the other consumers here saves each of those a write of its own.
+        db.execute(
+            "UPDATE deliveries AS d SET state = 'skipped', claimed = 0"
+            f" WHERE message IN ({marks}) AND {IS_IDLE}"
+            " AND (SELECT consumer FROM subscriptions WHERE id = d.subscription)",
+            some,
+        )
+
+
+consume = transaction(_consume)
+
+
 class _Waiting(NamedTuple):
+    rank: int
     seq: int
     id: str
     seen_at: float
@@ -163,34 +204,34 @@ class _Waiting(NamedTuple):
     claimant: str | None  # another consumer, or the asker that it answers
 
 
-@transaction
-def finish_and_claim(
-    db: Database, endings: Sequence[Ending], terms: Terms, wants: Sequence[Want]
-) -> list[Offer]:
-    """One transaction does both, which halves their number in a backlog.
+def _queue_query(index: str, condition: str, order: str) -> str:
+    return (
+        "SELECT d.rank, m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
+        " d.due_at, d.delay,"
+        f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
+        f" {IS_READ_BY_OTHERS},"
+        " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
+        "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
+        "  AND o.subscription != d.subscription), m.kept_for)"
+        f" FROM deliveries d INDEXED BY {index} CROSS JOIN messages m ON m.seq = d.message"
+        f" CROSS JOIN entries e ON e.message = d.message WHERE {IS_PENDING}"
+        f" AND d.subscription = ?1 AND d.inbox = ?2 AND {condition} AND d.message <= ?5"
+        f" ORDER BY {order} LIMIT ?6"
+    )
 
-    The attempts count from here, so a message that kills the process runs out of them.
-    """
-    if terms.stored.generation != db.generation:
-        raise JournalReplacedError("the journal was replaced")
-    claimer = _Claimer(db, terms)
-    claimer.spend(len(endings))
-    for ending in endings:
-        if ending.stored.generation == db.generation:
-            finish(db, ending)
-    offers, left = [], terms.runs
-    for want in wants:
-        if left < 1:
-            break
-        offers.append(claimer.claim(want, min(left, want.runs)))
-        left -= len(offers[-1].runs)
-    return offers
+
+# The index that older releases know has no rank, so the few ranked deliveries have their own.
+_RANKED = _queue_query(
+    "deliveries_ranked", "d.rank < 0 AND (d.rank, d.message) > (?3, ?4)", "d.rank, d.message"
+)
+_ORDINARY = _queue_query("deliveries_pending", "d.rank = ?3 AND d.message > ?4", "d.message")
+_BEFORE_EVERY_RANK = QueueKey(-(1 << 62), 0)
 
 
 class _Claimer:
-    def __init__(self, db: Database, terms: Terms) -> None:
-        self._db, self._terms, self._steps = db, terms, terms.steps
-        self._selection = terms.stored.selection
+    def __init__(self, db: Database, quota: Quota) -> None:
+        self._db, self._quota, self._steps = db, quota, quota.steps
+        self._selection = quota.stored.selection
         self._alive: dict[str, bool] = {}
 
     def spend(self, steps: int) -> None:
@@ -198,109 +239,119 @@ class _Claimer:
         if self._steps < 0:
             raise WouldBlockError
 
-    def claim(self, want: Want, most_runs: float) -> Offer:
-        offer, room = Offer(want.inbox, want.after), 0  # room in the last run
-        for waiting in self._pending(want, most_runs * self._terms.run_size):
-            key = waiting.seq, self._terms.stored.id
-            if self._selection.mark_read and waiting.read_by_others:
-                close(self._db, *key, State.SKIPPED)
-            elif self._is_claimed(waiting):
+    def claim(self, want: Want, most_windows: float) -> Offer:
+        offer, quota, consumes = (
+            Offer(want.inbox, want.after),
+            self._quota,
+            self._selection.mark_read,
+        )
+        room = 0  # in the last window
+        for waiting in self._queue(want, most_windows * quota.window_size):
+            # One that has failed or was in a crash goes alone, so that only the guilty one dies.
+            goes_alone = waiting.attempts or waiting.crashes
+            if consumes and waiting.read_by_others:
+                close(self._db, waiting.seq, quota.stored.id, State.SKIPPED)
+            elif consumes and waiting.claimant and self._is_alive(waiting.claimant):
                 offer.claimed_by_others += 1
-                offer.passed_through = waiting.seq
-            elif (wait := _wait_of(waiting, want)) > 0:
+                offer.passed_through = max(offer.passed_through, QueueKey(*waiting[:2]))
+            elif waiting.due_at and (wait := _wait_of(waiting, want)) > 0:
                 offer.waits[waiting.seq] = wait
-                if self._terms.in_order:
+                if quota.in_order:
                     break
-                offer.passed_through = waiting.seq
-            elif waiting.crashes >= SUSPECT_AFTER and not self._terms.take_suspects:
-                offer.end = Pass.SUSPECT
+                offer.passed_through = max(offer.passed_through, QueueKey(*waiting[:2]))
+            elif waiting.crashes >= SUSPECT_AFTER and not quota.takes_suspects:
+                offer.has_more = offer.stopped_at_suspect = True
                 break
-            elif waiting.attempts and len(offer.runs) >= most_runs:
-                offer.end = Pass.FULL
+            elif goes_alone and len(offer.windows) >= most_windows:
+                offer.has_more = True
                 break
-            elif claim := self._begin(waiting, want):
-                # One that has failed goes alone, so that only the guilty run out of attempts.
-                if waiting.attempts or not room:
-                    offer.runs.append([])
-                    room = 1 if waiting.attempts else self._terms.run_size
-                offer.runs[-1].append(claim)
+            elif claim := self._read(waiting, want):
+                if goes_alone or not room:
+                    offer.windows.append([])
+                    room = 1 if goes_alone else quota.window_size
+                offer.windows[-1].append(claim)
                 room -= 1
-                if not room and len(offer.runs) >= most_runs:
-                    offer.end = Pass.FULL
+                if not room and len(offer.windows) >= most_windows:
+                    offer.has_more = True
                     break
+        self._mark_running(offer.windows)
         return offer
 
-    def _pending(self, want: Want, needed: float) -> Iterator[_Waiting]:
-        """An inbox's queue in order, a page at a time, since the caller changes the rows."""
-        terms, after, page = self._terms, want.after, int(min(needed, 256))
-        while True:
-            found = self._db.execute(
-                "SELECT m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
-                " d.due_at, d.delay,"
-                f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
-                f" {IS_READ_BY_OTHERS},"
-                " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
-                "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
-                "  AND o.subscription != d.subscription), m.kept_for)"
-                " FROM deliveries d INDEXED BY deliveries_pending"
-                " CROSS JOIN messages m ON m.seq = d.message"
-                f" CROSS JOIN entries e ON e.message = d.message WHERE {IS_PENDING}"
-                " AND d.subscription = ? AND d.inbox = ? AND d.message > ? AND d.message <= ?"
-                " ORDER BY d.message LIMIT ?",
-                (
-                    terms.stored.id, want.inbox_id, after,
-                    terms.backlog_through if terms.backlog_only else 1 << 62, page,
-                ),
-            ).fetchall()  # fmt: skip
-            self.spend(len(found))
-            yield from map(_Waiting._make, found)
-            if len(found) < page:
-                return
-            after, page = found[-1][0], min(page * 2, 256)
-            cancel.checkpoint()
+    def _queue(self, want: Want, needed: float) -> Iterator[_Waiting]:
+        """An inbox's queue in order, a page at a time, since the caller changes the rows.
 
-    def _is_claimed(self, waiting: _Waiting) -> bool:
-        if not (self._selection.mark_read and (owner := waiting.claimant)):
-            return False
+        Ranked mail can come in ahead of `want.after`, so all of that is looked at every time.
+        """
+        quota = self._quota
+        last = quota.backlog_through if quota.backlog_only else 1 << 62
+        for query, after in ((_RANKED, _BEFORE_EVERY_RANK), (_ORDINARY, want.after)):
+            page = int(min(needed, _LARGEST_PAGE))
+            while True:
+                # One row too many is enough to refuse a quick transaction.
+                page = int(min(page, self._steps + 1))
+                values = quota.stored.id, want.inbox_id, *after, last, page
+                found = self._db.execute(query, values).fetchall()
+                self.spend(len(found))
+                yield from map(_Waiting._make, found)
+                if len(found) < page:
+                    break
+                after, page = QueueKey(*found[-1][:2]), min(page * 2, _LARGEST_PAGE)
+                cancel.checkpoint()
+
+    def _is_alive(self, owner: str) -> bool:
         if owner not in self._alive:
             self._alive[owner] = locks.is_alive(self._db.state_dir, owner)
         return self._alive[owner]
 
-    def _begin(self, waiting: _Waiting, want: Want) -> Claim | None:
-        db, key = self._db, (waiting.seq, self._terms.stored.id)
-        self.spend(waiting.size // _BYTES_A_STEP)
-        entry = decode_entry(waiting.source or rows.source_of(db, waiting.seq))
-        backlog = waiting.seq <= self._terms.backlog_through
+    def _read(self, waiting: _Waiting, want: Want) -> Claim | None:
+        db, seq, selection = self._db, waiting.seq, self._selection
+        if not (source := waiting.source):
+            self.spend(waiting.size // _BYTES_A_STEP)
+            source = rows.source_of(db, seq)
+        entry, backlog = decode_entry(source), seq <= self._quota.backlog_through
         event = make_event(want.inbox, waiting.id, entry, waiting.attempts + 1, backlog)
         # The roster or the filters may have changed since it was queued.
-        if want.steals or self._selection.filter.objection(event):
-            db.execute(f"DELETE FROM deliveries {THIS_ONE}", key)
+        if want.steals or selection.filter.objection(event):
+            db.execute(f"DELETE FROM deliveries {THIS_ONE}", (seq, self._quota.stored.id))
             return None
-        if self._selection.mark_read and waiting.claimant:  # whose process has died
-            db.execute("UPDATE deliveries SET claimed = 0 WHERE message = ?", (waiting.seq,))
-        db.execute(
-            "UPDATE deliveries SET state = 'running', attempts = attempts + 1, claimed = ?,"
-            f" started_at = ?, note = NULL {THIS_ONE}",
-            (self._selection.mark_read, time.time(), *key),
-        )
-        return Claim(waiting.seq, event, waiting.seen_at, waiting.sent_at, entry)
+        if selection.mark_read and waiting.claimant:  # whose process has died
+            db.execute("UPDATE deliveries SET claimed = 0 WHERE message = ?", (seq,))
+        return Claim(seq, event, waiting.seen_at, waiting.sent_at, entry)
+
+    def _mark_running(self, windows: Sequence[Sequence[Claim]]) -> None:
+        reserved, begun = list[int](), list[int]()
+        for claims in windows:
+            seqs = reserved if self._quota.reserves and len(claims) > 1 else begun
+            seqs += [claim.seq for claim in claims]
+        for attempts, seqs in enumerate((reserved, begun)):
+            for marks, some in rows.in_groups(seqs):
+                self._db.execute(
+                    "UPDATE deliveries SET state = 'running', attempts = attempts + ?, claimed = ?,"
+                    f" started_at = ?, note = NULL WHERE subscription = ? AND message IN ({marks})",
+                    (
+                        attempts,
+                        self._selection.mark_read,
+                        time.time(),
+                        self._quota.stored.id,
+                        *some,
+                    ),
+                )
 
 
 def _wait_of(waiting: _Waiting, want: Want) -> float:
     """Seconds until it is due. The wall clock may have been set, so it is the last resort."""
-    if not waiting.due_at:
-        return 0
     if waiting.seq in want.due:
         return want.due[waiting.seq] - time.monotonic()
     return min(waiting.due_at - time.time(), waiting.delay or math.inf)
 
 
 @transaction
-def note_progress(db: Database, stored: Stored, notes: Mapping[int, str]) -> None:
+def note_progress(db: Database, stored: Stored, seqs: Sequence[int], note: str) -> None:
+    """What a listener says of its own work, for `why` in other processes."""
     if stored.generation == db.generation:
         db.executemany(
             f"UPDATE deliveries SET note = ? {THIS_ONE} AND state = 'running'",
-            [(encodable(note), seq, stored.id) for seq, note in notes.items()],
+            [(encodable(note), seq, stored.id) for seq in seqs],
         )
 
 

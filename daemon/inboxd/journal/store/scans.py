@@ -225,7 +225,7 @@ _BLINK = 0.2  # an editor that saves by renaming leaves the file missing for les
 
 class Recorded(NamedTuple):
     inbox: Inbox
-    snapshot: Contents
+    contents: Contents
     generation: int
     row: InboxRow  # its id is 0 for an inbox that has never been there
     copy: Copy
@@ -239,26 +239,26 @@ class Recorded(NamedTuple):
 def record_scan(
     db: Database,
     inbox: Inbox,
-    snapshot: Contents,
+    contents: Contents,
     limits: Limits,
     last: Recorded | None,
     sightings: Sequence[Sighting] = (),
 ) -> Recorded:
-    """`last` is what this returned before `snapshot` was taken.
+    """`last` is what this returned before `contents` was taken.
 
     `sightings` are entries that were seen while the journal could not be written.
     """
     row = rows.find_inbox(db, inbox)
     is_last_current = bool(last and row and last.generation == db.generation and last.row == row)
-    if row and not is_last_current and row.checksum != _checksum(row.revision, snapshot):
+    if row and not is_last_current and row.checksum != _checksum(row.revision, contents):
         # Another process has scanned, and may have seen a later file than ours. Recording ours
         # would make the newest mail seem to leave, and then come back.
-        snapshot = load(inbox, limits)
-    if not row and not snapshot.status and not sightings:
-        return Recorded(inbox, snapshot, db.generation, InboxRow(0), Copy(), [], set(), set())
+        contents = load(inbox, limits)
+    if not row and not contents.status and not sightings:
+        return Recorded(inbox, contents, db.generation, InboxRow(0), Copy(), [], set(), set())
     row = before = row or _add_inbox(db, inbox)
-    now, file = time.time(), _file_of(snapshot)
-    if row.missing and file not in (None, row.file) and not _was_blink(db, row, snapshot.document):
+    now, file = time.time(), _file_of(contents)
+    if row.missing and file not in (None, row.file) and not _was_blink(db, row, contents.document):
         # This is another file, and not the old one come back.
         db.execute(
             "UPDATE messages SET gone_at = ? WHERE inbox = ? AND gone_at IS NULL", (now, row.id)
@@ -266,11 +266,11 @@ def record_scan(
         before = row._replace(away_since=None)
     work = Reconciliation(db, inbox, row.id, now)
     work.add_sightings(sightings, limits)
-    if snapshot.status:
+    if contents.status:
         reusable = last and is_last_current and not row.missing and not sightings
-        copy = work.align_with(snapshot.document, last.copy if last and reusable else None)
+        copy = work.align_with(contents.document, last.copy if last and reusable else None)
         revision = row.revision + (work.changed or row.missing)
-        after = InboxRow(row.id, revision, file, checksum=_checksum(revision, snapshot))
+        after = InboxRow(row.id, revision, file, checksum=_checksum(revision, contents))
     else:
         copy, before = Copy(), row._replace(away_since=None)
         after = row if row.missing else row._replace(away_since=now, missing=True)
@@ -281,7 +281,7 @@ def record_scan(
     else:
         _save(db, after)
     news = _pending_for(db, row.id), rows.flags_owed(db, row.id), _consumers_of_last(db, copy)
-    return Recorded(inbox, snapshot, db.generation, after, copy, work.arrivals, *news)
+    return Recorded(inbox, contents, db.generation, after, copy, work.arrivals, *news)
 
 
 def _follow_conversation(
@@ -295,16 +295,16 @@ def _follow_conversation(
         note_activity(db, active)
     if work.arrivals:
         close_requests(db, ((each.seq, each.link) for each in work.arrivals))
-        hand_out(db, inbox_id)
+        hand_out(db, inbox_id, [each.seq for each in work.arrivals])
 
 
-def _file_of(snapshot: Contents) -> str | None:
-    return snapshot.status and f"{snapshot.status.st_ino}:{snapshot.status.st_mtime_ns}"
+def _file_of(contents: Contents) -> str | None:
+    return contents.status and f"{contents.status.st_ino}:{contents.status.st_mtime_ns}"
 
 
-def _checksum(revision: int, snapshot: Contents) -> str | None:
+def _checksum(revision: int, contents: Contents) -> str | None:
     """It names the revision, because release 0.1 changes rows and leaves this column as it was."""
-    document, status = snapshot
+    document, status = contents
     if not status or document.problems:  # those are reported by whoever parses the file
         return None
     return f"{revision}:{checksum(document.encode(document.data), status)}"

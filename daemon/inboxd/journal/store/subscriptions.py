@@ -14,14 +14,14 @@ from typing import NamedTuple
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import IS_OPEN, OPEN_DELIVERIES, Arrival, Count, InboxRow, State, Stored
-from inboxd.journal.store.deliveries import SUSPECT_AFTER, THIS_ONE, Ending, finish
+from inboxd.journal.store.deliveries import SUSPECT_AFTER, THIS_ONE, Ending, settle
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import make_event
-from inboxd.values.outcome import Outcome
+from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Selection, Subscription, is_since
 
 CRASHED = Outcome("failed", "the process died")
@@ -144,12 +144,15 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
     for together in by_process.values():
         ranking = sorted((each.crashes for each in together), reverse=True)
         for each in together:
+            key = each.seq, each.stored.id
+            db.execute(f"UPDATE deliveries SET crashes = crashes + 1 {THIS_ONE}", key)
+            if not each.attempts:  # it was only reserved, and its crash makes it go singly now
+                settle(
+                    db, [Ending(each.stored, [each.seq], 1, RELEASED, State.PENDING, None, None)]
+                )
+                continue
             state = State.DEAD if _is_to_blame(each, ranking) else State.PENDING
-            finish(db, Ending(each.stored, each.seq, CRASHED, state, None))
-            db.execute(
-                f"UPDATE deliveries SET crashes = crashes + 1 {THIS_ONE}",
-                (each.seq, each.stored.id),
-            )
+            settle(db, [Ending(each.stored, [each.seq], each.attempts, CRASHED, state, None, None)])
             message = rows.message(db, each.seq)
             crashes[each.stored.owner].append(
                 Crash(message.inbox, message.id, each.attempts, state)
@@ -158,12 +161,12 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
 
 
 def _is_to_blame(each: _Interrupted, ranking: list[int]) -> bool:
-    """Out of attempts, and at more crashes than anything else that was running.
+    """Whether it is out of attempts, and was at more crashes than anything else that was running.
 
-    Suspects run one at a time, which breaks a tie. A listener that holds several without
-    acknowledging any would keep a tie for ever, so that has an end too.
+    One crash in an attempt is never enough. Suspects run one at a time, which breaks a tie. A
+    listener that holds several and acknowledges none would keep a tie for ever, so a tie ends too.
     """
-    if each.attempts < each.most_attempts or not each.crashes:
+    if each.attempts < max(each.most_attempts, 2) or not each.crashes:
         return False
     stands_out = len(ranking) == 1 or each.crashes > ranking[1]
     return stands_out or each.crashes >= each.most_attempts + SUSPECT_AFTER

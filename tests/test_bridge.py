@@ -14,7 +14,7 @@ from inboxd.bridge import envelope
 from lab import crossing, soak
 from lab.machines import PROGRAM, Machine, Server
 from lab.sandbox import wait_for
-from support import claude_team, entry, need, texts
+from support import PROJECT, claude_team, entry, need, texts
 
 
 @pytest.fixture(autouse=True)
@@ -457,3 +457,72 @@ def test_a_bad_table_is_a_config_error(box, table, cause):
 def test_a_short_soak(namespaces):
     result = crossing.in_namespaces(200, 1, seed=1)
     assert (result["sent"], result["partitions"], soak.failures(result)) == (200, 1, {})
+
+
+@pytest.fixture
+def released():
+    """Starts a bridge of release 0.2, or runs another of its commands."""
+    program = PROJECT / ".venv-0.2/bin/inboxd"
+    need("scripts/install-released", program.exists())
+
+    def start(machine, *arguments):
+        if arguments[0] == "bridge":
+            arguments += ("--host", machine.name)
+        return machine.spawn(program, *arguments)
+
+    return start
+
+
+def stderr_of(process):
+    process.popen.wait(60)
+    return process.stderr.read_text()
+
+
+@pytest.mark.parametrize("old", ["laptop", "hub"])
+def test_a_bridge_of_0_2_and_ours_carry_mail_both_ways(server, laptop, hub, released, old):
+    inboxd.create_team("demo", "lead", **laptop.where)
+    for machine, address in ((laptop, "lead@demo"), (hub, "worker@*")):
+        if machine.name == old:
+            released(machine, "bridge", address, "--url", server.url).logged("bridge_ready")
+        else:
+            machine.bridge(server.url, address)
+    wait_for(lambda: (remote(laptop), remote(hub)) == ({"worker": "hub"}, {"lead": "laptop"}))
+    sent = ["short", "日本" * 100_000, "last"]  # the second crosses in three slices
+    for text in sent:
+        post(laptop, text)
+        post(hub, text, "lead@demo", "worker")
+    assert texts(arrived(hub, 3)) == texts(arrived(laptop, 3, "lead")) == sent
+    wait_for(lambda: laptop.flags() + hub.flags("lead") == [True] * 6)
+    assert inboxd.doctor(**laptop.where) == inboxd.doctor(**hub.where) == []
+
+
+def test_a_bridge_of_0_2_and_ours_take_turns_on_one_state_folder(server, laptop, hub, released):
+    arguments = "bridge", "worker@demo", "--url", server.url
+    laptop.bridge(server.url, "lead@demo")
+    (old := released(hub, *arguments)).logged("bridge_ready")
+    wait_for(lambda: remote(hub) and remote(laptop))
+    assert "running already" in hub.run(*arguments, code=1).stderr
+    server.process.kill()
+    (error,) = wait_for(lambda: inboxd.status(**hub.where).errors)
+    assert error.startswith("the bridge reports: the NATS server at")
+    old.kill()
+    assert inboxd.status(**hub.where).errors == []
+    ours = hub.bridge(server.url, "worker@demo", wait=False)
+    ours.logged("fault")
+    assert "running already" in stderr_of(released(hub, *arguments))
+    wait_for(lambda: "the bridge reports: the NATS" in stderr_of(released(hub, "status")))
+    assert len(inboxd.status(**hub.where).errors) == 1
+    server.start()
+    ours.logged("bridge_ready")  # with no --force, so it is known as the same machine
+    post(laptop)
+    assert texts(arrived(hub, 1)) == ["hello"]
+
+
+def test_a_config_in_mid_edit_does_not_stop_a_running_bridge(server, laptop, hub):
+    hub.config.write_text("")
+    hub.bridge(server.url, "worker@demo", "--config", hub.config)
+    hub.config.write_text("[half")
+    laptop.bridge(server.url, "lead@demo")
+    wait_for(lambda: remote(hub))
+    post(hub, to="lead@demo", sender="worker")
+    assert texts(arrived(laptop, 1, "lead")) == ["hello"]

@@ -252,6 +252,6 @@ def test_the_event_example(demo):
     assert list(json.loads(BLOCKS["event"])) == list(send().to_dict())
 
 
-@pytest.mark.parametrize("example", ["poller", "calls"])
+@pytest.mark.parametrize("example", ["poller", "calls", "rosters", "reporter"])
 def test_the_python_examples(example):
     assert subprocess.run([sys.executable, "-c", BLOCKS[example]]).returncode == 0

@@ -10,11 +10,11 @@ import click
 
 import inboxd
 from inboxd import testing
-from inboxd.api.bridge_config import BRIDGE_PARSERS
 from inboxd.cli.main import cli
 from inboxd.engine import logbook
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
+from inboxd.values.bridge_options import BRIDGE_PARSERS
 from support import PROJECT
 
 

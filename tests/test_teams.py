@@ -212,3 +212,68 @@ def test_leaders_and_claude_codes_own_members_stay(box, demo):
     ):
         with pytest.raises(inboxd.RefusedError):
             call(address)
+
+
+def test_rosters_are_read_without_opening_an_inbox_or_the_journal(box, demo):
+    claude_team(box, "session-1", ["bot"])
+    box.put(b"[ damaged", "stray", age=60)
+    (box.root / "broken").mkdir()
+    (damaged := box.root / "broken/team.json").write_text("{")
+    os.utime(damaged, (0, 0))
+    broken, ours, claudes = inboxd.Rosters().read()
+    assert ours == inboxd.Membership(
+        str(box.root), "demo", "demo", "agent-cli", "lead", ("lead", "worker", "other"), ("stray",)
+    )
+    assert (claudes.layout, claudes.managed) == ("claude-code", {"team-lead", "alice"})
+    assert "not a valid roster" in broken.error and broken.members == ()
+    assert inboxd.Rosters().read("s*", "absent") == [claudes]
+    assert not (box.state / "journal.sqlite3").exists()
+
+
+@pytest.mark.parametrize(("layout", "file"), [("agent-cli", "a__"), ("claude-code", "a.*")])
+def test_rosters_take_the_names_that_other_programs_choose(box, layout, file):
+    rosters = inboxd.Rosters()
+    team = rosters.create("é 队", leader="lead", layout=layout, marks=[".mine"])
+    assert (team.layout, team.leader, team.members) == (layout, "lead", ())
+    assert (box.root / "é 队/.mine").exists()
+    for _ in range(2):
+        rosters.add(team, "a.*")
+        assert rosters.inbox_name(team, "a.*") == file
+        rosters.make_inbox(team, file)
+    (team,) = rosters.read()
+    assert (team.members, team.unlisted, box.entries(file, "é 队")) == (("a.*",), (), [])
+    assert (team.lists("a.*"), team.lists(file), team.lists("a.b")) == (True, True, False)
+    for _ in range(2):
+        rosters.remove(team, "a.*")
+    assert [(each.members, each.unlisted) for each in rosters.read()] == [((), (file,))]
+
+
+def test_rosters_refuse_what_would_do_harm_and_change_nothing(box, demo):
+    rosters = inboxd.Rosters()
+    claude_team(box, "session-1")
+    before = ours, claudes = rosters.read()
+    (box.root / "demo/team.json.lock").mkdir()
+    for error, edit in (
+        (inboxd.RefusedError, lambda: rosters.create("demo")),
+        (inboxd.RefusedError, lambda: rosters.add(claudes, "alice")),
+        (inboxd.RefusedError, lambda: rosters.remove(claudes, "team-lead")),
+        (inboxd.UsageError, lambda: rosters.create("../new")),
+        (inboxd.UsageError, lambda: rosters.create("new", layout="other")),
+        (inboxd.UsageError, lambda: rosters.create("new", marks=["../mark"])),
+        (inboxd.UsageError, lambda: rosters.make_inbox(ours, "../new")),
+        (inboxd.UsageError, lambda: rosters.add("demo", "new")),
+        (inboxd.UsageError, lambda: rosters.add(ours, "new", timeout="soon")),
+        (inboxd.FileError, lambda: rosters.add(ours, "new", timeout=0)),
+    ):
+        with pytest.raises(error):
+            edit()
+    assert rosters.read() == [*before]
+
+
+def test_applied_settings_are_the_default_and_outlast_an_edit_of_the_config(box):
+    box.config.write_text('roots = ["elsewhere"]')
+    settings = inboxd.settings(config=box.config)
+    box.config.write_text("[half")
+    with settings.applied():
+        assert inboxd.create_team("demo", "lead").root == str(box.home / "elsewhere")
+    assert inboxd.list_teams() == []

@@ -19,7 +19,7 @@ jobs:
     steps:
       - uses: actions/checkout@v4
         with:
-          fetch-depth: 0 # the upgrade tests install release 0.1 from the history
+          fetch-depth: 0 # the upgrade tests install earlier releases from the history
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}

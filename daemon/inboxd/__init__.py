@@ -19,8 +19,10 @@ if TYPE_CHECKING:
     from inboxd.api.poller import Poller
     from inboxd.api.read import aread, read
     from inboxd.api.reply import areply, reply
+    from inboxd.api.reporter import Reporter
     from inboxd.api.requests import Request, arequests, requests
     from inboxd.api.retry import adrop, aretry, drop, retry
+    from inboxd.api.rosters import Membership, Rosters
     from inboxd.api.send import PartlySentError, asend, send
     from inboxd.api.show import ashow, show
     from inboxd.api.status import InboxStatus, Status, SubscriptionStatus, astatus, status
@@ -40,9 +42,9 @@ if TYPE_CHECKING:
     )
     from inboxd.api.why import Attempt, DeliveryStory, Story, awhy, why
     from inboxd.handlers.hooks import HookOptions
-    from inboxd.mailbox.remotes import Remote
     from inboxd.mailbox.settings import Limits, Settings, Where
     from inboxd.mailbox.teams import Team
+    from inboxd.runtime.remotes import Remote
     from inboxd.values.errors import (
         ConfigError,
         FileError,
@@ -65,7 +67,8 @@ _HOMES = {
     "api.log": "log alog",
     "api.doctor": "Finding doctor adoctor",
     "api.importer": "Importer",
-    "mailbox.remotes": "Remote",
+    "api.reporter": "Reporter",
+    "api.rosters": "Rosters Membership",
     "api.listen": "Listener listen",
     "api.observer": "Observer Snapshot",
     "api.poller": "Poller",
@@ -83,6 +86,7 @@ _HOMES = {
     "handlers.hooks": "HookOptions",
     "mailbox.settings": "Limits Settings Where",
     "mailbox.teams": "Team",
+    "runtime.remotes": "Remote",
     "values.errors": "InboxdError UsageError NotFoundError TimedOutError ConfigError"
     " RefusedError FileError Hold Reject Retry",
     "values.event": "Event to_xml",
@@ -91,14 +95,15 @@ _HOMES = {
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
     "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Limits",
-    "Listener", "NotFoundError", "Observer", "PartlySentError", "Poller", "RefusedError", "Reject",
-    "Remote", "Request", "Retry", "Settings", "Snapshot", "Status", "Story", "SubscriptionOptions",
-    "SubscriptionStatus", "Team", "TimedOutError", "UsageError", "Where", "aack", "aask", "ack",
-    "acompact", "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team",
-    "alist_teams", "alog", "aread", "areply", "arequests", "aretry", "asend", "asettings", "ashow",
-    "ashow_team", "ask", "astatus", "awhy", "compact", "create_team", "delete_team", "doctor",
-    "drop", "join_team", "leave_team", "list_teams", "listen", "log", "read", "reply", "requests",
-    "retry", "send", "settings", "show", "show_team", "status", "to_xml", "why",
+    "Listener", "Membership", "NotFoundError", "Observer", "PartlySentError", "Poller",
+    "RefusedError", "Reject", "Remote", "Reporter", "Request", "Retry", "Rosters", "Settings",
+    "Snapshot", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus", "Team",
+    "TimedOutError", "UsageError", "Where", "aack", "aask", "ack", "acompact", "acreate_team",
+    "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team", "alist_teams", "alog", "aread",
+    "areply", "arequests", "aretry", "asend", "asettings", "ashow", "ashow_team", "ask", "astatus",
+    "awhy", "compact", "create_team", "delete_team", "doctor", "drop", "join_team", "leave_team",
+    "list_teams", "listen", "log", "read", "reply", "requests", "retry", "send", "settings", "show",
+    "show_team", "status", "to_xml", "why",
 ]  # fmt: skip
 
 

@@ -17,14 +17,15 @@ from inboxd.api import calls
 from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.calls import twin
 from inboxd.api.check import check_hooks
-from inboxd.api.oneshot import after_scan, bridge_is_running, bridge_trouble, journal_trouble
+from inboxd.api.oneshot import after_scan, journal_trouble
+from inboxd.api.reporter import bridge_is_running, complaints
 from inboxd.engine.core import Core
 from inboxd.engine.detect.watcher import Watcher
 from inboxd.engine.faults import Faults
 from inboxd.handlers.hooks import load_config
 from inboxd.journal import fault_files, locks, reports
 from inboxd.journal.reports import Overview
-from inboxd.mailbox import listing, lock, remotes
+from inboxd.mailbox import listing, lock
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.readers import overlooked_teams, why_unread
@@ -39,6 +40,7 @@ from inboxd.mailbox.settings import (
     find_config,
     resolve_despite_errors,
 )
+from inboxd.runtime import remotes
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import (
     ConfigError,
@@ -328,8 +330,8 @@ def check_journal(core: Core) -> list[Finding]:
     return [
         *(Finding("journal_locked", path, f"Delivery waits: {cause}.", remedy)
           for cause in journal_trouble(core)),
-        *(Finding("bridge", core.settings.state_dir, f"T{cause[1:]}.", _BY_ITSELF)
-          for cause in bridge_trouble(core, overview)),
+        *(Finding(each.kind, core.settings.state_dir, f"T{str(each)[1:]}.", _BY_ITSELF)
+          for each in complaints(core.settings.state_dir, overview.held.values())),
         *_check_bridge_runs(overview, core.settings.state_dir),
         *_check_processes(overview, core),
         *_check_dead(overview, path),

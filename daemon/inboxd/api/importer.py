@@ -14,11 +14,10 @@ from inboxd.journal.store.scans import Sighting
 from inboxd.mailbox import doorbell, listing, lookup
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
-from inboxd.mailbox.sending import require_within_limits
 from inboxd.mailbox.settings import Limits, Where, resolve
 from inboxd.runtime import disk
 from inboxd.values.address import Address, Inbox
-from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id
+from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id, require_within_limit
 from inboxd.values.errors import (
     InboxdError,
     NotFoundError,
@@ -121,7 +120,7 @@ def _source(entry: Mapping[str, Any]) -> bytes:
 def _identity(entry: Mapping[str, Any], limits: Limits) -> bytes:
     try:
         identity = fingerprint(entry)
-        require_within_limits(entry, limits)
+        require_within_limit(entry, limits.max_text_bytes)
     except (NotAMessageError, RefusedError) as error:
         raise UsageError(f"this entry cannot be imported: {error}") from None
     if not has_own_id(identity):

@@ -6,14 +6,15 @@ from dataclasses import dataclass
 from typing import Self, Unpack
 
 from inboxd.api import calls
-from inboxd.api.oneshot import bridge_problem, link_everything, parse_addresses, scope_of
+from inboxd.api.oneshot import link_everything, parse_addresses, scope_of
+from inboxd.api.reporter import complaints
 from inboxd.api.requests import Request, requests_in
 from inboxd.api.status import Status, status_of
 from inboxd.engine.core import Core, Mode
 from inboxd.journal import fault_files, reports
 from inboxd.journal.reports import Place, Search
-from inboxd.mailbox import remotes
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.runtime import remotes
 from inboxd.values.address import Address
 from inboxd.values.errors import JournalError
 from inboxd.values.event import Event
@@ -88,7 +89,7 @@ class Observer:
             running = reports.running_pids(core.journal)
             elsewhere = (
                 repr(remotes.read(state_dir)),
-                bridge_problem(state_dir),
+                *complaints(state_dir),
                 *self._faults_of(running),
             )
             self._rest = (*running, *elsewhere), time.monotonic() + _THE_REST_EVERY

@@ -6,9 +6,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from inboxd.engine.core import Core
-from inboxd.journal import Message, locks, reports, store
+from inboxd.journal import Message, reports, store
 from inboxd.journal.locks import exclusively
-from inboxd.mailbox import archive, listing, lookup, remotes
+from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import cancel, log
@@ -55,23 +55,6 @@ def journal_trouble(core: Core) -> list[str]:
     """Why the journal cannot be written, if it cannot. A report answers all the same."""
     cause = core.journal.failure or core.journal.obstruction(0 if core.ingest.unrecorded else 1)
     return [cause] if cause else []
-
-
-def bridge_is_running(state_dir: str) -> bool:
-    return locks.is_alive(state_dir, locks.Owner(state_dir, remotes.OWNER).file_name)
-
-
-def bridge_problem(state_dir: str) -> str | None:
-    """Why a running bridge cannot carry mail."""
-    problem = remotes.read(state_dir).problem
-    return problem if problem and bridge_is_running(state_dir) else None
-
-
-def bridge_trouble(core: Core, overview: reports.Overview) -> list[str]:
-    """The same, unless some held delivery says so already."""
-    problem = bridge_problem(core.settings.state_dir)
-    is_news = problem and problem not in overview.held.values()
-    return [f"the bridge reports: {problem}"] if is_news else []
 
 
 def warn_if_incomplete(core: Core) -> None:

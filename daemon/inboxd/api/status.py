@@ -9,17 +9,18 @@ from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import (
     after_scan,
-    bridge_trouble,
     journal_trouble,
     parse_addresses,
     scope_of,
 )
+from inboxd.api.reporter import complaints
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
 from inboxd.journal.reports import Overview, Presence
-from inboxd.mailbox import lookup, remotes
+from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import is_known_to_steal, why_unread
 from inboxd.mailbox.settings import Where, resolve
+from inboxd.runtime import remotes
 from inboxd.values.address import NOBODY, Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
@@ -88,7 +89,7 @@ def status_of(core: Core, named: list[Address], *, every_subscription: bool) -> 
         if every_subscription or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
     ]
     errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
-    errors += bridge_trouble(core, overview)
+    errors += map(str, complaints(core.settings.state_dir, overview.held.values()))
     errors += (
         f"{each.label} cannot deliver: {overview.held[each.id]}"
         for each in shown

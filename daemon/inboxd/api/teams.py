@@ -6,9 +6,10 @@ from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
-from inboxd.mailbox import inbox, listing, lookup, remotes, roster, teams
+from inboxd.mailbox import inbox, listing, lookup, roster, teams
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.mailbox.teams import Team
+from inboxd.runtime import remotes
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import NotFoundError, did_you_mean

@@ -12,9 +12,9 @@ from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
 from inboxd.journal.reports import Progress, Trace
-from inboxd.mailbox import remotes
 from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.runtime import remotes
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event

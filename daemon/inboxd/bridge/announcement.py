@@ -18,21 +18,24 @@ from inboxd.values.address import (
 from inboxd.values.jsontext import affordable
 
 
-class Listing(NamedTuple):
+class AnnouncedTeam(NamedTuple):
     """One team, as it is on one machine."""
 
-    members: tuple[str, ...]  # those that live there
+    members: tuple[str, ...]  # those that live on that machine
     leader: str | None
-    is_claudes: bool  # which decides the dialect of its protocol messages
-    is_mirror: bool  # the bridge made it, and removes it when no machine has the original
+    is_claudes: bool  # Claude Code's layout, which decides the dialect of protocol messages
+    is_mirror: bool  # a mirror must not keep other machines' mirrors alive
 
 
 @dataclass(frozen=True)
 class Announcement:
+    """One machine's entry in the server's bucket."""
+
     host: str
-    instance: str  # tells two machines of one name apart
-    claims: Mapping[Address, int]  # each address, with how often it has been taken by force
-    teams: Mapping[str, Listing]
+    instance: str  # random, to tell apart two machines that have the same host name
+    # An address has rank 0 at first. `--force` gives it one more than its rival has.
+    claims: Mapping[Address, int]  # the addresses that live there, each with its rank
+    teams: Mapping[str, AnnouncedTeam]
     max_text_bytes: int
 
     @cached_property
@@ -48,11 +51,11 @@ class Announcement:
 
     @classmethod
     def decode(cls, host: str, raw: bytes) -> "Announcement":
-        """Raises ValueError, which quotes nothing, since this comes from another machine."""
+        """Raises ValueError. It never quotes `raw`, which is untrusted and would reach the log."""
         try:
             keys = json.loads(affordable(raw))
             claims = {Address(name(m), name(t)): _typed(n, int) for m, t, n in keys["claims"]}
-            teams = {team_name(team): _listing(each) for team, each in keys["teams"].items()}
+            teams = {team_name(team): _announced_team(each) for team, each in keys["teams"].items()}
             instance, most = _typed(keys["instance"], str), _typed(keys["max_text_bytes"], int)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise ValueError("it is not an announcement, or has a bad name in it") from None
@@ -61,12 +64,14 @@ class Announcement:
         return cls(host, instance, claims, teams, most)
 
     def shares(self, team: str) -> bool:
+        """Whether any of this machine's addresses is in `team`, by name or by a glob."""
         return any(name_matches(team, each.team) for each in self.claims)
 
     def covers(self, member: str, team: str) -> bool:
         return any(name_matches(team, t) and name_matches(member, m) for m, t in self.claims)
 
     def named_in(self, team: str) -> dict[str, int]:
+        """The rank of each member of `team` that is claimed by name, and not by a glob."""
         found = sorted(self._named, key=lambda each: self.claims[each])
         return {each.member: self.claims[each] for each in found if name_matches(team, each.team)}
 
@@ -86,7 +91,7 @@ def name(value: Any) -> str:
 
 
 def team_name(value: Any) -> str:
-    """With an `@` in it, no address could name the team."""
+    """A team's name may hold no `@`, since no address could then name it."""
     return name(None if "@" in name(value) else value)
 
 
@@ -96,18 +101,18 @@ def _typed(value: Any, kind: type) -> Any:
     return value
 
 
-def _listing(keys: Mapping[str, Any]) -> Listing:
+def _announced_team(keys: Mapping[str, Any]) -> AnnouncedTeam:
     members, leader = tuple(map(name, _typed(keys["members"], list))), keys["leader"]
-    return Listing(
+    return AnnouncedTeam(
         members, leader and name(leader), bool(keys["is_claudes"]), bool(keys["is_mirror"])
     )
 
 
 def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:
-    """The host of each member. Every machine that has heard the same comes to the same answer.
+    """The host of each member of `team`. Machines with the same announcements agree on it.
 
-    A name beats a glob, a name that was forced later beats another, and then the first host by
-    the alphabet wins.
+    A claim by name beats one by a glob, and a higher rank beats a lower. In a tie, the host that
+    comes first in the alphabet wins.
     """
     ranked = []
     for each in announcements:
@@ -118,7 +123,7 @@ def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:
 
 
 def rivals(address: Address, others: Iterable[Announcement]) -> list[tuple[int, str]]:
-    """The rank and host of each claim that names the same member in a team that may be the same."""
+    """The rank and host of each claim to `address`'s member by name, in any team that overlaps."""
     return [
         (rank, other.host)
         for other in others

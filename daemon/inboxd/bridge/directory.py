@@ -10,40 +10,43 @@ from nats.aio.msg import Msg
 from nats.js.errors import KeyNotFoundError
 from nats.js.kv import KeyValue
 
-from inboxd import FileError, RefusedError
-from inboxd.api.bridge_config import BridgeConfig
+from inboxd import FileError, RefusedError, Reporter, Settings
 from inboxd.bridge.announcement import Announcement, rivals
 from inboxd.bridge.link import BUCKET, FAILURES, FORGET_AFTER, PATIENCE, Link
 from inboxd.bridge.memory import Memory
-from inboxd.bridge.rosters import Rosters, View, hosts_by_team
-from inboxd.mailbox import remotes
-from inboxd.mailbox.remotes import Remote, Remotes
-from inboxd.mailbox.settings import Settings
-from inboxd.runtime import disk, log
+from inboxd.bridge.reconciler import Reconciler, View, hosts_by_team
+from inboxd.runtime import disk, log, remotes
+from inboxd.runtime.remotes import Remote, Remotes
 from inboxd.runtime.threads import Bell, in_thread
 from inboxd.values.address import is_glob
+from inboxd.values.bridge_options import BridgeConfig
 from inboxd.values.errors import did_you_mean
 from inboxd.values.times import format_timestamp
 
 _LOOK_EVERY = 1.0
 _ANNOUNCE_EVERY = 30.0
-_SAVE_EVERY = 5.0  # if nothing has changed but when hosts were last seen
+_SAVE_EVERY = 5.0  # while only the times at which hosts were last seen change
 
 
 class Directory:
-    def __init__(self, config: BridgeConfig, settings: Settings, force: bool) -> None:
+    """Keeps `view` up to date, and exchanges announcements through the server's bucket."""
+
+    def __init__(
+        self, config: BridgeConfig, settings: Settings, reporter: Reporter, force: bool
+    ) -> None:
+        self._reporter = reporter
         self._config, self._settings, self._force = config, settings, force
         self._path = f"{settings.state_dir}/bridge.json"
         self.memory = memory = Memory.load(self._path)
         self.host = memory.host = config.host or memory.host
-        self._rosters = Rosters(settings, memory)
+        self._reconciler = Reconciler(memory)
         self.view = View(self._me())
         self.guests_changed = Bell()
-        self.problems: dict[str, str] = {}  # by the part of the bridge that has it
-        self.bucket: KeyValue | None = None  # while we are connected and announced
+        self.bucket: KeyValue | None = None  # None unless we are connected and announced
         self._has_joined, self._has_seen_teams = False, anyio.Event()
-        self._announced: tuple[str, float] = ("", 0)  # the version, and when
-        self._asked_for: dict[str, str] = {}  # the version of each host's that mail last named
+        self._announced: tuple[str, float] = ("", 0)  # the version that we last sent, and when
+        # For each host, the version of its announcement that we last caught up with.
+        self._asked_for: dict[str, str] = {}
         self._saved: tuple[object, float] = (None, 0)
         self._heard, self._usurped = Bell(), Bell()
         self._refreshing, self._announcing = anyio.Lock(), anyio.Lock()
@@ -55,13 +58,13 @@ class Directory:
             self.host, memory.instance, claims, {}, self._settings.limits.max_text_bytes
         )
 
-    def set_problem(self, part: str, cause: str | None) -> None:
-        if cause and cause != self.problems.get(part):
-            self.problems[part] = cause
-            log.error("fault", kind="bridge", file=part, cause=cause)
-        elif not cause and part in self.problems:
-            del self.problems[part]
-            log.info("fault_cleared", kind="bridge", file=part)
+    @property
+    def faults(self) -> dict[str, str]:
+        return self._reporter.faults
+
+    def report(self, part: str, cause: str | None) -> None:
+        """Set or clear the fault of one part of the bridge, and have remotes.json saved soon."""
+        self._reporter.report(part, cause)
         self._heard.ring()
 
     async def refresh(self) -> None:
@@ -69,7 +72,7 @@ class Directory:
         async with self._refreshing:
             others, problems = list(self.memory.others.values()), []
             try:
-                view = await in_thread(partial(self._rosters.reconcile, self._me(), others))
+                view = await in_thread(partial(self._reconciler.reconcile, self._me(), others))
                 if view.guests.keys() != self.view.guests.keys():
                     self.guests_changed.ring()
                 self.view, problems = view, view.problems
@@ -77,11 +80,11 @@ class Directory:
                 await self._save(others)
             except FileError as error:
                 problems = [str(error)]
-            if (cause := "; ".join(problems[:3]) or None) != self.problems.get("teams"):
-                self.set_problem("teams", cause)
+            if (cause := "; ".join(problems[:3]) or None) != self.faults.get("teams"):
+                self.report("teams", cause)
 
     async def _save(self, others: list[Announcement]) -> None:
-        memory, view, problem = self.memory, self.view, "; ".join(self.problems.values()) or None
+        memory, view, problem = self.memory, self.view, "; ".join(self.faults.values()) or None
         state, (saved, saved_at) = (view, others, problem), self._saved
         last_heard = max(memory.last_seen.values(), default=0)
         if state == saved and not (last_heard > saved_at < time.time() - _SAVE_EVERY):
@@ -100,14 +103,16 @@ class Directory:
         while True:
             await self._heard.wait(_LOOK_EVERY)
             await self.refresh()
-            await anyio.sleep(0.1)  # so that a crowd's announcements are taken together
+            await anyio.sleep(0.1)  # many announcements at once then cause only one refresh
 
     async def join(self, link: Link) -> None:
         """Learn who is there, and announce ourselves. Raises RefusedError if a name is held."""
-        await self._has_seen_teams.wait()  # or we would announce that we have none
+        # An announcement with no teams in it would make the others remove their mirrors of ours.
+        await self._has_seen_teams.wait()
         bucket = await link.prepare()
         watcher: Any = await bucket.watchall(inactive_threshold=PATIENCE)
-        # A server that has lost its bucket must not make the hosts that sleep seem to have left.
+        # We start from the hosts that we remember. If the server has lost its bucket, those that
+        # are asleep would otherwise seem to have left.
         seen = {h: at for h, at in self.memory.last_seen.items() if at > time.time() - FORGET_AFTER}
         found = {host: each for host, each in self.memory.others.items() if host in seen}
         try:
@@ -132,7 +137,7 @@ class Directory:
         self.bucket = bucket
 
     def teams_awaited(self) -> list[str]:
-        """A word on each named team that no other machine shares: not yet, or by a typo."""
+        """A line for the log about each team that we name and no other machine shares."""
         others = self.memory.others.values()
         theirs = {team for each in others for team in each.teams}
         theirs |= {team for each in others for _, team in each.claims if not is_glob(team)}
@@ -143,13 +148,15 @@ class Directory:
         ]
 
     def _claim(self, others: dict[str, Announcement]) -> None:
+        """Rank our addresses. Without --force, raises RefusedError if another has our names."""
         way_out = "`inboxd bridge` with --force takes it over"
         if others.pop(self.host, None) and not self._force:
             raise RefusedError(
                 f"another machine is called {self.host}:"
                 f" rename this one with --host NAME (or the config's `host`), or {way_out}"
             )
-        if self._has_joined:  # a name that was taken from us since must not stop the others
+        # On reconnecting, one member that was taken from us must not stop the mail of the rest.
+        if self._has_joined:
             return
         ranks = {}
         for address in self._config.members:
@@ -167,6 +174,7 @@ class Directory:
         self._learn(host, None if (message.headers or {}).get("KV-Operation") else message.data)
 
     def _learn(self, host: str, raw: bytes | None) -> None:
+        """Take in the announcement of `host`. With None, the host has withdrawn it."""
         memory = self.memory
         known = memory.others.get(host)
         heard = known if known and known.encoded == raw else raw and _decoded(host, raw)
@@ -174,7 +182,7 @@ class Directory:
             if heard and heard.instance != memory.instance:
                 self._usurped.ring()
         elif heard and heard.instance != memory.instance:
-            # A new dict each time, since a thread may be reading the old one.
+            # The dict is replaced and not changed, since the reconciler's thread may be reading it.
             memory.others = memory.others if heard is known else memory.others | {host: heard}
             memory.last_seen[host] = time.time()
         elif raw is None:
@@ -183,7 +191,7 @@ class Directory:
             self._heard.ring()
 
     async def catch_up_with(self, host: str, version: str) -> None:
-        """Mail can overtake the announcement of its team."""
+        """Fetch the announcement that some mail names, since the mail may have come first."""
         known = self.memory.others.get(host)
         if self.bucket and self._asked_for.get(host) != version:
             if not known or known.version != version:
@@ -194,7 +202,7 @@ class Directory:
                 self._asked_for[host] = version
 
     async def announce(self) -> str:
-        """Returns the version that the server now has."""
+        """Send our announcement if that is due, and return the version that the server has."""
         if not self.bucket:
             raise ConnectionError("the connection was lost")
         return await self._announce(self.bucket)
@@ -215,11 +223,12 @@ class Directory:
         return self._announced[0]
 
     async def keep_announcing(self) -> None:
+        """Returns if another machine takes our host name. The next `join` reports that."""
         while True:
             await self.announce()
             with anyio.move_on_after(_LOOK_EVERY / 4):
                 await self._usurped.wait()
-                return  # joining again will be refused
+                return
 
 
 def _decoded(host: str, raw: bytes) -> Announcement | None:

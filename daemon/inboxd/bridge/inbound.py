@@ -12,37 +12,41 @@ from nats.js import JetStreamContext, api
 from nats.js.errors import NotFoundError
 
 import inboxd
+from inboxd import Settings
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
-from inboxd.bridge.envelope import Label
+from inboxd.bridge.envelope import Label, Unfinished
 from inboxd.bridge.link import FAILURES, PATIENCE, STREAM, subject_of
-from inboxd.bridge.slices import Unfinished
-from inboxd.mailbox.settings import Settings
 from inboxd.runtime import disk, log
 from inboxd.runtime.threads import in_thread
 
 _BATCH = 64
-_RECIPIENT_FIRST = 0.005  # it gets the processor before we and the server tidy up
+# We wait this long before acknowledging, so that the mail's recipient gets the processor first.
+_RECIPIENT_FIRST = 0.005
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
 _MOST_SET_ASIDE = 200
 
 
-class _Arrival(NamedTuple):
+class _Incoming(NamedTuple):
+    """A whole entry, with the NATS messages to acknowledge once it is in its inbox."""
+
     address: str
     entry: dict[str, Any]
     messages: list[Msg]
 
 
 class Inbound:
-    """JetStream sends an unacknowledged message again only later, behind newer ones.
+    """Fetches this host's mail from the stream, and acknowledges it once it is in its inbox.
 
-    So after anything that could have lost one on its way, the consumer is made afresh, and starts
-    from the oldest that the stream still has. The Importer drops the repeats.
+    JetStream would resend a lost message behind newer ones, and so out of order. Whenever one may
+    have been lost, we therefore make a new JetStream consumer, which starts from the oldest message
+    in the stream. The Importer drops the repeats.
     """
 
     def __init__(self, directory: Directory, settings: Settings, importer: inboxd.Importer) -> None:
         self._directory, self._settings, self._importer = directory, settings, importer
-        # Inboxes that cannot be written, whose mail is passed over.
+        # Each inbox that cannot be written, with the cause. All its mail stays in the stream, to
+        # keep its order, until the next consumer tries again.
         self._stuck: dict[str, str] = {}
         self._unfinished = Unfinished()
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
@@ -73,7 +77,7 @@ class Inbound:
         count = waiting = 0
         while waiting or not self._stuck or time.monotonic() < self._retry_at:
             try:
-                # A fetch of several waits for them all, so it asks for no more than there are.
+                # A fetch waits until it has all that it asked for, so we ask only for what waits.
                 wanted = min(waiting, _BATCH) or 1
                 messages = await pull.fetch(wanted, _FIRST_RETRY if self._stuck else PATIENCE)
             except TimeoutError:
@@ -88,23 +92,24 @@ class Inbound:
                 if facts.sequence.consumer != count or facts.num_delivered > 1:
                     return
                 waiting = facts.num_pending
-            arrivals = [each for m in messages if (each := await self._open(js, m))]
-            written = await self._deliver(arrivals)
+            incoming = [each for m in messages if (each := await self._open(js, m))]
+            written = await self._deliver(incoming)
             if written and not waiting:
                 await anyio.sleep(_RECIPIENT_FIRST)
             await _acknowledge(written)
             if not waiting:
-                self._directory.set_problem("inboxes", "; ".join(self._stuck.values()) or None)
+                self._directory.report("inboxes", "; ".join(self._stuck.values()) or None)
                 self._retry_after = self._retry_after if self._stuck else _FIRST_RETRY
             elif self._stuck and time.monotonic() > self._retry_at + _LONGEST_RETRY:
-                return  # steady mail for the others must not starve it
+                return  # retry the stuck inboxes, even if other mail never pauses
 
     def _agrees_with(self, info: api.ConsumerInfo, count: int) -> bool:
         """Whether we have had all that the server has sent, and it has had our acknowledgements."""
         has_acks = self._stuck or (info.num_ack_pending or 0) <= len(self._unfinished)
         return bool(has_acks and info.delivered and info.delivered.consumer_seq == count)
 
-    async def _open(self, js: JetStreamContext, message: Msg) -> _Arrival | None:
+    async def _open(self, js: JetStreamContext, message: Msg) -> _Incoming | None:
+        """The entry that `message` completes. None if slices are missing, or it is set aside."""
         messages, data, limits = [message], message.data, self._settings.limits
         try:
             label, body = envelope.unpack(data)
@@ -125,17 +130,20 @@ class Inbound:
             await in_thread(partial(self._set_aside, number, data, str(error)))
             await _acknowledge(messages)
             return None
-        return _Arrival(f"{label.member}@{label.team}", entry, messages)
+        return _Incoming(f"{label.member}@{label.team}", entry, messages)
 
     async def _require_ours(self, label: Label) -> None:
+        """Raises ValueError unless the mail is for a member that this machine announced."""
+
         def is_ours() -> bool:
             ours = self._directory.view.announcement
-            if not (listing := ours.teams.get(label.team)):
-                return ours.covers(label.member, label.team)  # the team has ended
+            if not (team := ours.teams.get(label.team)):
+                return ours.covers(label.member, label.team)  # the team was deleted here
             known = self._directory.memory.teams.get(label.team)
-            # Mail may have been on its way when the member moved. It then goes on from here.
+            # Mail may have been on its way when the member moved to another machine. We accept it,
+            # and `outbound` passes it on.
             has_moved = known and label.member in known.former and label.member in known.guests
-            return bool(has_moved) or label.member in listing.members
+            return bool(has_moved) or label.member in team.members
 
         await self._directory.catch_up_with(label.host, label.version)
         if label.team not in self._directory.view.announcement.teams or not is_ours():
@@ -143,11 +151,11 @@ class Inbound:
         if not is_ours():
             raise ValueError("it is for a member that this machine did not announce")
 
-    async def _deliver(self, arrivals: list[_Arrival]) -> list[Msg]:
+    async def _deliver(self, incoming: list[_Incoming]) -> list[Msg]:
         """Returns the messages that are now in their inboxes."""
         written: list[Msg] = []
-        by_inbox: dict[str, list[_Arrival]] = {}
-        for each in arrivals:
+        by_inbox: dict[str, list[_Incoming]] = {}
+        for each in incoming:
             by_inbox.setdefault(each.address, []).append(each)
         for address, theirs in by_inbox.items():
             if address in self._stuck:
@@ -168,7 +176,7 @@ class Inbound:
     def _set_aside(self, number: int, data: bytes, cause: str) -> None:
         folder = f"{self._settings.state_dir}/set-aside"
         path = f"{folder}/{time.strftime('%Y%m%dT%H%M%S')}-{number}"
-        with suppress(inboxd.FileError, OSError):  # it must stop nothing, even on a full disk
+        with suppress(inboxd.FileError, OSError):  # a full disk must not stop the other mail
             disk.save_private(path, data)
             for name in sorted(os.listdir(folder))[:-_MOST_SET_ASIDE]:
                 os.unlink(f"{folder}/{name}")

@@ -15,17 +15,18 @@ from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
 from nats.js.kv import KeyValue
 
 from inboxd import RefusedError, UsageError
-from inboxd.api.bridge_config import BridgeConfig
 from inboxd.runtime import log
+from inboxd.values.bridge_options import BridgeConfig
 from inboxd.values.text import one_line
 
 STREAM, BUCKET = "INBOXD", "inboxd-hosts"
-FAILURES = (errors.Error, OSError)  # a time-out is an OSError too
-PATIENCE = 5.0
-FORGET_AFTER = 30 * 86400.0  # a host that is silent
-_MOST_FOR_A_HOST = 100_000  # so that one that never wakes does not fill the stream for all
+FAILURES = (errors.Error, OSError)  # what a call to the server may raise, time-outs included
+PATIENCE = 5.0  # seconds to wait for the server's answer
+FORGET_AFTER = 30 * 86400.0  # a host that has been silent for so long is forgotten
+# Only so many messages may wait for one host, or a host that never wakes would fill the stream.
+_MOST_FOR_A_HOST = 100_000
 _LEAST_PAYLOAD = 16_000
-_NO_LEADER_YET = 10008
+_NO_LEADER_YET = 10008  # JetStream's error code while a cluster elects its leader
 
 
 def subject_of(host: str) -> str:
@@ -62,7 +63,7 @@ def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
 
 
 def _servers_and_login(config: BridgeConfig) -> dict[str, Any]:
-    """nats-py would take a login from a URL without decoding it."""
+    """The login is passed apart from the URLs, since nats-py would not undo its %-encoding."""
     urls = list(map(urlsplit, config.url))
     given: dict[str, Any] = {
         "servers": [f"{u.scheme}://{u.netloc.rpartition('@')[2]}" for u in urls]
@@ -76,6 +77,8 @@ def _servers_and_login(config: BridgeConfig) -> dict[str, Any]:
 
 
 class Link:
+    """The connection. It calls `on_loss` with the cause whenever the server cannot be used."""
+
     def __init__(self, config: BridgeConfig, on_loss: Callable[[str], None]) -> None:
         self.client = Client()
         self._config, self._on_loss, self._tls = config, on_loss, _tls_context(config)
@@ -90,7 +93,7 @@ class Link:
         return f"the NATS server at {self._config.servers} is away: {cause}"
 
     async def connect(self) -> None:
-        """Waits for as long as the server is away. Raises RefusedError if it will not have us."""
+        """Waits for as long as the server is away. Raises RefusedError if login or TLS fails."""
         while self.client.is_reconnecting:
             await anyio.sleep(0.05)
         if self.client.is_connected:
@@ -108,7 +111,7 @@ class Link:
                 )  # fmt: skip
             except FAILURES:
                 raise
-            except Exception:  # from nkeys, whose words might quote the file
+            except Exception:  # nkeys cannot parse the login file, and its error may quote it
                 self._refusal = "cannot be given a login, since that file is not valid"
         self._connecting = None
         if self._refusal:
@@ -138,7 +141,7 @@ class Link:
             await self.client.close()
 
     async def prepare(self) -> KeyValue:
-        """Make the stream and the bucket, unless they are there. An operator's limits stay."""
+        """Make the stream and the bucket if they are missing. Existing ones keep their limits."""
         js, replicas = self.jetstream, self._config.replicas
         if self.client.max_payload < _LEAST_PAYLOAD:
             raise RefusedError("the NATS server's max_payload must be at least 16 KB")

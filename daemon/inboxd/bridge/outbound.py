@@ -13,36 +13,38 @@ import inboxd
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
-from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox.remotes import SUBSCRIPTION
-from inboxd.mailbox.sending import require_within_limits
-from inboxd.mailbox.settings import Limits
+from inboxd.runtime.remotes import SUBSCRIPTION
 from inboxd.runtime.threads import in_thread
 from inboxd.values.address import NOBODY, Inbox, is_our_name, literally
+from inboxd.values.entry import require_within_limit
 from inboxd.values.event import inbox_of
 
 _SLICE_BYTES = 256 << 10
-_LONGEST_GAP = 300.0  # less than a receiver waits for the rest of an entry's slices
+# A receiver drops an unfinished entry after 600 s, so after this long a pause we resend it all.
+_LONGEST_GAP = 300.0
 
 
 @dataclass
-class _Taken:
+class _Published:
+    """The messages of one batch that the server has stored so far."""
+
     ids: set[str] = field(default_factory=set)
     last_at: float = 0
 
 
 class Outbound:
-    def __init__(self, directory: Directory, link: Link, limits: Limits) -> None:
-        self._directory, self._link, self._limits = directory, link, limits
+    def __init__(self, directory: Directory, link: Link) -> None:
+        self._directory, self._link, self._rosters = directory, link, inboxd.Rosters()
         self._has_tried = anyio.Event()
-        # What the server took of a batch that it then refused, so that each try gets further.
-        self._taken: dict[tuple[Inbox, str], _Taken] = {}
+        # By inbox and host. If the server refuses the rest of a batch, the retry goes on from here.
+        self._published: dict[tuple[Inbox, str], _Published] = {}
 
-    def release(self) -> None:
-        """The first try to connect has ended, so mail is now either sent or said to be held."""
+    def note_tried(self) -> None:
+        """Sending waits for the first try to connect, so that held mail has a cause to show."""
         self._has_tried.set()
 
     async def run(self) -> None:
+        """Consume the guests' inboxes, with a new poller whenever the guests change."""
         while True:
             guests = self._directory.view.guests
             addresses = sorted({f"{literally(g.member)}@{literally(g.team)}" for g in guests})
@@ -59,7 +61,7 @@ class Outbound:
         await self._has_tried.wait()
         directory, inbox = self._directory, inbox_of(events[0])
         if not directory.bucket:
-            raise inboxd.Hold(directory.problems.get("server", "the bridge is connecting"))
+            raise inboxd.Hold(directory.faults.get("server", "the bridge is connecting"))
         guest = directory.view.guests.get(inbox)
         if not guest or not (other := directory.memory.others.get(guest.host)):
             raise inboxd.Hold(f"no machine announces {inbox} now")
@@ -79,41 +81,50 @@ class Outbound:
     async def _publish(
         self, inbox: Inbox, host: str, messages: Iterable[tuple[str, bytes]]
     ) -> None:
-        """One at a time, so that none is stored ahead of one that was refused.
+        """Publish the messages one at a time, so that none is stored ahead of one that is refused.
 
-        They have no Nats-Msg-Id. When nats-server 2.9 drops a repeat and a replica then restarts,
-        the replicas number their messages differently, and an acknowledgement deletes another.
+        We do not have the server drop repeats by Nats-Msg-Id. When nats-server 2.9 drops one and a
+        replica then restarts, the replicas number their messages differently, and acknowledging
+        one message deletes another.
         """
-        taken = self._taken.setdefault((inbox, host), _Taken())
+        published = self._published.setdefault((inbox, host), _Published())
         for id_, data in messages:
-            if id_ not in taken.ids:
+            if id_ not in published.ids:
                 await self._link.jetstream.publish(subject_of(host), data)
-                # By the wall clock, which goes on while a laptop sleeps.
-                if taken.ids and abs(time.time() - taken.last_at) > _LONGEST_GAP:
-                    del self._taken[inbox, host]
+                # This uses the wall clock, since the monotonic one stops while a laptop sleeps.
+                if published.ids and abs(time.time() - published.last_at) > _LONGEST_GAP:
+                    del self._published[inbox, host]
                     raise inboxd.Hold("it begins again after a long pause")
-                taken.ids.add(id_)
-                taken.last_at = time.time()
-        del self._taken[inbox, host]
+                published.ids.add(id_)
+                published.last_at = time.time()
+        del self._published[inbox, host]
 
     async def _make_answerable(self, sender: Inbox) -> None:
-        """A newcomer that a glob covers must be announced first, or the answer would not return."""
+        """Give an inbox to a new sender that one of our globs covers, so that it is announced.
+
+        The other machine would otherwise not know where to send the answer.
+        """
         view = self._directory.view
-        listing = view.announcement.teams.get(sender.team)
+        team = view.announcement.teams.get(sender.team)
         if (
-            listing
-            and sender.member not in listing.members
+            team
+            and sender.member not in team.members
             and sender not in view.guests
             and is_our_name(sender.member)
             and view.announcement.covers(sender.member, sender.team)
         ):
             with suppress(inboxd.InboxdError):
-                await in_thread(partial(inbox_file.create, sender, self._limits))
+                await in_thread(partial(self._make_inbox, sender))
             await self._directory.refresh()
+
+    def _make_inbox(self, inbox: Inbox) -> None:
+        for team in self._rosters.read(literally(inbox.team)):
+            if (team.root, team.team) == (inbox.root, inbox.team):
+                self._rosters.make_inbox(team, inbox.member)
 
 
 def _check(entry: dict[str, Any], host: str, max_text_bytes: int) -> None:
     try:
-        require_within_limits(entry, Limits(max_text_bytes=max_text_bytes))
+        require_within_limit(entry, max_text_bytes)
     except inboxd.RefusedError as error:
         raise inboxd.Reject(f"{host} would refuse it: {error}") from None

@@ -1,48 +1,59 @@
 """The bridge as a whole: its parts side by side, and a new session whenever the server is back."""
 
+import os
 from contextlib import ExitStack, suppress
+from functools import partial
 
 import anyio
+from filelock import BaseFileLock, FileLock, Timeout
 
 import inboxd
-from inboxd.api.bridge_config import BridgeConfig
+from inboxd import Settings
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.inbound import Inbound
 from inboxd.bridge.link import BUCKET, FAILURES, Link, cause_of
 from inboxd.bridge.outbound import Outbound
-from inboxd.journal.locks import Owner
-from inboxd.mailbox import remotes
-from inboxd.mailbox.settings import CURRENT, Settings
-from inboxd.runtime import log
+from inboxd.runtime import disk, log, remotes
 from inboxd.runtime.threads import in_thread, task_group
+from inboxd.values.bridge_options import BridgeConfig
 
-_AFTER_A_FAILURE, _AFTER_A_REFUSAL = 0.5, 5.0
+_AFTER_A_FAILURE, _AFTER_A_REFUSAL = 0.5, 5.0  # seconds until we connect again
 
 
 async def run_bridge(
     config: BridgeConfig, settings: Settings, *, force: bool = False, gives_up: bool = False
 ) -> None:
-    """Until cancelled. If it `gives_up`, a refusal before its first success is raised."""
-    CURRENT.set(settings)  # for every call of the API from here
-    with ExitStack() as stack:
-        owner = Owner(settings.state_dir, remotes.OWNER)
-        if not await in_thread(lambda: owner.try_acquire(0.25)):
-            raise inboxd.RefusedError(f"a bridge is running already for {settings.state_dir}")
-        stack.callback(owner.release)
+    """Run until cancelled. With `gives_up`, a refusal before the first connection is raised."""
+    # The settings are applied so that a config in mid-edit does not reach the calls that we make.
+    with settings.applied(), ExitStack() as stack:
+        path = f"{settings.state_dir}/owners/{remotes.LOCK_FILE}"
+        lock = FileLock(path, mode=0o600, thread_local=False)
+        stack.callback(lock.release)
+        await in_thread(partial(_become_the_only_bridge, lock, settings.state_dir))
         importer = stack.enter_context(inboxd.Importer())
-        await _Bridge(config, settings, importer, force, gives_up).run()
+        reporter = stack.enter_context(inboxd.Reporter(remotes.FAULT_KIND))
+        directory = Directory(config, settings, reporter, force)
+        await _Bridge(config, directory, Inbound(directory, settings, importer), gives_up).run()
+
+
+def _become_the_only_bridge(lock: BaseFileLock, state_dir: str) -> None:
+    with disk.naming(lock.lock_file, "lock"):
+        os.makedirs(os.path.dirname(lock.lock_file), 0o700, exist_ok=True)
+        try:
+            # `doctor` holds the lock for a moment when it checks whether a bridge runs.
+            lock.acquire(timeout=0.25, poll_interval=0.01)
+        except Timeout:
+            raise inboxd.RefusedError(f"a bridge is running already for {state_dir}") from None
 
 
 class _Bridge:
     def __init__(
-        self, config: BridgeConfig, settings: Settings, importer: inboxd.Importer, force: bool,
-        gives_up: bool,
-    ) -> None:  # fmt: skip
+        self, config: BridgeConfig, directory: Directory, inbound: Inbound, gives_up: bool
+    ) -> None:
         self._config, self._gives_up = config, gives_up
+        self._directory, self._inbound = directory, inbound
         self._link = Link(config, self._on_loss)
-        self._directory = Directory(config, settings, force)
-        self._outbound = Outbound(self._directory, self._link, settings.limits)
-        self._inbound = Inbound(self._directory, settings, importer)
+        self._outbound = Outbound(directory, self._link)
         self._session = anyio.CancelScope()
         self._is_closing = False
 
@@ -60,14 +71,14 @@ class _Bridge:
 
     def _on_loss(self, cause: str) -> None:
         self._session.cancel()
-        self._outbound.release()
-        # One line for an outage, though each try may fail in another way.
-        earlier = self._directory.problems.get("server", "")
+        self._outbound.note_tried()
+        # An outage keeps its first cause, or each try that fails differently would be logged.
+        earlier = self._directory.faults.get("server", "")
         if not self._is_closing and not (" is away" in earlier and " is away" in cause):
-            self._directory.set_problem("server", cause)
+            self._directory.report("server", cause)
 
     async def _try_session(self) -> float:
-        """Returns how long to wait before the next."""
+        """Carry mail for as long as one connection lasts. Returns the wait before the next try."""
         try:
             await self._link.connect()
             with anyio.CancelScope() as self._session:
@@ -91,8 +102,8 @@ class _Bridge:
         news = await link.client.subscribe(f"$KV.{BUCKET}.*", cb=directory.on_announcement)
         try:
             await directory.join(link)
-            directory.set_problem("server", None)
-            self._outbound.release()
+            directory.report("server", None)
+            self._outbound.note_tried()
             self._gives_up = False
             log.info("bridge_ready", host=directory.host, server=self._config.servers)
             for cause in directory.teams_awaited():

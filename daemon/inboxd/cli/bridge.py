@@ -7,11 +7,12 @@ from typing import Any
 import anyio
 import click
 
-from inboxd.api.bridge_config import BridgeConfig, BridgeOptions, bridge_table
+from inboxd.api.bridge_config import bridge_config, bridge_table
 from inboxd.cli.shared import addresses_argument, flags_for, where_options
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.runtime.threads import task_group
 from inboxd.service import logs
+from inboxd.values.bridge_options import BridgeConfig, BridgeOptions
 
 
 @click.command()
@@ -36,8 +37,9 @@ def bridge(addresses: tuple[str, ...], force: bool, where: Where, **flags: Any) 
         given["members"] = addresses
     elif table := bridge_table(settings):
         given, start = table | given, os.path.dirname(settings.config or "")
-    config = BridgeConfig.of(given, start)
-    logs.configure(hidden=("ready",))  # its consumer's, at each change of the members
+    config = bridge_config(given, start)
+    # The bridge's consumer starts afresh whenever the members change, and logs `ready` each time.
+    logs.configure(hidden=("ready",))
     anyio.run(_until_signalled, config, settings, force)
 
 

@@ -12,10 +12,10 @@ from inboxd.api.calls import mail_settings
 from inboxd.api.send import identity
 from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.roster import read_roster
-from inboxd.mailbox.sending import too_long
 from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
 from inboxd.values import options
 from inboxd.values.address import Address
+from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
 
@@ -89,7 +89,7 @@ def text_argument(text: str, where: Where) -> str:
     if not raw:  # most often, the command before the pipe has failed
         raise UsageError("standard input is empty, so nothing was sent")
     if len(raw) > most:
-        raise too_long(limits)
+        raise too_long(limits.max_text_bytes)
     try:
         return decode_text(raw)
     except UnicodeError as error:

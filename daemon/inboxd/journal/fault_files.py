@@ -1,6 +1,9 @@
-"""A running process's lasting faults, in a file of their own, for `doctor` in another process.
+"""A running process's lasting faults, in files of their own, for other processes to show.
 
-They are not in the journal, since being unable to write that is one of them.
+They are not in the journal, since being unable to write that is one of them. A file counts only
+while its writer runs. An engine's file is named after its process id, which the journal has for
+each running subscription. A `Reporter` may have no subscription, so its file is named after a lock
+that it holds.
 """
 
 import glob
@@ -9,20 +12,19 @@ import json
 import os
 from contextlib import suppress
 
+from inboxd.journal import locks
 from inboxd.values.notices import FaultCleared, FaultRaised, Notice
 
 _serials = itertools.count()  # a process may run several engines
-
-
-def _paths(state_dir: str, pid: int) -> list[str]:
-    return glob.glob(f"{glob.escape(state_dir)}/owners/faults-{pid}-*.json")
+_HELD_BY = "faults-of-"  # followed by the name of the lock file
 
 
 class FaultFile:
-    """A subscriber to notices."""
+    """An engine subscribes `update` to its notices. A `Reporter` passes its lock as `owner`."""
 
-    def __init__(self, state_dir: str) -> None:
-        self._path = f"{state_dir}/owners/faults-{os.getpid()}-{next(_serials)}.json"
+    def __init__(self, state_dir: str, owner: locks.Owner | None = None) -> None:
+        name = _HELD_BY + owner.file_name if owner else f"faults-{os.getpid()}-{next(_serials)}"
+        self._path = f"{state_dir}/owners/{name}.json"
         self._faults: dict[tuple[str, str], str] = {}
 
     def update(self, notice: Notice) -> None:
@@ -36,20 +38,59 @@ class FaultFile:
             self._faults[kind, file] = cause
         else:
             self._faults.pop((kind, file), None)
-        self.remove()
-        with suppress(OSError):
-            if faults := [(*key, cause) for key, cause in self._faults.copy().items()]:
-                with open(os.open(self._path, os.O_WRONLY | os.O_CREAT, 0o600), "w") as out:
-                    json.dump(faults, out)
+        if not (faults := [(*key, cause) for key, cause in self._faults.copy().items()]):
+            self.remove()
+            return
+        # The file is replaced in one step, so that no reader misses a fault that goes on.
+        draft = f"{self._path}.{os.urandom(4).hex()}"
+        try:
+            with open(os.open(draft, os.O_WRONLY | os.O_CREAT, 0o600), "w") as out:
+                json.dump(faults, out)
+            os.rename(draft, self._path)
+        except OSError:
+            _unlink(draft)
+            self.remove()  # it may name a fault that has cleared
+
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
 
     def remove(self) -> None:
-        with suppress(OSError):
-            os.unlink(self._path)
+        _unlink(self._path)
+
+
+def _unlink(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
+
+
+def _paths(state_dir: str, prefix: str) -> list[str]:
+    return sorted(glob.glob(f"{glob.escape(state_dir)}/owners/{prefix}*.json"))
+
+
+def _read(path: str) -> list[FaultRaised]:
+    with suppress(OSError, ValueError, TypeError), open(path) as file:
+        return [FaultRaised(*fault) for fault in json.load(file)]
+    return []
+
+
+def _lock_of(path: str) -> str:
+    return os.path.basename(path).removeprefix(_HELD_BY).removesuffix(".json")
 
 
 def faults_of(state_dir: str, pid: int) -> list[FaultRaised]:
-    found: list[FaultRaised] = []
-    for path in _paths(state_dir, pid):
-        with suppress(OSError, ValueError, TypeError), open(path) as file:
-            found += (FaultRaised(*fault) for fault in json.load(file))
-    return found
+    """The faults of the engines in one process."""
+    return [fault for path in _paths(state_dir, f"faults-{pid}-") for fault in _read(path)]
+
+
+def reported(state_dir: str) -> list[list[FaultRaised]]:
+    """The faults of each running `Reporter` that has any."""
+    paths = (p for p in _paths(state_dir, _HELD_BY) if locks.is_alive(state_dir, _lock_of(p)))
+    return list(filter(None, map(_read, paths)))
+
+
+def remove_abandoned(state_dir: str) -> None:
+    """Remove the files of each `Reporter` whose process was killed."""
+    for path in _paths(state_dir, _HELD_BY):
+        if not locks.is_alive(state_dir, _lock_of(path)):
+            locks.remove_owner(state_dir, _lock_of(path))
+            _unlink(path)

@@ -175,7 +175,7 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
     return _edit(inbox.team_folder, change, patience)
 
 
-def remove_member(team_folder: str, name: str) -> bool:
+def remove_member(team_folder: str, name: str, patience: float = PATIENCE) -> bool:
     """Returns whether the roster changed."""
 
     def change(roster: Roster, members: list[Any]) -> list[Any]:
@@ -185,4 +185,4 @@ def remove_member(team_folder: str, name: str) -> bool:
             raise RefusedError(f"Claude Code runs {name!r}: shut it down from there")
         return [member for member in members if _name_of(member) != name]
 
-    return _edit(team_folder, change, PATIENCE)
+    return _edit(team_folder, change, patience)

@@ -2,8 +2,6 @@
 
 import time
 import uuid
-from collections.abc import Mapping
-from typing import Any
 
 from inboxd.mailbox import archive, inbox, listing, lookup, receipts
 from inboxd.mailbox.aliases import Aliases
@@ -11,8 +9,8 @@ from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.values.address import Inbox, is_our_name
-from inboxd.values.entry import Entry, fingerprint, message_id
-from inboxd.values.errors import NotFoundError, RefusedError, TeamNotFoundError, UsageError
+from inboxd.values.entry import Entry, fingerprint, message_id, require_within_limit
+from inboxd.values.errors import NotFoundError, TeamNotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, make_event
 from inboxd.values.jsontext import encode_json
 from inboxd.values.keys import HOPS, OWN_ID, THREAD, for_reply_to
@@ -31,7 +29,7 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
         value = keys.get(key)
         if not isinstance(value, str) and (value is not None or key == "text"):
             raise UsageError(f"{key} must be a string, not {type(value).__name__}")
-    require_within_limits(keys, limits)
+    require_within_limit(keys, limits.max_text_bytes)
     return encode_json(
         {
             "from": sender,
@@ -40,22 +38,6 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
             OWN_ID: keys.get(OWN_ID) or str(uuid.uuid4()),
             "read": read,
         }
-    )
-
-
-def require_within_limits(entry: Mapping[str, Any], limits: Limits) -> None:
-    for text in map(entry.get, ("text", "content", "summary")):
-        if (
-            isinstance(text, str)
-            and len(text.encode("utf-8", "surrogatepass")) > limits.max_text_bytes
-        ):
-            raise too_long(limits)
-
-
-def too_long(limits: Limits) -> RefusedError:
-    return RefusedError(
-        f"the text is over the limit of {limits.max_text_bytes:,} bytes"
-        " (max_text_bytes in the config); send a file's path instead"
     )
 
 

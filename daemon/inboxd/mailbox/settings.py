@@ -2,8 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Annotated, Any, NamedTuple, TypedDict
 
@@ -58,6 +58,15 @@ class Settings(NamedTuple):
     def where(self) -> Where:
         """Keyword arguments that make any call use these folders and this config."""
         return Where(roots=self.roots, state_dir=self.state_dir, config=self.config)
+
+    @contextmanager
+    def applied(self) -> Iterator[None]:
+        """Inside, calls default to these settings, and do not read the config again."""
+        token = CURRENT.set(self)
+        try:
+            yield
+        finally:
+            CURRENT.reset(token)
 
 
 # Inside a callback, calls default to the settings of the poller that runs it.

@@ -9,11 +9,11 @@ from dataclasses import dataclass, field
 
 from inboxd.mailbox import files, inbox, listing, lookup
 from inboxd.mailbox.lock import all_locked, locked
-from inboxd.mailbox.remotes import Remote
 from inboxd.mailbox.roster import AGENT_CLI, CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import observe
 from inboxd.runtime import disk
+from inboxd.runtime.remotes import Remote
 from inboxd.values.address import Inbox, inboxes_folder, require_our_name
 from inboxd.values.errors import FileError, RefusedError
 from inboxd.values.jsontext import encode_json
@@ -87,12 +87,11 @@ def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -
 
 
 def create_empty(
-    root: str, name: str, leader: str | None, is_claudes: bool, marks: Sequence[str]
+    root: str, name: str, leader: str | None, layout: str, marks: Sequence[str]
 ) -> None:
     """A team with no members yet, and an empty file for each of `marks`. It appears all at once."""
-    layout, draft = CLAUDE_CODE if is_claudes else AGENT_CLI, f"{root}/.new-{os.urandom(6).hex()}"
-    now = time.time()
-    created = int(now * 1000) if is_claudes else format_timestamp(now)
+    draft, now = f"{root}/.new-{os.urandom(6).hex()}", time.time()
+    created = int(now * 1000) if layout == CLAUDE_CODE else format_timestamp(now)
     roster: dict[str, object] = {
         "name": name,
         "leader": leader or "",

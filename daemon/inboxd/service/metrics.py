@@ -14,7 +14,7 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
-from inboxd.api.oneshot import bridge_problem
+from inboxd.api.reporter import complaints
 from inboxd.engine.shell import Engine
 from inboxd.journal import Journal, reports
 from inboxd.values import notices
@@ -80,7 +80,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         core = self._engine.core
-        faults = core.faults.announced + bool(bridge_problem(core.settings.state_dir))
+        faults = core.faults.announced + len(complaints(core.settings.state_dir))
         yield GaugeMetricFamily("inboxd_faults", "Lasting faults, as in the log.", faults)
         scope = Scope(core.settings.roots, (EVERYONE,))
         with self._scraping, suppress(JournalError):  # that is one of the faults

@@ -15,9 +15,8 @@ from textual.widgets import Footer, Static
 import inboxd
 from inboxd.runtime.threads import in_thread
 from inboxd.ui import lines
-from inboxd.ui.forms import Form
 from inboxd.ui.message import MessageScreen
-from inboxd.ui.rows import Row, Rows
+from inboxd.ui.widgets import Form, ListRow, Rows
 from inboxd.ui.words import line
 from inboxd.values.event import protocol_fields
 from inboxd.values.text import counted, one_line
@@ -26,7 +25,7 @@ _MOST_KEPT = 2000
 
 
 def _is_idle_notice(event: inboxd.Event) -> bool:
-    """One with a `result` holds a teammate's final answer, which is not to be folded away."""
+    """Whether to fold it away. A notice with a `result` holds a teammate's answer, and stays."""
     return event.type == "idle_notification" and not protocol_fields(event).get("result")
 
 
@@ -58,7 +57,7 @@ class HomeScreen(Screen[None]):
         self.members, self.attention = Rows("members"), Rows("attention")
         self.conversation = Rows("conversation", follows=True)
         self._events: dict[str, inboxd.Event] = {}
-        self._older: list[inboxd.Event] = []  # what a search has found beyond those
+        self._older: list[inboxd.Event] = []  # search results from further back than `_events`
         self._teams: list[str] = []
         self._search, self._shows_idle = "", False
         self._member: inboxd.InboxStatus | None = None
@@ -79,8 +78,8 @@ class HomeScreen(Screen[None]):
             faults.update(lines.faults(snapshot.faults))
         self.query_one("#hint").display = not snapshot.status.inboxes
         self._show_members(snapshot)
-        rows = [Row(("request", each.id), each, lines.request) for each in snapshot.requests]
-        rows += (Row(("dead", each.id), each, lines.dead) for each in snapshot.dead)
+        rows = [ListRow(("request", each.id), each, lines.request) for each in snapshot.requests]
+        rows += (ListRow(("dead", each.id), each, lines.dead) for each in snapshot.dead)
         counts = (len(snapshot.requests), "open request"), (len(snapshot.dead), "dead message")
         self.attention.border_title = ", ".join(counted(*each) for each in counts if each[0])
         if not rows and self.attention.has_focus:
@@ -98,10 +97,12 @@ class HomeScreen(Screen[None]):
         rows, self._teams = [], []
         for (root, team), members in groupby(snapshot.status.inboxes, lambda m: (m.root, m.team)):
             self._teams.append(team)
-            rows.append(Row((root, team), team, lines.team))
+            rows.append(ListRow((root, team), team, lines.team))
             for each in members:
                 key = root, team, each.member
-                rows.append(Row(key, (each, snapshot.traffic.get(key, ()), tallest), lines.member))
+                rows.append(
+                    ListRow(key, (each, snapshot.traffic.get(key, ()), tallest), lines.member)
+                )
         self.members.show(rows)
 
     def _fits(self, event: inboxd.Event) -> bool:
@@ -117,7 +118,9 @@ class HomeScreen(Screen[None]):
         fitting = list(filter(self._fits, [*older, *self._events.values()]))
         shown = [each for each in fitting if self._shows_idle or not _is_idle_notice(each)]
         with_team = len(self._teams) > 1
-        self.conversation.show([Row(each.id, (each, with_team), lines.message) for each in shown])
+        self.conversation.show(
+            [ListRow(each.id, (each, with_team), lines.message) for each in shown]
+        )
         title = "Conversation"
         title += f" of {one_line(self._member.member, 20)}" if self._member else ""
         title += f' with "{one_line(self._search, 20)}"' if self._search else ""
@@ -159,7 +162,7 @@ class HomeScreen(Screen[None]):
 
     async def _search_history(self) -> None:
         if self._search:
-            with suppress(inboxd.InboxdError):  # what is in the window has been searched
+            with suppress(inboxd.InboxdError):  # the matches among recent mail still show
                 grep = f"(?i){re.escape(self._search)}"
                 self._older = await inboxd.alog(
                     *self._addresses, grep=grep, limit=200, **self._where
@@ -178,9 +181,8 @@ class HomeScreen(Screen[None]):
             raise inboxd.UsageError("There is no name yet.")
         team = str(self._me).partition("@")[2] or (self._teams[0] if len(self._teams) == 1 else "")
         to = f"{to}@{team}" if team and "@" not in to else to
-        await inboxd.astatus(
-            to, **self._where
-        )  # so that a typo is refused before the text is typed
+        # This raises for an unknown member, so a typo is refused before the text is typed.
+        await inboxd.astatus(to, **self._where)
         self.query_one(Form).ask(f"To {to}, as {self._me}:", partial(self._send, to))
 
     async def _send(self, to: str, text: str) -> None:
@@ -219,7 +221,7 @@ class Dashboard(App[None]):
     async def _keep_looking(self) -> None:
         try:
             while True:
-                # With no change for a while, the members' ages are drawn afresh.
+                # After 5 s with no change we redraw the members anyway, since their ages go on.
                 if snapshot := await in_thread(partial(self._observer.look, 5)):
                     self.overview.show(snapshot)
                 else:

@@ -13,7 +13,7 @@ from textual.widgets import Footer, Static
 
 import inboxd
 from inboxd.ui import lines, words
-from inboxd.ui.forms import Form
+from inboxd.ui.widgets import Form
 from inboxd.ui.words import line
 from inboxd.values.address import is_glob, literally
 from inboxd.values.protocol import needs_verdict
@@ -40,10 +40,10 @@ class MessageScreen(Screen[None]):
         super().__init__()
         self.event, self._me, self._where = event, me, where
         self._request: inboxd.Request | None = None
-        self._dead: list[str] = []  # subscriptions
+        self._dead: list[str] = []  # the subscriptions in which its delivery is dead
         self._parts = words.parts_of(event)
         self._is_cut = sum(len(label + text) for label, text in self._parts) > _LONGEST_SHOWN
-        self._lines_seen = 0
+        self._lines_seen = 0  # a request can be approved only once all its lines have been shown
 
     def compose(self) -> ComposeResult:
         yield Static(Text.assemble(words.heading(self.event), "  ", line(words.kind(self.event))))
@@ -68,12 +68,12 @@ class MessageScreen(Screen[None]):
         self.run_worker(self._load())
 
     def on_resize(self) -> None:
-        self._lines_seen = 0  # the lines are wrapped afresh
+        self._lines_seen = 0  # the text wraps differently now, so the old count is void
         self.call_after_refresh(self._note_what_shows)
 
     def _note_what_shows(self) -> None:
         scroll = self.query_one(VerticalScroll)
-        if scroll.scroll_y <= self._lines_seen:  # a jump to the end shows nothing in between
+        if scroll.scroll_y <= self._lines_seen:  # lines that were jumped over were not seen
             self._lines_seen = max(self._lines_seen, round(scroll.scroll_y) + scroll.size.height)
         self._advise()
 
@@ -85,7 +85,8 @@ class MessageScreen(Screen[None]):
         event, where = self.event, self._where
         try:
             story = await inboxd.awhy(event, **where)
-            asked = await inboxd.arequests(f"*@{literally(event.team)}", **where)
+            team = f"*@{literally(event.team)}"
+            asked = await inboxd.arequests(team, **where) if event.is_request else []
         except inboxd.InboxdError as error:
             self.query_one("#why", Static).update(line((str(error), "red")))
             return
@@ -138,7 +139,7 @@ class MessageScreen(Screen[None]):
             raise inboxd.UsageError("There is no text yet.")
         if me == event.member:
             await inboxd.areply(event, text, **self._where)
-        else:  # an answer is in its recipient's name, so anybody else only joins the thread
+        else:  # `reply` would speak as the recipient, so anyone else sends into the thread
             sender = event.sender.removesuffix(f"@{event.team}")
             if is_glob(sender):
                 raise inboxd.UsageError(f"Only {event.member} can reply to a name like that.")
@@ -148,7 +149,8 @@ class MessageScreen(Screen[None]):
 
     async def action_move_on(self, verb: str) -> None:
         try:
-            for name in self._dead:  # by id alone, `drop` would take the healthy deliveries too
+            # Each subscription is named, or `drop` would drop the healthy deliveries too.
+            for name in self._dead:
                 call = inboxd.aretry if verb == "retry" else inboxd.adrop
                 await call(self.event, name=name, **self._where)
         except inboxd.InboxdError as error:

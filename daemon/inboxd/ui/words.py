@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 STATE_STYLES = {"done": "green", "dead": "red", "pending": "yellow", "running": "yellow"}
 _SENDER_STYLES = ("cyan", "green", "blue", "magenta")
-_DEEPEST = 12  # a loop's thread would otherwise run off the screen
+_DEEPEST = 12  # levels of indentation; a long thread would otherwise run off the screen
 
 
 def line(*parts: str | tuple[str, str]) -> Text:
@@ -71,7 +71,7 @@ def whereabouts(host: str, last_seen: str | None) -> str:
 
 
 def brief(event: Event) -> Text:
-    # A summary is the sender's own word, so it never stands in front of what a request asks for.
+    # A request's summary is left out, since its sender could use it to hide what is asked for.
     summary = "" if needs_verdict(event) else one_line(event.summary or "", 80)
     return line(kind(event), (summary and f"{summary} · ", "bold"), gist(event, 300))
 
@@ -90,7 +90,7 @@ def doing(inbox: "InboxStatus") -> tuple[str, str]:
 
 
 def parts_of(event: Event) -> list[tuple[str, str]]:
-    """Each label and text of the whole message, with what would not show spelt out."""
+    """The whole message as pairs of label and text, with invisible characters spelt out."""
     parts = [("summary", event.summary)] if event.summary else []
     return [
         (one_line(spelt_out(label), 100), spelt_out(text))

@@ -1,9 +1,11 @@
 """What an entry in an inbox means: is it a message, is it read, and which one is it."""
 
 import hashlib
+from collections.abc import Mapping
 from typing import Any
 
 from inboxd.values.address import Inbox
+from inboxd.values.errors import RefusedError
 
 Entry = dict[str, Any]
 
@@ -86,3 +88,16 @@ def message_id(inbox: Inbox, fingerprint: bytes, repeat: int = 0) -> str:
 def could_be_id(text: str) -> bool:
     """Whether it is an inboxd id or the start of one, as against an entry's own id."""
     return 0 < len(text) <= ID_LENGTH and set(text) <= set("0123456789abcdef")
+
+
+def require_within_limit(entry: Mapping[str, Any], max_text_bytes: int) -> None:
+    for text in map(entry.get, ("text", "content", "summary")):
+        if isinstance(text, str) and len(text.encode("utf-8", "surrogatepass")) > max_text_bytes:
+            raise too_long(max_text_bytes)
+
+
+def too_long(max_text_bytes: int) -> RefusedError:
+    return RefusedError(
+        f"the text is over the limit of {max_text_bytes:,} bytes"
+        " (max_text_bytes in the config); send a file's path instead"
+    )

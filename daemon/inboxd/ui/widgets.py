@@ -1,29 +1,39 @@
-"""A list of one-line rows that draws only what shows, and whose cursor stays with its row."""
+"""The dashboard's own widgets: a list of one-line rows, and a line in which to type."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Awaitable, Callable, Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any, ClassVar, NamedTuple
 
 from rich.style import Style
 from rich.text import Text
+from textual.app import ComposeResult
 from textual.binding import Binding
+from textual.containers import Vertical
 from textual.events import Click
 from textual.geometry import Region, Size
 from textual.message import Message
 from textual.scroll_view import ScrollView
 from textual.strip import Strip
+from textual.widget import Widget
+from textual.widgets import Input, Static
+
+from inboxd import InboxdError
+from inboxd.ui.words import line
 
 
-class Row(NamedTuple):
-    key: Hashable
+class ListRow(NamedTuple):
+    """`draw(value)` is called only while the row is on the screen."""
+
+    key: Hashable  # the cursor stays with this key when the rows change
     value: Any
     draw: Callable[[Any], Text]
 
 
 class Rows(ScrollView, can_focus=True):
-    """The cursor is on nothing until a key puts it somewhere, and again when its row has gone.
+    """A list whose cursor stays with its row, however the rows around it change.
 
-    So no row can slip under it, and take a key that was meant for another.
+    There is no cursor until the person moves it, and none once its row has gone. So a key press
+    never acts on a row that has just slid into the place of the one that was meant.
     """
 
     BINDINGS: ClassVar = [
@@ -42,13 +52,13 @@ class Rows(ScrollView, can_focus=True):
         value: Any
 
     def __init__(self, id: str, *, follows: bool = False) -> None:
-        """One that `follows` shows its last row, as long as the cursor is on nothing."""
+        """A list that `follows` scrolls to its last row whenever it has no cursor."""
         super().__init__(id=id)
-        self.rows: Sequence[Row] = ()
+        self.rows: Sequence[ListRow] = ()
         self._follows = follows
         self._cursor: int | None = None
 
-    def show(self, rows: Sequence[Row]) -> None:
+    def show(self, rows: Sequence[ListRow]) -> None:
         before = self._cursor
         if before is not None:
             key = self.rows[before].key
@@ -100,3 +110,53 @@ class Rows(ScrollView, can_focus=True):
             self.refresh()
             if event.chain > 1:
                 self.action_choose()
+
+
+OnSubmit = Callable[[str], Awaitable[object]]
+
+
+class Form(Vertical):
+    """Asks one question at the foot of a screen, and passes the answer to an action.
+
+    If the action raises one of our errors, that is shown, and the text stays to be corrected.
+    """
+
+    DEFAULT_CSS = """
+    Form { height: auto; display: none; border-top: solid ansi_default; }
+    Form Input, Form Input:focus { border: none; height: 1; padding: 0; background: ansi_default; }
+    """
+    BINDINGS: ClassVar = [Binding("escape", "close", "cancel")]
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._label, self._input = Static(), Input(select_on_focus=False, disabled=True)
+        self._input.cursor_blink = False
+        self._question = Text()
+        self._action: OnSubmit | None = None
+        self._came_from: Widget | None = None
+
+    def compose(self) -> ComposeResult:
+        yield self._label
+        yield self._input
+
+    def ask(self, question: str, action: OnSubmit, text: str = "") -> None:
+        self._came_from = self._came_from if self.display else self.screen.focused
+        self._question, self._action = line((question, "bold")), action
+        self._label.update(self._question)
+        self._input.value, self._input.cursor_position = text, len(text)
+        self.display, self._input.disabled = True, False
+        self.screen.set_focus(self._input)
+
+    def action_close(self) -> None:
+        self.screen.set_focus(self._came_from)
+        self.display, self._input.disabled, self._action = False, True, None
+
+    async def on_input_submitted(self, event: Input.Submitted) -> None:
+        if action := self._action:
+            try:
+                await action(event.value)
+            except InboxdError as error:
+                self._label.update(Text.assemble(self._question, "\n", line((str(error), "red"))))
+            else:
+                if self._action is action:  # otherwise the action has asked a further question
+                    self.action_close()

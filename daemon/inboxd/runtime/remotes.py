@@ -1,4 +1,4 @@
-"""Which members live on other machines: a file that the bridge writes, for `status` and others."""
+"""What the bridge leaves in the state folder for `status`, `why` and `doctor` to read."""
 
 import json
 import os
@@ -7,23 +7,31 @@ from dataclasses import asdict, dataclass, field
 
 from inboxd.runtime import disk
 
-OWNER = "the bridge's process"  # the name that a running bridge holds
-SUBSCRIPTION = "bridge"
+SUBSCRIPTION = "bridge"  # the consumer that sends mail to other machines
+FAULT_KIND = "bridge"
+# A running bridge holds this file in `owners/`. Release 0.2 does too, so the name must not change.
+LOCK_FILE = "named-c131919772005e2ae8c7fd37.lock"
 
 
 @dataclass(frozen=True)
 class Remote:
+    """Where a member of another machine lives."""
+
     host: str
     last_seen: str | None  # when that machine's bridge was last heard from
 
 
 @dataclass
 class Remotes:
+    """The content of `remotes.json`."""
+
     members: dict[str, dict[str, Remote]] = field(default_factory=dict)  # by team folder and inbox
-    problem: str | None = None  # why mail cannot cross, as long as that bridge runs
+    # The running bridge's faults. Release 0.2 has no `Reporter`, and writes and reads them here.
+    problem: str | None = None
 
 
 def read(state_dir: str) -> Remotes:
+    """A file that is missing or damaged counts as empty, since the bridge writes it afresh."""
     with suppress(OSError, ValueError, TypeError, LookupError), open(_path(state_dir)) as file:
         found = json.load(file)
         members = {

@@ -1,0 +1,109 @@
+"""Lasting faults of programs that are built on the API: reporting them, and finding them."""
+
+import os
+import threading
+from collections.abc import Container
+from contextlib import suppress
+from typing import NamedTuple, Self, Unpack
+
+from inboxd.api import calls
+from inboxd.journal import fault_files, locks
+from inboxd.mailbox.settings import Where, resolve
+from inboxd.runtime import log, remotes
+from inboxd.values import options
+from inboxd.values.address import require_our_name
+from inboxd.values.errors import FileError, UsageError
+
+
+class Reporter:
+    """Has `status`, `doctor`, `top` and the metrics show what keeps a program from its work.
+
+    Its faults end with its `with` block, or with its process. It never waits for a lock or a disk
+    sync, so async code may call it, as may any thread.
+    """
+
+    @calls.explained(kind="A word for the program, such as `mailer`.")
+    def __init__(self, kind: str, **where: Unpack[Where]) -> None:
+        """A fault is shown as "the KIND reports: CAUSE"."""
+        self._kind, self._state_dir = require_our_name(kind), resolve(where).state_dir
+        self._owner = locks.Owner(self._state_dir, None)
+        self._file = fault_files.FaultFile(self._state_dir, self._owner)
+        self._faults: dict[str, str] = {}
+        self._changing, self._pid, self._has_ended = threading.Lock(), os.getpid(), False
+
+    def __enter__(self) -> Self:
+        self._has_ended = False
+        fault_files.remove_abandoned(self._state_dir)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if os.getpid() == self._pid:  # a forked child must leave its parent's faults alone
+            with self._changing:
+                for subject in self._faults:
+                    self._file.set(self._kind, subject, None)
+                self._faults, self._has_ended = {}, True
+                self._owner.release()
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """The cause of each present fault, by its subject."""
+        return self._faults.copy()
+
+    @calls.explained(
+        subject="The part of the program that is at fault. Each has one fault at a time.",
+        cause="One line, which is also logged. None says that the fault has cleared.",
+    )
+    def report(self, subject: str, cause: str | None) -> None:
+        """Say how `subject` is now. Only a change is logged, so it is cheap to repeat."""
+        subject = options.string(subject)
+        if not isinstance(cause, str | None):
+            raise UsageError(f"cause must be a string or None, not {type(cause).__name__}")
+        with self._changing:
+            if self._has_ended:
+                return
+            is_change = (cause or None) != self._faults.get(subject)
+            if cause:
+                self._faults[subject] = cause
+            else:
+                self._faults.pop(subject, None)
+            if self._faults:
+                with suppress(FileError, OSError):  # the log still gets the fault
+                    os.makedirs(self._state_dir, 0o700, exist_ok=True)
+                    self._owner.try_acquire()
+            # The file is missing if it could not be written, or the state folder was removed.
+            if is_change or (self._faults and not self._file.exists()):
+                self._file.set(self._kind, subject, cause)
+            if not self._faults:
+                self._owner.release()
+        if is_change and cause:
+            log.error("fault", kind=self._kind, file=subject, cause=cause)
+        elif is_change:
+            log.info("fault_cleared", kind=self._kind, file=subject)
+
+
+class Complaint(NamedTuple):
+    """All the faults of one running `Reporter`."""
+
+    kind: str
+    causes: str
+
+    def __str__(self) -> str:
+        return f"the {self.kind} reports: {self.causes}"
+
+
+def complaints(state_dir: str, known: Container[str] = ()) -> list[Complaint]:
+    """Those whose causes are `known`, as from a held delivery, are left out."""
+    found = [
+        Complaint(faults[0].kind, "; ".join(each.cause for each in faults))
+        for faults in fault_files.reported(state_dir)
+    ]
+    # A bridge of release 0.2 has no Reporter, and tells its faults through remotes.json.
+    if not any(each.kind == remotes.FAULT_KIND for each in found):
+        problem = remotes.read(state_dir).problem
+        if problem and bridge_is_running(state_dir):
+            found.append(Complaint(remotes.FAULT_KIND, problem))
+    return [each for each in found if each.causes not in known]
+
+
+def bridge_is_running(state_dir: str) -> bool:
+    return locks.is_alive(state_dir, remotes.LOCK_FILE)

@@ -1,0 +1,77 @@
+"""The bridge's flags, which are also the keys of the config's `[bridge]` table."""
+
+from dataclasses import dataclass, field
+from typing import Annotated, TypedDict
+from urllib.parse import urlsplit
+
+from inboxd.values import options
+from inboxd.values.address import Address, require_our_name
+from inboxd.values.errors import UsageError
+from inboxd.values.options import Option
+
+
+def _members(value: object) -> tuple[Address, ...]:
+    return tuple(dict.fromkeys(Address.parse(text.strip()) for text in options.strings(value)))
+
+
+def _urls(value: object) -> tuple[str, ...]:
+    """No error quotes a URL, since it may hold a password."""
+    urls = []
+    for text in (each.strip() for listed in options.strings(value) for each in listed.split(",")):
+        try:
+            parts = urlsplit(text if "://" in text else f"nats://{text}")
+            is_good = parts.scheme in ("nats", "tls") and parts.hostname and parts.path in ("", "/")
+            if not is_good or parts.query or parts.fragment:
+                raise ValueError
+            port = "" if parts.port else ":4222"
+        except ValueError:
+            raise UsageError(
+                "write nats://HOST:PORT or tls://HOST:PORT, with any password %-encoded"
+            ) from None
+        urls.append(f"{parts.scheme}://{parts.netloc}{port}")
+    return tuple(urls)
+
+
+def _host(value: object) -> str:
+    return require_our_name(options.string(value))
+
+
+def _file(help: str) -> Option:
+    return Option(options.string, "FILE", help)
+
+
+class BridgeOptions(TypedDict, total=False):
+    members: Annotated[list[str], Option(_members, "ADDRESS", "Those that live here.", "")]
+    url: Annotated[
+        str, Option(_urls, "URL", "The server, or several with commas. Default: $INBOXD_NATS_URL.")
+    ]
+    host: Annotated[str, Option(_host, "NAME", "This machine's name. Default: its host name.")]
+    replicas: Annotated[
+        int, Option(options.whole_number(1, 5), "N", "Servers that keep each message. Default: 1.")
+    ]
+    credentials: Annotated[str, _file("A NATS .creds file.")]
+    nkey: Annotated[str, _file("A file with an NKey seed.")]
+    tls_ca: Annotated[str, _file("The authority that signed the server's certificate.")]
+    tls_cert: Annotated[str, _file("Our own certificate, if the server asks for one.")]
+    tls_key: Annotated[str, _file("Its key.")]
+
+
+BRIDGE_PARSERS = options.parsers_of(BridgeOptions)
+
+
+@dataclass(frozen=True)
+class BridgeConfig:
+    members: tuple[Address, ...]
+    url: tuple[str, ...] = field(repr=False)
+    host: str | None = None
+    replicas: int | None = None
+    credentials: str | None = None
+    nkey: str | None = None
+    tls_ca: str | None = None
+    tls_cert: str | None = None
+    tls_key: str | None = None
+
+    @property
+    def servers(self) -> str:
+        """The servers' addresses without their logins, so that they can be shown."""
+        return ", ".join(urlsplit(each).netloc.rpartition("@")[2] for each in self.url)

@@ -1,8 +1,13 @@
 """Waiting for mail, asking, and replying."""
 
 import json
+import sqlite3
+import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from functools import partial
 
+import anyio
 import pytest
 
 import inboxd
@@ -124,3 +129,62 @@ def test_a_senders_name_is_never_followed_as_a_path(box, sender):
     with pytest.raises(inboxd.NotFoundError, match="no inbox"):
         inboxd.reply(peek()[0], "hi")
     assert list(box.home.rglob("*.json")) == [box.inbox()]
+
+
+@pytest.mark.anyio
+async def test_many_asks_at_once_share_one_engine_and_each_gets_its_own_answer(box, demo):
+    box.start("watch", "worker@demo", "--mark-read", "--reply", "--input", "text", "--exec", "cat")
+    answers, most_threads, before = {}, 0, threading.active_count()
+
+    async def ask_one(number):
+        nonlocal most_threads
+        sender = ("lead", "other", "third")[number % 3]
+        answers[number] = await inboxd.aask("worker@demo", str(number), sender=sender, timeout=150)
+        most_threads = max(most_threads, threading.active_count() - before)
+
+    async with anyio.create_task_group() as group:
+        for number in range(120):
+            group.start_soon(ask_one, number)
+    assert [int(answers[number].text) for number in range(120)] == list(range(120))
+    assert (all(box.flags("lead") + box.flags("third")), most_threads < 20) == (True, True)
+    assert len(list((box.state / "bells").iterdir())) == 1  # the worker's alone
+
+
+def test_an_answer_that_comes_too_late_is_ordinary_mail_while_others_still_ask(box, ask):
+    patient = ask("patient")
+    with pytest.raises(inboxd.TimedOutError):
+        inboxd.ask("worker@demo", "hasty", sender="lead", timeout=0.1)
+    first, second = peek()
+    inboxd.reply(second, "late")
+    assert texts(inboxd.read("lead@demo", wait=40)) == ["late"]
+    inboxd.reply(first, "in time")
+    assert patient.result().text == "in time"
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize("stuck", ["the recipient's lock", "the journal", "a roster in mid-write"])
+def test_the_timeout_covers_the_waits_before_the_question_is_sent(box, demo, stuck, is_async):
+    """Each of these waits has a longer patience of its own, and then another error."""
+    inboxd.status()
+    address = "w*@demo" if "roster" in stuck else "worker@demo"
+    ask = partial(inboxd.aask if is_async else inboxd.ask, address, "?", sender="lead", timeout=0)
+    with closing(sqlite3.connect(box.state / "journal.sqlite3")) as db:
+        if stuck == "the journal":
+            db.execute("BEGIN IMMEDIATE")
+        elif stuck == "the recipient's lock":
+            box.inbox().with_suffix(".json.lock").mkdir()
+        else:
+            (box.root / "demo/team.json").write_text("{")
+        with pytest.raises(inboxd.TimedOutError, match=r"was not sent in 0 s: .*locked"):
+            anyio.run(ask) if is_async else ask()
+    assert box.entries() == []
+
+
+def test_an_answer_is_returned_in_time_though_its_flag_cannot_be_written(box, demo):
+    def answer_and_keep_the_lock(event):
+        box.inbox("lead").with_suffix(".json.lock").mkdir()
+        box.put([entry("42", "worker", reply_to=event.id)], "lead")
+
+    with watching(handler=answer_and_keep_the_lock):
+        assert inboxd.ask("worker@demo", "?", sender="lead", timeout=3).text == "42"
+    assert box.flags("lead") == [False]  # after 10 s the lock would have been stale

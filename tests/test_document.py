@@ -8,7 +8,14 @@ from hypothesis import strategies as st
 
 from inboxd.journal.store.scans import align
 from inboxd.mailbox import archive
-from inboxd.mailbox.document import ParseError, appended, marked_read, parse, without
+from inboxd.mailbox.document import (
+    ParseError,
+    appended,
+    marked_read,
+    parse,
+    with_flags_set,
+    without,
+)
 from inboxd.mailbox.inbox import relocate
 from inboxd.mailbox.salvage import whole_entries
 from inboxd.values.entry import fingerprint
@@ -72,6 +79,14 @@ def test_marking_changes_the_chosen_flags_and_nothing_else(entries, save, data):
     marked = json.loads(document.encode(marked_read(document, chosen)))
     expected = [e | {"read": True} if i in chosen else e for i, e in enumerate(entries)]
     assert json.dumps(marked) == json.dumps(expected)
+
+
+@given(inboxes, savers(), st.data())
+def test_what_is_known_after_marking_agrees_with_a_parse(entries, save, data):
+    document = parse(save(entries), DEPTH)
+    chosen = [index for index in document.unread() if data.draw(st.booleans())]
+    known = with_flags_set(document, chosen, marked := marked_read(document, chosen))
+    assert known == parse(document.encode(marked), DEPTH) or len(marked) > len(document.data)
 
 
 @given(inboxes, savers(), st.sets(st.integers(0, 8)))

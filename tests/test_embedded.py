@@ -3,6 +3,7 @@
 import asyncio
 import sqlite3
 import threading
+import time
 from contextlib import closing, suppress
 
 import anyio
@@ -11,6 +12,7 @@ import pytest
 import structlog
 
 import inboxd
+from inboxd.engine import schedule
 from inboxd.mailbox import inbox as inbox_file
 from support import entry, peek, send, texts, waiting
 
@@ -169,13 +171,15 @@ async def test_no_inbox_is_parsed_on_the_loop(box, monkeypatch):
     assert threading.current_thread() not in threads
 
 
-async def test_the_host_gets_a_turn_between_messages(box):
+async def test_the_host_gets_a_turn_each_millisecond_of_a_window(box, monkeypatch):
+    monkeypatch.setattr(schedule, "WINDOW_SECONDS", 3600)
     box.put([entry(str(number)) for number in range(200)])
     poller, turns, at_turn = inboxd.Poller(), 0, []
 
     @poller.on_message()
     async def never_awaits(_):
         at_turn.append(turns)
+        time.sleep(0.001)
 
     async with poller.running():
         while len(at_turn) < 200:

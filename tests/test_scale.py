@@ -10,12 +10,12 @@ import inboxd
 from inboxd.engine.core import Core
 from inboxd.journal import WouldBlockError
 from inboxd.journal.connection import _UNSYNCED_LOG_BYTES
-from inboxd.mailbox import archive
+from inboxd.mailbox import archive, document
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.settings import resolve
 from inboxd.values.outcome import Outcome
 from inboxd.values.subscription import make_subscription
-from lab.sandbox import wait_for
+from lab.sandbox import INBOXD, wait_for
 from support import entry, running, send, texts
 
 
@@ -155,3 +155,25 @@ class TestAQuickTransaction:
             self.take(core)
         other.close()
         assert self.take(core) == ["hello"]
+
+
+def test_a_message_beside_a_waiting_ask_costs_the_same_after_many_others(box, demo, steps):
+    def cost():
+        box.put([], "lead"), inboxd.status()
+        return steps(
+            lambda: [(send(to="lead@demo", sender="x"), inboxd.status()) for _ in range(9)]
+        )
+
+    box.spawn(INBOXD, "ask", "worker@demo", "?", "--as", "lead")
+    wait_for(box.entries)
+    early = cost()
+    box.put([entry(str(number), "x") for number in range(3000)], "lead"), inboxd.status()
+    assert cost() < 3 * early
+
+
+def test_our_own_flag_writes_are_not_parsed_again(box, monkeypatch):
+    fill(box, 100)
+    parsed, read_entry = [], document._read_entry
+    monkeypatch.setattr(document, "_read_entry", lambda *a: parsed.append(a) or read_entry(*a))
+    inboxd.read("worker@demo")
+    assert (len(parsed), all(box.flags())) == (100, True)

@@ -1,7 +1,9 @@
 """Rules about the source that import-linter cannot express."""
 
 import re
+from collections import Counter
 from dataclasses import fields
+from pathlib import Path
 
 from inboxd.values.options import options_of
 from inboxd.values.subscription import Filter, Subscription, SubscriptionOptions
@@ -32,3 +34,19 @@ def test_each_option_is_a_field_of_a_subscription():
     assert settable - {"inboxes", "filter", "action", "handler", "handler_id"} == set(
         options_of(SubscriptionOptions)
     )
+
+
+def test_nothing_outside_the_engine_reaches_past_the_core():
+    reaching = files_with(r"core\.(_[a-z]|take_for|let_go)|\btaker\b")
+    assert {name.split("/")[0] for name in reaching} == {"engine"}
+
+
+def test_only_one_module_reads_our_keys_in_an_entry():
+    assert files_with(r"\.extra(\[|\.get\()| in \w+\.extra") == {"values/keys.py"}
+
+
+def test_no_class_name_has_two_meanings():
+    names = re.findall(
+        r"^class _?(\w+)", "\n".join(map(Path.read_text, SOURCE.rglob("*.py"))), re.M
+    )
+    assert [name for name, count in Counter(names).items() if count > 1] == []

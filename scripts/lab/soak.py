@@ -10,6 +10,7 @@ from collections import Counter
 from itertools import groupby
 
 import inboxd
+from inboxd.engine.schedule import LARGEST_WINDOW
 from lab import crossing
 from lab.sandbox import NODE, Process, Sandbox, scratch, wait_for, whole_lines
 
@@ -20,9 +21,11 @@ record = os.open("handled", os.O_WRONLY | os.O_APPEND | os.O_CREAT)
 
 @poller.on_message("*@demo", name="consumer", mark_read=True, attempts=1000)
 async def handle(event):
-    await anyio.sleep(random.uniform(0, float(sys.argv[1])))
+    if work := float(sys.argv[1]):
+        await anyio.sleep(random.uniform(0, work))
     os.write(record, f"{event.member} {event.text}\\n".encode())
-    await anyio.sleep(random.uniform(0, float(sys.argv[1])))
+    if work:
+        await anyio.sleep(random.uniform(0, work))
 
 async def main():
     async with poller.running():
@@ -92,6 +95,39 @@ def kills(box: Sandbox, count: int, seed: int) -> dict[str, int]:
     return dict(result)
 
 
+def windows(box: Sandbox, count: int, seed: int) -> dict[str, int]:
+    """SIGKILL a quick consumer at random moments in a backlog, so that it dies in its windows."""
+    chance, members, sent = random.Random(seed), ["a", "b"], 0
+    inboxd.create_team("demo", "lead", members)
+    result, record = Counter(kills=count), box.home / "handled"
+    reached = dict.fromkeys(members, 0)
+    for kills_left in range(count, -1, -1):
+        record.write_text("")
+        if sent - min(reached.values()) < 1000:
+            for member in members:
+                unread = [each for each in box.entries(member) if not each["read"]]
+                new = [{"from": "lead", "text": str(sent + n), "read": False} for n in range(2000)]
+                box.put(unread + new, member)
+            sent += 2000
+        consumer = _consumer(box)
+        if kills_left:
+            wait_for(lambda: record.stat().st_size, every=0.001)
+            time.sleep(chance.uniform(0, 0.1))
+        else:
+            _finish(box, [], members)
+        consumer.kill()
+        for member in members:
+            if numbers := list(map(int, _handled(box, member))):
+                repeats = max(0, reached[member] - numbers[0])
+                result["lost"] += max(0, numbers[0] - reached[member])
+                result["out of order"] += numbers != list(range(numbers[0], numbers[-1] + 1))
+                result["repeats"] += min(repeats, len(numbers))
+                result["repeats beyond a window"] += max(0, repeats - LARGEST_WINDOW)
+                reached[member] = max(reached[member], numbers[-1] + 1)
+    result["lost"] += sum(sent - each for each in reached.values())
+    return {"sent": sent * len(members), **result}
+
+
 def _tally(box: Sandbox, sent: list[str]) -> dict[str, int]:
     handled, in_file = _handled(box, "worker"), {entry["text"] for entry in box.entries()}
     return {
@@ -140,11 +176,12 @@ def failures(result: dict[str, int]) -> dict[str, int]:
 
 def main() -> int:
     parser = argparse.ArgumentParser("scripts/soak", description=__doc__)
-    parser.add_argument("trials", nargs="*", metavar="kills|writers|lockless|bridge")
+    parser.add_argument("trials", nargs="*", metavar="kills|windows|writers|lockless|bridge")
     parser.add_argument("--seed", type=int, default=random.randrange(10**6))
     arguments = parser.parse_args()
     trials = {
         "kills": lambda box: kills(box, 100, arguments.seed),
+        "windows": lambda box: windows(box, 100, arguments.seed),
         "writers": lambda box: writers(box, 200),
         "lockless": lambda box: lockless(box, 1500),
         "bridge": lambda box: crossing.in_namespaces(2000, 4, arguments.seed),

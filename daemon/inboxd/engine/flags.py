@@ -46,12 +46,14 @@ class Debts:
     def __init__(self) -> None:
         self._due: dict[Inbox, float] = {}
         self._left_by_others: dict[Inbox, tuple[float, set[int]]] = {}  # until when, and which
+        self._only_if_owed: dict[Inbox, set[int]] = {}  # for those that are due on others' behalf
         self._written: dict[Inbox, set[int]] = {}  # until a scan has shown whether they held
         self._rest_until: dict[Inbox, float] = {}
         self._trouble: dict[Inbox, _Trouble] = {}
 
     def owe(self, inbox: Inbox, now: float) -> bool:
         """We have consumed something there. Returns whether this is news."""
+        self._only_if_owed.pop(inbox, None)
         if inbox in self._due:
             return False
         self._due[inbox] = max(self._rest_until.get(inbox, 0), now + OTHERS_FIRST)
@@ -86,10 +88,12 @@ class Debts:
 
     def due(self, now: float, *, hurry: bool = False) -> list[Inbox]:
         self._rest_until = {inbox: end for inbox, end in self._rest_until.items() if end > now}
-        for inbox, (due, _) in list(self._left_by_others.items()):
+        for inbox, (due, flags) in list(self._left_by_others.items()):
             if hurry or due <= now:
                 del self._left_by_others[inbox]
-                self.owe(inbox, now)
+                if inbox not in self._due:
+                    self._only_if_owed[inbox] = flags
+                    self._due.setdefault(inbox, max(self._rest_until.get(inbox, 0), now))
         return [
             inbox
             for inbox, due in self._due.copy().items()
@@ -99,6 +103,14 @@ class Debts:
     def begin(self, inbox: Inbox) -> None:
         """Call this before asking the journal what is owed, so that later debts count as new."""
         self._due.pop(inbox, None)
+
+    def is_worth_writing(self, inbox: Inbox, owed: set[int], now: float) -> bool:
+        """Not if we came for another consumer's flags, and that one has set them meanwhile."""
+        came_for = self._only_if_owed.pop(inbox, None)
+        if came_for and came_for.isdisjoint(owed):
+            self.found(inbox, owed, True, now)
+            return False
+        return bool(owed)
 
     def is_held_open(self, inbox: Inbox, stamp: Stamp | None, now: float) -> bool:
         trouble = self._trouble.get(inbox)
@@ -167,7 +179,7 @@ class Flags:
                 row, owed = reports.flags_owed(journal, inbox)
                 if not row:  # the inbox has a new name since it was consumed from
                     self.adopt(journal, consumed)
-                if owed:
+                if self._debts.is_worth_writing(inbox, owed, time.monotonic()):
                     scan = self._ingest.latest(inbox)
                     if not scan or scan.row != row or self._debts.is_in_trouble(inbox):
                         yield (scan := self._ingest.scan(inbox, journal))

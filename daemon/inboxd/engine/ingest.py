@@ -173,7 +173,7 @@ class _Recorder:
                     event.member,
                     one_line(event.sender, 200),
                     event.type,
-                    arrival.read,
+                    bool(arrival.read),
                 )
             )
 

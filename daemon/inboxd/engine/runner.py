@@ -10,6 +10,7 @@ from contextvars import Context, copy_context
 from functools import partial
 
 import anyio
+import anyio.lowlevel
 
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.schedule import Run, Window
@@ -39,6 +40,7 @@ from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outco
 from inboxd.values.subscription import Subscription
 
 STILL_RUNNING_EVERY = 60.0
+_YIELD_EVERY = 0.001  # a handler that never awaits must not starve the host
 
 
 class Runner:
@@ -91,11 +93,14 @@ class Runner:
         CURRENT.set(self._core.settings)  # this task is ours, so the host never sees it
         self._next_notices[window] = window.opened_at + STILL_RUNNING_EVERY
         last_outcome = INTERRUPTED
-        if window.run:  # the wait for this task to start is not the handler's time
-            window.run.started = time.monotonic()
+        yield_at = time.monotonic() + _YIELD_EVERY
         try:
             while (run := window.run) and not self._stop.is_set():
+                run.started = time.monotonic()  # waiting for the loop is not the handler's time
                 self._taker.finish(window, await self._attempt(window, run))
+                if window.run and time.monotonic() >= yield_at:
+                    await anyio.lowlevel.checkpoint()
+                    yield_at = time.monotonic() + _YIELD_EVERY
         except SystemExit:  # it counts, so that a message that ends the process every time dies
             last_outcome = Outcome("failed", "the handler ended the process")
             raise

@@ -49,9 +49,12 @@ class Totals:
 
     def count(self, notice: Notice) -> None:
         with self._lock:
-            self.delivered += isinstance(notice, Delivered)
-            self.failed += isinstance(notice, DeliveryFailed)
-            self.dead += isinstance(notice, DeliveryDead)
+            if isinstance(notice, Delivered):
+                self.delivered += 1
+            elif isinstance(notice, DeliveryFailed):
+                self.failed += 1
+            elif isinstance(notice, DeliveryDead):
+                self.dead += 1
 
 
 class Engine:

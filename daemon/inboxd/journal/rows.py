@@ -151,7 +151,7 @@ class Ties(NamedTuple):
     request: str | None  # the request id of a request, or of a verdict
 
 
-def link(db: Database, seq: int) -> Ties:
+def ties(db: Database, seq: int) -> Ties:
     query = f"SELECT {', '.join(Ties._fields)} FROM messages WHERE seq = ?"
     role, *names = db.execute(query, (seq,)).fetchone()
     return Ties(Role(role or 0), *names)
@@ -162,12 +162,13 @@ class Arrival(NamedTuple):
 
     seq: int
     id: str
+    fingerprint: bytes
     source: bytes
-    read: bool
+    read: int
     dated: float
     has_date: bool
     sender: str
-    link: Ties
+    ties: Ties
 
 
 def named(db: Database, columns: Sequence[str], name: str | None) -> list[int]:

@@ -9,7 +9,7 @@ import json
 import re
 from bisect import bisect_left
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import cast
 
 from inboxd.runtime.cancel import checkpoint
@@ -233,7 +233,7 @@ def _read_entry(document: Document, reader: ValueReader, start: int, max_depth: 
     source = document.data[start:end]
     try:
         if too_deep or (
-            len(source) > 2 * max_depth
+            (source.find(b"{", 1) > 0 or b"[" in source)
             and isinstance(value, dict)
             and is_deeper_than(value, max_depth)
         ):
@@ -313,6 +313,16 @@ def marked_read(document: Document, indexes: Iterable[int]) -> bytes:
         pieces += (data[position:start], flag)
         position = end
     return b"".join((*pieces, data[position:]))
+
+
+def with_flags_set(document: Document, indexes: Iterable[int], data: bytes) -> Document | None:
+    """What parsing `data`, the result of `marked_read`, would give. None if an entry has moved."""
+    if len(data) != len(document.data):  # no entry shrinks, so then none has grown either
+        return None
+    flags = document.flags.copy()
+    for index in indexes:
+        flags[index] = 1
+    return replace(document, data=data, flags=flags)
 
 
 def _flag_span(document: Document, index: int) -> tuple[int, int] | None:

@@ -8,8 +8,16 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple
 
-from inboxd.mailbox import document, doorbell, files
-from inboxd.mailbox.document import Document, OverLimitError, ParseError, parse
+from inboxd.mailbox import doorbell, files
+from inboxd.mailbox.document import (
+    Document,
+    OverLimitError,
+    ParseError,
+    appended,
+    marked_read,
+    parse,
+    with_flags_set,
+)
 from inboxd.mailbox.lock import PATIENCE, leased, locked
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.stillness import may_be_in_mid_write
@@ -31,16 +39,21 @@ class Contents(NamedTuple):
     status: os.stat_result | None  # None if there is no file
 
 
-def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> Contents:
-    key = path, limits.max_depth
+def _parsed(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> Contents:
     try:
-        document = parse(raw, limits.max_depth, _recent.get(key))
+        document = parse(raw, limits.max_depth, _recent.get((path, limits.max_depth)))
     except OverLimitError as error:
         raise TooCostlyError(f"{path}: refused as too costly to read: {error}") from None
     except ParseError as error:
         raise files.unparsable(path, status, error) from None
     if not document.ends and not document.data.strip() and may_be_in_mid_write(path, status):
         raise UnsettledError(f"{path}: it is empty, and may be in mid-write")
+    _remember(path, document, limits)
+    return Contents(document, status)
+
+
+def _remember(path: str, document: Document, limits: Limits) -> None:
+    key = path, limits.max_depth
     with critical.section(), _recent_lock:
         _recent.pop(key, None)
         _recent[key] = document
@@ -48,7 +61,6 @@ def _snapshot(path: str, raw: bytes, status: os.stat_result, limits: Limits) -> 
             len(_recent) > 1 and sum(len(kept.data) for kept in _recent.values()) > RECENT_BYTES
         ):
             del _recent[next(iter(_recent))]
-    return Contents(document, status)
 
 
 @contextmanager
@@ -64,7 +76,7 @@ def load(inbox: Inbox, limits: Limits) -> Contents:
     """The inbox as it is now. Takes no lock, so a stuck one never hides mail."""
     with within_memory(inbox):
         found = files.read_file(inbox.path, limits.max_inbox_bytes)
-        return _snapshot(inbox.path, *found, limits) if found else Contents(Document(b""), None)
+        return _parsed(inbox.path, *found, limits) if found else Contents(Document(b""), None)
 
 
 def checksum(raw: bytes, status: os.stat_result) -> str:
@@ -90,11 +102,11 @@ def _rewrite(
             try:
                 files.make_folder(inboxes_folder(inbox.team_folder))
                 with ExitStack() as after_the_lock, locked(inbox.path, patience) as lock:
-                    snapshot = load(inbox, limits)
-                    if (data := change(snapshot)) is not None:
-                        raw = snapshot.document.encode(data)
+                    contents = load(inbox, limits)
+                    if (data := change(contents)) is not None:
+                        raw = contents.document.encode(data)
                         after_the_lock.enter_context(files.kept_open(inbox.path))
-                        files.replace_file(lock, raw, snapshot.status, staging)
+                        files.replace_file(lock, raw, contents.status, staging)
                         if tell:
                             doorbell.ring(tell, inbox.path)
             except FileNotFoundError:
@@ -112,8 +124,8 @@ def append(
 ) -> None:  # fmt: skip
     limits = settings.limits
 
-    def change(snapshot: Contents) -> bytes:
-        data = document.appended(snapshot.document, b",\n".join(sources))
+    def change(contents: Contents) -> bytes:
+        data = appended(contents.document, b",\n".join(sources))
         if len(data) > limits.max_inbox_bytes:
             raise RefusedError(
                 f"{inbox.path} would pass the limit of {limits.max_inbox_bytes:,} bytes"
@@ -140,7 +152,7 @@ def new_staging(inbox: Inbox, owner: str) -> tuple[str, list[str]]:
 def create(inbox: Inbox, limits: Limits, patience: float = PATIENCE) -> None:
     """Make an empty inbox, unless there is one."""
     if not os.path.lexists(inbox.path):
-        _rewrite(inbox, limits, lambda snapshot: None if snapshot.status else b"[]", patience)
+        _rewrite(inbox, limits, lambda contents: None if contents.status else b"[]", patience)
 
 
 def relocate(seen: Document, indexes: Sequence[int], now: Document) -> list[int]:
@@ -170,12 +182,14 @@ def mark_read(
 
     Raises LockBusyError or UnsettledError rather than wait.
     """
-    planned = seen.encode(document.marked_read(seen, indexes))
+    planned = marked_read(seen, indexes)
 
     def marked(now: Document) -> bytes:
-        if now is seen:
-            return planned
-        return now.encode(document.marked_read(now, relocate(seen, indexes, now)))
+        moved = indexes if now is seen else relocate(seen, indexes, now)
+        data = planned if now is seen else marked_read(now, moved)
+        if known := with_flags_set(now, moved, data):  # so the scan that follows parses nothing
+            _remember(inbox.path, known, limits)
+        return now.encode(data)
 
     with disk.naming(inbox.path, "write"), locked(inbox.path, 0) as lock:
         if lease:
@@ -184,14 +198,14 @@ def mark_read(
                     raw, status = files.read_descriptor(
                         descriptor, inbox.path, limits.max_inbox_bytes
                     )
-                    new = marked(_snapshot(inbox.path, raw, status, limits).document)
+                    new = marked(_parsed(inbox.path, raw, status, limits).document)
                     if len(new) == len(raw):
                         lock.confirm()
                         _overwrite(descriptor, raw, new)
                         return
-        snapshot = load(inbox, limits)
-        if snapshot.status:
-            files.replace_file(lock, marked(snapshot.document), snapshot.status)
+        contents = load(inbox, limits)
+        if contents.status:
+            files.replace_file(lock, marked(contents.document), contents.status)
     files.sync_folder(inbox.path)
 
 

@@ -24,6 +24,8 @@ def text_key(entry: Entry) -> str:
 
 def sender_of(entry: Entry) -> str:
     sender = entry.get("from")
+    if type(sender) is str:
+        return sender
     if isinstance(sender, dict | list):
         raise NotAMessageError('its "from" is not a name')
     return "" if sender is None else str(sender)
@@ -48,7 +50,10 @@ def _spelling(value: object) -> str:
 
 
 def own_id_of(entry: Entry) -> object:
-    return next((entry[key] for key in _ID_KEYS if _spelling(entry.get(key))), None)
+    for key in _ID_KEYS:
+        if key in entry and _spelling(entry[key]):
+            return entry[key]
+    return None
 
 
 def without_own_id(entry: Entry) -> Entry:

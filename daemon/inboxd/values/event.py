@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, make_dataclass
 from typing import Any
 
 from inboxd.values.address import Inbox
@@ -97,27 +97,41 @@ def inbox_of(event: Event) -> Inbox:
     return Inbox(event.root, event.team, event.member)
 
 
+# A frozen dataclass takes five times as long to fill as one that is not, and a backlog makes two
+# events for each message. So `make_event` fills this twin, and then makes it an Event.
+_Unfrozen: Any = make_dataclass(
+    "_Unfrozen", list(Event.__dataclass_fields__), repr=False, eq=False, slots=True
+)
+
+
 def make_event(
     inbox: Inbox, message_id: str, entry: Entry, attempt: int = 1, backlog: bool = False
 ) -> Event:
-    extra = dict(entry)
+    extra = entry.copy()
     text = extra.pop(text_key(entry))
     timestamp = extra.pop("timestamp", None)
-    summary = extra.pop("summary", None) if isinstance(entry.get("summary"), str | None) else None
+    if (summary := entry.get("summary")) is None or isinstance(summary, str):
+        extra.pop("summary", None)
+    else:
+        summary = None
     extra.pop("from", None)
     extra.pop("read", None)
     if not isinstance(timestamp, str) or timestamp.isdigit():
         moment = parse_timestamp(timestamp)
         timestamp = None if moment is None else format_timestamp(moment)
     type_, payload = _classify(text, entry.get("type"))
-    return Event(
+    event: Event = _Unfrozen(
         message_id, *inbox, sender_of(entry), text, timestamp, summary, type_, payload, extra,
         attempt, backlog,
     )  # fmt: skip
+    event.__class__ = Event
+    return event
 
 
 def _classify(text: str, entry_type: object) -> tuple[str, dict[str, Any] | None]:
-    payload = _decode_object(text)
+    payload = _decode_object(text) if "{" in text else None
+    if payload is None and entry_type is None:
+        return PLAIN, None
     # agent-cli, Claude Code, then Qwen Code.
     named = (payload.get("protocol"), payload.get("type"), entry_type) if payload else (entry_type,)
     for name in named:

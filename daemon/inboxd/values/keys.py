@@ -26,8 +26,9 @@ _LONGEST_ID = 200
 
 def usable_id(value: object) -> str | None:
     """An id from another program goes on into variables and indexes, so it must be tame."""
-    fits = isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable()
-    return str(value) if fits else None
+    if isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable():
+        return value
+    return None
 
 
 def own_id(event: "Event") -> str | None:

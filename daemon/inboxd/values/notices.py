@@ -32,7 +32,7 @@ class Notices:
             subscriber(notice)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Ready(Notice, event="ready"):
     roots: list[str]
     inboxes: int
@@ -40,7 +40,7 @@ class Ready(Notice, event="ready"):
     backlog: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class MessageSeen(Notice, event="message_seen"):
     id: str
     team: str
@@ -50,7 +50,7 @@ class MessageSeen(Notice, event="message_seen"):
     read: bool
 
 
-@dataclass(frozen=True)
+@dataclass
 class AboutAttempt(Notice):
     subscription: str
     id: str
@@ -60,7 +60,7 @@ class AboutAttempt(Notice):
     duration: float | None  # None if the attempt ended with its process
 
 
-@dataclass(frozen=True)
+@dataclass
 class Delivered(AboutAttempt, event="delivered"):
     delay: float  # from when the message was sent until this attempt began
 
@@ -69,18 +69,18 @@ class StillRunning(AboutAttempt, event="still_running"):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeliveryFailed(AboutAttempt, event="delivery_failed", level="warning"):
     cause: str
     retry_in: float | None
 
 
-@dataclass(frozen=True)
+@dataclass
 class DeliveryDead(AboutAttempt, event="delivery_dead", level="error"):
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class RateLimited(Notice, event="rate_limited", level="warning"):
     subscription: str
     team: str
@@ -89,14 +89,14 @@ class RateLimited(Notice, event="rate_limited", level="warning"):
     rate_limit: int
 
 
-@dataclass(frozen=True)
+@dataclass
 class EntrySkipped(Notice, event="entry_skipped", level="warning"):
     file: str
     index: int
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class InboxSkipped(Notice, event="inbox_skipped", level="warning"):
     subscription: str
     team: str
@@ -104,38 +104,38 @@ class InboxSkipped(Notice, event="inbox_skipped", level="warning"):
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class MailNotKept(Notice, event="mail_not_kept", level="error"):
     file: str
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class MailUnattended(Notice, event="mail_unattended", level="warning"):
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class FaultRaised(Notice, event="fault", level="error"):
     kind: str
     file: str
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class FaultCleared(Notice, event="fault_cleared"):
     kind: str
     file: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class JournalSetAside(Notice, event="journal_set_aside", level="error"):
     file: str
     kept_as: str
     cause: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class StandingBy(Notice, event="standing_by"):
     subscription: str
 
@@ -144,13 +144,13 @@ class TookOver(StandingBy, event="took_over"):
     pass
 
 
-@dataclass(frozen=True)
+@dataclass
 class Joined(Notice, event="joined"):
     team: str
     member: str
 
 
-@dataclass(frozen=True)
+@dataclass
 class Compacted(Notice, event="compacted"):
     team: str
     member: str

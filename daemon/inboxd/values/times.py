@@ -20,7 +20,7 @@ def format_timestamp(moment: float) -> str:
 
 def parse_timestamp(value: object) -> float | None:
     """Epoch seconds from ISO 8601 (local time if it has no zone) or from an epoch number."""
-    if isinstance(value, bool) or not isinstance(value, str | int | float):
+    if isinstance(value, bool) or not isinstance(value, (str, int, float)):
         return None
     try:
         if isinstance(value, str) and not value.replace(".", "", 1).isdigit():

@@ -12,7 +12,7 @@ PARTS = {
     for part in (
         latency.flowing, latency.quiet, latency.large, latency.endings, volume.backlog,
         volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
-        scale.queues, scale.crowd, scale.history, bridging.bridge,
+        scale.queues, scale.crowd, scale.asks, scale.history, bridging.bridge,
     )
 }  # fmt: skip
 

@@ -1,5 +1,6 @@
 """Long queues, crowds of consumers, and a long history."""
 
+import asyncio
 import json
 import os
 import sys
@@ -11,7 +12,7 @@ import anyio
 
 import inboxd
 from lab.bench import dashboard
-from lab.bench.measure import Row, append, cpu_seconds, entries, ms
+from lab.bench.measure import Row, cpu_seconds, entries, ms
 from lab.sandbox import INBOXD, Sandbox, scratch, wait_for, whole_lines
 
 
@@ -43,8 +44,8 @@ def queues() -> Iterator[Row]:
         )  # fmt: skip
 
 
-def _cpu_for_each(consumers: int) -> tuple[float, float]:
-    """CPU seconds for each consumer, and the time, until 200 messages are all consumed."""
+def _through_a_crowd(consumers: int) -> tuple[float, float, int]:
+    """The time until 200 messages are all consumed, each consumer's CPU, and the faults logged."""
     with scratch() as box:
         box.put([])
         argv = INBOXD, "watch", "worker@demo", "--mark-read", "--json"
@@ -52,20 +53,79 @@ def _cpu_for_each(consumers: int) -> tuple[float, float]:
         for each in crowd:
             each.logged("ready")
         before, started = sum(cpu_seconds(each.pid) for each in crowd), time.monotonic()
-        for _ in range(200):
-            append(box.inbox())
-            time.sleep(0.02)
+        for number in range(200):
+            inboxd.send("worker@demo", str(number), sender="lead")
         wait_for(lambda: all(box.flags()), 120, every=0.05)
-        cpu = sum(cpu_seconds(each.pid) for each in crowd) - before
+        took, cpu = time.monotonic() - started, sum(cpu_seconds(each.pid) for each in crowd)
         assert sum(len(whole_lines(each.stdout)) for each in crowd) == 200
-        return cpu / consumers, time.monotonic() - started
+        return took, (cpu - before) / consumers, sum(len(each.logs("fault")) for each in crowd)
 
 
 def crowd() -> Iterator[Row]:
-    (few, _), (many, took) = _cpu_for_each(4), _cpu_for_each(40)
+    (quick, few, _), (slow, many, faults) = _through_a_crowd(4), _through_a_crowd(40)
     yield Row(
-        "40 consumers of one inbox, 200 messages", f"{ms(many)} of CPU each; all in {took:.0f} s",
-        f"4 consumers {ms(few)} each", f"{many / few:.1f}x (1.5x)", many / few <= 1.5,
+        "200 messages through 40 consumers of one inbox", f"{ms(slow)}, {faults} faults",
+        f"through 4: {ms(quick)}", f"{slow / quick:.1f}x (3x), no fault",
+        slow / quick <= 3 and not faults,
+    )  # fmt: skip
+    yield Row(
+        "the same, CPU of each consumer", ms(many), f"of 4: {ms(few)}",
+        f"{many / few:.1f}x (1.5x)", many / few <= 1.5,
+    )  # fmt: skip
+
+
+_ANSWERER = """
+import anyio, inboxd
+poller = inboxd.Poller()
+poller.on_message("worker@demo", mark_read=True, reply=True)(lambda event: event.text)
+anyio.run(poller.run)
+"""
+
+
+def _ask_at_once(count: int) -> tuple[float, float]:
+    """The asking process's CPU seconds for each question, and the time for them all."""
+
+    async def main() -> list[inboxd.Event]:
+        asks = (inboxd.aask("worker@demo", str(n), sender="lead") for n in range(count))
+        return await asyncio.gather(*asks)
+
+    with scratch() as box:
+        inboxd.create_team("demo", "lead", ["worker"])
+        box.python(_ANSWERER)
+        inboxd.ask("worker@demo", "Are you there?", sender="lead")
+        cpu, started = time.process_time(), time.monotonic()
+        assert [int(answer.text) for answer in asyncio.run(main())] == list(range(count))
+        return (time.process_time() - cpu) / count, time.monotonic() - started
+
+
+def _cost_beside_an_ask(others: int) -> float:
+    """A waiting asker's CPU seconds for each message that comes after `others` have."""
+    with scratch() as box:
+        inboxd.create_team("demo", "lead", ["worker"])
+        asker = box.spawn(INBOXD, "ask", "worker@demo", "Hello?", "--as", "lead", "--timeout", "1h")
+        wait_for(box.entries)
+        for start in range(0, others, 500):  # each lot is pruned, so the file's size plays no part
+            box.put([each | {"from": f"other-{start}"} for each in entries(500)], "lead")
+            time.sleep(0.5)
+        box.put([], "lead")
+        time.sleep(1)
+        before = cpu_seconds(asker.pid)
+        for _ in range(50):
+            inboxd.send("lead@demo", "news", sender="other")
+            time.sleep(0.1)
+        return (cpu_seconds(asker.pid) - before) / 50
+
+
+def asks() -> Iterator[Row]:
+    (few, _), (many, took) = _ask_at_once(100), _ask_at_once(1000)
+    yield Row(
+        "1,000 `aask` calls at once", f"{ms(many)} of CPU each; all in {took:.0f} s",
+        f"of 100: {ms(few)} each", f"{many / few:.1f}x (2x); 40 ms", many <= min(0.04, 2 * few),
+    )  # fmt: skip
+    fresh, late = _cost_beside_an_ask(0), _cost_beside_an_ask(5000)
+    yield Row(
+        "a message beside a waiting `ask`, after 5,000 others", f"{ms(late)} of CPU",
+        f"after none {ms(fresh)}", f"{late / fresh:.1f}x (2x)", late / fresh <= 2,
     )  # fmt: skip
 
 

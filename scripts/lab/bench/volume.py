@@ -3,11 +3,13 @@
 import json
 import os
 import sys
+import threading
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from statistics import median
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 
@@ -20,29 +22,40 @@ _HOOK = '[[hook]]\nname = "bench"\ninboxes = ["*@*"]\ncommand = ["true"]\nmark_r
 _PLAIN_LOOP = "import sys, watchfiles\nfor _ in watchfiles.watch(sys.argv[1]): pass"
 
 
-def _consume(count: int, batch: int | None = None) -> float:
+class _Consumed(NamedTuple):
+    seconds: float
+    megabytes: float  # written, to the journal and the inbox
+
+
+def _bytes_written() -> int:
+    return int(Path("/proc/self/io").read_text().split("wchar:")[1].split()[0])
+
+
+def _consume(count: int, batch: int | None = None, is_async: bool = True) -> _Consumed:
     """From the start of a durable consumer until every flag is written."""
     with scratch() as box:
         box.put(entries(count))
-        poller, left = inboxd.Poller(), count
+        poller, left, done = inboxd.Poller(), count, threading.Event()
+
+        def handle(mail: Any) -> None:
+            nonlocal left
+            if not (left := left - (len(mail) if batch else 1)):
+                done.set()
+
+        async def handle_async(mail: Any) -> None:
+            handle(mail)
 
         async def main() -> None:
-            done = anyio.Event()
-
-            @poller.on_message("worker@demo", name="bench", mark_read=True, batch=batch)
-            async def handle(mail: Any) -> None:
-                nonlocal left
-                if not (left := left - (len(mail) if batch else 1)):
-                    done.set()
-
             async with poller.running():
-                await done.wait()
+                await anyio.to_thread.run_sync(done.wait)
 
-        started = time.monotonic()
+        subscribe = poller.on_message("worker@demo", name="bench", mark_read=True, batch=batch)
+        subscribe(handle_async if is_async else handle)
+        written, started = _bytes_written(), time.monotonic()
         anyio.run(main)
         took = time.monotonic() - started
         assert all(box.flags())
-        return took
+        return _Consumed(took, (_bytes_written() - written) / 1e6)
 
 
 def _parse_and_rewrite() -> float:
@@ -53,20 +66,23 @@ def _parse_and_rewrite() -> float:
 
 
 def backlog() -> Iterator[Row]:
-    baseline = median(_parse_and_rewrite() for _ in range(5))
-    small, large = (median(_consume(count) for _ in range(3)) for count in (1000, 10_000))
-    yield Row(
-        "consume a backlog of 10,000",
-        ms(large),
-        f"one parse and rewrite {ms(baseline)}",
-        f"{large / baseline:.0f}x (25x)",
-        large / baseline <= 25,
-    )
-    batched = median(_consume(10_000, batch=100) for _ in range(3))
-    yield Row(
-        "the same, with `batch=100`", ms(batched), "", f"{batched / baseline:.1f}x (10x)",
-        batched / baseline <= 10,
-    )  # fmt: skip
+    ways = {
+        "consume a backlog of 10,000": (partial(_consume, 10_000), 15),
+        "the same, with a plain `def`": (partial(_consume, 10_000, is_async=False), 15),
+        "the same, with `batch=100`": (partial(_consume, 10_000, batch=100), 10),
+    }
+    for what, (consume, target) in ways.items():
+        # They take turns, since the machine's speed drifts.
+        baselines, results = zip(
+            *((_parse_and_rewrite(), consume()) for _ in range(5)), strict=True
+        )
+        baseline, (took, megabytes) = median(baselines), map(median, zip(*results, strict=True))
+        yield Row(
+            what, f"{ms(took)}, {megabytes:.0f} MB written",
+            f"one parse and rewrite {ms(baseline)}",
+            f"{took / baseline:.1f}x ({target}x)", took / baseline <= target,
+        )  # fmt: skip
+    small, large = (median(_consume(count).seconds for _ in range(3)) for count in (1000, 10_000))
     yield Row(
         "ten times the backlog", ms(large), f"1,000 take {ms(small)}",
         f"{large / small:.1f}x (15x)", large / small <= 15,
@@ -104,7 +120,7 @@ def locks() -> Iterator[Row]:
             return time.monotonic() - started
 
     works = {
-        "consuming": lambda: _consume(10_000),
+        "consuming": lambda: _consume(10_000).seconds,
         "sending": send_in_a_loop,
         "compacting": compact,
     }

@@ -15,7 +15,7 @@ from inboxd.mailbox import doorbell
 from inboxd.mailbox.doorbell import Door
 from inboxd.mailbox.listing import TEAM_PARTS
 from inboxd.mailbox.settings import Settings
-from inboxd.mailbox.stillness import settled_stamp
+from inboxd.mailbox.stillness import Stamp, settled_stamp, stamp_of
 from inboxd.values.address import Inbox, Scope, inbox_at
 from inboxd.values.errors import DamagedError, FileError, UnsettledError
 
@@ -26,14 +26,47 @@ _SWEEP_EVERY = 2.0
 _DISTRUST_FOR = 600.0  # after a change that had no event, every sweep looks at every file
 _FOLLOW_UP = 0.05  # a new folder is watched only from its own event on, so it is swept twice
 _RENEW_AT_MOST_EVERY = 10.0
-# Each change to an inbox wakes all its consumers, and only one gets the message. So one that has
-# scanned a crowded inbox this often in vain waits its turn, which comes later the more there are.
 _CROWD, _MOST_IN_VAIN = 3, 6
-_TURN, _LONGEST_TURN = 0.01, 0.5
+_TURN, _LONGEST_TURN = 0.02, 0.5
+
+
+class Crowd:
+    """Taking turns at inboxes with many consumers. It does no input or output.
+
+    Each change to an inbox wakes all its consumers, and only one gets the message. So a process
+    that has scanned in vain several times in a row stands back. It then looks only at its turn,
+    which comes later the more consumers there are, until it gets work or the inbox falls quiet.
+    """
+
+    def __init__(self) -> None:
+        self._in_vain = 0
+        self._last_seen: dict[Inbox, Stamp | None] = {}
+        self.standing_back: frozenset[Inbox] = frozenset()  # replaced whole, for other threads
+
+    def got_work(self) -> frozenset[Inbox]:
+        """Returns the inboxes that it had stood back from."""
+        earlier, self._in_vain, self.standing_back = self.standing_back, 0, frozenset()
+        return earlier
+
+    def scanned(self, inbox: Inbox, stamp: Stamp | None, consumers: int) -> float | None:
+        """Seconds until our next turn there, if we stand back."""
+        has_changed = self._last_seen.pop(inbox, None) != stamp
+        if consumers >= _CROWD:
+            self._last_seen[inbox] = stamp
+            self._in_vain += has_changed
+            if has_changed and self._in_vain >= _MOST_IN_VAIN:
+                self.standing_back |= {inbox}
+                return min(consumers * _TURN, _LONGEST_TURN) * random.uniform(0.5, 1.5)
+        if inbox in self.standing_back:
+            self._in_vain, self.standing_back = 0, self.standing_back - {inbox}
+        return None
 
 
 class Detector:
-    """Ask it what is `due`, then tell it of each inbox whether it was `scanned` or `failed`."""
+    """Ask it what is `due`, then tell it of each inbox whether it was `scanned` or `failed`.
+
+    It belongs to the thread that holds the core's guard, but any thread may call `was_useful`.
+    """
 
     def __init__(self, settings: Settings, scope: Scope, faults: Faults) -> None:
         self.scope = scope
@@ -46,8 +79,9 @@ class Detector:
         self._due: dict[Inbox, float] = {}
         self._unsettled_since: dict[Inbox, float] = {}
         self._sweep_at = 0.0
-        self._in_vain = 0
-        self._next_turns: dict[Inbox, float] = {}
+        self._crowd = Crowd()
+        self._listens = threading.Event()  # clear while we stand back from our only inbox
+        self._listens.set()
         self._announced: set[Inbox] = set()  # by an event, since the last sweep
         self._unannounced: set[Inbox] = set()  # changed at the last sweep, with no event yet
         self._renewed_at = self._distrust_until = -math.inf
@@ -55,22 +89,26 @@ class Detector:
 
     def watch(self, wake: threading.Event) -> None:
         def on_rings(rings: set[str]) -> None:
-            if wanted := [path for path in rings if self._inbox_in_scope(path)]:
+            if wanted := list(filter(self._is_awaited, rings)):
                 self._rung.extend(wanted)
                 wake.set()
             if doorbell.JOURNAL in rings:
                 self.journal_was_rung = True
                 wake.set()
+            self._listens.wait(_LONGEST_TURN)
 
         self._door = Door(self._settings.state_dir, on_rings)
         self._door.open()
         if not self._settings.poll:
             from inboxd.engine.detect.watcher import Watcher  # a slow import that few commands need
 
-            self._watcher = Watcher(self.scope.roots, self._matters, wake, self._faults)
+            self._watcher = Watcher(
+                self.scope.roots, self._matters, wake, self._faults, self._listens
+            )
             self._watcher.start()
 
     def close(self) -> None:
+        self._listens.set()
         if self._door:
             self._door.close()
         if self._watcher:
@@ -78,12 +116,16 @@ class Detector:
 
     def was_useful(self) -> None:
         """For any thread: what was detected gave this process work."""
-        self._in_vain = 0
-        if self._watcher:
-            self._watcher.hurries = True
+        if stood_back := self._crowd.got_work():
+            self._rung.extend(inbox.path for inbox in stood_back)
+            self._listens.set()
 
     def _matters(self, path: str) -> bool:
-        return bool(self._inbox_in_scope(path)) or self._shapes_a_team(path)
+        return self._is_awaited(path) or self._shapes_a_team(path)
+
+    def _is_awaited(self, path: str) -> bool:
+        inbox = self._inbox_in_scope(path)
+        return bool(inbox) and inbox not in self._crowd.standing_back
 
     def _inbox_in_scope(self, path: str) -> Inbox | None:
         inbox = inbox_at(path)
@@ -110,10 +152,10 @@ class Detector:
         reshaped = False
         for _ in range(len(self._rung)):
             if inbox := self._inbox_in_scope(self._rung.popleft()):
-                self._scan_in_turn(inbox)
+                self._make_due(inbox)
         for path in self._watcher.take_changes() if self._watcher else ():
             if path and (inbox := self._inbox_in_scope(path)):
-                self._scan_in_turn(inbox)
+                self._make_due(inbox)
                 self._announced.add(inbox)
             else:
                 reshaped = True
@@ -122,8 +164,9 @@ class Detector:
         now = time.monotonic()
         return [inbox for inbox, due in self._due.items() if due <= now]
 
-    def _scan_in_turn(self, inbox: Inbox) -> None:
-        self._due[inbox] = self._next_turns.get(inbox, 0) if self._in_vain else 0
+    def _make_due(self, inbox: Inbox) -> None:
+        if inbox not in self._crowd.standing_back:
+            self._due[inbox] = 0
 
     @property
     def _trusts_events(self) -> bool:
@@ -134,7 +177,9 @@ class Detector:
     def _run_sweep(self, reshaped: bool) -> None:
         is_first = not self.sweep.count
         changed = self.sweep.changed(in_turn=not reshaped and self._trusts_events)
-        self._due.update(dict.fromkeys(changed, 0))
+        for inbox in changed:
+            self._make_due(inbox)
+        self._announced |= self._crowd.standing_back  # their events were not listened for
         now = time.monotonic()
         self._sweep_at = now + (min(_FOLLOW_UP, self._interval) if reshaped else self._interval)
         if self._watcher and not is_first:
@@ -155,12 +200,8 @@ class Detector:
 
     def scanned(self, inbox: Inbox, status: os.stat_result | None, consumers: int = 0) -> None:
         """`status` is None if there is no file."""
-        self._next_turns.pop(inbox, None)
-        self._in_vain += consumers >= _CROWD
-        if consumers >= _CROWD and self._in_vain >= _MOST_IN_VAIN and self._watcher:
-            turn = min(consumers * _TURN, _LONGEST_TURN) * random.uniform(0.5, 1.5)
-            self._next_turns[inbox], self._watcher.hurries = time.monotonic() + turn, False
         self._due.pop(inbox, None)
+        self._take_turns(inbox, status and stamp_of(status), consumers)
         self._unsettled_since.pop(inbox, None)
         self._faults.clear("inbox", inbox.path)
         if status:
@@ -168,7 +209,20 @@ class Detector:
         else:
             self.sweep.forget(inbox)
 
+    def _take_turns(self, inbox: Inbox, stamp: Stamp | None, consumers: int) -> None:
+        """Even ignoring events costs a crowd dear, so a process with no other inbox hears none."""
+        if not self._door:
+            return
+        if turn := self._crowd.scanned(inbox, stamp, consumers):
+            self.scan_in(inbox, turn)
+            self._announced.add(inbox)
+            if self.scope.addresses == ((inbox.member, inbox.team),):
+                self._listens.clear()
+        if not self._crowd.standing_back:
+            self._listens.set()
+
     def failed(self, inbox: Inbox, error: FileError) -> None:
+        self._take_turns(inbox, None, 0)
         stamp, unsettled = None, isinstance(error, UnsettledError)
         if isinstance(error, DamagedError):  # it stays so until it changes; other errors may not
             with suppress(OSError):

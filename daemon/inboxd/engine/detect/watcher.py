@@ -36,14 +36,16 @@ class Watcher:
         matter: Callable[[str], bool],
         wake: threading.Event,
         faults: Faults,
+        listens: threading.Event | None = None,
     ) -> None:
+        """While `listens` is clear there is no watch. Set it before `stop`."""
+        self._listens = listens
         self._roots, self._matter, self._wake, self._faults = roots, matter, wake, faults
         self._changes: deque[str | None] = deque()
         self._stop = threading.Event()
         self._watching = threading.Event()
         self._renew = self._has_had_events = False
         self._flowing_until = 0.0
-        self.hurries = True  # whether it uses the short step while mail flows
         self._thread = threading.Thread(target=self._run, name="inboxd watcher", daemon=True)
 
     def start(self) -> None:
@@ -71,7 +73,7 @@ class Watcher:
 
     def _run(self) -> None:
         pause, where = 0.0, os.pathsep.join(self._roots)
-        while not self._stop.wait(pause):
+        while (not self._listens or self._listens.wait()) and not self._stop.wait(pause):
             started = time.monotonic()
             try:
                 self._watch(where)
@@ -112,8 +114,8 @@ class Watcher:
             if self._watching.is_set():
                 self._pass_on([None])
             self._watching.set()
-            while not self._renew:
-                flowing = self.hurries and time.monotonic() < self._flowing_until
+            while not self._renew and (not self._listens or self._listens.is_set()):
+                flowing = time.monotonic() < self._flowing_until
                 step = FLOWING_STEP_MS if flowing else QUIET_STEP_MS
                 changes = notify.watch(0, step, _CHECK_ROOTS_MS, self._stop)
                 if self._stop.is_set():

@@ -34,11 +34,11 @@ def thread(db: Database, start: Message | str, search: Search) -> list[Event] | 
             continue
         cancel.checkpoint()
         found[seq] = message = rows.message(db, seq)
-        link, team = rows.link(db, seq), message.inbox.team_folder
-        if link.answers or link.role is Role.VERDICT:
+        ties, team = rows.ties(db, seq), message.inbox.team_folder
+        if ties.answers or ties.role is Role.VERDICT:
             answers.add(seq)
-        waiting += _other_ends(db, seq, link.request)
-        for name in filter(None, (message.id, link.own_id, link.thread, link.answers)):
+        waiting += _other_ends(db, seq, ties.request)
+        for name in filter(None, (message.id, ties.own_id, ties.thread, ties.answers)):
             is_unique = len(name) >= _UNIQUE_FROM
             if (key := name if is_unique else (name, team)) not in followed:
                 followed.add(key)
@@ -98,10 +98,10 @@ def _closer(db: Database, seq: int) -> Event | None:
 
 def latest_answer(db: Database, message: Message) -> Event | None:
     """For a request, what closed it."""
-    link = rows.link(db, message.seq)
-    if link.role is Role.REQUEST:
+    ties = rows.ties(db, message.seq)
+    if ties.role is Role.REQUEST:
         return _closer(db, message.seq)
-    seqs = [seq for name in (message.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
+    seqs = [seq for name in (message.id, ties.own_id) for seq in rows.named(db, ["answers"], name)]
     answers = (rows.event_of(db, rows.message(db, seq)) for seq in sorted(seqs, reverse=True))
     return next((each for each in answers if each.sender == message.inbox.member), None)
 

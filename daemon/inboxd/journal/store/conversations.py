@@ -21,14 +21,12 @@ _BATCH = 2000
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
 
 
-def link_of(event: Event) -> Ties:
-    role = Role.OTHER
-    if event.approved is not None:
-        role = Role.VERDICT
-    elif event.is_request:
-        role = Role.REQUEST
-    names_one = role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN
-    request = request_id_of(event) if names_one else None
+def ties_of(event: Event) -> Ties:
+    role, request = Role.REQUEST if event.is_request else Role.OTHER, None
+    if event.type != PLAIN:
+        role = role if event.approved is None else Role.VERDICT
+        if role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN:
+            request = request_id_of(event)
     thread = event.thread if keys.joins_a_thread(event) else None
     return Ties(role, own_id(event), thread, answered_id(event), request)
 
@@ -36,15 +34,15 @@ def link_of(event: Event) -> Ties:
 def close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
     """For messages that have just been linked. A request and its answer come in either order."""
     requests = set()
-    for seq, link in linked:
-        if link.role is Role.REQUEST:
+    for seq, ties in linked:
+        if ties.role is Role.REQUEST:
             requests.add(seq)
-        elif name := link.answers or link.request:
-            columns = ("own_id", "id") if link.answers else ("request",)
+        elif name := ties.answers or ties.request:
+            columns = ("own_id", "id") if ties.answers else ("request",)
             requests.update(
                 found
                 for found in rows.named(db, columns, name)
-                if rows.link(db, found).role is Role.REQUEST
+                if rows.ties(db, found).role is Role.REQUEST
             )
     for seq in requests:
         if answers := _answers_to(db, rows.message(db, seq)):
@@ -53,15 +51,15 @@ def close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
 
 def _answers_to(db: Database, request: Message) -> list[int]:
     """A verdict or a withdrawal closes a protocol request, and all that names it an `ask`."""
-    link = rows.link(db, request.seq)
-    found = [seq for name in (request.id, link.own_id) for seq in rows.named(db, ["answers"], name)]
+    ties = rows.ties(db, request.seq)
+    found = [seq for name in (request.id, ties.own_id) for seq in rows.named(db, ["answers"], name)]
     if not needs_verdict(rows.event_of(db, request)):
         return found
-    found += (s for s in rows.named(db, ["request"], link.request) if not rows.link(db, s).answers)
+    found += (s for s in rows.named(db, ["request"], ties.request) if not rows.ties(db, s).answers)
     verdicts = [
         seq
         for seq in found
-        if rows.link(db, seq).role is Role.VERDICT and _is_from_the_asked(db, seq, request)
+        if rows.ties(db, seq).role is Role.VERDICT and _is_from_the_asked(db, seq, request)
     ]
     return verdicts or [seq for seq in found if _withdraws(db, seq, request)]
 
@@ -79,7 +77,7 @@ def _is_from_the_asked(db: Database, seq: int, request: Message) -> bool:
     return (
         verdict.inbox.team_folder == request.inbox.team_folder
         and request.inbox.member in (sender, agent_cli_file_name(sender))
-        and (bool(rows.link(db, seq).answers) or verdict.dated >= request.dated - _CLOCK_SLACK)
+        and (bool(rows.ties(db, seq).answers) or verdict.dated >= request.dated - _CLOCK_SLACK)
     )
 
 
@@ -90,11 +88,11 @@ def link_older(db: Database) -> bool:
         "SELECT seq FROM messages INDEXED BY messages_unlinked WHERE role IS NULL LIMIT ?",
         (_BATCH,),
     ).fetchall()
-    linked = [(seq, link_of(rows.event_of(db, rows.message(db, seq)))) for (seq,) in found]
+    linked = [(seq, ties_of(rows.event_of(db, rows.message(db, seq)))) for (seq,) in found]
     if linked:
         columns = ", ".join(f"{name} = ?" for name in Ties._fields)
         db.executemany(
-            f"UPDATE messages SET {columns} WHERE seq = ?", [(*link, seq) for seq, link in linked]
+            f"UPDATE messages SET {columns} WHERE seq = ?", [(*ties, seq) for seq, ties in linked]
         )
         close_requests(db, linked)
     return len(linked) == _BATCH

@@ -108,21 +108,29 @@ def settle_and_claim(
 
 
 def settle(db: Database, endings: Sequence[Ending]) -> None:
-    successes, consumed = [], dict[str, list[int]]()
+    consumed: dict[str, list[int]] = {}
+    done = (
+        "UPDATE deliveries SET state = 'done', claimed = 0, attempts = ?, started_at = ?,"
+        " duration = ?"
+    )
+    singles = []
     for ending in endings:
         if ending.state is not State.DONE:
             _settle_unfinished(db, ending)
             continue
-        facts, stored = (ending.attempt, ending.started_at, ending.duration), ending.stored
-        successes += [(*facts, seq, stored.id) for seq in ending.seqs]
+        stored = ending.stored
+        facts = ending.attempt, ending.started_at, ending.duration, stored.id
+        if len(ending.seqs) == 1:
+            singles.append((*facts, *ending.seqs))
+        else:
+            for marks, some in rows.in_groups(ending.seqs):
+                db.execute(
+                    f"{done} WHERE subscription = ? AND message IN ({marks})", (*facts, *some)
+                )
         if stored.selection.mark_read:
             consumed.setdefault(stored.label, []).extend(ending.seqs)
-    if successes:
-        db.executemany(
-            "UPDATE deliveries SET state = 'done', claimed = 0, attempts = ?, started_at = ?,"
-            f" duration = ? {THIS_ONE}",
-            successes,
-        )
+    if singles:
+        db.executemany(f"{done} WHERE subscription = ? AND message = ?", singles)
     for consumer, seqs in consumed.items():
         _consume(db, seqs, consumer)
 

@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_PENDING, Arrival, InboxRow, Ties, last_seq, source_of
-from inboxd.journal.store.conversations import close_requests, hand_out, link_of, note_activity
+from inboxd.journal.rows import IS_PENDING, Arrival, InboxRow, last_seq, source_of
+from inboxd.journal.store.conversations import close_requests, hand_out, note_activity, ties_of
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.document import Document, array_of, decode_entry, parse
@@ -123,7 +123,11 @@ class Reconciliation:
 
     def _set_flags(self, flags: list[tuple[int, int]]) -> None:
         if flags:
-            self._db.executemany("UPDATE messages SET read = ? WHERE seq = ?", flags)
+            for value in (0, 1):
+                for marks, seqs in rows.in_groups([seq for flag, seq in flags if flag == value]):
+                    self._db.execute(
+                        f"UPDATE messages SET read = ? WHERE seq IN ({marks})", (value, *seqs)
+                    )
             self.some_were_read = any(flag for flag, _ in flags)
             self.changed = True
 
@@ -134,47 +138,58 @@ class Reconciliation:
         if not (indexes := [index for index in new if document.fingerprints[index]]):
             return taken
         self.changed = True
-        rows, sources, ids, seq = [], [], set(), last_seq(self._db)
-        repeats: dict[bytes, int] = {}
-        some_have_left = self._db.execute(
+        db, inbox, now, first = self._db, self._inbox, self._now, len(self.arrivals)
+        ids, seq, repeats = set(), last_seq(db), dict[bytes, int]()
+        some_have_left = db.execute(
             "SELECT 1 FROM messages WHERE inbox = ? AND gone_at IS NOT NULL", (self._inbox_id,)
         ).fetchone()
         for count, index in enumerate(indexes, 1):
-            identity, read = document.fingerprints[index], bool(document.flags[index])
+            identity, read = document.fingerprints[index], document.flags[index]
             repeat = repeats.get(identity, 0)
-            while (id_ := message_id(self._inbox, identity, repeat)) in taken:
+            while (id_ := message_id(inbox, identity, repeat)) in taken:
                 repeat += 1
             repeats[identity] = repeat + 1
             ids.add(id_)
-            if (
-                some_have_left
-                and has_own_id(identity)
-                and (returned := self._bring_back(id_, read))
-            ):
-                seqs[index], self.some_returned = returned, True
+            if some_have_left and has_own_id(identity) and (old := self._bring_back(id_, read)):
+                seqs[index], self.some_returned = old, True
                 continue
             seqs[index] = seq = seq + 1
-            event = make_event(self._inbox, id_, entry := document.entry(index))
-            date, link = parse_timestamp(entry.get("timestamp")), link_of(event)
-            dated = self._now if date is None else date
-            rows.append((seq, self._inbox_id, id_, identity, self._now, dated, read, *link))
-            sources.append((seq, source := document.source(index)))
+            entry = decode_entry(source := document.source(index))
+            event, date = make_event(inbox, id_, entry), parse_timestamp(entry.get("timestamp"))
+            dated = now if date is None else date
             self.arrivals.append(
-                Arrival(seq, id_, source, read, dated, date is not None, event.sender, link)
-            )
+                Arrival(
+                    seq, id_, identity, source, read, dated, date is not None, event.sender,
+                    ties_of(event),
+                )
+            )  # fmt: skip
             if not count % 512:
                 cancel.checkpoint()
-        for start in range(0, len(rows), 2048):
-            self._db.executemany(
-                "INSERT INTO messages (seq, inbox, id, fingerprint, seen_at, dated, read,"
-                f" {', '.join(Ties._fields)}) VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
-                rows[start : start + 2048],
-            )
-            self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources[start : start + 2048])
+        for start in range(first, len(self.arrivals), 2048):
+            self._insert(self.arrivals[start : start + 2048])
             cancel.checkpoint()
         return taken | ids
 
-    def _bring_back(self, id_: str, read: bool) -> int | None:
+    def _insert(self, arrivals: Sequence[Arrival]) -> None:
+        """sqlite3 looks for an adapter for each None, enum and bytes, so it is given none."""
+        self._db.executemany(
+            "INSERT INTO messages (seq, inbox, id, fingerprint, seen_at, dated, read, role, own_id,"
+            " thread, answers, request) VALUES (?, ?, ?, ?, ?, ?, ?, ?, nullif(?, 0),"
+            " nullif(?, 0), nullif(?, 0), nullif(?, 0))",
+            (
+                (
+                    seq, self._inbox_id, id_, bytearray(identity), self._now, dated, read,
+                    int(role), own_id or 0, thread or 0, answers or 0, request or 0,
+                )
+                for seq, id_, identity, _, read, dated, _, _, (
+                    role, own_id, thread, answers, request,
+                ) in arrivals
+            ),
+        )  # fmt: skip
+        sources = ((each.seq, bytearray(each.source)) for each in arrivals)
+        self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources)
+
+    def _bring_back(self, id_: str, read: int) -> int | None:
         """An entry with an id of its own is the same message when it returns."""
         row = self._db.execute(
             "SELECT seq FROM messages INDEXED BY messages_by_id WHERE id = ? AND inbox = ?",
@@ -288,13 +303,17 @@ def _follow_conversation(
     db: Database, inbox: Inbox, inbox_id: int, work: Reconciliation, now: float
 ) -> None:
     active = {inbox: now} if work.some_were_read else {}
+    last_sent: dict[str, float] = {}
     for each in work.arrivals:
-        sender = inbox._replace(member=each.sender[:200])
-        active[sender] = max(active.get(sender, 0), each.dated)
+        if each.dated > last_sent.get(each.sender, -1):
+            last_sent[each.sender] = each.dated
+    for name, dated in last_sent.items():
+        sender = inbox._replace(member=name[:200])
+        active[sender] = max(active.get(sender, 0), dated)
     if active:
         note_activity(db, active)
     if work.arrivals:
-        close_requests(db, ((each.seq, each.link) for each in work.arrivals))
+        close_requests(db, ((each.seq, each.ties) for each in work.arrivals))
         hand_out(db, inbox_id, [each.seq for each in work.arrivals])
 
 

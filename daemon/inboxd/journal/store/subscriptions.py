@@ -243,16 +243,14 @@ def _queue(
     if not seqs or is_known_to_steal(subscription.selection, inbox):
         return
     filter_ = subscription.selection.filter
-    for start in range(0, len(seqs), 1024):
-        db.executemany(
-            "INSERT OR IGNORE INTO deliveries (message, subscription, inbox) VALUES (?, ?, ?)",
-            [
-                (seq, subscription.id, inbox_id)
-                for seq in seqs[start : start + 1024]
-                if not (
-                    filter_
-                    and filter_.objection(make_event(inbox, "", decode_entry(source_of(seq))))
-                )
-            ],
-        )
+    for marks, some in rows.in_groups(seqs):
+        if filter_:
+            events = ((seq, make_event(inbox, "", decode_entry(source_of(seq)))) for seq in some)
+            some = [0 if filter_.objection(event) else seq for seq, event in events]
+        if any(some):  # a statement takes the write lock even if it changes nothing
+            db.execute(
+                "INSERT OR IGNORE INTO deliveries (message, subscription, inbox)"
+                f" SELECT seq, ?, ? FROM messages WHERE seq IN ({marks})",
+                (subscription.id, inbox_id, *some),
+            )
         cancel.checkpoint()

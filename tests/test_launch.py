@@ -166,6 +166,13 @@ def test_the_shell_gets_the_terminal_back_when_the_agent_stops_itself(box, demo,
     wait_for(lambda: not is_running(launcher))
 
 
+def test_the_hook_is_where_agents_launched_before_an_upgrade_look_for_it(box):
+    install(box, "claude")
+    shown = box.run("launch", "claude", "--as", "w@t", "--print").stdout
+    assert "/inboxd/agents/launch/hook.py " in shown
+    assert (PROJECT / "daemon/inboxd/agents/launch/hook.py").exists()
+
+
 def test_the_hook_imports_nothing_slow(box, demo):
     agent = Launched(box, "claude")
     argv = [sys.executable, "-X", "importtime", *agent.hook[1:]]

@@ -2,7 +2,6 @@
 
 import html
 import json
-import math
 import os
 import re
 import signal
@@ -12,9 +11,7 @@ import time
 import pytest
 
 import inboxd
-from inboxd.agents.launch.ledger import Ledger
-from inboxd.agents.launch.parcels import PARCEL_BYTES
-from inboxd.testing import make_event
+from inboxd.agents.parcels import PARCEL_BYTES
 from lab.sandbox import INBOXD, wait_for, whole_lines
 from launched import RECEIPT, Launched, explanation, recorded_call, recording
 from support import entry, is_running, send
@@ -289,22 +286,6 @@ def test_what_the_user_begins_is_a_thread_of_its_own(box):
     agent.call("UserPromptSubmit")
     subprocess.run([INBOXD, "send", "lead", "new"], env=agent.env, check=True)
     assert "thread" not in box.entries("lead")[0]
-
-
-def test_an_agent_that_keeps_being_cut_short_is_left_alone_until_new_mail_comes():
-    ledger, now = Ledger(), 0
-    ledger.stage([make_event("x" * 30_000)])
-    for expected in (5, 5, math.inf):
-        ledger.hand_over()
-        ledger.turn_ended(now, finished=False)
-        ledger.judge(now := now + 2, lambda: True)
-        assert ledger.wake_at - now == expected
-    ledger.stage([make_event()])
-    assert ledger.wake_at == 0
-    ledger.hand_over()  # those were no drops, so one drop does not pass for a new transcript
-    ledger.turn_ended(now, finished=True)
-    ledger.judge(math.inf, lambda: True)
-    assert (ledger.take_news().had, ledger.receipts_work) == ([], None)
 
 
 def test_the_rest_of_the_answer_that_codex_was_streaming_is_no_receipt(box):

@@ -146,3 +146,24 @@ async def test_a_launched_agents_tools_take_no_mail_and_delete_no_team(box, demo
         assert not any(hints.destructive_hint for hints in call.hints.values())
         assert not {"create_team", "delete_team"} & set(call.hints)
     assert box.flags() == [False]
+
+
+async def test_a_backlog_that_is_longer_than_one_take_is_counted_in_full(box, demo):
+    sent = [str(number) for number in range(400)]
+    box.put([entry(text) for text in sent])
+    got = []
+    async with tools(box) as call:
+        while page := await call("read_messages"):
+            got += texts(page)
+            assert call.last.structured_content["more"] == 400 - len(got)
+    assert got == sent
+
+
+async def test_mail_that_another_consumer_holds_is_not_counted_as_more_to_read(box, demo):
+    send("held")
+    async with inboxd.listen("worker@demo") as other, tools(box) as call:
+        await anext(other)
+        assert (await call("read_messages"), call.last.structured_content["more"]) == ([], 0)
+        send("free")
+        assert texts(await call("read_messages")) == ["free"]
+        assert call.last.structured_content["more"] == 0

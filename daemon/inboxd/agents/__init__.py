@@ -1,1 +1,1 @@
-"""Serving coding agents."""
+"""Carrying mail to and from coding agents. docs/architecture.md follows a message through."""

@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import click
 
+from inboxd import Where
 from inboxd.cli import output
 from inboxd.cli.shared import as_option, own_address, where_options
-from inboxd.mailbox.settings import Where
 from inboxd.service import logs
 from inboxd.values.address import Address
 from inboxd.values.errors import UsageError, missing_extra
 
 if TYPE_CHECKING:
-    from inboxd.agents.launch.client import Plan
+    from inboxd.agents.clients.base import Plan
 
 
 @click.command()
@@ -57,15 +57,15 @@ def launch(
     import anyio
 
     from inboxd.agents.clients import CLIENTS
-    from inboxd.agents.launch.session import Session
+    from inboxd.agents.launch.launcher import Launcher
 
-    session = Session(agent, CLIENTS[agent](), me, approvals_to, settings, output.note)
+    launcher = Launcher(agent, CLIENTS[agent](), me, approvals_to, settings, output.note)
     if only_print:
-        _show(session.plan(args, {})[1])
+        _show(launcher.plan(args, {})[1])
         return 0
-    session.join()
+    launcher.join()
     logs.configure(file=f"{settings.state_dir}/logs/{me}.log")  # the screen is the agent's
-    return anyio.run(session.run, args, rate_limit, max_hops)
+    return anyio.run(launcher.run, args, rate_limit, max_hops)
 
 
 def _approver(given: str, agent: str, me: Address) -> str:
@@ -78,7 +78,7 @@ def _approver(given: str, agent: str, me: Address) -> str:
 
 
 def _show(plan: "Plan") -> None:
-    from inboxd.agents.launch.files import text_of
+    from inboxd.agents.launch.launcher import text_of
 
     for path, content in plan.files.items():
         output.say(f"# Would write {path}:\n{text_of(content).rstrip()}\n")

@@ -4,16 +4,10 @@ import logging
 
 import click
 
-from inboxd.cli.shared import (
-    as_option,
-    own_address,
-    where_options,
-)
-from inboxd.mailbox.settings import Where
+from inboxd import Where
+from inboxd.cli.shared import as_option, own_address, where_options
 from inboxd.service import logs
-from inboxd.values.errors import (
-    missing_extra,
-)
+from inboxd.values.errors import missing_extra
 
 
 @click.command()
@@ -29,7 +23,7 @@ def mcp(sender: str | None, launched: bool, where: Where) -> None:
     """
     me, _ = own_address(sender, where)
     try:
-        from inboxd.agents.mcp.server import make_server
+        from inboxd.agents.mcp import make_server
     except ImportError:
         raise missing_extra("inboxd mcp", "mcp") from None
     logs.configure(logging.WARNING)

@@ -12,12 +12,10 @@ from typing import Any
 from unittest.mock import patch
 
 from inboxd.__main__ import main
+from inboxd.agents.calls import Call, Caller
 from inboxd.agents.clients import Claude, Qwen
-from inboxd.agents.launch.calls import Call, Caller
-from inboxd.agents.launch.client import WAKE_LINE
-from inboxd.agents.launch.courier import Courier
-from inboxd.agents.launch.switchboard import Switchboard
-from inboxd.agents.launch.transcript import Transcript
+from inboxd.agents.driver import Driver, Switchboard, Transcript
+from inboxd.agents.parcels import WAKE_LINE
 from lab.agents import trials
 from lab.agents.releases import Release
 from lab.agents.rig import Rig
@@ -55,7 +53,7 @@ def _tap(tape: Path) -> None:
         with tape.open("a") as file:
             print(json.dumps(step, separators=(",", ":")), file=file)
 
-    route, tell, rows, stage = Switchboard._route, Caller.tell, Transcript.new_rows, Courier.stage
+    route, tell, rows, stage = Switchboard._route, Caller.tell, Transcript.new_rows, Driver.stage
     wake, is_idle_since = Qwen.wake, Claude.is_idle_since
     told: dict[Caller, str] = {}
 
@@ -65,7 +63,7 @@ def _tap(tape: Path) -> None:
 
     async def tapped_route(board: Switchboard, call: Call, caller: Caller) -> None:
         await route(board, call, caller)
-        if call.event != "Monitor":
+        if call.name != "Monitor":
             given = _TAG.search(told.pop(caller, ""))
             note(call=_shortened(dict(call.input)), gets=given and given[0])
 
@@ -74,16 +72,16 @@ def _tap(tape: Path) -> None:
             note(row=_shortened(row))
             yield text, row
 
-    def tapped_stage(courier: Courier, events: Any) -> None:
+    def tapped_stage(driver: Driver, events: Any) -> None:
         note(mail=len(events))
-        stage(courier, events)
+        stage(driver, events)
 
     def tapped_wake(client: Qwen, text: str) -> bool:
         note(wake=_shortened(text))
         return wake(client, text)
 
-    def tapped_idle(client: Claude, moment: float) -> bool:
-        if is_idle := is_idle_since(client, moment):
+    def tapped_idle(client: Claude, wall_time: float) -> bool:
+        if is_idle := is_idle_since(client, wall_time):
             session = json.loads((Path.home() / f".claude/sessions/{client._pid}.json").read_text())
             note(status=session["status"])
         return is_idle
@@ -92,7 +90,7 @@ def _tap(tape: Path) -> None:
         (Caller, "tell", tapped_tell),
         (Switchboard, "_route", tapped_route),
         (Transcript, "new_rows", tapped_rows),
-        (Courier, "stage", tapped_stage),
+        (Driver, "stage", tapped_stage),
         (Qwen, "wake", tapped_wake),
         (Claude, "is_idle_since", tapped_idle),
     ):

@@ -1,11 +1,11 @@
 """The coding agents that `inboxd launch` runs, a module each."""
 
+from inboxd.agents.clients.base import Client
 from inboxd.agents.clients.claude import Claude
 from inboxd.agents.clients.codex import Codex
 from inboxd.agents.clients.gemini import Gemini
 from inboxd.agents.clients.opencode import OpenCode
 from inboxd.agents.clients.qwen import Qwen
-from inboxd.agents.launch.client import Client
 
 CLIENTS: dict[str, type[Client]] = {
     "claude": Claude,

@@ -9,8 +9,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.launch.calls import Call
-from inboxd.agents.launch.client import Client, Json, Launch, Moment, Plan, Row, hooks_for
+from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.base import Client, Launch, Plan, hooks_for
+from inboxd.agents.courier import Moment, RowKind, Traits
 
 _WITHOUT_MONITORS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _A_DAY = 86400
@@ -25,21 +26,27 @@ class Claude(Client):
         "PostToolBatch": Moment.TOOL,
         "Stop": Moment.END,
         "StopFailure": Moment.IDLE,
-        "Notification": Moment.IDLE,  # a minute after a turn, however that ended
+        "Notification": Moment.IDLE,  # it comes a minute after any turn, even one cut short
     }
-    wakes_mid_turn = True
+    traits = Traits(wakes_by_monitor=True)
 
     def __init__(self) -> None:
         self._pid = 0
         self._since_input: set[str] = set()  # the rows that descend from the latest input
 
     def plan(self, launch: Launch) -> Plan:
-        plugin, hooks = launch.folder / "plugin", hooks_for(launch.hook, list(self.moments))
+        plugin, hooks = launch.folder / "plugin", hooks_for(launch.hook_command, list(self.moments))
         hooks["Notification"][0]["matcher"] = "idle_prompt"
         if launch.relays_approvals:
-            hooks |= hooks_for(launch.hook, ["PermissionRequest", "PostToolUse", "SubagentStop"])
+            hooks |= hooks_for(
+                launch.hook_command, ["PermissionRequest", "PostToolUse", "SubagentStop"]
+            )
             hooks["PermissionRequest"][0]["hooks"][0]["timeout"] = _A_DAY
-        monitor = {"name": "mail", "description": "team mail", "command": f"{launch.hook} monitor"}
+        monitor = {
+            "name": "mail",
+            "description": "team mail",
+            "command": f"{launch.hook_command} monitor",
+        }
         flags = [f"--plugin-dir={plugin}", "--allowedTools=mcp__plugin_inboxd_mail"]
         plan = Plan([launch.program, *flags, *launch.args])
         plan.files = {
@@ -63,31 +70,32 @@ class Claude(Client):
 
     def moment_of(self, call: Call) -> Moment | None:
         self._pid = self.process_of(call)
-        return Moment.PERMISSION if call.event == "PermissionRequest" else super().moment_of(call)
+        return Moment.PERMISSION if call.name == "PermissionRequest" else super().moment_of(call)
 
-    def kind_of(self, row: Json) -> Row | None:
+    def kind_of(self, row: Json) -> RowKind | None:
         if "uuid" not in row or row.get("isSidechain"):
             return None
         is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
-            row["type"] == "user" and row.get("isMeta")  # the reason for going on with a turn
+            row["type"] == "user" and row.get("isMeta")  # what our hook said at END
         )
         descends = row.get("parentUuid") in self._since_input
         if self._since_input and not descends:  # Esc has taken the conversation back
             self._since_input = {row["uuid"]} if is_input else set()
-            return Row.REWIND
+            return RowKind.REWIND
         if is_input or descends:
             self._since_input.add(row["uuid"])
         if row["type"] == "assistant" and descends:
             if row.get("isApiErrorMessage") or row["message"]["model"] == "<synthetic>":
                 return None
             self._since_input.clear()
-            return Row.OUTPUT
-        return Row.INPUT if is_input else None
+            return RowKind.OUTPUT
+        return RowKind.INPUT if is_input else None
 
-    def is_idle_since(self, moment: float) -> bool:
+    def is_idle_since(self, wall_time: float) -> bool:
         home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
         with suppress(OSError, ValueError, LookupError, TypeError):
             session = json.loads((home / f"sessions/{self._pid}.json").read_bytes())
-            is_idle = session["status"] in ("idle", "shell")  # the latter, while a monitor runs
-            return bool(is_idle and session["statusUpdatedAt"] / 1000 > moment)
+            # An idle session shows "shell" while a monitor, such as ours, is running.
+            is_idle = session["status"] in ("idle", "shell")
+            return bool(is_idle and session["statusUpdatedAt"] / 1000 > wall_time)
         return False

@@ -11,17 +11,9 @@ import shlex
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.launch.calls import Call
-from inboxd.agents.launch.client import (
-    SERVER_NAME,
-    Client,
-    Json,
-    Launch,
-    Moment,
-    Plan,
-    Row,
-    hooks_for,
-)
+from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for
+from inboxd.agents.courier import Moment, RowKind, Traits
 
 _VARIABLE = "INBOXD_GEMINI_LAUNCH"  # the launch's folder; without it the extension does nothing
 _SHELL = "INBOXD_GEMINI_SHELL"
@@ -48,7 +40,8 @@ class Gemini(Client):
         "AfterTool": Moment.TOOL,
         "AfterAgent": Moment.END,
     }
-    prompts_again_at_end = True  # and its reason would pass for the user's own words
+    # Gemini gives the model a hook's text at END as the user's own words, so that must be no mail.
+    traits = Traits(prompts_again_at_end=True)
 
     def __init__(self) -> None:
         self._subagents = 0
@@ -60,7 +53,7 @@ class Gemini(Client):
         hooks = hooks_for(_HOOK, [*self.moments, "BeforeTool"])
         hooks["BeforeTool"][0]["matcher"] = _SUBAGENT_TOOL
         for (group,) in hooks.values():
-            group["hooks"][0]["name"] = "inboxd"  # else it shows the whole command as it runs
+            group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
         manifest = {"name": "inboxd", "version": "1.0.0", "mcpServers": {SERVER_NAME: _SERVER}}
         variables = (f"{name}={value}" for name, value in launch.variables.items())
         mcp = shlex.join(["exec", "env", *variables, *launch.mcp_command])
@@ -71,7 +64,7 @@ class Gemini(Client):
                 extension / "gemini-extension.json": manifest,
                 extension / "hooks/hooks.json": {"hooks": hooks},
                 home / "policies/inboxd.toml": _POLICY,
-                launch.folder / "hook": f"{launch.hook}\n",
+                launch.folder / "hook": f"{launch.hook_command}\n",
                 launch.folder / "mcp": f"{mcp}\n",
             },
             is_headless=not {"-p", "--prompt"}.isdisjoint(launch.args),
@@ -79,21 +72,21 @@ class Gemini(Client):
         )
 
     def moment_of(self, call: Call) -> Moment | None:
-        """A subagent's tool calls have no mark, so none gets mail while a subagent runs."""
-        if not call.event.endswith("Tool"):
+        """A subagent's tool calls look like the agent's, so none gets mail while one runs."""
+        if not call.name.endswith("Tool"):
             self._subagents = 0
         elif call.input.get("tool_name") == _SUBAGENT_TOOL:
-            self._subagents = max(0, self._subagents + (1 if call.event == "BeforeTool" else -1))
+            self._subagents = max(0, self._subagents + (1 if call.name == "BeforeTool" else -1))
         if self._subagents or call.input.get("tool_response", {}).get("error"):
-            return None  # it drops what a hook adds to an error
+            return None  # Gemini drops what a hook adds to a tool's error
         return super().moment_of(call)
 
-    def kind_of(self, row: Json) -> Row | None:
+    def kind_of(self, row: Json) -> RowKind | None:
         if row["type"] == "gemini":
-            # An answer's row is written again as its tools run, and some rows are not the model's.
+            # Gemini writes an answer's row again as its tools run. Its own rows have no `model`.
             is_new = "model" in row and row["id"] not in self._answers
             self._answers.add(row["id"])
-            return Row.OUTPUT if is_new else None
+            return RowKind.OUTPUT if is_new else None
         if row["type"] == "error" or row["content"] == "Request cancelled.":
-            return Row.INTERRUPTION
-        return Row.INPUT if row["type"] == "user" else None
+            return RowKind.INTERRUPTION
+        return RowKind.INPUT if row["type"] == "user" else None

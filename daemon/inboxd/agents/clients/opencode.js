@@ -1,9 +1,9 @@
-// inboxd's plugin for OpenCode. opencode.py puts `launch` before it, and ../launch/calls.py
+// inboxd's plugin for OpenCode. opencode.py puts `launch` before it, and ../calls.py
 // describes the calls. Nothing here may throw, since that would fail the user's prompt.
 import net from "node:net"
 
 const PATIENCE_MS = 5000
-const SCREEN_STARTS_MS = 3000 // a session that is chosen sooner is not shown
+const SCREEN_STARTS_MS = 3000 // OpenCode does not show a session that is selected sooner
 
 const quietly = (work) => (...args) => work(...args).catch(() => {})
 
@@ -30,7 +30,7 @@ function call(hook_event_name, input) {
 
 export const Inboxd = async ({ client }) => {
   const startedAt = Date.now()
-  let current = launch.session && { sessionID: launch.session } // and its agent and model
+  let current = launch.session && { sessionID: launch.session } // a prompt adds agent and model
   const prompts = [] // those that the model has not yet answered, oldest first
   const answered = new Map() // for each message of the model's, the prompt that it answers
 
@@ -47,7 +47,7 @@ export const Inboxd = async ({ client }) => {
     return sessionID
   }
 
-  // Without these, a wake would go back to the default agent, which may be allowed more.
+  // A wake that names no agent and model runs as the default agent, which may be allowed more.
   async function agentAndModel(id) {
     if (current?.agent) return current
     const messages = (await client.session.messages({ path: { id } })).data
@@ -70,7 +70,7 @@ export const Inboxd = async ({ client }) => {
 
   async function onPrompt({ sessionID }, { message, parts }) {
     const session = (await client.session.get({ path: { id: sessionID } })).data
-    if (session.parentID) return // a subagent's
+    if (session.parentID) return // a subagent's prompt gets no mail
     current = { sessionID, agent: message.agent, model: message.model }
     const prompt = parts.map((part) => part.text ?? "").join("\n")
     const answer = await call("Prompt", { prompt })

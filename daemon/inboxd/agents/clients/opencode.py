@@ -6,7 +6,8 @@ from itertools import pairwise
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.launch.client import SERVER_NAME, Client, Launch, Moment, Plan, merged
+from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, merged
+from inboxd.agents.courier import Moment, Traits
 
 _CONFIG = "OPENCODE_CONFIG_CONTENT"
 
@@ -27,8 +28,7 @@ class OpenCode(Client):
         "Idle": Moment.IDLE,
         "Receipt": Moment.RECEIPT,
     }
-    wakes_mid_turn = True
-    reports_receipts = True
+    traits = Traits(wakes_by_monitor=True, reports_receipts=True)
 
     def plan(self, launch: Launch) -> Plan:
         plugin, primer = launch.folder / "inboxd.js", launch.folder / "primer.md"

@@ -11,18 +11,9 @@ import uuid
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.launch.calls import Call
-from inboxd.agents.launch.client import (
-    SERVER_NAME,
-    Client,
-    Json,
-    Launch,
-    Moment,
-    Plan,
-    Row,
-    hooks_for,
-    merged,
-)
+from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for, merged
+from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.runtime.disk import naming
 
 _DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
@@ -49,15 +40,14 @@ class Qwen(Client):
         "StopFailure": Moment.IDLE,
         "Notification": Moment.IDLE,
     }
-    wake_carries_mail = True
-    records_mail_at_end = False
+    traits = Traits(wake_carries_mail=True, records_mail_at_end=False)
 
     def __init__(self) -> None:
         self._socket = self._token = ""
 
     def plan(self, launch: Launch) -> Plan:
         ours = {
-            "hooks": hooks_for(launch.hook, list(self.moments)),
+            "hooks": hooks_for(launch.hook_command, list(self.moments)),
             "mcpServers": {SERVER_NAME: launch.mcp_server | {"alwaysLoadTools": True}},
             "permissions": {"allow": [f"mcp__{SERVER_NAME}"]},
         }
@@ -74,18 +64,21 @@ class Qwen(Client):
     def moment_of(self, call: Call) -> Moment | None:
         self._socket = call.env.get("QWEN_CODE_MESSAGING_SOCKET", self._socket)
         self._token = call.env.get("QWEN_CODE_MESSAGING_TOKEN", self._token)
-        if call.event == "Notification":  # this one has an `agent_id` while a subagent runs
+        # The agent's own Notification has an `agent_id` while a subagent runs, so ignore that key.
+        if call.name == "Notification":
             return Moment.IDLE if call.input.get("notification_type") == "idle_prompt" else None
-        if call.event == "UserPromptSubmit" and "submitted_prompt" not in call.input:
-            return None  # it fires after tools too, and what is added then is not recorded
+        if call.name == "UserPromptSubmit" and "submitted_prompt" not in call.input:
+            return None  # Qwen fires this after tools too, and leaves our text out of its record
         return super().moment_of(call)
 
-    def kind_of(self, row: Json) -> Row | None:
+    def kind_of(self, row: Json) -> RowKind | None:
         if row.get("provenance") == "real_user":  # Esc may have dropped the prompt before it
-            return Row.REWIND
-        return {"user": Row.INPUT, "tool_result": Row.INPUT, "assistant": Row.OUTPUT}.get(
-            row["type"]
-        )
+            return RowKind.REWIND
+        return {
+            "user": RowKind.INPUT,
+            "tool_result": RowKind.INPUT,
+            "assistant": RowKind.OUTPUT,
+        }.get(row["type"])
 
     def wake(self, text: str) -> bool:
         if not self._socket:

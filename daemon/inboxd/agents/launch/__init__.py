@@ -1,1 +1,1 @@
-"""`inboxd launch`: what is the same for every coding agent. The rest is in ../clients."""
+"""`inboxd launch`: the process that starts an agent, and the hook that calls that process."""

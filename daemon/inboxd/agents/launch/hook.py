@@ -3,7 +3,10 @@
 It passes its input to the launcher and prints the answer. It runs at every tool call, so it imports
 nothing slow. Whatever goes wrong, it prints nothing and exits 0, so the agent's turn goes on.
 
-calls.py is the other end, and describes what is sent.
+../calls.py is the other end, and describes what is sent.
+
+Do not move this file. A running agent has its path, so after an upgrade Python would fail to find
+it and exit 2, which makes the agent refuse every prompt.
 """
 
 import _socket
@@ -12,7 +15,7 @@ import sys
 import time
 
 _MONITOR = b'{"hook_event_name": "Monitor"}'
-_PATIENCE = 5.0  # for a launcher that is stopped or stuck
+_PATIENCE = 5.0  # so that a stopped or stuck launcher does not hold up the agent
 
 
 def _write(data: bytes) -> None:
@@ -42,7 +45,7 @@ def main() -> None:
         _relay(sys.argv[1], _MONITOR if is_monitor else sys.stdin.buffer.read())
     finally:
         try:
-            while is_monitor and os.getppid() == agent:  # its exit would wake the model
+            while is_monitor and os.getppid() == agent:  # a monitor's exit wakes the model
                 time.sleep(2)
         finally:
             os._exit(0)

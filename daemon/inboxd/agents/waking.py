@@ -1,4 +1,7 @@
-"""Starting a turn: through a monitor, by the agent's own means, or else by typing into tmux."""
+"""Starting a turn: through a monitor, by the agent's own means, or else by typing into tmux.
+
+A monitor is a call from the agent that stays open. Each line that we send to it starts a turn.
+"""
 
 import math
 import os
@@ -8,18 +11,23 @@ from functools import partial
 
 import anyio
 
-from inboxd.agents.launch.calls import GONE, Caller
-from inboxd.agents.launch.client import Client, Plan
+from inboxd.agents.calls import GONE, Caller
+from inboxd.agents.clients.base import Client, Plan
+from inboxd.agents.courier import Reach
 from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
 from inboxd.runtime.tmux import Pane, TmuxError, Typist
 
 # Claude Code drops a monitor's lines that come faster than this.
 _BURST, _SECONDS_A_LINE = 6, 2.3
-_FOR_A_MONITOR = 10.0  # its settings may rule monitors out, which shows only in that none comes
+# An agent's settings may forbid monitors without our knowing. If none connects in time, we type.
+_MONITOR_PATIENCE = 10.0
 
 
 def own_pane() -> str | None:
-    """A program inherits TMUX_PANE even where it has a terminal of its own, as in an editor."""
+    """The tmux pane that is our terminal, if any.
+
+    TMUX_PANE alone does not say: a program in an editor's terminal inherits the editor's.
+    """
     if (target := os.environ.get("TMUX_PANE")) and os.isatty(0):
         with suppress(TmuxError, ValueError):
             (pane := Pane(target, {})).find()
@@ -30,43 +38,46 @@ def own_pane() -> str | None:
 class Waker:
     def __init__(self, client: Client, plan: Plan, pane: str | None) -> None:
         self.bell = Bell()  # rung when waking may have become due
-        self.monitor: Caller | None = None
-        self.is_headless = plan.is_headless
+        self._monitor: Caller | None = None
         self.has_had_monitor = False
         self._type_from = math.inf
         self._client, self._plan = client, plan
-        may_need_it = client.wakes_mid_turn or not plan.can_be_woken
-        self._typist = Typist(Pane(pane, {})) if pane and may_need_it else None
-        self._paid_until = 0.0
+        may_need_typing = client.traits.wakes_by_monitor or not plan.can_be_woken
+        self._typist = Typist(Pane(pane, {})) if pane and may_need_typing else None
+        self._paid_until = 0.0  # when the monitor's allowance of lines is whole again
 
     def agent_has_called(self) -> None:
-        """Before that, its screen may be a dialog that looks like a prompt."""
-        wait = _FOR_A_MONITOR if self._plan.can_be_woken else 0
+        """Allow typing. Until now, the screen may have been a dialog that looks like a prompt."""
+        wait = _MONITOR_PATIENCE if self._plan.can_be_woken else 0
         self._type_from = min(self._type_from, time.monotonic() + wait)
 
     @property
-    def is_possible(self) -> bool:
-        if self.monitor or self._plan.is_headless:
-            return bool(self.monitor)
+    def reach(self) -> Reach:
+        wakes_by_monitor = self._client.traits.wakes_by_monitor
+        if self._monitor:
+            return Reach.ANY_TIME if wakes_by_monitor else Reach.WHEN_IDLE
+        if self._plan.is_headless:
+            return Reach.NEVER
         if self._typist:
-            return self._type_from < math.inf
-        return self._plan.can_be_woken and not self._client.wakes_mid_turn
+            return Reach.WHEN_IDLE if self._type_from < math.inf else Reach.NEVER
+        return Reach.WHEN_IDLE if self._plan.can_be_woken and not wakes_by_monitor else Reach.NEVER
 
     async def attach(self, monitor: Caller) -> None:
-        """Returns when it hangs up."""
-        self.monitor, self.has_had_monitor = monitor, True
+        """Wake the agent through this monitor. Returns when the monitor hangs up."""
+        self._monitor, self.has_had_monitor = monitor, True
         self.bell.ring()
         await monitor.stay()
-        if self.monitor is monitor:
-            self.monitor = None
+        if self._monitor is monitor:
+            self._monitor = None
 
     async def wake(self, text: str) -> bool:
-        if self.monitor:
+        """Returns whether the text was sent, which does not prove that a turn has begun."""
+        if self._monitor:
             self._paid_until = max(self._paid_until, now := time.monotonic()) + _SECONDS_A_LINE
             await anyio.sleep(max(0, self._paid_until - now - _BURST * _SECONDS_A_LINE))
         with suppress(*GONE, TmuxError, anyio.ClosedResourceError):
-            if self.monitor:
-                await self.monitor.push(text)
+            if self._monitor:
+                await self._monitor.push(text)
                 return True
             if self._typist:
                 is_due = time.monotonic() >= self._type_from

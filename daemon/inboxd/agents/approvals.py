@@ -7,11 +7,10 @@ from contextlib import suppress
 import anyio
 
 import inboxd
-from inboxd.agents.launch.calls import Call, Caller
-from inboxd.agents.launch.client import Json
+from inboxd.agents.calls import Call, Caller, Json
 from inboxd.values.protocol import WITHDRAWN, note_of
 
-# These mean that every dialog of that agent or subagent has been answered.
+# A call with one of these names shows that its agent or subagent has no dialog open any more.
 _MOVED_ON = ("PostToolBatch", "Stop", "SubagentStop", "StopFailure")
 
 
@@ -20,17 +19,21 @@ class Approvals:
         self._me, self._approver, self._where = me, approver, where
         self._open: dict[anyio.CancelScope, Call] = {}
 
-    def notice(self, call: Call) -> None:
-        """A Yes in the terminal leaves our hook running, so only what follows shows it."""
+    def close_answered(self, call: Call) -> None:
+        """End the requests whose dialogs this call shows to have been answered in the terminal.
+
+        A Yes there leaves our hook running, so we learn of it only from the calls that follow.
+        """
         for scope, asked in self._open.items():
             if call.input.get("agent_id") == asked.input.get("agent_id") and (
-                call.event in _MOVED_ON
-                or (call.event == "PostToolUse" and _use_of(call) == _use_of(asked))
+                call.name in _MOVED_ON
+                or (call.name == "PostToolUse" and _use_of(call) == _use_of(asked))
             ):
                 scope.cancel()
 
     async def relay(self, call: Call, caller: Caller) -> None:
-        if call.input.get("tool_name") == "AskUserQuestion":  # it needs more than a yes or a no
+        """Ask the approver, and give the verdict to the hook unless the terminal answers first."""
+        if call.input.get("tool_name") == "AskUserQuestion":  # a verdict cannot answer a question
             return
         request_id, verdict = str(uuid.uuid4()), None
 
@@ -58,7 +61,7 @@ class Approvals:
             payload={"requestId": request_id, "tool_name": tool, "input": tool_input},
             **self._where,
         )  # fmt: skip
-        # The agent can send mail without asking, and so could write itself a verdict.
+        # The agent can send mail with no dialog, so it could otherwise approve its own request.
         return verdict if verdict.sender == self._approver else None
 
     async def _withdraw(self, request_id: str) -> None:

@@ -3,7 +3,7 @@
 A caller sends fields that each end in NUL: the agent's process id, its `NAME=value` variables, an
 empty field, and the hook's JSON input. A `Monitor` stays connected, to be woken through.
 Each answer ends in NUL too, and the caller sends a byte once it has passed that on. An empty answer
-only says that the next may be long in coming.
+tells the caller to wait for the next with no time-out.
 """
 
 import json
@@ -17,22 +17,28 @@ import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+Json = dict[str, Any]
 GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
 _MOST_BYTES = 256 << 20  # a hook's input holds a tool's whole result
 
 
 @dataclass(frozen=True)
 class Call:
+    """What one run of a hook sends."""
+
     pid: int
     env: Mapping[str, str]
     input: Mapping[str, Any]
 
     @property
-    def event(self) -> str:
+    def name(self) -> str:
+        """The agent's name for what has happened, such as `SessionStart`."""
         return str(self.input.get("hook_event_name", ""))
 
 
 class Caller:
+    """The connection to a hook or a monitor."""
+
     def __init__(self, stream: ByteStream) -> None:
         self._stream, self._incoming = stream, BufferedByteReceiveStream(stream)
 
@@ -44,18 +50,18 @@ class Caller:
         return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
 
     async def tell(self, text: str) -> bool:
-        """Returns whether the caller passed it on."""
+        """Answer a hook. Returns whether the hook passed the text on to the agent."""
         with suppress(*GONE):
             await self._stream.send(text.encode() + b"\0")
             return bool(await self._incoming.receive(1))
         return False
 
     async def push(self, text: str) -> None:
-        """For a caller that `stay` is waiting on."""
+        """Send with no wait for the caller's byte, which a running `stay` reads."""
         await self._stream.send(text.encode() + b"\0")
 
     async def stay(self) -> None:
-        """Returns when the caller hangs up."""
+        """Turn the caller's time-out off, and return when it hangs up."""
         with suppress(*GONE):
             await self.push("")
             while True:

@@ -1,0 +1,118 @@
+"""What inboxd needs to know of a coding agent. Each of the other modules here fills this in."""
+
+import json
+import shlex
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import ClassVar
+
+from inboxd import ConfigError
+from inboxd.agents.calls import Call, Json
+from inboxd.agents.courier import Moment, RowKind, Traits
+
+# We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
+SERVER_NAME = "inboxd-mail"
+
+
+@dataclass(frozen=True)
+class Launch:
+    """The facts of one launch, from which a client makes its plan."""
+
+    program: str
+    args: Sequence[str]
+    folder: Path  # for this launch's files, and removed when it ends
+    mcp_command: Sequence[str]
+    variables: Mapping[str, str]  # for the agent, and so for its shell and its MCP server
+    primer: str
+    relays_approvals: bool = False
+
+    @property
+    def socket(self) -> str:
+        return str(self.folder / "socket")
+
+    @property
+    def hook_command(self) -> str:
+        """`exec` makes the agent the hook's parent, by which we tell it from a nested run."""
+        script = str(Path(__file__).parents[1] / "launch/hook.py")
+        return shlex.join(["exec", sys.executable, "-I", "-S", script, self.socket])
+
+    @property
+    def mcp_server(self) -> Json:
+        command, *args = self.mcp_command
+        return {"command": command, "args": args, "env": dict(self.variables)}
+
+
+@dataclass
+class Plan:
+    """What to write and run, so that the agent starts with our hooks and tools."""
+
+    argv: list[str]
+    variables: dict[str, str] = field(default_factory=dict)
+    files: dict[Path, str | Json] = field(default_factory=dict)
+    notes: list[str] = field(default_factory=list)  # for the user, at the start
+    server: list[str] | None = None  # a command to run beside the agent
+    is_up: Callable[[], bool] = lambda: True  # the agent starts once this says the server is up
+    is_headless: bool = False
+    can_be_woken: bool = True  # without typing into its tmux pane
+
+
+def hooks_for(command: str, names: Sequence[str]) -> Json:
+    return {name: [{"hooks": [{"type": "command", "command": command}]}] for name in names}
+
+
+def merged(theirs: str | bytes, source: str, ours: Json) -> Json:
+    """The user's JSON settings with ours added, for where ours would otherwise replace them."""
+    try:
+        return _added(json.loads(theirs), ours)
+    except (ValueError, TypeError, AttributeError) as error:
+        raise ConfigError(
+            f"{source}: inboxd can add only to a plain JSON object: {error}"
+        ) from None
+
+
+def _added(theirs: Json, ours: Json) -> Json:
+    both = theirs | ours
+    for key in theirs.keys() & ours.keys() - {SERVER_NAME}:
+        is_list = isinstance(ours[key], list)
+        both[key] = theirs[key] + ours[key] if is_list else _added(theirs[key], ours[key])
+    return both
+
+
+class Client:
+    """How to set up, understand and wake one coding agent. Each launch makes its own."""
+
+    title: ClassVar[str]
+    tried: ClassVar[str]  # the newest version that scripts/check-agents has run
+    moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
+    traits: ClassVar[Traits] = Traits()
+
+    def plan(self, launch: Launch) -> Plan:
+        raise NotImplementedError
+
+    def process_of(self, call: Call) -> int:
+        """The id of the agent's process that ran the hook."""
+        return call.pid
+
+    def moment_of(self, call: Call) -> Moment | None:
+        """None for a call that must get no mail, such as a subagent's."""
+        return None if call.input.get("agent_id") else self.moments.get(call.name)
+
+    def answer(self, call: Call, text: str) -> Json:
+        """The hook's output that gives `text` to the model."""
+        if self.moments[call.name] is Moment.END:
+            return {"decision": "block", "reason": text}
+        return {"hookSpecificOutput": {"hookEventName": call.name, "additionalContext": text}}
+
+    def kind_of(self, row: Json) -> RowKind | None:
+        """Gets each transcript row in order. None is for a row that says nothing about mail."""
+        return None
+
+    def is_idle_since(self, wall_time: float) -> bool:
+        """Whether the agent fell idle after then, with no sign in a hook or the transcript."""
+        return False
+
+    def wake(self, text: str) -> bool:
+        """Start a turn, if there is a way other than a monitor or typing. Runs in a thread."""
+        return False

@@ -1,0 +1,284 @@
+"""One launch: joining the team, writing the agent's files, and running it until it exits."""
+
+import hashlib
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
+from functools import partial
+from pathlib import Path
+
+import anyio
+
+import inboxd
+from inboxd.agents.approvals import Approvals
+from inboxd.agents.calls import Json
+from inboxd.agents.clients.base import Client, Launch, Plan
+from inboxd.agents.courier import Courier, Reach
+from inboxd.agents.driver import Driver, Switchboard
+from inboxd.agents.parcels import PRIMER
+from inboxd.agents.waking import Waker, own_pane
+from inboxd.runtime.disk import naming
+from inboxd.runtime.threads import in_thread, task_group
+from inboxd.values.address import Address
+from inboxd.values.text import one_line
+
+_LONGEST_FOLDER = 90  # bytes; a socket's whole path has 104 on macOS
+_PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
+_FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # the terminal sends these to the agent too
+_TO_START = 30.0
+# A shell script that runs a server, and ends it once nobody holds the pipe on its input. The
+# launcher and the agent both hold that pipe, so the server ends with the last, even after a kill.
+_WHILE_THE_PIPE_IS_HELD = 'exec 3<&0; (read -r _ <&3; kill -TERM -$$) & exec "$@" </dev/null 3<&-'
+
+
+class Launcher:
+    """Runs the agent as its child, and the member's courier for as long as the agent lives."""
+
+    def __init__(
+        self, name: str, client: Client, me: Address, approver: str | None,
+        settings: inboxd.Settings, say: Callable[[str], None],
+    ) -> None:  # fmt: skip
+        if not (program := shutil.which(name)):
+            raise inboxd.NotFoundError(f"{name!r} is not on the PATH: install {client.title} first")
+        self._program, self._client, self._me, self._approver = program, client, me, approver
+        self._settings, self._say = settings, say
+        self._where = settings.where
+        self._pane = own_pane()
+        self.folder = _new_folder(settings.state_dir, str(me))
+
+    def plan(self, args: Sequence[str], shared: dict[str, str]) -> tuple[Launch, Plan]:
+        settings = self._settings
+        variables = shared | {
+            "INBOXD_AS": str(self._me),
+            "INBOXD_ROOT": os.pathsep.join(settings.roots),
+            "INBOXD_STATE_DIR": settings.state_dir,
+            **({"INBOXD_CONFIG": settings.config} if settings.config else {}),
+        }
+        # -P keeps a project's own `inboxd` folder, which its agent can write, off the path.
+        mcp = [sys.executable, "-P", "-m", "inboxd", "mcp", "--launched"]
+        primer = PRIMER.format(**self._me._asdict())
+        launch = Launch(
+            self._program, args, self.folder, mcp, variables, primer, bool(self._approver)
+        )
+        plan = self._client.plan(launch)
+        plan.variables = variables | plan.variables
+        if not (plan.can_be_woken or plan.is_headless or self._pane):
+            plan.notes.append(
+                f"{self._client.title} can be woken here only inside tmux, so mail that comes"
+                " while it is idle waits for your next prompt."
+            )
+        if self._approver:
+            plan.notes.append(
+                f"Permission dialogs are copied to {self._approver}. Whoever can write to the"
+                " team's folder can approve them."
+            )
+        return launch, plan
+
+    def join(self) -> None:
+        member, team = self._me
+        try:
+            listed = inboxd.show_team(team, **self._where).members
+        except inboxd.NotFoundError:
+            with suppress(inboxd.RefusedError):  # another launch was quicker
+                made = inboxd.create_team(team, member, **self._where)
+                self._say(f"Made the team {team} in {made.root}, with {member} as its leader.")
+            listed = inboxd.show_team(team, **self._where).members
+        for name in filter(None, (member, self._approver)):
+            if name not in listed:
+                inboxd.join_team(f"{name}@{team}", **self._where)
+                self._say(f"Added {name} to the team {team}.")
+
+    async def run(self, args: Sequence[str], rate_limit: int | None, max_hops: int | None) -> int:
+        me, client = str(self._me), self._client
+        async with AsyncExitStack() as stack:
+            inbox = await self._listen(stack, rate_limit, max_hops)
+            stack.enter_context(_made(self.folder))
+            async with task_group() as group:
+                group.start_soon(self._note_version)
+                launch, plan = await in_thread(partial(self.plan, args, inbox.share()))
+            for path in _write_files(plan):
+                if not path.is_relative_to(self.folder):
+                    self._say(f"Wrote {path}, which does nothing outside a launch.")
+            for note in plan.notes:
+                self._say(note)
+            waker = Waker(client, plan, self._pane)
+            courier = Courier(client.traits, launch.primer, is_headless=plan.is_headless)
+            driver = Driver(courier, inbox, client, waker)
+            approvals = Approvals(me, self._approver, self._where) if self._approver else None
+            board = Switchboard(client, driver, waker, approvals)
+            # A headless run may have just one turn, so unread mail is staged before it starts.
+            if unread := await inbox.take():
+                driver.stage(unread)
+            socket = await stack.enter_async_context(
+                await anyio.create_unix_listener(launch.socket)
+            )
+            env = os.environ | plan.variables
+            held = stack.enter_context(_server_of(plan, env, self.folder / "server.log"))
+            async with task_group() as group:
+                serve = partial(socket.serve, board.serve)
+                for task in (serve, driver.keep_staging, driver.keep_updating, driver.keep_waking):
+                    group.start_soon(self._run_beside_agent, task)
+                status = await _run_in_terminal(plan, env, held)
+                group.cancel_scope.cancel()
+            await driver.update(agent_has_exited=True)
+        self._report(plan, courier, waker, hooks_ran=bool(board.agent_pid))
+        return status
+
+    async def _listen(
+        self, stack: AsyncExitStack, rate_limit: int | None, max_hops: int | None
+    ) -> inboxd.Listener:
+        name = f"launch:{self._me}"
+        listening = inboxd.listen(
+            str(self._me), name=name, rate_limit=rate_limit, max_hops=max_hops, **self._where
+        )
+        try:
+            return await stack.enter_async_context(listening)
+        except inboxd.RefusedError:
+            for each in (await inboxd.astatus(str(self._me), **self._where)).subscriptions:
+                if each.name == name and each.running:
+                    raise inboxd.RefusedError(
+                        f"{self._me} is launched already, by process {each.pid}; use another name"
+                    ) from None
+            raise
+
+    async def _run_beside_agent(self, task: Callable[[], Awaitable[object]]) -> None:
+        """If the task fails, the agent goes on, and its mail stays unread."""
+        try:
+            await task()
+        except Exception as error:
+            self._say(f"inboxd: mail for {self._me} has stopped, until the next launch: {error!r}")
+
+    async def _note_version(self) -> None:
+        with anyio.move_on_after(15), suppress(OSError):
+            shown = await anyio.run_process(
+                [self._program, "--version"], stdin=subprocess.DEVNULL, check=False
+            )
+            found, tried = re.search(rb"\d+(\.\d+)+", shown.stdout), self._client.tried
+            if found and _numbers(version := found[0].decode()) != _numbers(tried):
+                age = "newer" if _numbers(version) > _numbers(tried) else "older"
+                self._say(
+                    f"{self._client.title} {version} is {age} than {tried}, which inboxd was tried"
+                    " with. If mail does not arrive, `inboxd why ID` says how far it got."
+                )
+
+    def _report(self, plan: Plan, courier: Courier, waker: Waker, *, hooks_ran: bool) -> None:
+        """Tell the user what did not work, now that the screen is no longer the agent's."""
+        title = self._client.title
+        was_wakeable = waker.reach is not Reach.NEVER or waker.has_had_monitor
+        if hooks_ran and not (was_wakeable or plan.is_headless):
+            self._say(f"{title} could not be woken, so idle mail waited; inside tmux it can be.")
+        if courier.ledger.receipts_work is False:
+            self._say(f"{title} gave no receipts, so mail was marked read when its turn had ended.")
+        if not hooks_ran and courier.ledger.staged:
+            self._say(f"{title} ran none of inboxd's hooks, so the mail for {self._me} is unread.")
+
+
+def _numbers(version: str) -> list[int]:
+    return [int(number) for number in version.split(".")]
+
+
+def _new_folder(state_dir: str, address: str) -> Path:
+    """A path for this launch's files and socket.
+
+    It is in the state folder if that is short enough, since an agent's sandbox can write to the
+    temporary folder. The name is new each time, so that an agent whose launcher was killed cannot
+    call the next launcher.
+    """
+    member = hashlib.sha256(os.fsencode(f"{state_dir}/{address}")).hexdigest()[:8]
+    name = f"{member}-{os.urandom(3).hex()}"
+    if len(os.fsencode(folder := Path(state_dir, "launch", name))) <= _LONGEST_FOLDER:
+        return folder
+    return Path(tempfile.gettempdir(), f"inboxd-{name}")
+
+
+@contextmanager
+def _made(folder: Path) -> Iterator[None]:
+    """Make the folder for the length of the block.
+
+    The caller holds the member's subscription, so its other folders were left by killed launchers.
+    """
+    for leftover in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+    with naming(str(folder), "create"):
+        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
+        folder.mkdir(0o700)
+    try:
+        yield
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def text_of(content: str | Json) -> str:
+    return content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
+
+
+def _write_files(plan: Plan) -> list[Path]:
+    """Returns the files that were new or have changed."""
+    written = []
+    for path, content in plan.files.items():
+        with naming(str(path), "write"):
+            data = os.fsencode(text_of(content))
+            if not (path.exists() and path.read_bytes() == data):
+                path.parent.mkdir(parents=True, exist_ok=True)
+                # Replace the file in one step, since another launch's agent may be reading it.
+                (new := path.with_name(f".{path.name}.{os.getpid()}")).write_bytes(data)
+                written.append(new.replace(path))
+    return written
+
+
+@contextmanager
+def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[int, ...]]:
+    """Run the plan's server. Yields the pipe for the agent to hold, in case we are killed."""
+    if not plan.server:
+        yield ()
+        return
+    with ExitStack() as stack:
+        output = stack.enter_context(log.open("wb"))
+        server = subprocess.Popen(
+            ["/bin/sh", "-c", _WHILE_THE_PIPE_IS_HELD, "sh", *plan.server],
+            env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True,
+        )  # fmt: skip
+        assert server.stdin
+        stack.callback(os.killpg, server.pid, signal.SIGTERM)
+        deadline = time.monotonic() + _TO_START
+        while not plan.is_up():
+            if server.poll() is not None or time.monotonic() > deadline:
+                said = one_line(log.read_text(errors="replace"), 500)
+                raise inboxd.InboxdError(f"{plan.server[0]} did not start its server: {said}")
+            time.sleep(0.02)
+        yield (server.stdin.fileno(),)
+
+
+async def _run_in_terminal(plan: Plan, env: Mapping[str, str], held: tuple[int, ...]) -> int:
+    """Run the agent as if the shell had started it, and return its status as a shell would."""
+    # A signal that we ignore, as under nohup, is left alone, so that the agent ignores it too.
+    caught = (
+        s for s in (*_PASSED_ON, *_FROM_THE_TERMINAL) if signal.getsignal(s) != signal.SIG_IGN
+    )
+    with anyio.open_signal_receiver(signal.SIGCHLD, *caught) as signals:
+        try:
+            agent = subprocess.Popen(plan.argv, env=env, pass_fds=held)
+        except OSError as error:
+            raise inboxd.InboxdError(f"cannot run {plan.argv[0]}: {error.strerror}") from None
+        async for number in signals:
+            if number in _PASSED_ON:
+                os.kill(agent.pid, number)
+            pid, status = os.waitpid(agent.pid, os.WNOHANG | os.WUNTRACED)
+            if pid and not os.WIFSTOPPED(status):
+                break
+            if pid and os.WSTOPSIG(status) == signal.SIGSTOP and os.isatty(0):
+                # On Ctrl-Z some agents stop only themselves, and the shell waits until we stop too.
+                os.kill(os.getpid(), signal.SIGTSTP)
+    # We have read flags left to write, and a second Ctrl-C must not stop that.
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, signal.SIG_IGN)
+    agent.returncode = code = os.waitstatus_to_exitcode(status)
+    return code if code >= 0 else 128 - code

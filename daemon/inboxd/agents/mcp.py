@@ -1,0 +1,308 @@
+"""One member's mail as MCP tools, over standard input and output."""
+
+import json
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from contextlib import asynccontextmanager
+from functools import wraps
+from importlib.metadata import version
+from itertools import count
+from typing import Any, TypeVar
+
+import anyio
+import anyio.lowlevel
+from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types import CallToolResult, TextContent, ToolAnnotations
+
+import inboxd
+from inboxd import Event
+from inboxd.runtime.threads import task_group
+from inboxd.values.address import Address
+from inboxd.values.event import inbox_of
+from inboxd.values.text import counted, encodable, json_line
+
+T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])
+_ARRIVES_BY_ITSELF = "Your mail arrives by itself: if there is any, it follows this result."
+LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
+PROGRESS_EVERY = 5.0
+# Codex is reported to cut a result at 10 KiB, and Claude Code turns a large one into a file's path.
+PAGE_BYTES = 8000
+_MORE_THAN_A_PAGE = PAGE_BYTES // 64  # messages; even an empty one takes more than 64 bytes
+
+
+def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> MCPServer:
+    """A `launched` agent gets its mail from `launch`, which pre-approves every tool here."""
+    server = MCPServer(
+        "inboxd",
+        version=version("inboxd"),
+        instructions=f"You are {me.member} in the team {me.team}. These tools carry your mail.",
+        log_level="ERROR",
+    )
+    waits = Waits()
+    reader = PageReader(str(me), where, waits)
+
+    def tool(*, read_only: bool = False, destructive: bool = False) -> Callable[[T], T]:
+        """A tool with no annotations counts as destructive, and clients then ask their user."""
+        hints = ToolAnnotations(
+            read_only_hint=read_only, destructive_hint=destructive, open_world_hint=False
+        )
+
+        def register(call: T) -> T:
+            @wraps(call)
+            async def run(**arguments: Any) -> CallToolResult:
+                waits.end_earlier(call.__name__)
+                try:
+                    return await call(**arguments)
+                except inboxd.InboxdError as error:  # the SDK hides the text of other exceptions
+                    raise ToolError(encodable(str(error))) from None
+
+            server.tool(annotations=hints, structured_output=False)(run)
+            return call
+
+        return register
+
+    @tool()
+    async def send_message(to: str, text: str) -> CallToolResult:
+        """Send text to a teammate's name, to member@team, or to * for your whole team."""
+        events = await inboxd.asend(to, text, sender=str(me), **where)
+        sent = [{"id": event.id, "to": event.address} for event in events]
+        return result(sent, {"sent": sent})
+
+    @tool()
+    async def read_messages(context: Context, wait: float = 0) -> CallToolResult:
+        """Take a page of your unread messages, and mark those read. It says how many more wait.
+
+        With none, wait up to `wait` seconds, and 50 at most.
+        """
+        if not wait >= 0:
+            raise inboxd.UsageError("wait must be 0 or more seconds")
+        if launched:  # a subagent has this tool too, and must not take the mail with it
+            async with waits.waiting("read_messages", context):
+                await inboxd.aread(str(me), peek=True, wait=min(wait, LONGEST_WAIT), **where)
+            return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
+        page, more = await reader.take(min(wait, LONGEST_WAIT), context)
+        notes = notes_on_cuts(page)
+        if more:
+            notes.append(f"{counted(more, 'more message')} unread: call read_messages again.")
+        return result(page, {"messages": page, "more": more}, notes)
+
+    @tool(read_only=True)
+    async def fetch_messages(
+        id: str | None = None, offset: int = 0, thread: bool = False
+    ) -> CallToolResult:
+        """Look at mail again, read or not, and mark nothing.
+
+        With `id`, that message's text from character `offset` on. With `id` and `thread`, its
+        thread from message number `offset` on. With no `id`, your own mail, newest first, from
+        number `offset` on.
+        """
+        if offset < 0:
+            raise inboxd.UsageError("offset must be 0 or more")
+        if id and not thread:
+            page, more = [brief(await inboxd.ashow(id, **where), offset)], 0
+        else:
+            if id:
+                events = (await inboxd.alog(thread=id, limit=None, **where))[offset:]
+            else:
+                limit = offset + _MORE_THAN_A_PAGE
+                events = (await inboxd.alog(str(me), limit=limit, **where))[::-1][offset:]
+            page = page_of(events)
+            more = len(events) - len(page)
+        notes = notes_on_cuts(page)
+        if more:
+            notes.append(f"There are more: call again with offset={offset + len(page)}.")
+        return result(page, {"messages": page}, notes)
+
+    @tool()
+    async def ask(context: Context, to: str, text: str, timeout: float = 60) -> CallToolResult:
+        """Send a question to one member, and wait up to `timeout` seconds, and 50 at most.
+
+        An answer that comes later is ordinary mail, for read_messages.
+        """
+        answer, seconds = None, min(timeout, LONGEST_WAIT)
+        async with waits.waiting("ask", context):
+            answer = await inboxd.aask(to, text, sender=str(me), timeout=seconds, **where)
+        if not answer:
+            raise inboxd.TimedOutError("another call ended the wait; read_messages gets the answer")
+        return result(message := brief(answer), notes=notes_on_cuts([message]))
+
+    @tool()
+    async def reply(
+        id: str, text: str | None = None, approve: bool = False, reject: bool = False
+    ) -> CallToolResult:
+        """Answer a message of yours by its id. Approve or reject answers a request."""
+        message = await inboxd.ashow(id, **where)
+        if not me.matches(inbox_of(message)):  # an agent must not approve its own request
+            raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
+        sent = await inboxd.areply(message, text, approve=approve, reject=reject, **where)
+        return result({"id": sent.id, "to": sent.address})
+
+    @tool(read_only=True)
+    async def list_members(team: str | None = None) -> CallToolResult:
+        """List the members of your team, or of another, with what each is doing."""
+        shown = await inboxd.ashow_team(team or me.team, **where)
+        rows = (await inboxd.astatus(f"*@{shown.name}", **where)).inboxes
+        presence = {
+            row.member: {"state": row.state, "unread": row.unread, "last_active": row.last_active}
+            for row in rows
+        }
+        members = shown.members or tuple(shown.unread)
+        return result(
+            {"team": shown.name, "leader": shown.leader, "members": members, "presence": presence}
+        )
+
+    if launched:
+        return server
+
+    @tool()
+    async def create_team(name: str, members: list[str] | None = None) -> CallToolResult:
+        """Create a team with you as its leader."""
+        made = await inboxd.acreate_team(name, me.member, members or (), **where)
+        return result({"team": made.name, "leader": made.leader, "members": made.members})
+
+    @tool(destructive=True)
+    async def delete_team(name: str, force: bool = False) -> CallToolResult:
+        """Delete a team and all its mail. Refused while it has unread mail, unless forced."""
+        await inboxd.adelete_team(name, force=force, **where)
+        return result({"deleted": name})
+
+    return server
+
+
+class Waits:
+    """The tool calls that are waiting for mail.
+
+    A client may give a call up without saying so. Its wait would then take mail and hand it to
+    nobody, so the client's next call ends it.
+    """
+
+    def __init__(self) -> None:
+        self._waits: dict[anyio.CancelScope, str] = {}
+
+    def end_earlier(self, tool: str) -> None:
+        """End the waits from before this call of `tool`. Only asks may wait side by side."""
+        for scope, waiting in list(self._waits.items()):
+            if not waiting == tool == "ask":
+                scope.cancel()
+
+    @asynccontextmanager
+    async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
+        """The block is cancelled by the client's next call, and sends progress meanwhile."""
+        async with task_group() as group:
+            self._waits[group.cancel_scope] = tool
+            group.start_soon(_send_progress, context)
+            try:
+                yield group.cancel_scope
+            finally:
+                del self._waits[group.cancel_scope]
+                group.cancel_scope.cancel()
+
+
+async def _send_progress(context: Context) -> None:
+    for beat in count(1):
+        await anyio.sleep(PROGRESS_EVERY)
+        await context.report_progress(beat * PROGRESS_EVERY, message="waiting for mail")
+
+
+class PageReader:
+    """Takes unread mail a page at a time, so that a call that is cancelled loses none."""
+
+    def __init__(self, address: str, where: inboxd.Where, waits: Waits) -> None:
+        self._address, self._where, self._waits = address, where, waits
+        self._undelivered: list[dict[str, Any]] = []
+        self._one_at_a_time = anyio.Lock()
+
+    async def take(self, wait: float, context: Context) -> tuple[list[dict[str, Any]], int]:
+        """A page, which is now marked read, and how many more messages wait."""
+        async with self._one_at_a_time:
+            try:
+                unread = await self._count_unread()
+            except inboxd.NotFoundError:
+                if not wait:  # Claude Code makes an inbox only with its first message
+                    raise
+                unread = 0
+            if not self._undelivered and (unread or wait):
+                unread = await self._fill_page(unread, wait, context)
+            # A page that is marked read as the call is cancelled stays here, for the next call.
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            page, self._undelivered = self._undelivered, []
+            return page, unread
+
+    async def _count_unread(self) -> int:
+        return len(await inboxd.aread(self._address, peek=True, **self._where))
+
+    async def _fill_page(self, unread: int, wait: float, context: Context) -> int:
+        """Returns how many messages are left. Those that were taken and do not fit go back."""
+        async with inboxd.listen(self._address, **self._where) as inbox:
+            batch = await inbox.take(_MORE_THAN_A_PAGE)
+            if wait and not batch:
+                async with self._waits.waiting("read_messages", context) as scope:
+                    scope.deadline = anyio.current_time() + wait
+                    batch = [await anext(inbox)]
+                if batch:
+                    batch += await inbox.take(_MORE_THAN_A_PAGE - 1)
+            # A short batch is all that we can have, and `unread` includes what others hold.
+            if len(batch) < _MORE_THAN_A_PAGE:
+                unread = len(batch)
+            elif unread < len(batch):  # mail has come since it was counted
+                unread = max(len(batch), await self._count_unread())
+            await anyio.lowlevel.checkpoint_if_cancelled()
+            self._undelivered = page_of(batch)
+            await inbox.ack(*batch[: len(self._undelivered)])
+        return unread - len(self._undelivered)
+
+
+def _size(value: object) -> int:
+    return len(json_line(value).encode())
+
+
+def brief(event: Event, offset: int = 0) -> dict[str, Any]:
+    """A text that is too long for a page is cut, and `next_offset` says where its rest begins."""
+    message: dict[str, Any] = {
+        "id": event.id,
+        "from": event.sender[:300],
+        "text": "",
+        "timestamp": event.timestamp and event.timestamp[:100],
+        "type": event.type,
+    }
+    room, text = PAGE_BYTES - _size(message) - 100, event.text[offset : offset + PAGE_BYTES]
+    while _size(text) > room:
+        text = text[: min(len(text) - 1, len(text) * room // _size(text))]
+    if offset + len(text) < len(event.text):
+        message |= {"next_offset": offset + len(text), "length": len(event.text)}
+    return message | {"text": text}
+
+
+def page_of(events: Iterable[Event]) -> list[dict[str, Any]]:
+    """As many messages as fit a page, from the front of `events`, and at least one."""
+    page: list[dict[str, Any]] = []
+    for event in events:
+        if _size([*page, message := brief(event)]) > PAGE_BYTES and page:
+            break
+        page.append(message)
+    return page
+
+
+def notes_on_cuts(messages: Iterable[dict[str, Any]]) -> list[str]:
+    return [
+        f"The text of {each['id']} goes on: call fetch_messages with that id and"
+        f" offset={each['next_offset']}."
+        for each in messages
+        if "next_offset" in each
+    ]
+
+
+def result(
+    value: object, structured: dict[str, Any] | None = None, notes: Iterable[str] = ()
+) -> CallToolResult:
+    """A tool's result: `value` as JSON text, and then the notes.
+
+    If `value` is a list, give an object as `structured` too, since Gemini fails without one.
+    """
+    said = list(notes)
+    whole = (structured or value) | ({"notes": said} if said else {})  # type: ignore[operator]
+    # The SDK fails on a lone surrogate in structured content. The JSON text keeps it, as an escape.
+    sendable = json.loads(encodable(json.dumps(whole, ensure_ascii=False)))
+    texts = [TextContent(type="text", text=text) for text in (json_line(value), *said)]
+    return CallToolResult(content=list(texts), structured_content=sendable)

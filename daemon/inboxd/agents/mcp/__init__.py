@@ -1,1 +1,0 @@
-"""One member's mail as MCP tools, over standard input and output."""

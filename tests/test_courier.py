@@ -1,0 +1,257 @@
+"""The courier's decisions, with no agent, no files and no clock: each test says what time it is."""
+
+import math
+
+import pytest
+
+from inboxd.agents.clients import CLIENTS
+from inboxd.agents.courier import Courier, Decision, Moment, Phase, Reach, RowKind
+from inboxd.agents.parcels import WAKE_LINE
+from inboxd.testing import make_event
+
+NEVER = math.inf
+
+
+class Scene:
+    """A courier with one agent's traits, and the time."""
+
+    def __init__(self, name="codex", **options):
+        traits = CLIENTS[name].traits
+        self.courier, self.now = Courier(traits, "the primer", **options), 100
+        self.reach = Reach.ANY_TIME if traits.wakes_by_monitor else Reach.WHEN_IDLE
+
+    @property
+    def phase(self):
+        return self.courier.phase
+
+    @property
+    def wake_in(self):
+        return max(0, self.courier.wake_at(self.reach) - self.now)
+
+    def mail(self, text="hello"):
+        self.courier.ledger.stage([event := make_event(text)])
+        return event
+
+    def hook(self, moment, text=""):
+        return self.courier.on_hook(moment, self.now, self.reach, text)
+
+    def row(self, kind, text=""):
+        self.courier.on_row(kind, text, self.now)
+
+    def receipt(self, decision):
+        self.row(RowKind.INPUT, decision.text)
+        self.row(RowKind.OUTPUT)
+
+    def wake(self):
+        assert self.wake_in == 0
+        decision = self.courier.begin_wake(self.now)
+        self.courier.on_wake_sent()
+        return decision
+
+    def after(self, seconds):
+        self.now += seconds
+        self.courier.ledger.judge(self.now, has_receipts=True)
+        return self.courier.ledger.take_news()
+
+
+def test_an_idle_agent_is_woken_gets_its_mail_at_the_prompt_and_falls_idle():
+    scene = Scene()
+    assert (scene.hook(Moment.START), scene.wake_in) == (Decision("the primer"), NEVER)
+    event = scene.mail()
+    assert (scene.wake(), scene.phase) == (Decision(WAKE_LINE), Phase.WAKING)
+    given = scene.hook(Moment.PROMPT, WAKE_LINE)
+    assert ("hello" in given.text, scene.phase, scene.after(60).had) == (True, Phase.BUSY, [])
+    scene.receipt(given)
+    assert scene.after(0).had == [event]
+    assert (scene.hook(Moment.END), scene.phase, scene.wake_in) == (Decision(), Phase.IDLE, NEVER)
+
+
+def test_an_agent_out_of_reach_is_not_woken_and_gets_its_mail_at_the_users_prompt():
+    scene = Scene()
+    scene.reach = Reach.NEVER
+    scene.mail()
+    assert scene.wake_in == NEVER
+    assert "hello" in scene.hook(Moment.PROMPT, "go").text
+
+
+@pytest.mark.parametrize("moment", [Moment.PROMPT, Moment.TOOL, Moment.END])
+def test_mail_in_mid_turn_waits_for_the_next_hook(moment):
+    scene = Scene()
+    scene.hook(Moment.PROMPT)
+    scene.mail()
+    assert scene.wake_in == NEVER
+    assert ("hello" in scene.hook(moment).text, scene.phase) == (True, Phase.BUSY)
+
+
+def test_mail_is_kept_for_a_wake_that_was_sent_in_mid_turn():
+    scene = Scene("claude")
+    scene.hook(Moment.PROMPT)
+    scene.mail()
+    scene.wake()
+    scene.after(600)
+    assert scene.hook(Moment.TOOL) == Decision()
+    assert (scene.phase, scene.wake_in) == (Phase.WAKE_QUEUED, NEVER)
+    assert (scene.hook(Moment.END), scene.phase, scene.wake_in) == (Decision(), Phase.WAKING, 10)
+    assert "hello" in scene.hook(Moment.PROMPT, WAKE_LINE).text
+
+
+def test_mail_is_not_kept_for_a_wake_whose_monitor_has_gone():
+    scene = Scene("claude")
+    scene.hook(Moment.PROMPT)
+    scene.mail()
+    scene.wake()
+    scene.reach = Reach.NEVER
+    assert "hello" in scene.hook(Moment.TOOL).text
+
+
+def test_a_users_prompt_that_overtakes_a_wake_gets_the_mail():
+    scene = Scene()
+    scene.mail()
+    scene.wake()
+    assert "hello" in scene.hook(Moment.PROMPT, "go").text
+    assert scene.phase is Phase.WAKE_QUEUED
+
+
+def test_after_three_lost_wakes_none_is_sent_until_a_hook_calls():
+    scene = Scene()
+    scene.mail()
+    for wait in (10, 10, NEVER):
+        scene.wake()
+        assert scene.wake_in == wait
+        scene.after(10)
+    assert scene.phase is Phase.UNRESPONSIVE
+    scene.hook(Moment.START)
+    scene.wake()
+    assert (scene.phase, scene.wake_in) == (Phase.WAKING, 10)
+
+
+def test_a_wake_whose_prompt_comes_while_it_is_being_sent_has_arrived():
+    scene = Scene()
+    scene.mail()
+    scene.courier.begin_wake(scene.now)
+    scene.receipt(scene.hook(Moment.PROMPT, WAKE_LINE))
+    scene.courier.on_wake_sent()
+    scene.hook(Moment.END)
+    scene.mail()
+    assert (scene.phase, scene.wake_in) == (Phase.IDLE, 0)
+
+
+@pytest.mark.parametrize("name", ["codex", "qwen"])
+def test_a_wake_that_cannot_be_sent_is_tried_again_soon_and_costs_no_try(name):
+    scene = Scene(name)
+    scene.mail()
+    for _ in range(10):
+        scene.courier.on_wake_failed(scene.courier.begin_wake(scene.now), scene.now)
+        assert (scene.phase, scene.wake_in) == (Phase.IDLE, 0.5)
+        scene.after(0.5)
+    assert "repeat=" not in scene.hook(Moment.PROMPT).text
+
+
+def test_mail_that_a_hook_did_not_pass_on_goes_first_at_the_next():
+    scene = Scene()
+    scene.mail("first")
+    lost = scene.hook(Moment.TOOL)
+    scene.mail("second")
+    scene.courier.on_hook_failed(lost)
+    parts = scene.hook(Moment.TOOL).handover.parcel.parts
+    assert [(part.text, part.tries) for part in parts] == [("first", 1), ("second", 1)]
+
+
+def test_mail_prolongs_a_turn_seven_times_and_then_starts_another():
+    scene = Scene()
+    for _ in range(2):
+        for _ in range(7):
+            scene.mail()
+            scene.receipt(scene.hook(Moment.END))
+        scene.mail()
+        assert scene.hook(Moment.END) == Decision()
+        scene.wake()
+        scene.receipt(scene.hook(Moment.PROMPT, WAKE_LINE))
+
+
+def test_a_headless_run_is_woken_seven_times():
+    scene = Scene("opencode", is_headless=True)
+    for _ in range(7):
+        event = scene.mail()
+        scene.wake()
+        scene.hook(Moment.RECEIPT, scene.hook(Moment.PROMPT, WAKE_LINE).text)
+        scene.hook(Moment.IDLE)
+        assert scene.after(0).had == [event]
+    scene.mail()
+    assert scene.wake_in == NEVER
+
+
+def test_geminis_turn_is_prolonged_with_the_fixed_line_and_the_mail_follows():
+    scene = Scene("gemini")
+    scene.mail()
+    assert (scene.hook(Moment.END), scene.phase) == (Decision(WAKE_LINE), Phase.BUSY)
+    assert "hello" in scene.hook(Moment.PROMPT, WAKE_LINE).text
+
+
+def test_qwens_wake_is_the_mail_and_waits_for_the_idle_that_follows_an_end():
+    scene = Scene("qwen")
+    scene.mail()
+    given = scene.wake()
+    assert ("hello" in given.text, scene.phase) == (True, Phase.BUSY)
+    scene.receipt(given)
+    scene.hook(Moment.END)
+    scene.mail()
+    assert scene.wake_in == 5
+    scene.hook(Moment.IDLE)
+    assert scene.wake_in == 0
+
+
+@pytest.mark.parametrize(("name", "is_had"), [("qwen", True), ("codex", False)])
+def test_mail_at_an_end_needs_no_receipt_only_where_none_can_come(name, is_had):
+    scene = Scene(name)
+    event = scene.mail()
+    scene.hook(Moment.END)
+    scene.hook(Moment.END)
+    news = scene.after(2)
+    assert (news.had, news.restaged) == (([event], []) if is_had else ([], [event]))
+
+
+def test_after_an_interruption_its_mail_goes_first_once_the_user_has_had_time_to_type():
+    scene = Scene()
+    first = scene.mail("first")
+    scene.row(RowKind.INPUT, scene.hook(Moment.PROMPT).text)
+    scene.row(RowKind.INTERRUPTION)
+    scene.row(RowKind.OUTPUT)
+    scene.mail("second")
+    assert (scene.phase, scene.wake_in) == (Phase.IDLE, NEVER)
+    assert (scene.after(2).restaged, scene.wake_in) == ([first], 5)
+    text = scene.hook(Moment.PROMPT).text
+    assert text.index('repeat="perhaps">\nfirst') < text.index("second")
+
+
+@pytest.mark.parametrize(("name", "wait"), [("codex", 5), ("opencode", 0)])
+def test_idle_with_no_end_is_an_interruption_unless_the_agent_has_no_end(name, wait):
+    scene = Scene(name)
+    scene.hook(Moment.PROMPT)
+    scene.mail()
+    scene.hook(Moment.IDLE)
+    assert scene.wake_in == wait
+
+
+def test_an_agent_that_keeps_being_cut_short_is_left_alone_until_new_mail_comes():
+    scene = Scene()
+    scene.mail("x" * 30_000)
+    for wait in (5, 5, NEVER):
+        scene.hook(Moment.PROMPT)
+        scene.courier.on_idle(scene.now)
+        scene.after(2)
+        assert scene.wake_in == wait
+    scene.mail()
+    assert scene.wake_in == 0
+    # Interruptions are not drops, so one real drop must not pass for an unreadable transcript.
+    scene.hook(Moment.PROMPT)
+    scene.hook(Moment.END)
+    assert (scene.after(2).had, scene.courier.ledger.receipts_work) == ([], None)
+
+
+def test_only_a_users_prompt_between_turns_leaves_the_thread():
+    scene = Scene()
+    assert not scene.hook(Moment.PROMPT, WAKE_LINE).leaves_thread
+    assert not scene.hook(Moment.PROMPT, "and also").leaves_thread
+    scene.hook(Moment.END)
+    assert scene.hook(Moment.PROMPT, "something else").leaves_thread

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 import inboxd
-from lab.agents.releases import RELEASES
+from lab.agents.releases import INSTALLS, RELEASES
 from lab.agents.rig import Rig, comes_true
 from lab.agents.trials import Trial, heard_once, idle, mid_turn
 from lab.machines import Machine, Server
@@ -175,6 +175,8 @@ def inert_extension(rig: Rig) -> str:
     rig.open("gemini")
     rig.start_work("WORK 1")
     time.sleep(4)
-    assert "inboxd" not in rig.model.requests[-1].whole, "the model was told of inboxd"
+    # Gemini tells the model where its own skills are, and that folder's name may have ours in it.
+    request = rig.model.requests[-1].whole.replace(str(INSTALLS), "")
+    assert "inboxd" not in request, "the model was told of inboxd"
     assert not any(word in rig.screen().lower() for word in ("issue", "fail", "error")), "a warning"
     return "ok"

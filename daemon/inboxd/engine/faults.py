@@ -30,7 +30,7 @@ class Faults:
         self._lock = threading.Lock()
 
     def report(self, kind: str, file: str, cause: object, *, at_once: bool = False) -> None:
-        # By then a file in mid-write or left by `touch` has settled.
+        # The announcement waits, since a file in mid-write or left by `touch` may yet settle.
         announce_at = time.monotonic() + (0 if at_once else SETTLED_BY)
         with self._lock:
             fault = self._faults.setdefault((kind, file), _Fault("", announce_at))
@@ -73,7 +73,7 @@ class Faults:
             }
 
     def lasting(self, *kinds: str) -> dict[str, str]:
-        """The same, less those that may be no more than a write in progress."""
+        """Like `causes`, without the faults that may be no more than a write in progress."""
         with self._lock:
             faults = self._faults.items()
             return {file: f.cause for (kind, file), f in faults if kind in kinds and f.has_lasted}

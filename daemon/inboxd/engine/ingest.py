@@ -34,8 +34,8 @@ from inboxd.values.text import one_line
 
 MOST_UNRECORDED_BYTES = 64 << 20
 _OVERHEAD = 300  # bytes of memory for each entry, beside its own
-_MOST_ANNOUNCED = 10  # skipped entries, for each scan
-_AGAIN_WHEN_BUSY, _AGAIN_WHEN_FAILING = 0.05, 0.5  # seconds, for a scan that the journal refused
+_MOST_ANNOUNCED = 10  # the most skipped entries that one scan announces
+_AGAIN_WHEN_BUSY, _AGAIN_WHEN_FAILING = 0.05, 0.5  # seconds until a refused scan is tried again
 
 
 class Unrecorded:
@@ -127,7 +127,7 @@ class _Recorder:
         return self._latest.get(inbox)
 
     def unchanged(self, journal: Journal, inbox: Inbox, limits: Limits) -> os.stat_result | None:
-        """The status of a large file that the journal has as it is, found out with no parse."""
+        """The file's status, if it is large and its checksum shows that the journal has it all."""
         with suppress(OSError):
             if os.path.getsize(inbox.path) > LARGE:
                 found = read_file(inbox.path, limits.max_inbox_bytes)
@@ -153,7 +153,8 @@ class _Recorder:
             self._skipped[inbox] = skipped = set()
             new = []
             for index, problem in document.problems.items():
-                # Known by its content, since its place and layout change when others rewrite.
+                # A skipped entry is known by its content, since a rewrite changes its place and
+                # its layout.
                 skipped.add(mark := hash(document.source(index).translate(None, b" \t\r\n")))
                 if mark not in earlier:
                     new.append((index, problem))
@@ -189,7 +190,7 @@ class Ingest:
         self.aliases = Aliases(settings.roots)
         self._recorder = _Recorder(faults.notices, announce_mail)
         self.unrecorded, self.latest = self._recorder.unrecorded, self._recorder.latest
-        self.has_new_names = False  # a root has moved, or a link was made or turned
+        self.has_new_names = False  # a root has moved, or a link is new or has a new target
         self.obstacle: JournalError | None = None  # why the last look was not recorded in full
         self._settings, self._faults = settings, faults
 
@@ -198,7 +199,7 @@ class Ingest:
         self._settings = settings._replace(roots=real_roots(settings.roots))
         if self._settings.roots != self.aliases.roots:
             self.aliases = Aliases(self._settings.roots)
-        with suppress(JournalBusyError):  # then no scan is recorded either
+        with suppress(JournalBusyError):  # no harm, since a busy journal records no scan either
             store.follow_moved_roots(journal)
         return self._settings
 

@@ -52,7 +52,7 @@ class Maintenance:
         self._prune_at = 0.0
 
     def reload(self, settings: Settings) -> None:
-        """It remembers whom it has joined, so that a member that has left stays out."""
+        """Take on new settings. `_joined` is kept, so that a member that has left stays out."""
         for kind, inbox in self._chores:
             self._faults.clear(kind, inbox.path)
         self._settings, self._chores, self._prune_at = settings, {}, 0
@@ -103,7 +103,7 @@ class Maintenance:
         self._chores_at = time.monotonic() + _RETRY if self._chores else math.inf
 
     def prune_if_due(self, *, link: bool) -> None:
-        """With `link`, it also links what release 0.1 recorded, which spares a report that work."""
+        """With `link`, also work out the threads of release 0.1's mail, so no report has to."""
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
             receipts.remove_uncollected(self._journal.state_dir)

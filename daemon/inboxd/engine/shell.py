@@ -71,7 +71,7 @@ class Engine:
         )  # fmt: skip
         self._backlog_only, self._home = backlog_only, Home()
         self.workers = Workers()
-        self.mail = Bell()  # for a subscription whose owner fetches its mail
+        self.mail = Bell()  # wakes a listener, which has no runner and fetches its own mail
         self.totals = Totals()
         self.core.notices.subscribe(self.totals.count)
         self.fault_file = FaultFile(settings.state_dir)
@@ -131,7 +131,7 @@ class Engine:
         return sum(len(taker.windows) for taker in self.core.takers)
 
     def claims(self) -> list[Claim]:
-        """Those of the runs that are under way. For any thread."""
+        """The claims of the runs that are under way. Any thread may call it."""
         runs = [window.run for taker in self.core.takers for window in taker.windows.copy()]
         return [claim for run in runs if run for claim in run.claims]
 
@@ -208,6 +208,7 @@ class Engine:
                 break
             if await self.workers.run(partial(self.core.let_go, taker)):
                 break
-            await self._runners[taker].bell.wait(TICK)  # wanted back, and soon registered
+            # A reload has brought the subscription back, and the core will soon register it.
+            await self._runners[taker].bell.wait(TICK)
         del self._runners[taker]
         self._changed.ring()

@@ -26,9 +26,9 @@ class Subscriptions:
 
     def __init__(self, guard: Guard, state_dir: str, faults: Faults) -> None:
         self._guard, self._loops = guard, Loops(faults.notices)
-        self.wanted: dict[Taker, Subscription] = {}  # with the names that the files have
-        self._spellings: dict[Taker, dict[Address, Address]] = {}  # of each that was given
-        self._owners: dict[Taker, Owner] = {}  # the retired ones too
+        self.wanted: dict[Taker, Subscription] = {}  # addresses are spelt as their files are
+        self._spellings: dict[Taker, dict[Address, Address]] = {}  # as given, to as on disk
+        self._owners: dict[Taker, Owner] = {}  # has the retired takers too
         self._state_dir, self._faults = state_dir, faults
         self.standing_by: set[Taker] = set()
         self._suspects = threading.Lock()
@@ -96,7 +96,8 @@ class Subscriptions:
         self._guard.assert_held()
         stored, applicants = self.stored(), {}
         for taker, subscription in self.wanted.items():
-            # A running one takes its name again, since the state folder may have been removed.
+            # Even a running subscription locks its name again, since the state folder may have
+            # been removed with the lock file in it.
             owner = self._owners[taker]
             if not (subscription.standby or taker in self.standing_by):
                 owner.acquire()

@@ -39,7 +39,7 @@ INPUT_FORMS = tuple(_INPUTS)
 
 
 def _as_variable(value: str) -> str:
-    """The exact value is on standard input."""
+    """`value`, cut and cleaned to fit in the environment. Standard input has it exactly."""
     return encodable(value[:1024]).replace("\0", "\ufffd")
 
 

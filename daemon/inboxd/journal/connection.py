@@ -13,15 +13,16 @@ from inboxd.runtime import critical
 from inboxd.values.errors import JournalError, JournalReplacedError, UsageError
 from inboxd.values.notices import JournalSetAside, Notices
 
-# SQLite syncs to disk when it checkpoints its log, which it does at _CHECKPOINT_PAGES, and when
-# it next starts the log afresh, which cuts the file back to _UNSYNCED_LOG_BYTES. The first is
-# a little more than the second, so a small commit to a log within that size syncs nothing.
+# SQLite syncs to disk at two moments: when its log reaches _CHECKPOINT_PAGES and is checkpointed,
+# and when it next starts the log afresh, which cuts the file back to _UNSYNCED_LOG_BYTES. Those
+# pages take a little more room than those bytes. So while the log's file is no larger than
+# _UNSYNCED_LOG_BYTES, a small commit syncs nothing.
 _UNSYNCED_LOG_BYTES = 16_000_000
 _CHECKPOINT_PAGES = 4000
 
 
 class Database(sqlite3.Connection):
-    """What a verb works on."""
+    """The open journal, as a `@transaction` function is given it."""
 
     state_dir: str
     generation: int  # goes up when the file is replaced, since row numbers then mean nothing
@@ -46,9 +47,9 @@ class Connection:
         self.generation = 0
         self.data_version: int | None = None  # as last seen; None on a new connection
         self.was_locked_out = False  # since the last write that succeeded
-        self.failure: str | None = None  # likewise
+        self.failure: str | None = None  # why it could not be used; a write that succeeds clears it
         self._notices = notices
-        self._db: Database | None = None  # None too from a fork until the next use
+        self._db: Database | None = None  # also None after a fork, until it is next used
         self._inode = 0
         self._pid = os.getpid()
 

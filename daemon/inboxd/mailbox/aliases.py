@@ -14,7 +14,10 @@ _Identity = str | tuple[int, int]
 
 
 def _identity(inbox: Inbox) -> _Identity:
-    """The real path, which a file that is not there yet has too; for hard links, the inode."""
+    """What all paths to one file share: its real path or, if it has hard links, its inode.
+
+    The real path is preferred because a file that is not there yet has one too.
+    """
     with suppress(OSError):
         if (status := os.stat(inbox.path)).st_nlink > 1:
             return status.st_dev, status.st_ino
@@ -35,8 +38,8 @@ def _rank(inbox: Inbox) -> tuple[float, Inbox]:
 class Aliases:
     def __init__(self, roots: Sequence[str]) -> None:
         self.roots = roots
-        self.known: dict[Inbox, Inbox] = {}  # each other path that was met, and the inbox's name
-        self._teams: dict[tuple[str, str], str] = {}  # likewise, for teams that are links
+        self.known: dict[Inbox, Inbox] = {}  # from each alias met so far to the inbox's name
+        self._teams: dict[tuple[str, str], str] = {}  # from a linked team to the team's name
         self._groups: dict[_Identity, list[Inbox]] = {}
 
     def name_of(self, inbox: Inbox) -> Inbox:
@@ -44,7 +47,8 @@ class Aliases:
         if name != inbox:
             self.known[inbox] = name
         elif inbox in self.known and os.path.exists(inbox.path):
-            # A link that has merely gone is remembered, so that what it was owed still comes.
+            # The path is now an inbox of its own. A link that has merely gone stays known, so
+            # that mail which was queued through it is still delivered.
             del self.known[inbox]
         return name
 
@@ -59,7 +63,10 @@ class Aliases:
         return self._groups.get(identity, [inbox])[0]
 
     def _regroup(self, wanted: Inbox) -> None:
-        """Only for a file outside the roots, or with hard links, since it looks at every inbox."""
+        """Group the paths of all inboxes by the file that they lead to.
+
+        This is slow, so it is done only for a file that is outside the roots or has hard links.
+        """
         paths = {wanted}
         for root in self.roots:
             with suppress(FileError):

@@ -83,7 +83,7 @@ class ValueReader:
 
 @dataclass
 class Document:
-    """The lists run in step, with one item an entry. Never changed once parsed."""
+    """A parsed inbox, which is never changed. Item N of each list is about entry N."""
 
     data: bytes  # UTF-8, whatever the file is in
     bom: bytes = b""
@@ -128,7 +128,7 @@ def _encoding_of(raw: bytes) -> tuple[bytes, str]:
 
 
 def to_utf8(raw: bytes, errors: str = "surrogatepass") -> Document:
-    """A document with no entries yet."""
+    """A document with the file's content as UTF-8, whose entries are not parsed yet."""
     bom, codec = _encoding_of(raw)
     data = raw[len(bom) :]
     if codec != "utf-8":
@@ -169,7 +169,8 @@ def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Docum
 def _keep_unchanged(document: Document, previous: Document, position: int) -> None:
     """Take over the run of entries that both files have, byte for byte, from `position` on."""
     first = len(document.ends)
-    # Strictly before the first difference, since a number may have grown a digit.
+    # An entry is kept only if it ends strictly before the first difference. One that ends right
+    # there may be a number that has grown a digit.
     last = bisect_left(previous.ends, _first_difference(document.data, previous.data, position))
     document.starts += previous.starts[first:last]
     document.ends += previous.ends[first:last]
@@ -205,7 +206,9 @@ def _read_entries(document: Document, previous: Document, position: int, max_dep
             end, in_a_row = _read_entry(document, reader, position, max_depth), 0
         document.starts.append(position)
         document.ends.append(end)
-        if in_a_row == 2 and end == previous.ends[index]:  # past some flags that were set in place
+        # Two unchanged entries at their old offsets suggest that the edits, such as flags that were
+        # set in place, are behind us. What follows is then compared in bulk.
+        if in_a_row == 2 and end == previous.ends[index]:
             _keep_unchanged(document, previous, end)
         position, more = _after_entry(data, document.ends[-1])
         if len(document.ends) > MOST_ENTRIES:

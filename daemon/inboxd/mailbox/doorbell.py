@@ -56,7 +56,7 @@ class Door:
         self._is_closing = False
 
     def open(self) -> None:
-        ring(self._state_dir, "/")  # about nothing, but it clears away the dead
+        ring(self._state_dir, "/")  # names no inbox, but removes the pipes of dead processes
         folder, name = os.path.split(self._path)
         with suppress(OSError), critical.section():
             os.makedirs(folder, 0o700, exist_ok=True)

@@ -82,7 +82,8 @@ def when_settled(action: Callable[[], T], patience: float = SETTLED_BY) -> T:
 
 
 def temp_path_of(real_path: str) -> str:
-    # One name a file: the lock guards it, and the next write clears what a crash left.
+    # Each file always has the same temporary name. The file's lock keeps other writers off that
+    # name, and the next write clears what a crash left there.
     folder, name = os.path.split(real_path)
     return f"{folder}/.inboxd-{zlib.crc32(os.fsencode(name)):08x}.tmp"
 
@@ -122,7 +123,7 @@ def replace_file(
         with suppress(OSError):
             if staging:
                 os.ftruncate(descriptor, 0)
-            elif os.path.samestat(os.fstat(descriptor), os.lstat(temp)):  # not a successor's
+            elif os.path.samestat(os.fstat(descriptor), os.lstat(temp)):  # else another writer's
                 os.unlink(temp)
         raise
     finally:
@@ -131,7 +132,7 @@ def replace_file(
 
 @contextmanager
 def kept_open(path: str) -> Iterator[None]:
-    """Freeing a replaced file takes longer than the rename, and this puts that off."""
+    """Hold the file open, so that a rename over it need not wait for its blocks to be freed."""
     with ExitStack() as closing:
         with suppress(OSError):
             closing.callback(os.close, os.open(path, os.O_RDONLY | os.O_NONBLOCK))

@@ -60,7 +60,10 @@ class DirectoryLock:
         return True
 
     def unpin(self) -> None:
-        """Give the descriptor back. The directory is then told by its dates too, so no refresh."""
+        """Close the descriptor, but keep the lock.
+
+        We then know our directory by its timestamps too, so it must not be refreshed any more.
+        """
         if self._descriptor >= 0:
             os.close(self._descriptor)
             self._descriptor = -1
@@ -108,7 +111,7 @@ def _try_flock(descriptor: int) -> bool:
 
 
 def looks_old(status: os.stat_result) -> bool:
-    """Or dated far ahead, as after the clock was set back."""
+    """Whether the lock is dated long ago, or far ahead, as after the clock was set back."""
     return abs(time.time() - status.st_mtime) > STALE_AFTER
 
 
@@ -198,7 +201,7 @@ def _refreshed(lock: DirectoryLock) -> Iterator[None]:
                 if not released.is_set():
                     lock.refresh()
 
-    # A `Thread` would be waited for as it starts, which would slow every send.
+    # `Thread.start` waits until the thread runs, which would slow every send.
     _thread.start_new_thread(refresh, ())
     try:
         yield
@@ -287,7 +290,7 @@ def leased(path: str) -> Iterator[int | None]:
 
 
 def _take_lease(path: str) -> int | None:
-    import signal  # `send` is spared it
+    import signal  # imported late, so that `send` starts faster
 
     descriptor = None
     try:

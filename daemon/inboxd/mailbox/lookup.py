@@ -30,7 +30,7 @@ from inboxd.values.errors import (
     did_you_mean,
 )
 
-if TYPE_CHECKING:  # `send` is spared it
+if TYPE_CHECKING:  # not imported at run time, so that `send` starts faster
     from inboxd.values.subscription import Subscription
 
 

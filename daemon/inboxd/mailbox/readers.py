@@ -18,7 +18,7 @@ from inboxd.values.event import Event, inbox_of
 from inboxd.values.protocol import is_qwens
 from inboxd.values.text import counted
 
-if TYPE_CHECKING:  # `send` is spared it
+if TYPE_CHECKING:  # not imported at run time, so that `send` starts faster
     from inboxd.values.subscription import Selection
 
 
@@ -96,7 +96,7 @@ def would_steal(selection: "Selection", inbox: Inbox) -> bool:
 
 
 def is_known_to_steal(selection: "Selection", inbox: Inbox) -> bool:
-    """False while the roster cannot be read. The scheduler asks again before it delivers."""
+    """False while the roster cannot be read. The taker asks again before it delivers."""
     try:
         return would_steal(selection, inbox)
     except FileError:

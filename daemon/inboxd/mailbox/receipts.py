@@ -52,7 +52,7 @@ def collect(receipt: str) -> bool:
 
 
 def current_origin() -> Origin | None:
-    """That of the handler which this code runs in, be it a callback or a command."""
+    """The origin of the handler that this code runs in, be it a callback or a command."""
     if origin := HANDLING.get():
         return origin
     thread, hops = os.environ.get("INBOXD_THREAD"), os.environ.get("INBOXD_HOPS", "")
@@ -74,7 +74,7 @@ def note_sent() -> None:
 
 
 def remove_uncollected(state_dir: str) -> None:
-    """Those of a runner that died, or of a background job that outlived its command."""
+    """Remove old receipts, left by a runner that died or a job that outlived its command."""
     with suppress(OSError), os.scandir(f"{state_dir}/{_FOLDER}") as receipts:
         for receipt in receipts:
             if time.time() - receipt.stat().st_mtime > _KEPT_FOR:

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 
 def _folded(name: str) -> str:
-    import unicodedata  # most sends are spared it
+    import unicodedata  # imported late, since most sends do not need it
 
     return unicodedata.normalize("NFC", name).casefold()
 

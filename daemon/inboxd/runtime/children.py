@@ -51,7 +51,10 @@ class Child:
         self._outputs = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
 
     def finish(self, stdin: bytes, job: Job) -> int:
-        """The exit status. Cancellation kills the process group, after a warning if it is late."""
+        """Wait for the exit status.
+
+        Cancellation kills the process group. If the job has timed out, SIGTERM comes first.
+        """
         try:
             self._pump(memoryview(stdin), None)
             return self._process.returncode

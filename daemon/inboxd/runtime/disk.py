@@ -25,7 +25,7 @@ def write_all(descriptor: int, data: bytes | memoryview) -> None:
         try:
             view = view[os.write(descriptor, view) :]
         except BlockingIOError:  # a parent such as Node may have made a pipe non-blocking
-            import select  # `send` is spared it
+            import select  # imported late, so that `send` starts faster
 
             select.select([], [descriptor], [])
 

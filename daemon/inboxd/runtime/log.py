@@ -56,7 +56,8 @@ def _emit(level: int, event: str, **fields: Any) -> None:
 def notice(notice: "Notice") -> None:
     """The subscriber that writes the engine's notices to the log."""
     level = _LEVELS[notice.level]
-    if level > INFO or _is_configured() or _stdlib().isEnabledFor(level):  # a backlog is spared it
+    # Building lines that nobody will read would slow a backlog.
+    if level > INFO or _is_configured() or _stdlib().isEnabledFor(level):
         given = {key: value for key, value in vars(notice).items() if value is not None}
         _emit(level, notice.event, **given)
 
@@ -70,7 +71,7 @@ def safe_cause(error: BaseException) -> str:
     """The error in words that are fit for a log. Another's exception may quote a message."""
     if isinstance(error, InboxdError) and not isinstance(error, Reject | Retry):
         return str(error)
-    import traceback  # `send` is spared it
+    import traceback  # imported late, so that `send` starts faster
 
     frames = traceback.extract_tb(error.__traceback__)
     place = f" at {os.path.basename(frames[-1].filename)}:{frames[-1].lineno}" if frames else ""

@@ -56,7 +56,10 @@ def _text(cells: list[_Cell]) -> str:
 
 
 def _typed(cells: list[_Cell], in_a_box: bool) -> str:
-    """Less a hint. OpenCode's box ends where its background does, and a sidebar may follow."""
+    """The text that was typed in these cells, without any hint that the agent shows there.
+
+    OpenCode's box ends where its background does, and a sidebar may follow.
+    """
     if in_a_box:
         end = next(
             (i for i, cell in enumerate(cells) if cell.background != cells[0].background), None

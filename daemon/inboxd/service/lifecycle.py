@@ -175,7 +175,7 @@ class Lifecycle:
             from inboxd.service.metrics import Metrics
 
             self._metrics = self._metrics or Metrics(self._engine, self._is_healthy)
-            self._metrics_address = None  # as it is if the new one is refused
+            self._metrics_address = None  # nothing is served if the new address is refused
             self._metrics.serve_at(address)
             self._metrics_address = address
 

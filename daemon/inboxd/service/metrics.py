@@ -115,7 +115,7 @@ class Metrics(Collector):
         return [status[4:].encode() + b"\n"]
 
     def serve_at(self, address: tuple[str, int] | None) -> None:
-        """Or nowhere. Raises ConfigError."""
+        """Serve at `address` from now on, or with None stop serving. Raises ConfigError."""
         if self._server:
             self._server.shutdown()
             self._server.server_close()

@@ -24,7 +24,7 @@ class UnitSpec(NamedTuple):
     argv: Sequence[str]
     env: Mapping[str, str]
     grace: float
-    startup_log: str  # launchd's alone
+    startup_log: str  # only launchd uses it
     paths: Sequence[str] = ()  # what the service and its hooks must be able to read
 
 

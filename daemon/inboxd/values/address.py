@@ -92,7 +92,7 @@ def is_glob(name: str) -> bool:
 
 
 def literally(name: str) -> str:
-    """As one side of an address that matches no other name."""
+    """`name` with its glob characters escaped, so that in an address it matches only itself."""
     return re.sub(r"[*?[\s]", r"[\g<0>]", name)
 
 

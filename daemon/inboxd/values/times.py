@@ -59,7 +59,7 @@ def parse_since(value: object) -> float | None:
 
 
 def parse_until(value: object) -> float | None:
-    """The same, but a day means its end."""
+    """Like `parse_since`, but a date with no time means the end of that day."""
     return _parse_when(value, time.max)
 
 

@@ -26,7 +26,7 @@ class Sweep:
         self._faults = faults
         self._listings: _Listings = {}
         self._stamps: dict[Inbox, Stamp | None] = {}
-        self._restless: set[Inbox] = set()  # those with no stamp
+        self._restless: set[Inbox] = set()  # those with no stamp, which every sweep checks
         self._linked: set[Inbox] = set()  # a write under their other name gives us no event
 
     @property
@@ -47,8 +47,9 @@ class Sweep:
     def changed(self, *, in_turn: bool = False) -> dict[Inbox, bool]:
         """The inboxes to scan, each with whether it has certainly changed.
 
-        Most writers rename, which changes the folder too. So `in_turn`, the quiet files of an
-        unchanged folder are looked at only now and then, and left to file events meanwhile.
+        Most writers rename, which changes the folder too. So with `in_turn`, unchanged folders
+        take turns: their quiet files are checked only every few sweeps, and file events cover
+        them meanwhile.
         """
         earlier, self._listings = self._listings, {}
         self.teams, found, changed = [], set[Inbox](), dict[Inbox, bool]()
@@ -93,7 +94,7 @@ class Sweep:
     def _list(self, folder: str, earlier: _Listings, lister: Callable[[str], list[T]]) -> list[T]:
         """Listing every folder is most of a sweep's cost, so only changed ones are listed."""
         stamp, listing = known = earlier.get(folder, (None, []))
-        try:  # nearly always, and so ahead of the slower way that names errors
+        try:  # the folder is nearly always unchanged, so a bare `stat` comes first
             if stamp == stamp_of(os.stat(folder)):
                 self._listings[folder] = known
                 return listing

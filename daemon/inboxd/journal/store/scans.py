@@ -247,7 +247,7 @@ class Recorded(NamedTuple):
     arrivals: list[Arrival]
     pending_for: set[int]  # the subscriptions that have deliveries pending here
     flags_owed: set[int]
-    consumers: int = 0  # that the file's last message was queued for
+    consumers: int = 0  # how many consumers the file's last message was queued for
 
 
 @transaction
@@ -322,9 +322,12 @@ def _file_of(contents: Contents) -> str | None:
 
 
 def _checksum(revision: int, contents: Contents) -> str | None:
-    """It names the revision, because release 0.1 changes rows and leaves this column as it was."""
+    """The file's checksum, joined to the revision of the inbox's rows.
+
+    Release 0.1 changes the rows without updating the checksum, which must then stop matching.
+    """
     document, status = contents
-    if not status or document.problems:  # those are reported by whoever parses the file
+    if not status or document.problems:  # with no checksum it is parsed, and problems are reported
         return None
     return f"{revision}:{checksum(document.encode(document.data), status)}"
 
@@ -332,7 +335,7 @@ def _checksum(revision: int, contents: Contents) -> str | None:
 def _was_blink(db: Database, row: InboxRow, document: Document) -> bool:
     """Whether the file was gone only for a moment, and has no read message unread again.
 
-    In doubt it was not, since a repeat does less harm than new mail that is taken for old.
+    In doubt the answer is no: a repeat does less harm than new mail that is taken for old.
     """
     if not 0 <= time.time() - (row.away_since or 0) <= _BLINK:
         return False

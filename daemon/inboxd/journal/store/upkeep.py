@@ -146,7 +146,10 @@ rename_inbox = transaction(_rename)
 
 
 def _fold_into(db: Database, copy: int, kept: int) -> None:
-    """What was done with either counts for the one that is kept. The other's id leads to it."""
+    """Merge two rows for one message into `kept`.
+
+    What was done with either row counts for `kept`, and the id of `copy` leads to it from now on.
+    """
     db.execute(
         "INSERT INTO deliveries (message, subscription, inbox, state, attempts, started_at)"
         " SELECT ?2, subscription, inbox, replace(state, 'running', 'pending'), attempts,"
@@ -177,7 +180,11 @@ class _Chosen(NamedTuple):
 
 @transaction
 def retry(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[str, str]]:
-    """Make dead deliveries due now, with all their attempts; for given mail, others too."""
+    """Make dead deliveries due now, with their attempts reset.
+
+    If `mail` is given, its dropped and pending deliveries become due too. A pending one keeps its
+    count of attempts.
+    """
     states = (State.DEAD, State.DROPPED, State.PENDING) if mail else (State.DEAD,)
     chosen = _choose(db, "retry", mail, name, lambda delivery, _: delivery.state in states)
     db.executemany(
@@ -190,7 +197,10 @@ def retry(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple
 
 @transaction
 def drop(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[str, str]]:
-    """Give up what is pending or dead. By name alone, stop queueing for one that is not running."""
+    """Give up deliveries that are pending or dead, or that a stopped process left running.
+
+    With a `name` and no `mail`, no more is queued for that subscription if it is not running.
+    """
 
     def is_stopped(stored: Stored) -> bool:
         return not locks.is_alive(db.state_dir, stored.owner)
@@ -215,7 +225,7 @@ def _choose(
     name: str | None,
     fits: Callable[[Delivery, Stored], bool],
 ) -> list[_Chosen]:
-    """Among the deliveries of `mail` or, with none, all the open ones."""
+    """The deliveries of `mail` that `fits` accepts. With no `mail`, all open ones are tried."""
     forget_the_departed(db)
     stored = {each.id: each for each in rows.subscriptions(db)}
     labels = [each.label for each in stored.values()]

@@ -1,6 +1,7 @@
 """Waiting for mail, asking, and replying."""
 
 import json
+import shutil
 import sqlite3
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -188,3 +189,43 @@ def test_an_answer_is_returned_in_time_though_its_flag_cannot_be_written(box, de
     with watching(handler=answer_and_keep_the_lock):
         assert inboxd.ask("worker@demo", "?", sender="lead", timeout=3).text == "42"
     assert box.flags("lead") == [False]  # after 10 s the lock would have been stale
+
+
+def test_a_question_that_has_timed_out_does_not_take_the_next_ones_answer(box, demo, ask):
+    inboxd.join_team("slow@demo")
+    with ThreadPoolExecutor() as pool:
+        patient = pool.submit(inboxd.ask, "slow@demo", "?", sender="lead")
+        for number in map(str, range(5)):
+            with pytest.raises(inboxd.TimedOutError):
+                inboxd.ask("worker@demo", "hasty", sender="lead", timeout=0)
+            answer = ask(f"question {number}")
+            send(number, "lead@demo", "worker")
+            assert answer.result().text == number
+        send("at last", "lead@demo", "slow")
+        assert patient.result().text == "at last"
+
+
+def test_one_askers_trouble_holds_up_no_other(box, ask):
+    first = ask("first")
+    box.put(b"[{", "unrelated")
+    box.inbox("lead").with_suffix(".json.lock").write_text("")  # a file there is never stale
+    box.put([entry("one", "worker", reply_to=peek()[0].id)], "lead")
+    second = ask("second", sender="other")
+    inboxd.reply(peek()[1], "two")
+    assert (second.result().text, first.done()) == ("two", False)
+    box.inbox("lead").with_suffix(".json.lock").unlink()
+    assert first.result().text == "one"
+
+
+@pytest.mark.parametrize("is_answered_first", [False, True])
+def test_questions_outlive_the_state_folder(box, ask, is_answered_first):
+    first = ask("first")
+    (question,) = peek()
+    shutil.rmtree(box.state.rename(box.home / "removed"))
+    if is_answered_first:
+        inboxd.reply(question, "one")
+    second = ask("second")
+    inboxd.reply(peek()[1], "two")
+    if not is_answered_first:
+        inboxd.reply(question, "one")
+    assert (first.result().text, second.result().text) == ("one", "two")

@@ -202,11 +202,12 @@ def test_a_daemon_outlives_a_state_folder_that_cannot_be_reached(box, demo):
 
 
 def test_a_read_whose_journal_fails_after_the_claim_still_returns_its_mail(demo, monkeypatch):
-    def fail_once(db, ending):
-        monkeypatch.setattr(deliveries, "finish", finish)
-        raise sqlite3.OperationalError("disk I/O error")
+    def fail_once(db, endings):
+        if endings:
+            monkeypatch.setattr(deliveries, "settle", settle)
+            raise sqlite3.OperationalError("disk I/O error")
 
-    finish = deliveries.finish
+    settle = deliveries.settle
     send()
-    monkeypatch.setattr(deliveries, "finish", fail_once)
+    monkeypatch.setattr(deliveries, "settle", fail_once)
     assert texts(inboxd.read("worker@demo")) == ["hello"]

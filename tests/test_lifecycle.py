@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import subprocess
+import threading
 from types import SimpleNamespace
 
 import anyio
@@ -150,11 +151,18 @@ def test_watchdog_pings_stop_while_the_engine_is_stuck(demo, supervisor):
 
     async def main():
         engine = Engine(resolve({}), [], is_service=True)
+        mount, work = threading.Lock(), engine.core._work
+
+        def work_on_a_mount_that_may_hang():
+            with mount:
+                work()
+
+        engine.core._work = work_on_a_mount_that_may_hang
         async with anyio.create_task_group() as group:
             group.start_soon(Lifecycle(engine).run)
             while not pings():
                 await anyio.sleep(0.01)
-            with engine.core._guard:  # as a read from a hung mount would
+            with mount:
                 while engine.workers.stalled_for() < 1.5:
                     await anyio.sleep(0.01)
                 pings()

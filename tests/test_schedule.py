@@ -142,7 +142,7 @@ class TestDebts:
         assert debts.next_due == 100.002
         debts.failed(A, error, 200)
         assert (debts.next_due, debts.due(200, hurry=True)) == (200 + longest, [])
-        assert debts.has_hope is isinstance(error, LockBusyError)
+        assert debts.has_hope() is isinstance(error, LockBusyError)
 
     def test_a_file_is_held_open_once_it_has_stayed_open_and_the_same(self):
         debts, stamp = Debts(), (1, 2, 3, 4)

@@ -37,7 +37,7 @@ def test_each_option_is_a_field_of_a_subscription():
 
 
 def test_nothing_outside_the_engine_reaches_past_the_core():
-    reaching = files_with(r"core\.(_[a-z]|take_for|let_go)|\btaker\b")
+    reaching = files_with(r"core\.(_[a-z]|take_for|let_go)|\btaker\.")
     assert {name.split("/")[0] for name in reaching} == {"engine"}
 
 

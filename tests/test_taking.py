@@ -119,8 +119,20 @@ def test_a_killer_among_windows_is_the_only_one_that_dies(box, attempts):
     assert (is_over(), texts(dead := inboxd.log(dead=True))) == (True, ["100"])
     # Its first crash was in a window, and used no attempt.
     assert len(inboxd.why(dead[0]).deliveries[0].attempts) == max(attempts, 2)
+    assert len(box.processes) == max(attempts, 2) + 2
     handled = Counter(whole_lines(box.home / "handled"))
     assert (handled["worker 100"], handled["worker 99"]) == (max(attempts, 2) + 1, 2)
+
+
+def test_a_crash_in_a_window_is_logged_by_the_next_process(box):
+    fill(box, 31)  # in windows of 1, 2, 4, 8 and 16
+    assert box.python(_CONSUMER, 0, "worker 20", 8).popen.wait(40) == -9
+    again = box.start("watch", "*@demo", "--name", "n", "--mark-read", "--json")
+    assert again.logged("window_cut_short")["count"] == 16
+    wait_for(lambda: all(box.flags()))
+    assert [(int(e["text"]), e["attempt"]) for e in again.events()] == [
+        (n, 1) for n in range(15, 31)
+    ]
 
 
 def test_a_handler_of_50_ms_repeats_only_what_was_running(box):

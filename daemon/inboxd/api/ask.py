@@ -19,7 +19,7 @@ from inboxd.api.calls import mail_settings
 from inboxd.api.oneshot import for_waiting, one_at_a_time, record_if_possible
 from inboxd.api.send import Draft, identity, warn_if_mistyped, warn_if_unattended
 from inboxd.engine.core import Core
-from inboxd.journal import reports, store
+from inboxd.journal import Journal, reports, store
 from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
 from inboxd.mailbox import inbox as inbox_file
@@ -29,12 +29,14 @@ from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.sending import event_for, post
 from inboxd.mailbox.settings import Settings, Where, with_poll
 from inboxd.runtime import cancel
+from inboxd.runtime.ownership import Guard
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import (
     FileError,
     InboxdError,
     JournalBusyError,
+    JournalReplacedError,
     NotFoundError,
     TeamNotFoundError,
     TimedOutError,
@@ -189,7 +191,7 @@ class _Asking:
             suppress(FileError, cancel.OverdueError),  # the answer matters more than its flag
         ):
             if not answer.is_guess and not would_steal(Selection(mark_read=True), self.mine):
-                self._desk.core.consume([answer.message], "ask")
+                self._desk.consume(self, answer)
         self.leave()()
         return answer.event
 
@@ -237,6 +239,8 @@ class _Desk:
         self._to_withdraw: list[int] = []
         self._first_askers: dict[str, str] = {}  # in each team
         self._looked_through: int | None = None
+        self._numbering = Guard()  # a question's number holds only in one generation of the journal
+        self._generation = 0
         self._has_work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="inboxd asks", daemon=True)
         self._thread.start()
@@ -244,43 +248,71 @@ class _Desk:
     def watch(self, mine: Inbox) -> None:
         """Each widening starts the watch afresh, so a team's second asker brings in all of it."""
         is_first = self._first_askers.setdefault(mine.team, mine.member) == mine.member
-        self.core.widen(Address(mine.member if is_first else "*", mine.team))
+        self.core.widen(Address(mine.member if is_first else "*", mine.team), settle=0)
 
     def expect(self, asking: _Asking) -> None:
-        with self._lock:
-            self._owner.acquire()
-        inbox_id, owner = self.core.record(asking.mine), self._owner.file_name
-        asking.number = store.add_question(self.core.journal, inbox_id, asking.question, owner)
-        with self._lock:
-            self._waiting[asking.number] = asking
+        inbox_file.load_settled(
+            asking.mine, self._settings.limits
+        )  # any wait for that holds up no other
+        with self._numbering:
+            self._follow_the_journal()
+            self._withdraw(self.core.journal)  # or a question that is over could take our answer
+            number = self._add(asking)
+            with self._lock:
+                asking.number, self._waiting[number] = number, asking
         self._has_work.set()
+
+    def _add(self, asking: _Asking) -> int:
+        self._owner.acquire()
+        inbox_id, owner = self.core.record(asking.mine), self._owner.file_name
+        return store.add_question(self.core.journal, inbox_id, asking.question, owner)
+
+    def _follow_the_journal(self) -> None:
+        """If the journal was removed or set aside, its successor is told of the open questions."""
+        self._numbering.assert_held()
+        self.core.journal.open()
+        if (generation := self.core.journal.generation) != self._generation:
+            numbers = {asking: self._add(asking) for asking in self._unanswered().values()}
+            with self._lock:
+                self._to_withdraw = [n for each, n in numbers.items() if each not in self._askers]
+                self._waiting = {n: each for each, n in numbers.items() if each in self._askers}
+                for each in self._askers:
+                    each.number = numbers.get(each, 0)
+            self._generation, self._looked_through = generation, 0 if numbers else None
+
+    def consume(self, asking: _Asking, answer: Answer) -> None:
+        """Under a new journal the answer's row is another message's, so it is left unread."""
+        if asking.number and self.core.journal.generation == self._generation:
+            self.core.consume([answer.message], "ask")
 
     def leave(self, asking: _Asking) -> Callable[[], None]:
         with self._lock:
             self._askers.remove(asking)
-            self._waiting.pop(asking.number, None)
+            was_waiting = self._waiting.pop(asking.number, None)
             self._to_withdraw += [asking.number] * bool(asking.number)
-            if self._askers:
-                return _nothing
-            del self._open[self._settings]
-        self._has_work.set()
-        self.core.wake()
-        return self._thread.join
+            if is_last := not self._askers:
+                del self._open[self._settings]
+                self._has_work.set()
+        if was_waiting or is_last:
+            self.core.wake()
+        return self._thread.join if is_last else _nothing
 
     def _run(self) -> None:
-        check_at = 0.0
+        check_at, journal = 0.0, self.core.journal.within(_LOOK_EVERY)
         self._has_work.wait()
         try:
             while self._askers:
                 with self._failing_everyone():
                     self.core.step(_LOOK_EVERY)
-                    self._withdraw(_LOOK_EVERY)
-                    if time.monotonic() >= check_at:
-                        check_at = time.monotonic() + _LOOK_EVERY
-                        self._end_the_hopeless()
-                    self._hand_out()
+                    with self._numbering, suppress(JournalBusyError, JournalReplacedError):
+                        self._follow_the_journal()
+                        self._withdraw(journal)
+                        if time.monotonic() >= check_at:
+                            check_at = time.monotonic() + _LOOK_EVERY
+                            self._end_the_hopeless(journal)
+                        self._hand_out(journal)
             with suppress(InboxdError):  # else pruning does it, once our lock file has gone
-                self._withdraw(_LOOK_EVERY)
+                self._withdraw(journal)
         finally:
             self._owner.release()
             self.core.close(0)
@@ -291,36 +323,30 @@ class _Desk:
         try:
             yield
         except Exception as error:
-            for number in self._numbers():
+            for number in self._unanswered():
                 self._end(number, error)
             time.sleep(_LOOK_EVERY)
 
-    def _numbers(self) -> set[int]:
+    def _unanswered(self) -> dict[int, _Asking]:
         with self._lock:
-            return set(self._waiting)
+            return self._waiting.copy()
 
-    def _withdraw(self, patience: float) -> None:
-        if numbers := self._to_withdraw.copy():
-            with suppress(JournalBusyError):
-                store.withdraw_questions(self.core.journal.within(patience), numbers)
-                with self._lock:
-                    del self._to_withdraw[: len(numbers)]
+    def _withdraw(self, journal: Journal) -> None:
+        if (numbers := self._to_withdraw.copy()) and journal.generation == self._generation:
+            store.withdraw_questions(journal, numbers)
+            with self._lock:
+                del self._to_withdraw[: len(numbers)]
 
-    def _hand_out(self) -> None:
-        if numbers := self._numbers():
-            with suppress(JournalBusyError):
-                answers, self._looked_through = store.answers_to(
-                    self.core.journal.within(_LOOK_EVERY), numbers, self._looked_through
-                )
-                for number, answer in answers.items():
-                    self._end(number, answer)
+    def _hand_out(self, journal: Journal) -> None:
+        if waiting := self._unanswered():
+            answers, self._looked_through = store.answers_to(journal, waiting, self._looked_through)
+            for number, answer in answers.items():
+                self._end(number, answer)
 
-    def _end_the_hopeless(self) -> None:
-        with self._lock:
-            waiting = self._waiting.copy()
-        if not waiting:
+    def _end_the_hopeless(self, journal: Journal) -> None:
+        if not (waiting := self._unanswered()):
             return
-        causes = reports.hopeless_questions(self.core.journal, min(waiting))
+        causes = reports.hopeless_questions(journal, min(waiting))
         endings = {n: waiting[n].failure(cause) for n, cause in causes.items() if n in waiting}
         for mine in {asking.mine for asking in waiting.values()}:
             if not listing.is_team(mine.team_folder):
@@ -329,7 +355,7 @@ class _Desk:
         for mine in {waiting[number].mine for number in endings}:
             record_if_possible(self.core, mine)  # a handler may have answered before it failed
         if endings:
-            self._hand_out()
+            self._hand_out(journal)
         for number, error in endings.items():
             self._end(number, error)
 

@@ -14,6 +14,7 @@ from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
 from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import resolve, with_poll
+from inboxd.runtime import cancel
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
@@ -47,7 +48,13 @@ class Listener:
 
     async def take(self, most: int | None = None) -> list[Event]:
         """The mail that can be had now, up to `most` messages. It does not wait for any."""
-        return await self._take(parse_option("most", most, whole_number(1), default=math.inf))
+        limit = parse_option("most", most, whole_number(1), default=math.inf)
+        try:
+            while not (events := await self._take(limit)) and self._core.awaits_a_roster:
+                await anyio.sleep(cancel.SLICE)
+            return events
+        finally:
+            self._engine.mail.ring()  # this may have used up the news that another task waits for
 
     async def release(self, *mail: Event | str) -> None:
         """Put `mail` back unhandled, using up no attempt. Any consumer may then take it."""

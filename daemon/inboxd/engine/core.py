@@ -120,12 +120,12 @@ class Core:
             self._maintenance.reload(settings)
             self._work()
 
-    def widen(self, address: Address) -> None:
+    def widen(self, address: Address, settle: float = SETTLED_BY) -> None:
         """Scan these inboxes too, if they are not in the scope yet."""
         with self._guard:
             if address not in self._addresses or self._stage is not _Stage.READY:
                 self._addresses = tuple({*self._addresses, address})
-                self.start(list(self._subscriptions.wanted.values()))
+                self.start(list(self._subscriptions.wanted.values()), settle)
 
     def close(self, patience: float) -> None:
         """Record what has ended, write the flags that are owed, and give the names up."""
@@ -262,8 +262,8 @@ class Core:
     def consume(self, messages: Sequence[Message], consumer: str) -> None:
         """Mark mail read that no subscription has taken."""
         store.consume(self.journal, [message.seq for message in messages], consumer)
-        self._owe_flags({message.inbox for message in messages})
-        self.finish_flags()
+        self._owe_flags(inboxes := {message.inbox for message in messages})
+        self.finish_flags(waits_for=inboxes)
 
     def adopt_flags(self, scope: Scope) -> None:
         """Take on the flags that other processes left unwritten there."""
@@ -275,7 +275,7 @@ class Core:
         with self._guard:
             self._route(self._flags.write(self.journal.within(_BRIEFLY), self._consumed))
 
-    def finish_flags(self, patience: float = PATIENCE) -> None:
+    def finish_flags(self, patience: float = PATIENCE, waits_for: set[Inbox] | None = None) -> None:
         """Write what is owed now. What cannot be stays owed in the journal, and is a fault."""
         deadline, journal = time.monotonic() + patience, self.journal.within(_REPORT_PATIENCE)
         with cancel.dispensable():
@@ -283,7 +283,7 @@ class Core:
                 with self._guard:
                     self._route(self._flags.write(journal, self._consumed, hurry=True))
                     self._route(self._flags.confirm(journal))
-                    if not self._flags.has_hope or time.monotonic() >= deadline:
+                    if not self._flags.has_hope(waits_for) or time.monotonic() >= deadline:
                         return
                 cancel.pause(0.002)
 

@@ -78,10 +78,10 @@ class Debts:
     def unconfirmed(self) -> list[Inbox]:
         return list(self._written)
 
-    @property
-    def has_hope(self) -> bool:
-        """Whether waiting may yet get some flag written."""
-        return any(self._trouble.get(inbox, _Trouble(0)).passing for inbox in self._due.copy())
+    def has_hope(self, among: set[Inbox] | None = None) -> bool:
+        """Whether waiting may yet get a flag written, in one of these inboxes or else in any."""
+        due = (inbox for inbox in self._due.copy() if among is None or inbox in among)
+        return any(self._trouble.get(inbox, _Trouble(0)).passing for inbox in due)
 
     def is_in_trouble(self, inbox: Inbox) -> bool:
         return inbox in self._trouble
@@ -147,9 +147,8 @@ class Flags:
     def next_due(self) -> float:
         return self._debts.next_due
 
-    @property
-    def has_hope(self) -> bool:
-        return self._debts.has_hope
+    def has_hope(self, among: set[Inbox] | None) -> bool:
+        return self._debts.has_hope(among)
 
     def owe(self, inbox: Inbox) -> bool:
         return self._debts.owe(inbox, time.monotonic())

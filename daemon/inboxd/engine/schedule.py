@@ -120,6 +120,12 @@ class Window:
     def commit_at(self) -> float:
         return self.opened_at + COMMIT_AFTER if self.is_reserved else math.inf
 
+    def next_size(self, size: int) -> int:
+        """After a failure it shrinks to what succeeded, so that few are reserved in vain."""
+        has_failed = any(run.started and run.state is not State.DONE for run in self.ended)
+        size = next_window_size(size, self.successes, self.seconds)
+        return max(1, min(size, self.successes)) if has_failed else size
+
     def ending_of(self, run: Run, epoch: float) -> Ending:
         """`epoch` is the wall clock's time when the monotonic clock was at 0."""
         return Ending(

@@ -17,7 +17,14 @@ from inboxd.mailbox.aliases import Aliases
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import JournalError
-from inboxd.values.notices import DeliveryDead, DeliveryFailed, InboxSkipped, StandingBy, TookOver
+from inboxd.values.notices import (
+    DeliveryDead,
+    DeliveryFailed,
+    InboxSkipped,
+    StandingBy,
+    TookOver,
+    WindowCutShort,
+)
 from inboxd.values.subscription import Subscription
 
 
@@ -118,7 +125,9 @@ class Subscriptions:
                 self.standing_by.remove(taker)
                 self._faults.notices.publish(TookOver(result.stored.label))
             taker.activate(subscription, result)
-            for inbox, id_, attempt, state in result.crashes:
+            if reserved := sum(not each.attempt for each in result.crashes):
+                self._faults.notices.publish(WindowCutShort(result.stored.label, reserved))
+            for inbox, id_, attempt, state in (each for each in result.crashes if each.attempt):
                 about = result.stored.label, id_, inbox.team, inbox.member, attempt, None
                 self._faults.notices.publish(
                     DeliveryDead(*about, CRASHED.reason)

@@ -14,7 +14,7 @@ from enum import Enum, auto
 
 from inboxd.engine.faults import Faults
 from inboxd.engine.loops import Following, Loops, clocks
-from inboxd.engine.schedule import ASK_AGAIN, Lane, Lanes, Run, Window, next_window_size
+from inboxd.engine.schedule import ASK_AGAIN, Lane, Lanes, Run, Window
 from inboxd.journal import Journal, State, WouldBlockError, reports, store
 from inboxd.journal.store import Ending, Offer, Quota, Registered, Want
 from inboxd.mailbox.readers import would_steal
@@ -144,8 +144,9 @@ class Taker:
             while not (admitted := self._less_loops(opened)) and opened and not journal.quick:
                 opened = self._settle_and_claim(journal, most)
             if len(admitted) < len(opened):
-                with suppress(WouldBlockError, JournalError):  # the next take records it then
-                    self._settle_and_claim(journal, 0)
+                # Raising would lose the admitted windows, and the next take records these anyway.
+                with cancel.shielded(), suppress(WouldBlockError, JournalError):
+                    self._settle_and_claim(journal.within(0), 0)
                 self._left_room = True
             return admitted
         finally:
@@ -235,7 +236,7 @@ class Taker:
         assert self.registered
         terms, size = self.subscription, self.subscription.batch or 1
         if reserves := bool(terms.handler and not terms.batch):
-            sizes = [next_window_size(self._window_size, w.successes, w.seconds) for w in closed]
+            sizes = [window.next_size(self._window_size) for window in closed]
             size = 1 if slow else min(sizes, default=self._window_size)
         if terms.handler:
             most = min(most, terms.concurrency - (len(self.windows) - len(closed)))
@@ -301,7 +302,8 @@ class Taker:
             return []
         try:
             quota = quota._replace(windows=1, window_size=1, takes_suspects=True)
-            (offer,) = store.settle_and_claim(journal, [], quota, [want])
+            with cancel.shielded():
+                (offer,) = store.settle_and_claim(journal.within(ASK_AGAIN), [], quota, [want])
             opened = self._open(offer, want)
         except (WouldBlockError, FileError):  # raising would lose the windows that were opened
             self.wake_all()

@@ -58,6 +58,11 @@ class Journal:
         return self.connection.path
 
     @property
+    def generation(self) -> int:
+        """Goes up when the file is replaced, after which its earlier row numbers mean nothing."""
+        return self.connection.generation
+
+    @property
     def state_dir(self) -> str:
         return self.connection.state_dir
 
@@ -144,7 +149,7 @@ def _try(journal: Journal, work: Callable[[Database], T]) -> T:
         while not connection.lock.acquire(timeout=0 if journal.quick else cancel.SLICE):
             if journal.quick:
                 raise WouldBlockError
-            cancel.checkpoint()
+            cancel.before_waiting()
         try:
             # The second try locks first, so that a long verb is not overtaken for ever.
             for begin in ("BEGIN", "BEGIN IMMEDIATE"):

@@ -81,6 +81,12 @@ class DeliveryDead(AboutAttempt, event="delivery_dead", level="error"):
 
 
 @dataclass
+class WindowCutShort(Notice, event="window_cut_short", level="warning"):
+    subscription: str
+    count: int
+
+
+@dataclass
 class RateLimited(Notice, event="rate_limited", level="warning"):
     subscription: str
     team: str

@@ -243,7 +243,8 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
             names.append(("request", request_id_of(event) or ""))
         for column, name in names:
             for question in list(waiting(f"by_{column}", f"{column} = ?", name)):
-                if seq > question.after_seq and question.is_answered_by(event):
+                is_in_time = column != "request" or seq > question.after_seq  # request ids recur
+                if is_in_time and question.is_answered_by(event):
                     _give(db, question, seq, is_guess=False)
     for seq, event in events.items():
         is_taken = "EXISTS (SELECT 1 FROM questions WHERE answer = ?)"

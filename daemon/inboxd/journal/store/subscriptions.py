@@ -37,7 +37,7 @@ class Applicant(NamedTuple):
 class Crash(NamedTuple):
     inbox: Inbox
     id: str
-    attempt: int
+    attempt: int  # 0 if it was only reserved
     state: State
 
 
@@ -146,13 +146,13 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
         for each in together:
             key = each.seq, each.stored.id
             db.execute(f"UPDATE deliveries SET crashes = crashes + 1 {THIS_ONE}", key)
-            if not each.attempts:  # it was only reserved, and its crash makes it go singly now
-                settle(
-                    db, [Ending(each.stored, [each.seq], 1, RELEASED, State.PENDING, None, None)]
-                )
-                continue
-            state = State.DEAD if _is_to_blame(each, ranking) else State.PENDING
-            settle(db, [Ending(each.stored, [each.seq], each.attempts, CRASHED, state, None, None)])
+            if each.attempts:
+                state = State.DEAD if _is_to_blame(each, ranking) else State.PENDING
+                ending = Ending(each.stored, [each.seq], each.attempts, CRASHED, state, None, None)
+            else:  # it was only reserved, and the crash that is counted makes it go singly now
+                state = State.PENDING
+                ending = Ending(each.stored, [each.seq], 1, RELEASED, state, None, None)
+            settle(db, [ending])
             message = rows.message(db, each.seq)
             crashes[each.stored.owner].append(
                 Crash(message.inbox, message.id, each.attempts, state)

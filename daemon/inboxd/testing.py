@@ -85,7 +85,7 @@ def scratch_team(
     ours = {key: value for key, value in os.environ.items() if key.startswith("INBOXD_")}
     outer = settings_module.confined
     with tempfile.TemporaryDirectory(prefix="inboxd-") as folder:
-        roots, config = real_roots([f"{folder}/teams"]), f"{folder}/config.toml"
+        roots, config = real_roots([f"{folder}/teams"], f"{folder}/state"), f"{folder}/config.toml"
         open(config, "w").close()
         settings = Settings(roots, f"{folder}/state", config)
         _set_variables(

@@ -126,9 +126,9 @@ class _Asking:
         self, wake: Callable[[], None], address: str, text: str | None, sender: str | None,
         timeout: object, poll: object, thread: object, type: object, payload: object, where: Where,
     ) -> None:  # fmt: skip
-        self._name, team = identity(sender)
+        self._name, self._team = identity(sender)
         self._timeout = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
-        self.address, self._where, self._poll = Address.parse(address, team), where, poll
+        self.address, self._where, self._poll = Address.parse(address, self._team), where, poll
         self._draft = partial(
             Draft.of, self._name, {"text": text, ASK: True}, thread, type, payload
         )
@@ -159,16 +159,21 @@ class _Asking:
     def _post(self) -> "_Desk":
         self._obstacle = "a file of its team was locked or in mid-write"
         with mail_settings(self._where) as settings:
-            recipient, *others = lookup.find_recipients(settings.roots, self.address, self._name)
+            recipient, *others = lookup.find_recipients(
+                settings.roots, self.address, self._name, self._team
+            )
         if others or (self.address.is_glob and str(recipient) != str(self.address)):
             raise UsageError(f"ask one member, not {str(self.address)!r}")
-        source = self._draft(settings).source_for(recipient)
-        warn_if_mistyped(self._name, recipient)
+        seat = lookup.seat_of(settings.roots, self._name, self._team, recipient)
+        source = self._draft(settings).source_for(recipient, seat)
+        warn_if_mistyped(seat, self._team, settings)
         self._recipient, self.question = recipient, event_for(recipient, source)
-        self.mine = _own_inbox(recipient, self._name, settings)
+        self.mine = _own_inbox(seat, settings)
         self._obstacle = "the journal was locked, or the asker's inbox was in mid-write"
         self._desk = desk = _Desk.join(for_waiting(with_poll(settings, self._poll)), self)
         desk.watch(self.mine)
+        if seat.team != recipient.team:  # release 0.2 would answer in the recipient's own team
+            desk.watch(recipient._replace(member=seat.member))
         with one_at_a_time(desk.core, recipient):  # so that questions are numbered as they are sent
             desk.expect(self)
             self._obstacle = f"{recipient.path} was locked or in mid-write"
@@ -190,7 +195,9 @@ class _Asking:
             cancel.deadline(max(self.deadline, time.monotonic() + _LEAST_PATIENCE)),
             suppress(FileError, cancel.OverdueError),  # the answer matters more than its flag
         ):
-            if not answer.is_guess and not would_steal(Selection(mark_read=True), self.mine):
+            if not answer.is_guess and not would_steal(
+                Selection(mark_read=True), answer.message.inbox
+            ):
                 self._desk.consume(self, answer)
         self.leave()()
         return answer.event
@@ -201,11 +208,11 @@ class _Asking:
         return desk.leave(self) if desk else _nothing
 
 
-def _own_inbox(recipient: Inbox, name: str, settings: Settings) -> Inbox:
+def _own_inbox(seat: Inbox, settings: Settings) -> Inbox:
     try:
-        mine = Aliases(settings.roots).name_of(lookup.find_member(*recipient[:2], name))
+        mine = Aliases(settings.roots).name_of(lookup.find_member(*seat))
     except NotFoundError:
-        mine = recipient._replace(member=require_our_name(name))
+        mine = seat._replace(member=require_our_name(seat.member))
     inbox_file.create(mine, settings.limits)
     return mine
 

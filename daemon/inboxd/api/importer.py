@@ -4,7 +4,6 @@ import hashlib
 import os
 import time
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from typing import Any, Self, Unpack
 
 from inboxd.api import calls
@@ -15,7 +14,7 @@ from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.settings import Limits, Where, resolve
 from inboxd.runtime import disk, log
-from inboxd.values.address import Address, Inbox
+from inboxd.values.address import Address, Inbox, is_glob
 from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id, require_within_limit
 from inboxd.values.errors import (
     InboxdError,
@@ -67,6 +66,7 @@ class Importer:
         try:
             inbox = self._find(member, team)
         except TeamNotFoundError:
+            _refuse_globs(member, team)
             return self._keep(Inbox(self._settings.roots[0], team, member), by_key)
         return self._append(inbox, by_key)
 
@@ -75,8 +75,10 @@ class Importer:
         if (known := self._found.get((member, team))) and os.path.exists(known.path):
             return known
         inbox = Inbox(*lookup.find_team(self._settings.roots, team), member)
-        with suppress(NotFoundError):
+        try:
             inbox = lookup.find_member(*inbox)
+        except NotFoundError:
+            _refuse_globs(member)
         if len(self._found) >= _MOST_REMEMBERED:
             self._found.clear()
         self._found[member, team] = inbox
@@ -110,6 +112,12 @@ class Importer:
             store.begin_import(self._journal, list(by_key), "", ())
             doorbell.ring(self._settings.state_dir)
         return len(new)
+
+
+def _refuse_globs(*names: str) -> None:
+    """For names that no file has. Another program may have given one a name with brackets."""
+    for name in filter(is_glob, names):
+        raise UsageError(f"{name!r} is a glob: an import goes to one inbox")
 
 
 def _source(entry: Mapping[str, Any]) -> bytes:

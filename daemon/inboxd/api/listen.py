@@ -68,6 +68,24 @@ class Listener:
         """Make the deliveries of `mail` dead. The `reason` goes to the log and to `why`."""
         await self._end(mail, partial(self._core.finish, outcome=Outcome("rejected", reason)))
 
+    async def withdrawn(self) -> list[Event]:
+        """The mail that this listener held, and that somebody has since marked read or dropped.
+
+        It is held no longer. Call this before beginning on mail that was taken a while ago.
+        """
+        self._require_open()
+        held = {w: w.events[0] for windows in self._handed_over.values() for w in windows}
+        gone = []
+        with suppress(JournalError):  # in doubt the mail is still wanted
+            gone = await self._engine.workers.run(partial(self._core.release_withdrawn, list(held)))
+        for window in gone:
+            id_ = held[window].id
+            if rest := [each for each in self._handed_over.pop(id_, []) if each is not window]:
+                self._handed_over[id_] = rest
+        if gone:
+            self._engine.mail.ring()
+        return [held[window] for window in gone]
+
     async def report(self, *mail: Event | str, note: str) -> None:
         """Say how far `mail` has got, in a `note` that `why` shows until it is acknowledged."""
         await self._show(partial(self._core.note_progress, self._windows_of(mail), note))

@@ -16,7 +16,7 @@ from inboxd.api.send import warn_if_unattended
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import roster
-from inboxd.mailbox.readers import why_unanswerable
+from inboxd.mailbox.readers import why_unanswerable, why_unread
 from inboxd.mailbox.sending import inbox_of_sender, post_reply
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import log
@@ -57,7 +57,10 @@ def reply(
         sent = _give_verdict(event, bool(approve), text or "", force, settings)
     else:
         sent = post_reply(event, {"text": text}, settings)
-    warn_if_unattended(sent)
+    if not event.is_request:  # whoever waits for an answer need not be a member
+        warn_if_unattended(sent)
+    elif cause := why_unread(inbox_of(sent)):
+        log.warning("mail_unattended", cause=cause)
     return sent
 
 

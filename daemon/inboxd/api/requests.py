@@ -17,9 +17,10 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import why_unanswerable
 from inboxd.mailbox.sending import inbox_of_sender
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.values.address import Address, Scope
+from inboxd.values.address import Address, Scope, literally
 from inboxd.values.errors import InboxdError
 from inboxd.values.event import Event
+from inboxd.values.keys import other_team_of
 from inboxd.values.protocol import needs_verdict, request_id_of, state_after
 
 
@@ -45,6 +46,10 @@ def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list
         warn_if_incomplete(core)
         link_everything(core)
         found = requests_in(core, core.scope_of(named), closed_too=all)
+        if teams := set(filter(None, map(other_team_of, found))):  # their answers are there
+            for team in teams:
+                core.widen(Address("*", literally(team)))
+            found = requests_in(core, core.scope_of(named), closed_too=all)
         for address in () if found else named:
             lookup.require_exists(settings.roots, address)
         return found

@@ -9,13 +9,13 @@ from typing import Any, Unpack
 from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
 from inboxd.mailbox import lookup
-from inboxd.mailbox.readers import why_answer_would_stray, why_unread
+from inboxd.mailbox.readers import why_answer_would_stray, why_not_a_member, why_unread
 from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
 from inboxd.mailbox.settings import Limits, Settings, Where
 from inboxd.runtime import log
 from inboxd.values import options
-from inboxd.values.address import Address, Inbox, is_file_name
+from inboxd.values.address import Address, Inbox, is_file_name, is_glob
 from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
     FileError,
@@ -23,7 +23,7 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import OWN_ID, THREAD, usable_id
+from inboxd.values.keys import FROM_TEAM, OWN_ID, THREAD, usable_id
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import format_timestamp
 
@@ -52,13 +52,18 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     return name, team
 
 
-def warn_if_mistyped(sender: str, recipient: Inbox) -> None:
-    if cause := why_answer_would_stray(recipient._replace(member=sender)):
+def warn_if_mistyped(seat: Inbox, team: str | None, settings: Settings) -> None:
+    """`seat` is where an answer would go, and `team` is the one that the sender gave."""
+    cause = why_answer_would_stray(seat)
+    is_elsewhere = team and team != seat.team and not is_glob(team)
+    if team and is_elsewhere and not lookup.find_team_near(settings.roots, seat.root, team):
+        cause = f"there is no team {team!r}, so an answer would go to {seat}"
+    if cause:
         log.warning("mail_unattended", cause=cause)
 
 
 def warn_if_unattended(sent: Event) -> None:
-    if cause := why_unread(inbox_of(sent)):
+    if cause := why_unread(inbox_of(sent)) or why_not_a_member(inbox_of(sent)):
         log.warning("mail_unattended", cause=cause)
 
 
@@ -85,11 +90,14 @@ def send(
     """Append a message to an inbox, or to several. Returns an event for each."""
     name, team = identity(sender)
     with mail_settings(where) as settings:
-        recipients = lookup.find_recipients(settings.roots, Address.parse(address, team), name)
+        recipients = lookup.find_recipients(
+            settings.roots, Address.parse(address, team), name, team
+        )
     draft = Draft.of(name, {"text": text, "summary": summary}, thread, type, payload, settings)
-    warn_if_mistyped(name, recipients[0])
+    seats = {each: lookup.seat_of(settings.roots, name, team, each) for each in recipients}
+    warn_if_mistyped(seats[recipients[0]], team, settings)
     sent, errors = [], []
-    for recipient, source in [(each, draft.source_for(each)) for each in recipients]:
+    for recipient, source in [(each, draft.source_for(each, seats[each])) for each in recipients]:
         try:
             sent.append(post(recipient, source, settings))
             warn_if_unattended(sent[-1])
@@ -104,14 +112,14 @@ asend = twin(send)
 
 
 class Draft:
-    """A message that has been checked, and is written out once for each dialect."""
+    """A message that has been checked, and is written out once for each form that it takes."""
 
     def __init__(
         self, sender: str, keys: Entry, type_: str | None, payload: Entry, limits: Limits
     ) -> None:
         self._sender, self._keys, self._limits = sender, keys, limits
         self._type, self._payload = type_, payload
-        self._sources: dict[Dialect | None, bytes] = {}
+        self._sources: dict[tuple[Dialect | None, str | None], bytes] = {}
 
     @classmethod
     def of(
@@ -130,16 +138,17 @@ class Draft:
             settings.limits,
         )
 
-    def source_for(self, recipient: Inbox) -> bytes:
+    def source_for(self, recipient: Inbox, seat: Inbox) -> bytes:
         dialect = read_settled_roster(recipient.team_folder).dialect if self._type else None
-        if dialect not in self._sources:
-            keys = self._keys
+        from_team = None if seat[:2] == recipient[:2] else seat.team
+        if (dialect, from_team) not in self._sources:
+            keys: Entry = self._keys | {FROM_TEAM: from_team}
             if self._type and dialect:
                 now, text = format_timestamp(time.time()), keys["text"] or ""
                 envelope = {"requestId": keys[OWN_ID], "from": self._sender, "timestamp": now}
                 keys = keys | protocol_entry(dialect, self._type, text, self._payload, envelope)
-            self._sources[dialect] = compose(self._sender, keys, self._limits)
-        return self._sources[dialect]
+            self._sources[dialect, from_team] = compose(self._sender, keys, self._limits)
+        return self._sources[dialect, from_team]
 
 
 def _thread_id(thread: object, settings: Settings) -> str | None:

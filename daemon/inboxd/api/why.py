@@ -12,13 +12,13 @@ from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
 from inboxd.journal.reports import Progress, Trace
-from inboxd.mailbox.readers import is_known_to_steal
+from inboxd.mailbox.readers import is_known_to_steal, why_not_a_member
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.runtime import remotes
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
-from inboxd.values.keys import own_id
+from inboxd.values.keys import own_id, shown_sender
 from inboxd.values.lineage import id_for_export
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, state_after
 from inboxd.values.subscription import Selection, is_since
@@ -87,10 +87,12 @@ def _story(core: Core, prefix: str) -> Story:
     command = next((each.command for each in told if each.command), None)
     if answer := trace.answer:
         did = "withdrew" if answer.type == WITHDRAWN else state_after(answer)
-        sentences.append(f"{one_line(answer.sender, 40)} {did} it in {answer.id}.")
+        sentences.append(f"{one_line(shown_sender(answer), 40)} {did} it in {answer.id}.")
     elif event.is_request:
         sentences.append(f"It has had no {'verdict' if needs_verdict(event) else 'answer'}.")
         command = command or f"inboxd requests {shlex.quote(str(message.inbox))}"
+    if message.is_unread and (cause := why_not_a_member(message.inbox)):
+        sentences.append(f"{cause}.")
     if not told:
         sentences.append("Nothing is subscribed to this inbox.")
     if message.is_unread and is_known_to_steal(Selection(mark_read=True), message.inbox):

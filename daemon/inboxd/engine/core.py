@@ -243,6 +243,21 @@ class Core:
         """The receipt through which another program's sends follow that mail too."""
         return self._taker.following.share()
 
+    def release_withdrawn(self, windows: Sequence[Window]) -> list[Window]:
+        """Let go of those whose mail somebody else has read or dropped, and return them."""
+        by_seq = {each.run.claims[0].seq: each for each in windows if each.run}
+        gone = []
+        for stored in self._subscriptions.stored().values():
+            seqs = [
+                seq for seq, each in by_seq.items() if each.stored.generation == stored.generation
+            ]
+            gone += [
+                by_seq[s] for s in sorted(store.withdrawn(self.journal.within(TICK), stored, seqs))
+            ]
+        for window in gone:
+            self.release(window)
+        return gone
+
     def note_progress(self, windows: Sequence[Window], note: str) -> None:
         seqs = [claim.seq for each in windows if each.run for claim in each.run.claims]
         for stored in self._subscriptions.stored().values():

@@ -17,6 +17,7 @@ from inboxd.mailbox.document import Document, decode_entry
 from inboxd.mailbox.files import read_file
 from inboxd.mailbox.inbox import LARGE, RECENT_INBOXES, checksum, load, within_memory
 from inboxd.mailbox.settings import Limits, Settings, real_roots
+from inboxd.mailbox.spelling import give_name, known_name, real_path
 from inboxd.runtime import cancel
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Inbox, Scope
@@ -193,15 +194,34 @@ class Ingest:
         self.has_new_names = False  # a root has moved, or a link is new or has a new target
         self.obstacle: JournalError | None = None  # why the last look was not recorded in full
         self._settings, self._faults = settings, faults
+        self._unnamed_roots: set[str] = set()  # those that were not there at the last look
 
     def follow_roots(self, journal: Journal, settings: Settings) -> Settings:
         """Take on these settings. Returns them with the roots where they are now."""
-        self._settings = settings._replace(roots=real_roots(settings.roots))
+        self._settings, self._unnamed_roots = settings, set()
+        for root in real_roots(settings.roots, settings.state_dir):
+            self._name_root(root, journal)
+        self._settings = settings._replace(roots=real_roots(settings.roots, settings.state_dir))
         if self._settings.roots != self.aliases.roots:
             self.aliases = Aliases(self._settings.roots)
         with suppress(JournalBusyError):  # no harm, since a busy journal records no scan either
             store.follow_moved_roots(journal)
         return self._settings
+
+    def _name_root(self, root: str, journal: Journal) -> str:
+        """Returns the path under which every process of this state folder knows the root."""
+        if not os.path.isdir(root):
+            self._unnamed_roots.add(root)
+            return root
+        self._unnamed_roots.discard(root)
+        name = give_name(journal.state_dir, root, reports.roots_consumed_elsewhere(journal))
+        known = known_name(journal.state_dir, root)
+        cause = (
+            f"{root} is the folder that another consumer knows as {name}, so its mail may be"
+            " handled twice; mount it at the same path for both"
+        )
+        self._faults.update("root", root, cause if real_path(name) != known else None, at_once=True)
+        return known
 
     def aim(self, journal: Journal, scope: Scope, wake: threading.Event | None) -> None:
         """Begin afresh on `scope`. With `wake`, watch it too."""
@@ -257,7 +277,10 @@ class Ingest:
         return scan
 
     def _name_of(self, path: Inbox, journal: Journal) -> Inbox:
-        if os.path.realpath(path.root) != path.root:
+        name = (
+            self._name_root(path.root, journal) if path.root in self._unnamed_roots else path.root
+        )
+        if os.path.realpath(name) != path.root:
             self.has_new_names = True
             raise UnsettledError(f"{path.root} has moved")
         earlier = self.aliases.known.get(path)

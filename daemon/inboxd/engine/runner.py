@@ -214,7 +214,7 @@ class _Answerer:
         by_sender: dict[str, list[Claim]] = {}
         for claim in claims:
             if _may_be_answered(claim.event):
-                by_sender.setdefault(claim.event.sender, []).append(claim)
+                by_sender.setdefault(claim.event.sender_address, []).append(claim)
         outcome = DONE
         for theirs in by_sender.values():
             *others, last = (claim.event for claim in theirs)

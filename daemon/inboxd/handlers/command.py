@@ -9,12 +9,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inboxd.mailbox import receipts
+from inboxd.mailbox import lookup, receipts
 from inboxd.mailbox.settings import CURRENT, Settings, absolute
 from inboxd.runtime.children import Child, Echo, TooMuchOutputError, child_environment
 from inboxd.runtime.threads import in_thread
-from inboxd.values.errors import NotFoundError, UsageError
+from inboxd.values.errors import InboxdError, NotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, to_xml
+from inboxd.values.keys import other_team_of, shown_sender
 from inboxd.values.outcome import Job, Outcome
 from inboxd.values.protocol import plain_text
 from inboxd.values.text import encodable, json_for_programs
@@ -41,6 +42,15 @@ INPUT_FORMS = tuple(_INPUTS)
 def _as_variable(value: str) -> str:
     """`value`, cut and cleaned to fit in the environment. Standard input has it exactly."""
     return encodable(value[:1024]).replace("\0", "\ufffd")
+
+
+def _roots_for(event: Event, settings: Settings) -> str:
+    """The inbox's root, and the sender's if a reply has to go to another."""
+    with suppress(InboxdError):
+        team = other_team_of(event)
+        if team and (home := lookup.find_team_near(settings.roots, event.root, team)):
+            return os.pathsep.join(dict.fromkeys((event.root, home[0])))
+    return event.root
 
 
 def program_of_shell_line(line: str) -> str | None:
@@ -120,10 +130,10 @@ class CommandHandler:
             "INBOXD_ID": event.id,
             "INBOXD_TEAM": event.team,
             "INBOXD_MEMBER": event.member,
-            "INBOXD_FROM": _as_variable(event.sender),
+            "INBOXD_FROM": _as_variable(shown_sender(event)),
             "INBOXD_TYPE": event.type,
             "INBOXD_ATTEMPT": str(event.attempt),
-            "INBOXD_ROOT": event.root,
+            "INBOXD_ROOT": _roots_for(event, settings),
             "INBOXD_STATE_DIR": settings.state_dir,
             "INBOXD_AS": event.address,
         }

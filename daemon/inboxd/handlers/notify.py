@@ -10,6 +10,7 @@ from typing import Any
 from inboxd.runtime.threads import in_abandonable_thread
 from inboxd.values.errors import UsageError, missing_extra
 from inboxd.values.event import PLAIN, Event
+from inboxd.values.keys import shown_sender
 from inboxd.values.outcome import DONE, Job, Outcome
 from inboxd.values.protocol import gist
 from inboxd.values.text import one_line
@@ -39,7 +40,9 @@ class NotifyHandler:
 
     def _send(self, event: Event) -> Outcome:
         what = "Message" if event.type == PLAIN else event.type.replace("_", " ").capitalize()
-        title = f"{what} from {one_line(event.sender, 60) or '?'} to {event.member}@{event.team}"
+        title = (
+            f"{what} from {one_line(shown_sender(event), 60) or '?'} to {event.member}@{event.team}"
+        )
         try:
             # A list, so that a service that fails does not keep the alert from the others.
             results = [

@@ -167,7 +167,7 @@ class Arrival(NamedTuple):
     read: int
     dated: float
     has_date: bool
-    sender: str
+    sender: tuple[str | None, str]  # its team, if that is another, and its name
     ties: Ties
 
 

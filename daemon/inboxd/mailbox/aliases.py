@@ -6,33 +6,11 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from inboxd.mailbox import listing
-from inboxd.mailbox.spelling import real_path
+from inboxd.mailbox.spelling import mounts_under, real_path
 from inboxd.values.address import Address, Inbox, inbox_at, is_glob, name_matches
 from inboxd.values.errors import FileError
 
-_Identity = str | tuple[int, int]
-
-
-def _identity(inbox: Inbox) -> _Identity:
-    """What all paths to one file share: its real path or, if it has hard links, its inode.
-
-    The real path is preferred because a file that is not there yet has one too.
-    """
-    with suppress(OSError):
-        if (status := os.stat(inbox.path)).st_nlink > 1:
-            return status.st_dev, status.st_ino
-    real = os.path.realpath(inbox.path)
-    return real if real == inbox.path else real_path(real)
-
-
-def _rank(inbox: Inbox) -> tuple[float, Inbox]:
-    """A path with no symlink comes first, then the oldest, so that a new link renames nothing."""
-    made = [0.0]
-    for path in (inbox.team_folder, os.path.dirname(inbox.path), inbox.path):
-        with suppress(OSError):
-            if os.path.islink(path):
-                made.append(os.lstat(path).st_mtime)
-    return max(made), inbox
+_Identity = str | tuple[object, ...]
 
 
 class Aliases:
@@ -41,6 +19,31 @@ class Aliases:
         self.known: dict[Inbox, Inbox] = {}  # from each alias met so far to the inbox's name
         self._teams: dict[tuple[str, str], str] = {}  # from a linked team to the team's name
         self._groups: dict[_Identity, list[Inbox]] = {}
+        self._mounts = mounts_under(roots)
+
+    def _identity(self, inbox: Inbox) -> _Identity:
+        """The real path, which a file that is not there yet has too; for hard links, the inode.
+
+        If anything is mounted in a root, a folder may have two real paths, and its inode is used.
+        """
+        with suppress(OSError):
+            if (status := os.stat(inbox.path)).st_nlink > 1:
+                return status.st_dev, status.st_ino
+        real = os.path.realpath(inbox.path)
+        if self._mounts:
+            with suppress(OSError):
+                status = os.stat(os.path.dirname(real))
+                return status.st_dev, status.st_ino, os.path.basename(real_path(real))
+        return real if real == inbox.path else real_path(real)
+
+    def _rank(self, inbox: Inbox) -> tuple[float, bool, Inbox]:
+        """A path with no symlink comes first, then the oldest, so a new link renames nothing."""
+        made, parts = [0.0], (inbox.team_folder, os.path.dirname(inbox.path), inbox.path)
+        for path in parts:
+            with suppress(OSError):
+                if os.path.islink(path):
+                    made.append(os.lstat(path).st_mtime)
+        return max(made), not self._mounts.isdisjoint(parts), inbox
 
     def name_of(self, inbox: Inbox) -> Inbox:
         name = self._find_name(inbox)
@@ -53,12 +56,12 @@ class Aliases:
         return name
 
     def _find_name(self, inbox: Inbox) -> Inbox:
-        if (identity := _identity(inbox)) == inbox.path:
+        if (identity := self._identity(inbox)) == inbox.path:
             return inbox
         if isinstance(identity, str) and (real := inbox_at(identity)) and real.root in self.roots:
             return real
         group = self._groups.get(identity, [])
-        if inbox not in group or _identity(group[0]) != identity:
+        if inbox not in group or self._identity(group[0]) != identity:
             self._regroup(inbox)
         return self._groups.get(identity, [inbox])[0]
 
@@ -75,8 +78,8 @@ class Aliases:
                     with suppress(FileError):
                         paths.update(listing.listed_inboxes(f"{root}/{team}"))
         self._groups = defaultdict(list)
-        for inbox in sorted(paths, key=_rank):
-            self._groups[_identity(inbox)].append(inbox)
+        for inbox in sorted(paths, key=self._rank):
+            self._groups[self._identity(inbox)].append(inbox)
 
     def extend(self, addresses: Sequence[Address]) -> tuple[Address, ...]:
         """The addresses, then the names of the inboxes that they reach only by another path."""

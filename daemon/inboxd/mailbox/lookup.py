@@ -79,6 +79,34 @@ def find_team(roots: Sequence[str], team: str) -> tuple[str, str]:
     return teams[0]
 
 
+def find_team_near(roots: Sequence[str], near: str, team: str) -> tuple[str, str] | None:
+    """A sender's team by its plain name: in the root `near`, or else in the one that has it."""
+    if folder := _folder_of(near, team):
+        return near, folder
+    require_one_root(found := [(root, f) for root in roots if (f := _folder_of(root, team))])
+    return found[0] if found else None
+
+
+def seat_of(roots: Sequence[str], name: str, team: str | None, recipient: Inbox) -> Inbox:
+    """Where a sender sits when it writes to `recipient`, and so where an answer will go.
+
+    That is its own team, if it names one that exists. But Claude Code knows nothing of other teams,
+    so to its members a sender that is also on their roster writes from there.
+    """
+    beside = recipient._replace(member=name)
+    if team in (None, recipient.team) or not (
+        home := find_team_near(roots, beside.root, team or "")
+    ):
+        return beside
+    if os.path.samefile("/".join(home), recipient.team_folder):
+        return beside
+    with suppress(FileError):
+        roster = read_roster(recipient.team_folder)
+        if recipient.member in roster.run_by_claude and name in roster.outsiders:
+            return beside
+    return Inbox(*home, name)
+
+
 def spelt_as_known(inbox: Inbox, roster: Roster | None = None) -> Inbox:
     """On a disk that ignores case, the inbox under the name that its file or the roster has."""
     folder, name = os.path.split(inbox.path)
@@ -108,7 +136,9 @@ def find_member(root: str, team: str, member: str) -> Inbox:
     raise NotFoundError(f"no member {member!r} in team {team!r}{hint}")
 
 
-def find_recipients(roots: Sequence[str], address: Address, sender: str) -> list[Inbox]:
+def find_recipients(
+    roots: Sequence[str], address: Address, sender: str, senders_team: str | None
+) -> list[Inbox]:
     """One member's inbox or, for a glob, that of every matching member but the sender."""
     teams = find_teams(roots, address.team)
     require_one_root(teams)
@@ -121,7 +151,8 @@ def find_recipients(roots: Sequence[str], address: Address, sender: str) -> list
         for root, team in teams
         for member in read_settled_roster(f"{root}/{team}").members
         or [inbox.member for inbox in inboxes_in(root, team)]
-        if member != sender and name_matches(member, address.member) and is_file_name(member)
+        if name_matches(member, address.member) and is_file_name(member)
+        if (inbox := Inbox(root, team, member)) != seat_of(roots, sender, senders_team, inbox)
     ]
     if not recipients:
         raise NotFoundError(f"{address} matches no member but the sender")

@@ -37,6 +37,15 @@ def why_unread(inbox: Inbox) -> str | None:
     return None
 
 
+def why_not_a_member(inbox: Inbox) -> str | None:
+    """A member that leaves keeps its inbox, so mail to it is written all the same."""
+    with suppress(FileError):
+        roster = read_roster(inbox.team_folder)
+        if roster.members and not roster.lists(inbox.member):
+            return f"{inbox} has left the team or never joined it, so its mail may not be read"
+    return None
+
+
 def why_answer_would_stray(sender: Inbox) -> str | None:
     """Anybody may send, so only a name that looks like a member's, mistyped, is remarked on."""
     with suppress(FileError):

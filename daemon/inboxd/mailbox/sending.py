@@ -13,7 +13,7 @@ from inboxd.values.entry import Entry, fingerprint, message_id, require_within_l
 from inboxd.values.errors import NotFoundError, TeamNotFoundError, UsageError
 from inboxd.values.event import Event, inbox_of, make_event
 from inboxd.values.jsontext import encode_json
-from inboxd.values.keys import HOPS, OWN_ID, THREAD, for_reply_to
+from inboxd.values.keys import FROM_TEAM, HOPS, OWN_ID, THREAD, for_reply_to, other_team_of
 from inboxd.values.times import format_timestamp
 
 
@@ -53,21 +53,29 @@ def event_for(recipient: Inbox, source: bytes) -> Event:
 
 
 def inbox_of_sender(event: Event, settings: Settings) -> Inbox:
-    if not listing.is_team(inbox_of(event).team_folder):
+    root, team = event.root, event.team
+    if other := other_team_of(event):
+        if not (found := lookup.find_team_near(settings.roots, root, other)):
+            raise TeamNotFoundError(
+                f"cannot reply to {event.id}: it is from the team {other!r}, which is not in"
+                f" {' or '.join(dict.fromkeys((root, *settings.roots)))}"
+            )
+        root, team = found
+    elif not listing.is_team(inbox_of(event).team_folder):
         raise TeamNotFoundError(f"cannot reply to {event.id}: team {event.team!r} is gone")
-    name = event.sender.removesuffix(f"@{event.team}")
+    name = event.sender.removesuffix(f"@{other or team}")
     try:
-        inbox = lookup.find_member(event.root, event.team, name)
+        inbox = lookup.find_member(root, team, name)
     except (NotFoundError, UsageError):
         if not is_our_name(name):
             raise NotFoundError(f"cannot reply to {event.id}: its sender has no inbox") from None
-        inbox = Inbox(event.root, event.team, name)  # an outsider wrote, so this is no typo
+        inbox = Inbox(root, team, name)  # an outsider wrote, so this is no typo
     return Aliases(settings.roots).name_of(inbox)
 
 
 def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
     recipient = inbox_of_sender(event, settings)
-    keys = keys | for_reply_to(event)
+    keys = keys | for_reply_to(event) | {FROM_TEAM: event.team if other_team_of(event) else None}
     # Unread, an answer to oneself would be handled and answered in its turn, for ever.
     source = compose(event.member, keys, settings.limits, read=recipient == inbox_of(event))
     return post(recipient, source, settings)

@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Annotated, Any, NamedTuple, TypedDict
 
-from inboxd.mailbox.spelling import real_path
+from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, UsageError
 from inboxd.values.jsontext import decode_text
@@ -159,13 +159,13 @@ def _roots_in_environment() -> list[str]:
     return [listed] if os.path.isdir(listed) else list(filter(None, listed.split(os.pathsep)))
 
 
-def real_roots(roots: Sequence[PathArg], start: str = "") -> tuple[str, ...]:
-    """Each folder once, even if it is mounted in two places."""
+def real_roots(roots: Sequence[PathArg], state_dir: str, start: str = "") -> tuple[str, ...]:
+    """Each folder once and under one name, even if it is mounted in two places."""
     found: dict[object, str] = {}
     for root in (real_path(absolute(root, start)) for root in roots):
         try:
             status = os.stat(root)
-            found.setdefault((status.st_dev, status.st_ino), root)
+            found.setdefault((status.st_dev, status.st_ino), known_name(state_dir, root))
         except OSError:
             found[root] = root
     return tuple(found.values())
@@ -184,10 +184,9 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
         return confined
     roots = given.get("roots")
     if (current := CURRENT.get()) and "config" not in given:
-        return current._replace(
-            roots=real_roots(roots or current.roots),
-            state_dir=absolute(given.get("state_dir", current.state_dir)),
-        )
+        state_dir = absolute(given.get("state_dir", current.state_dir))
+        roots = real_roots(roots or current.roots, state_dir)
+        return current._replace(roots=roots, state_dir=state_dir)
     roots = roots or _roots_in_environment()
     config = find_config(given.get("config"))
     if keys is None:
@@ -199,9 +198,10 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
                 raise
             keys = _good_keys(config)
     start = os.path.dirname(config) if config and not roots else ""
+    state_dir = _state_dir(given.get("state_dir"))
     return Settings(
-        real_roots(roots or keys.get("roots") or _default_roots(), start),
-        _state_dir(given.get("state_dir")),
+        real_roots(roots or keys.get("roots") or _default_roots(), state_dir, start),
+        state_dir,
         config,
         Limits(**{key: keys[key] for key in Limits._fields if key in keys}),
         **{key: keys[key] for key in keys.keys() & {*Settings._fields} - {"roots"}},

@@ -107,9 +107,7 @@ class HomeScreen(Screen[None]):
 
     def _fits(self, event: inboxd.Event) -> bool:
         member, search = self._member, self._search.casefold()
-        if member and not (
-            event.team == member.team and member.member in (event.sender, event.member)
-        ):
+        if member and f"{member.member}@{member.team}" not in (event.address, event.sender_address):
             return False
         return not search or search in f"{event.text}\n{event.summary or ''}".casefold()
 

@@ -16,6 +16,7 @@ from inboxd.ui import lines, words
 from inboxd.ui.widgets import Form
 from inboxd.ui.words import line
 from inboxd.values.address import is_glob, literally
+from inboxd.values.keys import other_team_of, shown_sender
 from inboxd.values.protocol import needs_verdict
 
 _LONGEST_SHOWN = 100_000  # characters; laying out more would freeze the screen
@@ -131,7 +132,9 @@ class MessageScreen(Screen[None]):
 
     def action_reply(self) -> None:
         me = self._me or self.event.member
-        self.query_one(Form).ask(f"Reply to {self.event.sender} as {me}:", partial(self._reply, me))
+        self.query_one(Form).ask(
+            f"Reply to {shown_sender(self.event)} as {me}:", partial(self._reply, me)
+        )
 
     async def _reply(self, me: str, text: str) -> None:
         event = self.event
@@ -140,12 +143,12 @@ class MessageScreen(Screen[None]):
         if me == event.member:
             await inboxd.areply(event, text, **self._where)
         else:  # `reply` would speak as the recipient, so anyone else sends into the thread
-            sender = event.sender.removesuffix(f"@{event.team}")
-            if is_glob(sender):
+            if is_glob(event.sender_address):
                 raise inboxd.UsageError(f"Only {event.member} can reply to a name like that.")
-            where = self._where | {"roots": event.root}
-            await inboxd.asend(f"{sender}@{event.team}", text, sender=me, thread=event, **where)
-        self._done(f"Replied to {event.sender}.")
+            where = self._where if other_team_of(event) else self._where | {"roots": event.root}
+            sender = f"{me}@{event.team}"
+            await inboxd.asend(event.sender_address, text, sender=sender, thread=event, **where)
+        self._done(f"Replied to {shown_sender(event)}.")
 
     async def action_move_on(self, verb: str) -> None:
         try:

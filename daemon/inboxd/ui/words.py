@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 from rich.text import Text
 
 from inboxd.values.event import PLAIN, Event
+from inboxd.values.keys import shown_sender
 from inboxd.values.protocol import gist, laid_out, needs_verdict
 from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, parse_timestamp
@@ -42,7 +43,7 @@ def clock(timestamp: str | None) -> str:
 
 
 def sender(event: Event, width: int) -> tuple[str, str]:
-    name = one_line(event.sender, width) or "?"
+    name = one_line(shown_sender(event), width) or "?"
     return name, _SENDER_STYLES[sum(map(ord, event.sender[:40])) % len(_SENDER_STYLES)]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, sender_of, text_key
 from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
-from inboxd.values.keys import is_ask, thread_of
+from inboxd.values.keys import is_ask, other_team_of, shown_sender, thread_of
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
 
@@ -52,6 +52,12 @@ class Event:
     def address(self) -> str:
         """`member@team` of the inbox that it was sent to."""
         return f"{self.member}@{self.team}"
+
+    @property
+    def sender_address(self) -> str:
+        """`member@team` of its sender, where any answer goes."""
+        team = other_team_of(self) or self.team
+        return f"{self.sender.removesuffix(f'@{team}')}@{team}"
 
     @property
     def thread(self) -> str:
@@ -151,10 +157,14 @@ def _decode_object(text: str) -> dict[str, Any] | None:
 
 
 def to_xml(events: Event | Iterable[Event]) -> str:
-    """`<teammate_message>` blocks of `events`, for a prompt. No text can close or forge a block."""
-    return "\n".join(
-        f'<teammate_message from="{escape_xml(event.sender, attribute=True)}"'
+    """`<teammate_message>` blocks of `events`, for a prompt. No text can close or forge a block.
+
+    Each `@` is escaped too, since coding agents put the file after one before their model.
+    """
+    blocks = "\n".join(
+        f'<teammate_message from="{escape_xml(shown_sender(event), attribute=True)}"'
         f' time="{escape_xml(event.timestamp or "", attribute=True)}">\n'
         f"{escape_xml(event.text)}\n</teammate_message>"
         for event in ([events] if isinstance(events, Event) else events)
     )
+    return blocks.replace("@", "&#64;")

@@ -6,12 +6,14 @@ Any program can write these keys, so each reader here copes with a value of any 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
+from inboxd.values.address import is_file_name
 from inboxd.values.entry import Entry, own_id_of
 
 if TYPE_CHECKING:
     from inboxd.values.event import Event
 
 OWN_ID = "msg_id"
+FROM_TEAM = "from_team"  # the sender's team, if that is not the recipient's
 THREAD = "thread"
 HOPS = "hops"  # how many handlers the message has come through
 ASK = "ask"  # its sender waits for an answer
@@ -34,6 +36,17 @@ def usable_id(value: object) -> str | None:
 def own_id(event: "Event") -> str | None:
     """The id in the entry itself, which is the same under any path and on any machine."""
     return usable_id(own_id_of(event.extra))
+
+
+def other_team_of(event: "Event") -> str | None:
+    """The sender's team, if the mail is from another."""
+    team = event.extra.get(FROM_TEAM)
+    return team if isinstance(team, str) and team != event.team and is_file_name(team) else None
+
+
+def shown_sender(event: "Event") -> str:
+    """The sender as a person or a model is shown it, which is also an address for a send back."""
+    return f"{event.sender}@{team}" if (team := other_team_of(event)) else event.sender
 
 
 def joins_a_thread(event: "Event") -> bool:

@@ -13,6 +13,7 @@ from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Scope, name_matches, require_our_name
 from inboxd.values.errors import UsageError
 from inboxd.values.event import PLAIN, Event
+from inboxd.values.keys import shown_sender
 from inboxd.values.options import Option, boolean, strings, whole_number
 from inboxd.values.outcome import Handler
 from inboxd.values.text import printable
@@ -38,7 +39,9 @@ class Filter:
             return "types"
         if _any_matches(event.type, self.skip_types):
             return "skip_types"
-        if self.senders and not _any_matches(event.sender, self.senders):
+        if self.senders and not any(
+            _any_matches(name, self.senders) for name in (event.sender, shown_sender(event))
+        ):
             return "senders"
         if self.kind and (self.kind == "plain") != (event.type == PLAIN):
             return "kind"

@@ -103,7 +103,7 @@ def latest_answer(db: Database, message: Message) -> Event | None:
         return _closer(db, message.seq)
     seqs = [seq for name in (message.id, ties.own_id) for seq in rows.named(db, ["answers"], name)]
     answers = (rows.event_of(db, rows.message(db, seq)) for seq in sorted(seqs, reverse=True))
-    return next((each for each in answers if each.sender == message.inbox.member), None)
+    return next((each for each in answers if each.sender_address == str(message.inbox)), None)
 
 
 @transaction

@@ -1,5 +1,6 @@
 """How deliveries stand: how much waits where, who is at work, and one message's whole story."""
 
+import os
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -42,6 +43,14 @@ def living_subscriptions(db: Database) -> tuple[dict[int, Stored], set[int]]:
 def running_labels(db: Database) -> set[str]:
     stored, running = living_subscriptions(db)
     return {stored[id_].label for id_ in running}
+
+
+@transaction
+def roots_consumed_elsewhere(db: Database) -> set[str]:
+    """The roots of the consumers that run in other processes."""
+    stored, running = living_subscriptions(db)
+    selections = (stored[id_].selection for id_ in running if stored[id_].pid != os.getpid())
+    return {root for each in selections if each.mark_read for root in each.scope.roots}
 
 
 @transaction

@@ -18,6 +18,7 @@ from inboxd.journal.store.deliveries import (
     note_busy,
     note_progress,
     settle_and_claim,
+    withdrawn,
 )
 from inboxd.journal.store.scans import Copy, Recorded, note_unreadable, record_removal, record_scan
 from inboxd.journal.store.subscriptions import Applicant, Registered, register, sign_off, try_out
@@ -61,5 +62,5 @@ __all__ = [
     "settle_and_claim",
     "sign_off",
     "try_out",
-    "withdraw_questions",
+    "withdraw_questions", "withdrawn",
 ]  # fmt: skip

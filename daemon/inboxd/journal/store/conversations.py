@@ -66,16 +66,17 @@ def _answers_to(db: Database, request: Message) -> list[int]:
 
 def _withdraws(db: Database, seq: int, request: Message) -> bool:
     event = rows.event_of(db, message := rows.message(db, seq))
-    is_from_the_asker = event.sender == rows.event_of(db, request).sender
+    is_from_the_asker = event.sender_address == rows.event_of(db, request).sender_address
     return event.type == WITHDRAWN and is_from_the_asker and message.inbox == request.inbox
 
 
 def _is_from_the_asked(db: Database, seq: int, request: Message) -> bool:
     """A broadcast's copies share their ids, and another program may use a request id twice."""
     verdict = rows.message(db, seq)
-    sender = rows.event_of(db, verdict).sender
+    event = rows.event_of(db, verdict)
+    sender, is_near = event.sender, verdict.inbox.team_folder == request.inbox.team_folder
     return (
-        verdict.inbox.team_folder == request.inbox.team_folder
+        (team == request.inbox.team if (team := keys.other_team_of(event)) else is_near)
         and request.inbox.member in (sender, agent_cli_file_name(sender))
         and (bool(rows.ties(db, seq).answers) or verdict.dated >= request.dated - _CLOCK_SLACK)
     )
@@ -119,7 +120,7 @@ def note_answer(
 
 class _Question(NamedTuple):
     number: int
-    member: bytes
+    member: bytes  # who was asked, with the team if that is not the asker's
     id: str
     own_id: str
     after_seq: int
@@ -151,11 +152,12 @@ class Answer(NamedTuple):
 @transaction
 def add_question(db: Database, inbox_id: int, question: Event, owner: str) -> int:
     """Call before the question is sent, so that whoever first sees the answer knows whose it is."""
+    asked = question.address if keys.other_team_of(question) else question.member
     inserted = db.execute(
         "INSERT INTO questions (inbox, member, id, own_id, after_seq, deadline, request, owner)"
         " VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         (
-            inbox_id, _encoded(question.member), question.id,
+            inbox_id, _encoded(asked), question.id,
             own_id(question), rows.last_seq(db), math.inf,
             request_id_of(question) if needs_verdict(question) else None, owner,
         ),
@@ -226,14 +228,16 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
 
     def waiting(index: str, condition: str, *values: object) -> Iterator[_Question]:
         found = db.execute(
-            f"SELECT {_QUESTION} FROM questions INDEXED BY questions_{index} WHERE inbox = ?"
-            f" AND answer IS NULL AND deadline > ? AND {condition} ORDER BY number",
-            (inbox_id, time.time(), *values),
+            f"SELECT {_QUESTION} FROM questions q INDEXED BY questions_{index}"
+            f" WHERE answer IS NULL AND deadline > ? AND {condition}",
+            (time.time(), *values),
         )
         asked = map(_Question._make, found)
         return (q for q in asked if not q.owner or locks.is_alive(db.state_dir, q.owner))
 
-    if not next(waiting("open", "1"), None):
+    # An answer from release 0.2 goes to the asker's name in the team of the member who was asked.
+    by_name = "(SELECT count(DISTINCT member) FROM inboxes WHERE id IN (q.inbox, ?)) = 1"
+    if not next(waiting("open", by_name, inbox_id), None):
         return
     events = {seq: rows.event_of(db, rows.message(db, seq)) for seq in seqs}
     for seq, event in events.items():
@@ -242,16 +246,25 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
         if event.approved is not None:
             names.append(("request", request_id_of(event) or ""))
         for column, name in names:
-            for question in list(waiting(f"by_{column}", f"{column} = ?", name)):
+            where = "inbox = ?" if column == "request" else by_name
+            for question in list(
+                waiting(f"by_{column}", f"{column} = ? AND {where}", name, inbox_id)
+            ):
                 is_in_time = column != "request" or seq > question.after_seq  # request ids recur
                 if is_in_time and question.is_answered_by(event):
                     _give(db, question, seq, is_guess=False)
     for seq, event in events.items():
         is_taken = "EXISTS (SELECT 1 FROM questions WHERE answer = ?)"
         if event.type == PLAIN and not (keys.is_an_answer(event) or keys.is_ask(event)):
-            senders = (_encoded(name) for name in (event.sender, agent_cli_file_name(event.sender)))
-            condition = f"request IS NULL AND member IN (?, ?) AND after_seq < ? AND NOT {is_taken}"
-            if oldest := next(waiting("open", condition, *senders, seq, seq), None):
+            team = f"@{other}" if (other := keys.other_team_of(event)) else ""
+            senders = (
+                _encoded(n + team) for n in (event.sender, agent_cli_file_name(event.sender))
+            )
+            condition = (
+                "inbox = ? AND request IS NULL AND member IN (?, ?) AND after_seq < ?"
+                f" AND NOT {is_taken} ORDER BY number"
+            )
+            if oldest := next(waiting("open", condition, inbox_id, *senders, seq, seq), None):
                 _give(db, oldest, seq, is_guess=True)
 
 

@@ -369,3 +369,23 @@ def note_busy(db: Database, stored: Stored, is_busy: bool) -> None:
         "UPDATE subscriptions SET busy_since = ? WHERE owner = ?",
         (time.time() if is_busy else 0, stored.owner),
     )
+
+
+@transaction
+def withdrawn(db: Database, stored: Stored, seqs: Sequence[int]) -> set[int]:
+    """Of a listener's running deliveries, those that somebody has read or dropped meanwhile.
+
+    One that a person has retried is wanted whatever its flag says.
+    """
+    found: set[int] = set()
+    for marks, some in rows.in_groups(seqs) if stored.generation == db.generation else ():
+        query = (
+            f"SELECT d.message, d.state FROM {rows.DELIVERIES} WHERE d.subscription = ?"
+            f" AND d.message IN ({marks})"
+            " AND (d.state = 'dropped' OR m.consumed_by NOT NULL OR m.read AND NOT d.insist)"
+        )
+        for seq, state in db.execute(query, (stored.id, *some)).fetchall():
+            found.add(seq)
+            if state == State.RUNNING:
+                close(db, seq, stored.id, State.SKIPPED)
+    return found

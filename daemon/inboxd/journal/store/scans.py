@@ -19,6 +19,7 @@ from inboxd.runtime import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
 from inboxd.values.event import make_event
+from inboxd.values.keys import other_team_of
 from inboxd.values.times import parse_timestamp
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
@@ -159,8 +160,8 @@ class Reconciliation:
             dated = now if date is None else date
             self.arrivals.append(
                 Arrival(
-                    seq, id_, identity, source, read, dated, date is not None, event.sender,
-                    ties_of(event),
+                    seq, id_, identity, source, read, dated, date is not None,
+                    (other_team_of(event), event.sender), ties_of(event),
                 )
             )  # fmt: skip
             if not count % 512:
@@ -303,12 +304,12 @@ def _follow_conversation(
     db: Database, inbox: Inbox, inbox_id: int, work: Reconciliation, now: float
 ) -> None:
     active = {inbox: now} if work.some_were_read else {}
-    last_sent: dict[str, float] = {}
+    last_sent: dict[tuple[str | None, str], float] = {}
     for each in work.arrivals:
         if each.dated > last_sent.get(each.sender, -1):
             last_sent[each.sender] = each.dated
-    for name, dated in last_sent.items():
-        sender = inbox._replace(member=name[:200])
+    for (team, name), dated in last_sent.items():
+        sender = Inbox(inbox.root, team or inbox.team, name[:200])
         active[sender] = max(active.get(sender, 0), dated)
     if active:
         note_activity(db, active)

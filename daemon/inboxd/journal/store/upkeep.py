@@ -22,7 +22,7 @@ from inboxd.journal.store.deliveries import THIS_ONE, close
 from inboxd.journal.store.scans import align
 from inboxd.journal.store.subscriptions import forget_the_departed
 from inboxd.journal.transactions import transaction
-from inboxd.mailbox.spelling import real_path
+from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values.address import Inbox
 from inboxd.values.errors import NotFoundError, did_you_mean
 
@@ -102,7 +102,8 @@ def follow_moved_roots(db: Database) -> None:
     subscriptions = rows.subscriptions(db)
     roots = {os.fsdecode(root) for (root,) in db.execute("SELECT DISTINCT root FROM inboxes")}
     roots.update(root for each in subscriptions for root in each.selection.scope.roots)
-    if not (moved := {root: new for root in roots if (new := real_path(root)) != root}):
+    names = {root: known_name(db.state_dir, real_path(root)) for root in roots}
+    if not (moved := {root: name for root, name in names.items() if name != root}):
         return
     for inbox in rows.inboxes(db, with_missing=True):
         if inbox.root in moved:
@@ -206,8 +207,9 @@ def drop(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[
         return not locks.is_alive(db.state_dir, stored.owner)
 
     def can_drop(delivery: Delivery, stored: Stored) -> bool:
-        was_cut_short = delivery.state is State.RUNNING and is_stopped(stored)
-        return was_cut_short or delivery.state in (State.PENDING, State.DEAD)
+        if delivery.state is State.RUNNING:  # a listener only holds it, and asks before it begins
+            return stored.action == "listen" or is_stopped(stored)
+        return delivery.state in (State.PENDING, State.DEAD)
 
     chosen = _choose(db, "drop", mail, name, can_drop)
     for each in chosen:
@@ -240,6 +242,10 @@ def _choose(
     found = {each.id for each in chosen}
     for message in mail:
         if message.id not in found:
+            for each in of_mail:
+                label = stored[each.subscription].label
+                if (each.seq, each.state) == (message.seq, State.RUNNING) and name in (None, label):
+                    raise NotFoundError(f"cannot {verb} {message.id} now: {label} is at work on it")
             raise NotFoundError(
                 f"{message.id} has no delivery to {verb}; see `inboxd why {message.id}`"
             )

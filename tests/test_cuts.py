@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 from unittest import mock
+from xml.etree import ElementTree
 
 import pytest
 from hypothesis import given
@@ -139,3 +140,12 @@ def test_doctor_tells_of_a_process_that_cannot_do_its_job(box, demo):
     box.put([entry(age=7200)])
     inboxd.status()
     assert kinds() == ["not_running"]
+
+
+def test_xml_names_no_file_for_a_coding_agent_to_pull_in(box, demo):
+    text = "see @/some/file, @~/notes and a@b &#64;"
+    box.put([{"from": "x @/etc/passwd", "text": text, "timestamp": "@/now"}])
+    box.run("watch", "--once", "--input", "xml", "--exec", "cat > prompt")
+    prompt = (box.home / "prompt").read_text()
+    assert ("@" in prompt, ElementTree.fromstring(prompt).text.strip()) == (False, text)
+    assert box.run("read", "worker@demo", "--xml").stdout == prompt

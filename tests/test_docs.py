@@ -26,7 +26,7 @@ BLOCKS = {
 
 @pytest.fixture(autouse=True)
 def llm(box, monkeypatch):
-    program = script(box, "bin/llm", "printf 'Done: '; cat")
+    program = script(box, "bin/llm", "printf 'Done: '; grep -v teammate_message")
     box.env["PATH"] = f"{program.parent}:{box.env['PATH']}"
     monkeypatch.setenv("PATH", box.env["PATH"])
 

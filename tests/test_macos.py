@@ -3,6 +3,7 @@
 import fcntl
 import os
 import plistlib
+import socket
 import sys
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 import inboxd
 from inboxd.engine.detect import watcher
 from inboxd.mailbox.settings import default_config, default_state_dir
+from inboxd.service import metrics
 from lab.sandbox import INBOXD, wait_for
 from support import hook_table, script, send, texts, watching
 
@@ -118,3 +120,10 @@ def test_install_warns_of_a_protected_folder_and_of_a_grace_that_is_cut(box):
     said = box.run("service", "install", "--launchd", "--print", "--config", box.config).stderr
     assert f"which holds {program}" in said
     assert "use 50 or less" in said
+
+
+def test_the_metrics_server_looks_no_name_up(monkeypatch):
+    """That can take half a minute on a Mac."""
+    monkeypatch.setattr(socket, "getfqdn", pytest.fail)
+    with metrics._Server("127.0.0.1", 0) as server:
+        assert server.base_environ["SERVER_NAME"] == "127.0.0.1"

@@ -270,22 +270,27 @@ class _Desk:
         self._has_work.set()
 
     def _add(self, asking: _Asking) -> int:
-        self._owner.acquire()
         inbox_id, owner = self.core.record(asking.mine), self._owner.file_name
         return store.add_question(self.core.journal, inbox_id, asking.question, owner)
 
     def _follow_the_journal(self) -> None:
-        """If the journal was removed or set aside, its successor is told of the open questions."""
+        """Enter the open questions again if the journal was replaced, or our lock file removed."""
         self._numbering.assert_held()
         self.core.journal.open()
-        if (generation := self.core.journal.generation) != self._generation:
-            numbers = {asking: self._add(asking) for asking in self._unanswered().values()}
-            with self._lock:
-                self._to_withdraw = [n for each, n in numbers.items() if each not in self._askers]
-                self._waiting = {n: each for each, n in numbers.items() if each in self._askers}
-                for each in self._askers:
-                    each.number = numbers.get(each, 0)
-            self._generation, self._looked_through = generation, 0 if numbers else None
+        is_same = (generation := self.core.journal.generation) == self._generation
+        if is_same and self._owner.is_held:
+            return
+        self._generation = 0  # so that this is tried again if it fails
+        self._owner.acquire()
+        if is_same:
+            store.withdraw_questions(self.core.journal, [*self._unanswered(), *self._to_withdraw])
+        numbers = {asking: self._add(asking) for asking in self._unanswered().values()}
+        with self._lock:
+            self._to_withdraw = [n for each, n in numbers.items() if each not in self._askers]
+            self._waiting = {n: each for each, n in numbers.items() if each in self._askers}
+            for each in self._askers:
+                each.number = numbers.get(each, 0)
+        self._generation, self._looked_through = generation, 0 if numbers else None
 
     def consume(self, asking: _Asking, answer: Answer) -> None:
         """Under a new journal the answer's row is another message's, so it is left unread."""

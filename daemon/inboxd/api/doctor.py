@@ -3,6 +3,7 @@
 import os
 import shlex
 import stat
+import tempfile
 import time
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -16,10 +17,10 @@ from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.calls import twin
 from inboxd.api.check import check_hooks
 from inboxd.api.oneshot import after_scan, journal_trouble
-from inboxd.api.reporter import bridge_is_running, complaints
+from inboxd.api.reporter import bridge_is_running, complaints, process_troubles
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import load_config
-from inboxd.journal import fault_files, locks, reports
+from inboxd.journal import reports
 from inboxd.journal.reports import Overview
 from inboxd.mailbox import listing, lock
 from inboxd.mailbox.document import Document
@@ -36,7 +37,7 @@ from inboxd.mailbox.settings import (
     find_config,
     resolve_despite_errors,
 )
-from inboxd.runtime import remotes
+from inboxd.runtime import disk, remotes
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import (
     ConfigError,
@@ -94,7 +95,10 @@ def _checks(where: Where) -> Iterator[Check]:
         yield Finding("overlooked_teams", absolute(CLAUDE_ROOT), f"{overlooked}.", remedy), None
     for root in settings.roots:
         yield from _check_root(root, settings)
+    for folder in (settings.state_dir, *settings.roots):
+        yield from _check_room(folder)
     try:
+        yield from after_scan(settings, (), partial(_check_journal_files, settings))
         yield from ((finding, None) for finding in after_scan(settings, (), check_journal))
     except InboxdError as error:
         remedy = "Free some space, correct its permissions, or use another --state-dir."
@@ -300,8 +304,41 @@ def _dropped_by_claude(document: Document) -> str | None:
 
 
 _BY_ITSELF = "Mend that cause; the mail then goes ahead by itself."
-_FOUND_ELSEWHERE = ("inbox", "folder", "roster", "handler", "journal_lock")
 _NEGLECTED_AFTER = 3600.0  # `watch --once` from cron leaves a subscription stopped between runs
+
+
+def _check_room(folder: str) -> Iterator[Check]:
+    """A quota shows only in a write, so a small one is tried."""
+    cause = disk.why_full([folder])
+    try:
+        if not cause:
+            with tempfile.TemporaryFile(dir=folder, prefix=".inboxd-probe-", buffering=0) as probe:
+                disk.write_all(probe.fileno(), bytes(1 << 16))
+    except OSError as error:
+        if disk.is_for_lack_of_room(error):
+            cause = f"nothing more can be written to {folder}: {error.strerror}"
+    if cause:
+        remedy = "Free some space; the mail then goes ahead by itself."
+        yield Finding("disk_full", folder, f"Mail waits, since {cause}.", remedy), None
+
+
+def _check_journal_files(settings: Settings, core: Core) -> list[Check]:
+    def set_aside() -> str:
+        after_scan(settings, (), lambda again: again.journal.set_aside(cause or ""))
+        return "Set it aside. Delivery goes on from the unread mail."
+
+    checks: list[Check] = []
+    if cause := core.journal.damage():
+        problem = f"The journal is damaged: {cause}."
+        checks.append((Finding("journal_damaged", core.journal.path, problem, _FIX), set_aside))
+    for path in core.journal.set_aside_earlier():
+        problem = (
+            "This journal was damaged and set aside. Mail in it that had left its inbox is not"
+            " delivered, and its dead deliveries and history are gone."
+        )
+        remedy = f"Once you have taken note: rm {shlex.quote(path)}*"
+        checks.append((Finding("journal_set_aside", path, problem, remedy), None))
+    return checks
 
 
 def check_journal(core: Core) -> list[Finding]:
@@ -336,15 +373,12 @@ def _check_processes(overview: Overview, core: Core) -> Iterator[Finding]:
     for subscription, cause in overview.held.items():
         problem = f"{overview.subscriptions[subscription].label!r} cannot deliver: {cause}."
         yield Finding("held_deliveries", path, problem, _BY_ITSELF)
-    running = [overview.subscriptions[each] for each in overview.running]
-    for pid, label in {each.pid: each.label for each in running}.items():
-        if locks.is_stopped(pid):
-            problem = f"Process {pid}, which runs {label!r}, is stopped, as by Ctrl-Z."
-            yield Finding("process_stopped", path, problem, f"kill -CONT {pid}")
-        for fault in fault_files.faults_of(core.journal.state_dir, pid):
-            if fault.kind not in _FOUND_ELSEWHERE:
-                problem = f"Process {pid}, which runs {label!r}, reports: {fault.cause}."
-                yield Finding("process_fault", fault.file, problem, _BY_ITSELF)
+    for each in process_troubles(core, overview):
+        problem = f"P{str(each)[1:]}."
+        if each.cause:
+            yield Finding("process_fault", each.file, problem, _BY_ITSELF)
+        else:
+            yield Finding("process_stopped", each.file, problem, f"kill -CONT {each.pid}")
 
 
 def _check_dead(overview: Overview, path: str) -> Iterator[Finding]:

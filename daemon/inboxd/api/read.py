@@ -4,6 +4,7 @@ import math
 import os
 import time
 from collections.abc import Callable, Container
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from typing import Any, Unpack
 
@@ -26,7 +27,7 @@ from inboxd.mailbox.settings import Settings, Where, with_poll
 from inboxd.runtime import cancel, log
 from inboxd.values import options
 from inboxd.values.address import Address
-from inboxd.values.errors import FileError, JournalError, UsageError
+from inboxd.values.errors import FileError, JournalError, JournalReplacedError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE
 from inboxd.values.subscription import Selection, Subscription, make_subscription
@@ -112,18 +113,20 @@ class Reading:
     def _take(
         self, core: Core, shown: Container[int], hand_over: Callable[[Event], None], at_once: float
     ) -> int:
+        """If the journal is replaced under it, the core's next step sets up in the new one."""
         count = 0
-        while (taken := core.take(at_once)) or not core.seconds_to_wait():
-            cancel.checkpoint()
-            if taken:
-                cancel.defer()
-            for window in taken:
-                assert window.run
-                if (claim := window.run.claims[0]).seq not in shown:
-                    hand_over(claim.event)
-                    count += 1
-                core.finish(window, DONE)
-            core.write_flags()
+        with suppress(JournalReplacedError) if self.wait else nullcontext():
+            while (taken := core.take(at_once)) or not core.seconds_to_wait():
+                cancel.checkpoint()
+                if taken:
+                    cancel.defer()
+                for window in taken:
+                    assert window.run
+                    if (claim := window.run.claims[0]).seq not in shown:
+                        hand_over(claim.event)
+                        count += 1
+                    core.finish(window, DONE)
+                core.write_flags()
         return count
 
 

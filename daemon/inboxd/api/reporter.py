@@ -1,18 +1,22 @@
-"""Lasting faults of programs that are built on the API: reporting them, and finding them."""
+"""The lasting faults of running programs: reporting them, and finding them."""
 
 import os
 import threading
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from contextlib import suppress
 from typing import NamedTuple, Self, Unpack
 
 from inboxd.api import calls
+from inboxd.engine.core import Core
 from inboxd.journal import fault_files, locks
+from inboxd.journal.reports import Overview
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime import log, remotes
 from inboxd.values import options
 from inboxd.values.address import require_our_name
 from inboxd.values.errors import FileError, UsageError
+
+_SEEN_BY_ANY_PROCESS = ("inbox", "folder", "roster", "handler", "journal_lock")
 
 
 class Reporter:
@@ -107,3 +111,26 @@ def complaints(state_dir: str, known: Container[str] = ()) -> list[Complaint]:
 
 def bridge_is_running(state_dir: str) -> bool:
     return locks.is_alive(state_dir, remotes.LOCK_FILE)
+
+
+class ProcessTrouble(NamedTuple):
+    """What is wrong with a process that runs a subscription."""
+
+    pid: int
+    label: str
+    file: str
+    cause: str | None  # None if it is stopped
+
+    def __str__(self) -> str:
+        trouble = f"reports: {self.cause}" if self.cause else "is stopped, as by Ctrl-Z"
+        return f"process {self.pid}, which runs {self.label!r}, {trouble}"
+
+
+def process_troubles(core: Core, overview: Overview) -> Iterator[ProcessTrouble]:
+    running = [overview.subscriptions[each] for each in overview.running]
+    for pid, label in {each.pid: each.label for each in running}.items():
+        if locks.is_stopped(pid):
+            yield ProcessTrouble(pid, label, core.journal.path, None)
+        for fault in fault_files.faults_of(core.journal.state_dir, pid):
+            if fault.kind not in _SEEN_BY_ANY_PROCESS:
+                yield ProcessTrouble(pid, label, fault.file, fault.cause)

@@ -12,14 +12,14 @@ from inboxd.api.oneshot import (
     journal_trouble,
     parse_addresses,
 )
-from inboxd.api.reporter import complaints
+from inboxd.api.reporter import complaints, process_troubles
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
 from inboxd.journal.reports import Overview, Presence
 from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import is_known_to_steal, why_unread
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.runtime import remotes
+from inboxd.runtime import disk, remotes
 from inboxd.values.address import NOBODY, Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
@@ -87,14 +87,24 @@ def status_of(core: Core, named: list[Address], *, every_subscription: bool) -> 
         for each in overview.subscriptions.values()
         if every_subscription or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
     ]
-    errors = [*core.faults.causes("folder").values(), *journal_trouble(core)]
-    errors += map(str, complaints(core.settings.state_dir, overview.held.values()))
+    errors = [*core.faults.causes("folder").values(), *stalls(core, overview)]
     errors += (
         f"{each.label} cannot deliver: {overview.held[each.id]}"
         for each in shown
         if each.id in overview.held
     )
     return Status(_subscription_rows(overview, shown), inboxes, errors)
+
+
+def stalls(core: Core, overview: Overview) -> list[str]:
+    """What holds up mail in general, as against one inbox's or one subscription's."""
+    settings = core.settings
+    causes = journal_trouble(core)
+    full = disk.why_full((settings.state_dir, *settings.roots))
+    causes += [full] if full and not any(full in each for each in causes) else []
+    causes += map(str, complaints(settings.state_dir, overview.held.values()))
+    troubles = (each for each in process_troubles(core, overview) if each.cause not in causes)
+    return causes + [str(each) for each in troubles]
 
 
 def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[SubscriptionStatus]:

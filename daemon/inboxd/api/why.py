@@ -8,6 +8,7 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
+from inboxd.api.status import stalls
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
@@ -99,6 +100,9 @@ def _story(core: Core, prefix: str) -> Story:
         sentences.append("Claude Code runs this member, and reads the inbox itself.")
     elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
         command = read_it
+    if state == "unread" or any(each.state in _UNDER_WAY for each in told):
+        causes = stalls(core, reports.overview(core.journal))
+        sentences += (f"Meanwhile, {cause}." for cause in causes)
     seen_at, explanation = format_timestamp(message.seen_at), " ".join(sentences)
     return Story(event, seen_at, state, explanation, command, told, answer)
 

@@ -2,13 +2,15 @@
 
 import os
 import select
+import stat
+import threading
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
 
 from inboxd.cli import output
 from inboxd.runtime import log
-from inboxd.runtime.threads import in_abandonable_thread
+from inboxd.runtime.threads import from_any_thread, in_abandonable_thread
 from inboxd.values.errors import FileError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE, INTERRUPTED, Job, Outcome
@@ -35,6 +37,19 @@ class Printer:
             self.stop()
             return INTERRUPTED
         return DONE
+
+    def stop_when_nobody_reads(self) -> None:
+        """Else a quiet inbox would keep the process, and its name, long after `| head -1`."""
+
+        def wait() -> None:
+            (poll := select.poll()).register(1, select.POLLERR | select.POLLHUP)
+            poll.poll()
+            stop()
+
+        stop = from_any_thread(self.stop)
+        with suppress(OSError):
+            if stat.S_ISFIFO(mode := os.fstat(1).st_mode) or stat.S_ISSOCK(mode):
+                threading.Thread(target=wait, name="inboxd reader", daemon=True).start()
 
     def _print(self, event: Event) -> None:
         if self._as_json:

@@ -52,7 +52,7 @@ def watch(
     Examples:
       inboxd watch
       inboxd watch '*@demo' --kind plain --json
-      inboxd watch worker-1@demo --name worker --mark-read --input text --reply --exec ./agent
+      inboxd watch worker-1@demo --name worker --mark-read --input xml --reply --exec ./agent
       inboxd watch --type permission_request --notify ntfy://my-topic
     """
     settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
@@ -80,6 +80,8 @@ def watch(
     async def main() -> int:
         engine = Engine(settings, [subscription], backlog_only=once)
         printer.stop = engine.stop
+        if not actions:
+            printer.stop_when_nobody_reads()
         await Lifecycle(engine).run()
         if printer.error:
             raise printer.error

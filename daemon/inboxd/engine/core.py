@@ -20,7 +20,7 @@ from inboxd.engine.maintenance import Maintenance, compact_batch, movable
 from inboxd.engine.schedule import Window as Window
 from inboxd.engine.subscriptions import Subscriptions
 from inboxd.engine.taking import Standing, Taker
-from inboxd.journal import Journal, Message, reports, store
+from inboxd.journal import Journal, Message, store
 from inboxd.journal.store import Recorded
 from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.inbox import load_settled
@@ -80,6 +80,7 @@ class Core:
         self._stage = _Stage.CLOSED
         self._wake = threading.Event()
         self._tick_at = 0.0
+        self._generation = 0  # of the journal that we last set up in
 
     def __enter__(self) -> Self:
         return self
@@ -245,23 +246,10 @@ class Core:
 
     def release_withdrawn(self, windows: Sequence[Window]) -> list[Window]:
         """Let go of those whose mail somebody else has read or dropped, and return them."""
-        by_seq = {each.run.claims[0].seq: each for each in windows if each.run}
-        gone = []
-        for stored in self._subscriptions.stored().values():
-            seqs = [
-                seq for seq, each in by_seq.items() if each.stored.generation == stored.generation
-            ]
-            gone += [
-                by_seq[s] for s in sorted(store.withdrawn(self.journal.within(TICK), stored, seqs))
-            ]
-        for window in gone:
-            self.release(window)
-        return gone
+        return self._taker.release_withdrawn(self.journal.within(TICK), windows)
 
     def note_progress(self, windows: Sequence[Window], note: str) -> None:
-        seqs = [claim.seq for each in windows if each.run for claim in each.run.claims]
-        for stored in self._subscriptions.stored().values():
-            store.note_progress(self.journal.within(TICK), stored, seqs, note)
+        self._taker.note_progress(self.journal.within(TICK), windows, note)
 
     def note_busy(self, is_busy: bool) -> None:
         for stored in self._subscriptions.stored().values():
@@ -321,6 +309,10 @@ class Core:
         """If `quick`, it raises WouldBlockError rather than take long."""
         try:
             opened = taker.take(self._quickly if quick else self.journal, most)
+        except JournalReplacedError:
+            self._tick_at = 0
+            self._wake.set()
+            raise
         finally:
             self._owe_flags(taker.take_consumed())
         if opened:
@@ -345,12 +337,7 @@ class Core:
 
     def backlog(self) -> int:
         """How many deliveries our subscriptions have pending."""
-        ours = {stored.id: stored for stored in self._subscriptions.stored().values()}
-        return sum(
-            count.pending
-            for count in reports.overview(self.journal).counts
-            if count.subscription in ours and ours[count.subscription].covers(count.inbox)
-        )
+        return self._subscriptions.backlog(self.journal)
 
     # Turning
 
@@ -403,6 +390,7 @@ class Core:
         # Registering comes after the look, so that what was there already is backlog and not news.
         self._subscriptions.register(journal, self.settings.roots)
         self._stage, ingest.has_new_names = _Stage.READY, False
+        self._generation = journal.generation
         self._flags.adopt(self.journal, self._consumed)
         self._follow_teams()
         self._maintenance.do_chores()
@@ -428,7 +416,7 @@ class Core:
         if is_tick := ingest.detector.journal_was_rung or is_nearly_due:
             ingest.detector.journal_was_rung = False
         try:
-            if is_tick and self._subscriptions.can_take_over():
+            if is_tick and self._needs_setting_up(journal):
                 self._stage = _Stage.SET_UP_OWED
             if self._stage is _Stage.SET_UP_OWED and (is_tick or not self._is_held_up):
                 self._set_up(journal, 0)
@@ -443,11 +431,12 @@ class Core:
                 self._flags.adopt(self.journal, self._consumed)
                 for taker in self._subscriptions:
                     taker.wake_all()
+            if is_tick:
+                self._owe_flags(self._subscriptions.record_for_listeners(journal))
             self._maintenance.do_chores()
             self._maintenance.prune_if_due(link=self._watches and self._logs_faults)
         except JournalReplacedError:
             self._stage = _Stage.SET_UP_OWED
-            self.journal.close()
         except JournalError:
             pass  # the next tick reports it
         if is_tick:
@@ -456,6 +445,16 @@ class Core:
             self.faults.announce_lasting()
         if not self._is_calm:
             self._tick_at = min(self._tick_at, time.monotonic() + TICK)
+
+    def _needs_setting_up(self, journal: Journal) -> bool:
+        """Whether a name has become free, or something of ours has gone from the state folder."""
+        if self._subscriptions.can_take_over():
+            return True
+        return self._stage is _Stage.READY and (
+            self._ingest.detector.has_lost_its_bell
+            or self._subscriptions.have_been_forgotten(journal)
+            or self._generation != journal.generation
+        )
 
     @property
     def _is_calm(self) -> bool:

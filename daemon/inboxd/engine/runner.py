@@ -1,9 +1,8 @@
-"""Running one subscription's handler. Every handler is timed out, caught and answered for here."""
+"""Running one subscription's handler. Every handler is timed out and caught here."""
 
 import math
 import time
 import traceback
-import uuid
 from collections.abc import Awaitable
 from contextlib import suppress
 from contextvars import Context, copy_context
@@ -12,14 +11,13 @@ from functools import partial
 import anyio
 import anyio.lowlevel
 
+from inboxd.engine.answers import Answers, held_by
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.schedule import Run, Window
 from inboxd.engine.taking import Standing, Taker
-from inboxd.journal import Journal, WouldBlockError, reports, store
-from inboxd.journal.store import Claim
-from inboxd.mailbox.sending import has_arrived, post_reply
-from inboxd.mailbox.settings import CURRENT, Settings
-from inboxd.runtime import cancel
+from inboxd.journal import WouldBlockError
+from inboxd.mailbox.settings import CURRENT
+from inboxd.runtime import disk
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.ownership import Home
 from inboxd.runtime.threads import (
@@ -32,14 +30,22 @@ from inboxd.runtime.threads import (
     run_to_its_end,
     task_group,
 )
-from inboxd.values.errors import Hold, JournalError, NotFoundError, Reject, Retry, TeamNotFoundError
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import for_auto_reply, is_auto_reply
+from inboxd.values.errors import (
+    FileError,
+    Hold,
+    JournalError,
+    RefusedError,
+    Reject,
+    Retry,
+    TeamNotFoundError,
+)
+from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outcome
 from inboxd.values.subscription import Subscription
 
 STILL_RUNNING_EVERY = 60.0
+_AFTER_OUR_OWN_TROUBLE = 30.0
 _YIELD_EVERY = 0.001  # a handler that never awaits must not starve the host
 
 
@@ -53,6 +59,8 @@ class Runner:
         self.bell = Bell()
         self._core, self._taker, self._workers = core, taker, workers
         self._stop, self._has_grace, self._home = stop, has_grace, Home()
+        self._answers = Answers(core)
+        self._waits_for_room = False  # a handler has failed on a full disk
         self._next_notices: dict[Window, float] = {}  # of each that is being worked on
 
     async def run(self) -> None:
@@ -97,7 +105,7 @@ class Runner:
         try:
             while (run := window.run) and not self._stop.is_set():
                 run.started = time.monotonic()  # waiting for the loop is not the handler's time
-                self._taker.finish(window, await self._attempt(window, run))
+                self._taker.finish(window, await self._attempt_if_there_is_room(window, run))
                 if window.run and time.monotonic() >= yield_at:
                     await anyio.lowlevel.checkpoint()
                     yield_at = time.monotonic() + _YIELD_EVERY
@@ -108,6 +116,18 @@ class Runner:
             del self._next_notices[window]
             self._taker.finish(window, last_outcome)
             self.bell.ring()
+
+    async def _attempt_if_there_is_room(self, window: Window, run: Run) -> Outcome:
+        """A failure on a full disk is not held against the handler, nor is it run there again."""
+        outcome = None if self._waits_for_room else await self._attempt(window, run)
+        if outcome and outcome.kind != "failed":
+            return outcome
+        settings = self._core.settings
+        cause = await in_thread(partial(disk.why_full, (settings.state_dir, *settings.roots)))
+        self._waits_for_room = bool(cause)
+        if cause:
+            return Outcome("held", cause, after=1, fault=True)
+        return outcome or await self._attempt(window, run)
 
     async def _attempt(self, window: Window, run: Run) -> Outcome:
         terms, handler = window.subscription, window.subscription.handler
@@ -151,14 +171,20 @@ class Runner:
         return Outcome("failed", f"timed out after {terms.timeout:g} s", job.output)
 
     async def _call_and_answer(self, window: Window, run: Run) -> Outcome:
-        terms = window.subscription
-        answerer = _Answerer(self._core.journal, self._core.settings, terms)
-        if not (claims := await in_thread(partial(answerer.unanswered, run))):
+        """The handler gets only the mail that has no answer yet, sent or kept."""
+        terms, answers = window.subscription, self._answers
+        try:
+            claims = await in_thread(partial(answers.owed, window, run))
+        except (FileError, RefusedError) as error:
+            return held_by(error)
+        if not claims:
             return DONE
-        outcome = await self._call(terms, run, [claim.event for claim in claims])
-        if outcome.kind != "done" or not outcome.answer.strip():
-            return outcome
-        return await in_thread(partial(answerer.answer, claims, outcome.answer))
+        if events := [claim.event for claim in claims if claim.event.id not in answers.kept]:
+            outcome = await self._call(terms, run, events)
+            if outcome.kind != "done":
+                return outcome
+            answers.keep(events, outcome.answer)
+        return await in_thread(partial(answers.send, window, run, claims))
 
     def announce_slow_handlers(self) -> None:
         self._home.assert_here()
@@ -182,55 +208,13 @@ def outcome_of(error: BaseException) -> Outcome:
         error = error.exceptions[0]
     if isinstance(error, Hold):
         return Outcome("held", str(error) or "its handler holds it", after=1, fault=True)
+    if isinstance(error, JournalError) or (
+        isinstance(error, FileError) and disk.is_for_lack_of_room(error)
+    ):  # a call of ours failed inside the handler, which may be costly to run again
+        return Outcome("held", str(error), after=_AFTER_OUR_OWN_TROUBLE, fault=True)
     reason, output = safe_cause(error), "".join(traceback.format_exception(error))
     if isinstance(error, Reject | TeamNotFoundError):
         return Outcome("rejected", reason, output)
     return Outcome(
         "failed", reason, output, after=error.after if isinstance(error, Retry) else None
     )
-
-
-class _Answerer:
-    """The `reply` option: sending a handler's result as the answer, and only once."""
-
-    def __init__(self, journal: Journal, settings: Settings, terms: Subscription) -> None:
-        self._journal, self._settings = journal, settings
-        # Consumers take over from one another, so they count as one. Each observer counts apart.
-        self._name = "" if terms.mark_read else terms.name or terms.handler_id
-
-    def unanswered(self, run: Run) -> list[Claim]:
-        """The run's messages, less those that an attempt answered before it was cut short."""
-        seqs = [claim.seq for claim in run.claims]
-        earlier = reports.answers_given(self._journal, seqs, self._name)
-
-        def is_answered(claim: Claim) -> bool:
-            msg_id, is_sent = earlier.get(claim.seq, ("", False))
-            return is_sent or bool(msg_id and has_arrived(claim.event, msg_id, self._settings))
-
-        return [claim for claim in run.claims if not is_answered(claim)]
-
-    def answer(self, claims: list[Claim], text: str) -> Outcome:
-        """Send `text` to each sender, as the answer to that sender's last message."""
-        by_sender: dict[str, list[Claim]] = {}
-        for claim in claims:
-            if _may_be_answered(claim.event):
-                by_sender.setdefault(claim.event.sender_address, []).append(claim)
-        outcome = DONE
-        for theirs in by_sender.values():
-            *others, last = (claim.event for claim in theirs)
-            seqs, msg_id = [claim.seq for claim in theirs], str(uuid.uuid4())
-            # The id is noted first, so that after a crash there is an id to look for.
-            store.note_answer(self._journal, seqs, self._name, msg_id, is_sent=False)
-            try:
-                post_reply(last, {"text": text} | for_auto_reply(msg_id, others), self._settings)
-            except NotFoundError as error:  # trying again is pointless, but the others go on
-                outcome = Outcome("rejected", str(error))
-                continue
-            with cancel.shielded():
-                store.note_answer(self._journal, seqs, self._name, msg_id, is_sent=True)
-        return outcome
-
-
-def _may_be_answered(event: Event) -> bool:
-    """Words are no answer to a protocol message, and two workers must not talk for ever."""
-    return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)

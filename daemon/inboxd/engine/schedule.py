@@ -97,6 +97,10 @@ class Window:
         """Those of the run that is under way."""
         return self.run.events if self.run else []
 
+    def runs(self) -> list[Run]:
+        """All that the journal has not heard the end of."""
+        return [*self.ended, *filter(None, [self.run]), *self.waiting]
+
     def finish(self, outcome: Outcome, now: float) -> None:
         """End the run that is under way. Begin the next if that was a quick success."""
         run = self.run

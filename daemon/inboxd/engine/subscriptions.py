@@ -8,7 +8,7 @@ from dataclasses import replace
 from inboxd.engine.faults import Faults
 from inboxd.engine.loops import Loops
 from inboxd.engine.taking import Standing, Taker
-from inboxd.journal import Journal, State, Stored, store
+from inboxd.journal import Journal, State, Stored, reports, store
 from inboxd.journal.locks import Owner
 from inboxd.journal.store import Recorded
 from inboxd.journal.store.subscriptions import CRASHED
@@ -94,6 +94,36 @@ class Subscriptions:
     @property
     def joining(self) -> list[Address]:
         return [a for s, each in self.wanted.items() if each.join for a in self._spellings[s]]
+
+    def record_for_listeners(self, journal: Journal) -> list[Inbox]:
+        """Record what they finished while the journal failed, since they may not take for hours.
+
+        Returns the inboxes in which read flags are now owed.
+        """
+        consumed = []
+        for taker in self:
+            if taker.has_news_for_the_journal and not taker.subscription.handler:
+                try:
+                    taker.take(journal, 0)
+                finally:
+                    taker.wake_all()  # the take has used up the news that its listener waits for
+                consumed += taker.take_consumed()
+        return consumed
+
+    def backlog(self, journal: Journal) -> int:
+        ours = {stored.id: stored for stored in self.stored().values()}
+        return sum(
+            count.pending
+            for count in reports.overview(journal).counts
+            if count.subscription in ours and ours[count.subscription].covers(count.inbox)
+        )
+
+    def have_been_forgotten(self, journal: Journal) -> bool:
+        """Whether a lock file or a row of ours has gone, so that no mail is queued for us."""
+        ours = {taker: stored for taker, stored in self.stored().items() if taker in self.wanted}
+        if not all(self._owners[taker].is_held for taker in ours):
+            return True
+        return not reports.are_active(journal, list(ours.values()))
 
     def can_take_over(self) -> bool:
         """Whether a name that was waited for is ours now, and needs registering."""

@@ -9,6 +9,7 @@ import math
 import threading
 import time
 from collections import Counter, deque
+from collections.abc import Sequence
 from contextlib import suppress
 from enum import Enum, auto
 
@@ -22,7 +23,7 @@ from inboxd.runtime import cancel
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, JournalError, UnsettledError
-from inboxd.values.outcome import INTERRUPTED, Outcome
+from inboxd.values.outcome import INTERRUPTED, RELEASED, Outcome
 from inboxd.values.subscription import Subscription
 
 _QUICK_LANES, _QUICK_STEPS = 256, 24  # the most that is taken on without leaving the event loop
@@ -57,6 +58,7 @@ class Taker:
         self._guard = Guard()
         self._lanes = Lanes()
         self._window_size = 1
+        self._is_in_a_new_journal = False  # which has yet to hear of the windows that are open
         self._left_room = False  # the last take left room, which a second may fill
         self._busy = Counter[int]()  # windows in each inbox, by its row, which outlasts a move
         self._news: deque[tuple[Inbox, int] | None] = deque()  # None: anything may have changed
@@ -70,6 +72,8 @@ class Taker:
         """Start, or take on a reloaded definition."""
         with self._guard:
             if not self.registered or self.registered.stored != registered.stored:
+                if self.registered and _row_of(self.registered) != _row_of(registered):
+                    self._is_in_a_new_journal = True
                 self.registered = registered
             if subscription.handler is not self.subscription.handler:
                 self._window_size = 1  # the new handler may be slow
@@ -138,6 +142,8 @@ class Taker:
             if not self.registered or self.standing is Standing.CLOSED:
                 self._news.clear()
                 return []
+            if self._is_in_a_new_journal:
+                self._carry_over(journal)
             self._follow_news(journal)
             most = most if self.standing is Standing.ACTIVE else 0
             opened = self._settle_and_claim(journal, most)
@@ -151,6 +157,24 @@ class Taker:
             return admitted
         finally:
             self._guard.release()
+
+    def release_withdrawn(self, journal: Journal, windows: Sequence[Window]) -> list[Window]:
+        if not self.registered:
+            return []
+        by_seq = self._by_seq(windows)
+        seqs = store.withdrawn(journal, self.registered.stored, list(by_seq))
+        for window in (gone := [by_seq[seq] for seq in sorted(seqs)]):
+            self.finish(window, RELEASED)
+        return gone
+
+    def note_progress(self, journal: Journal, windows: Sequence[Window], note: str) -> None:
+        if self.registered:
+            store.note_progress(journal, self.registered.stored, list(self._by_seq(windows)), note)
+
+    def _by_seq(self, windows: Sequence[Window]) -> dict[int, Window]:
+        """A listener's open windows. None while their row numbers are those of an old journal."""
+        current = () if self._is_in_a_new_journal else windows
+        return {each.run.claims[0].seq: each for each in current if each.run}
 
     def take_consumed(self) -> list[Inbox]:
         """The inboxes in which read flags have become owed since the last call."""
@@ -171,6 +195,32 @@ class Taker:
                 if outcome.kind == "held":
                     slowed.add(window.inbox)
         return [window for window in opened if window.run]
+
+    def _carry_over(self, journal: Journal) -> None:
+        """Otherwise the new journal would hand out again what a handler still has."""
+        assert self.registered
+        if journal.quick:
+            raise WouldBlockError
+        stored = self.registered.stored
+        with self._finishing:
+            runs = {window: window.runs() for window in self.windows}
+        events = [event for each in runs.values() for run in each for event in run.events]
+        rows = store.reclaim(journal, stored, events)
+        for window, its_runs in runs.items():
+            window.stored, window.inbox_id = stored, 0
+            for run in its_runs:
+                seqs = [rows.get(event.id, (0, 0)) for event in run.events]
+                run.claims = [
+                    c._replace(seq=seq) for c, (seq, _) in zip(run.claims, seqs, strict=True)
+                ]
+                window.inbox_id = max(window.inbox_id, *(inbox_id for _, inbox_id in seqs))
+        self._busy = Counter(window.inbox_id for window in runs)
+        self._lanes, self._is_in_a_new_journal = Lanes(), False
+        self.wake_all()
+
+    @property
+    def has_news_for_the_journal(self) -> bool:
+        return bool(self._closed or self._is_in_a_new_journal)
 
     def _follow_news(self, journal: Journal) -> None:
         assert self.registered
@@ -196,7 +246,7 @@ class Taker:
         if journal.quick and sum(map(len, ended.values())) > _QUICK_STEPS:
             raise WouldBlockError
         for window, runs in ended.items():
-            if window.stored.generation == stored.generation and stored.covers(window.inbox):
+            if window.inbox_id and stored.covers(window.inbox):
                 self._lanes.ended(window, runs)
         endings = [each.ending_of(run, epoch) for each, runs in ended.items() for run in runs]
         endings += (_as_begun(window.ending_of(run, epoch)) for window, run in slow.items())
@@ -358,6 +408,10 @@ class Taker:
                 self.take(journal, 0)
             finally:
                 self.standing = Standing.CLOSED
+
+
+def _row_of(registered: Registered) -> tuple[int, int]:
+    return registered.stored.generation, registered.stored.id
 
 
 def _as_begun(ending: Ending) -> Ending:

@@ -51,5 +51,5 @@ def _outcome_for(result: object, subscription: Subscription) -> Outcome:
         return DONE
     if not isinstance(result, str):
         kind = type(result).__name__
-        return Outcome("failed", f"with reply, a callback must return a string, not {kind}")
+        return Outcome("rejected", f"with reply, a callback must return a string, not {kind}")
     return Outcome("done", answer=result)

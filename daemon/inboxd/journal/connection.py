@@ -1,5 +1,6 @@
 """The connection to the journal's file: opening it, setting a damaged one aside, and forks."""
 
+import json
 import os
 import sqlite3
 import threading
@@ -9,9 +10,9 @@ from weakref import WeakSet
 
 from inboxd.journal import locks, schema
 from inboxd.mailbox.settings import JOURNAL
-from inboxd.runtime import critical
+from inboxd.runtime import critical, disk
 from inboxd.values.errors import JournalError, JournalReplacedError, UsageError
-from inboxd.values.notices import JournalSetAside, Notices
+from inboxd.values.notices import JournalReplaced, JournalSetAside, Notices
 
 # SQLite syncs to disk at two moments: when its log reaches _CHECKPOINT_PAGES and is checkpointed,
 # and when it next starts the log afresh, which cuts the file back to _UNSYNCED_LOG_BYTES. Those
@@ -19,6 +20,10 @@ from inboxd.values.notices import JournalSetAside, Notices
 # _UNSYNCED_LOG_BYTES, a small commit syncs nothing.
 _UNSYNCED_LOG_BYTES = 16_000_000
 _CHECKPOINT_PAGES = 4000
+
+_COMPANIONS = ("-wal", "-shm")  # the files that SQLite keeps beside an open database
+SET_ASIDE = ".damaged-"  # in the name of a journal that was damaged
+GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
 
 
 class Database(sqlite3.Connection):
@@ -33,7 +38,25 @@ def code_of(error: Exception) -> int:
 
 
 def is_damage(error: Exception) -> bool:
-    return code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+    """SQLite finds broken pages. A lost table or a garbled entry shows only when it is read."""
+    return (
+        code_of(error) in (sqlite3.SQLITE_CORRUPT, sqlite3.SQLITE_NOTADB)
+        or isinstance(error, GARBLED)
+        or str(error).startswith(("no such table", "Could not decode"))
+    )
+
+
+def _words_for(error: Exception) -> str:
+    """SQLite quotes a value that it cannot decode, and that may be a message's."""
+    is_garbled = isinstance(error, GARBLED) or str(error).startswith("Could not decode")
+    return "something that it holds is garbled" if is_garbled else str(error)
+
+
+def _inode_of(path: str) -> int | None:
+    try:
+        return os.stat(path).st_ino
+    except OSError:
+        return None
 
 
 class Connection:
@@ -51,23 +74,25 @@ class Connection:
         self._notices = notices
         self._db: Database | None = None  # also None after a fork, until it is next used
         self._inode = 0
+        self._companions: dict[str, int | None] = {}  # their paths and inodes, while connected
         self._pid = os.getpid()
 
     def open(self) -> None:
         """Connect, or connect afresh after JournalReplacedError."""
+        self.close_if_replaced()
         self.close()
         try:
             self._make_folder()
             with locks.exclusively(f"{self.state_dir}/journal.lock"):
                 try:
                     self._open_file()
-                except sqlite3.DatabaseError as error:
+                except (sqlite3.DatabaseError, *GARBLED) as error:
                     if not is_damage(error):
                         raise
                     self._rename_damaged(error)
                     self._open_file()
         except (OSError, sqlite3.Error) as error:
-            cause = getattr(error, "strerror", None) or error
+            cause = disk.why_full([self.state_dir]) or getattr(error, "strerror", None) or error
             if code_of(error) == sqlite3.SQLITE_BUSY:
                 cause = "another process keeps it locked"
             self.failure = f"cannot open the journal {self.path}: {cause}"
@@ -108,6 +133,7 @@ class Connection:
         except BaseException:
             db.close()
             raise
+        self._companions = {self.path + end: _inode_of(self.path + end) for end in _COMPANIONS}
         return db
 
     def database(self) -> Database:
@@ -120,10 +146,37 @@ class Connection:
         return self._db
 
     def is_in_place(self) -> bool:
-        try:
-            return os.stat(self.path).st_ino == self._inode
-        except OSError:  # opening it afresh will then say what is wrong
-            return False
+        """Whether the files that we have open are still those that other processes would open."""
+        return _inode_of(self.path) == self._inode and all(
+            _inode_of(path) == inode for path, inode in self._companions.items()
+        )
+
+    def close_if_replaced(self) -> None:
+        """Writing on to files that have been removed would hide those writes from everyone else."""
+        with critical.section(), self.lock:
+            if not self.is_open or self.is_in_place():
+                return
+            if _inode_of(self.path) != self._inode:
+                self._remove_companions()
+            else:
+                self._save_a_removed_log()
+            self.is_open = False
+            self.disconnect()
+        self._notices.publish(JournalReplaced(self.path))
+
+    def _remove_companions(self) -> None:
+        """SQLite would take the old file's log for the new one's, and so damage that."""
+        for path, inode in self._companions.items():
+            if _inode_of(path) == inode:
+                with suppress(OSError):
+                    os.unlink(path)
+
+    def _save_a_removed_log(self) -> None:
+        """We still have it open, and can copy it into the database unless another has begun."""
+        log = f"{self.path}-wal"
+        with suppress(OSError, sqlite3.Error):
+            if self._db and not (os.path.exists(log) and os.path.getsize(log)):
+                self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
     def could_touch_disk(self) -> bool:
         """Whether even a small transaction might have to connect, or to sync."""
@@ -141,7 +194,7 @@ class Connection:
         if self._db:
             with suppress(sqlite3.Error):
                 self._db.close()
-            self._db = None
+            self._db, self._companions = None, {}
 
     def set_aside(self, error: Exception) -> None:
         with suppress(OSError), locks.exclusively(f"{self.state_dir}/journal.lock"):
@@ -149,12 +202,12 @@ class Connection:
         self.close()
 
     def _rename_damaged(self, error: Exception) -> None:
-        if self.is_in_place():  # else another process has done it
-            kept = f"{self.path}.damaged-{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
-            for suffix in ("-wal", "-shm", ""):
+        if _inode_of(self.path) == self._inode:  # else another process has done it
+            kept = f"{self.path}{SET_ASIDE}{time.strftime('%Y%m%dT%H%M%S')}-{os.urandom(2).hex()}"
+            for suffix in (*_COMPANIONS, ""):
                 with suppress(FileNotFoundError):
                     os.rename(self.path + suffix, kept + suffix)
-            self._notices.publish(JournalSetAside(self.path, kept, str(error)))
+            self._notices.publish(JournalSetAside(self.path, kept, _words_for(error)))
 
 
 _connections: WeakSet[Connection] = WeakSet()

@@ -90,6 +90,14 @@ class Owner:
         digest = hashlib.sha256(name.encode()).hexdigest()[:24] if name else os.urandom(12).hex()
         self.file_name = f"{'named' if name else 'unnamed'}-{digest}.lock"
         self._lock = FileLock(f"{self._folder}/{self.file_name}", mode=0o600, thread_local=False)
+        self._inode = 0
+
+    @property
+    def is_held(self) -> bool:
+        """Not if its file was removed or replaced, since others then take its process for dead."""
+        with suppress(OSError):
+            return self._lock.is_locked and os.stat(self._lock.lock_file).st_ino == self._inode
+        return False
 
     def acquire(self) -> None:
         if not self.try_acquire(_PROBE_PATIENCE):
@@ -100,13 +108,14 @@ class Owner:
 
     def try_acquire(self, patience: float = 0) -> bool:
         """Does nothing if it is held, unless the state folder was removed meanwhile."""
-        if self._lock.is_locked and os.path.exists(self._lock.lock_file):
+        if self.is_held:
             return True
         self._lock.release(force=True)
         with naming(self._lock.lock_file, "lock"):
             os.makedirs(self._folder, 0o700, exist_ok=True)
             with suppress(Timeout):
                 self._lock.acquire(timeout=patience, poll_interval=0.01)
+                self._inode = os.stat(self._lock.lock_file).st_ino
         return self._lock.is_locked
 
     def release(self) -> None:

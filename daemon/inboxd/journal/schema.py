@@ -160,6 +160,14 @@ ALTER TABLE deliveries ADD COLUMN rank INTEGER NOT NULL DEFAULT 0;  -- rows.Queu
 CREATE INDEX deliveries_ranked ON deliveries (subscription, inbox, rank, message)
     WHERE state = 'pending' AND rank < 0;
 
+-- A handler's answer that the `reply` option could not send yet.
+CREATE TABLE kept_answers (
+    message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE,
+    answerer TEXT NOT NULL,
+    text BLOB NOT NULL,
+    PRIMARY KEY (message, answerer)
+);
+
 CREATE INDEX questions_by_id ON questions (id) WHERE answer IS NULL;
 CREATE INDEX questions_by_own_id ON questions (own_id) WHERE answer IS NULL;
 CREATE INDEX questions_by_request ON questions (request) WHERE answer IS NULL;

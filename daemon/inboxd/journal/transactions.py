@@ -5,6 +5,7 @@ committed since the transaction's first read. The verb is then run again from it
 does nothing outside the database before its first write, and looks before it changes anything.
 """
 
+import glob
 import random
 import sqlite3
 import time
@@ -15,8 +16,8 @@ from functools import wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from inboxd.journal import locks
-from inboxd.journal.connection import Connection, Database, code_of, is_damage
-from inboxd.runtime import cancel, critical
+from inboxd.journal.connection import GARBLED, SET_ASIDE, Connection, Database, code_of, is_damage
+from inboxd.runtime import cancel, critical, disk
 from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.notices import Notices
 
@@ -77,8 +78,6 @@ class Journal:
     def changed_elsewhere(self) -> bool:
         """Whether another connection has committed since the last call."""
         connection = self.connection
-        if not connection.is_in_place():
-            self.close()
         version = _data_version(self)
         earlier, connection.data_version = connection.data_version, version
         return version != earlier
@@ -92,6 +91,19 @@ class Journal:
     def was_locked_out(self) -> bool:
         """Whether a write has had to wait since the last that succeeded."""
         return self.connection.was_locked_out
+
+    def damage(self) -> str | None:
+        """What a look at every page finds wrong, including those that nothing has read lately."""
+        verdict = _run(self, lambda db: db.execute("PRAGMA integrity_check(1)").fetchone()[0])
+        return None if verdict == "ok" else str(verdict).rpartition("\n")[2]
+
+    def set_aside(self, cause: str) -> None:
+        self.connection.set_aside(JournalError(cause))
+
+    def set_aside_earlier(self) -> list[str]:
+        """The damaged journals that have been set aside, and not removed."""
+        paths = glob.glob(glob.escape(self.path + SET_ASIDE) + "*")
+        return sorted(path for path in paths if not path.endswith(("-wal", "-shm")))
 
     def obstruction(self, patience: float) -> str | None:
         """Who has the write lock and commits nothing in `patience` seconds. Takes no lock."""
@@ -124,6 +136,10 @@ def _run(journal: Journal, work: Callable[[Database], T]) -> T:
     connection, nap = journal.connection, _FIRST_NAP
     if journal.quick and (critical.is_paused() or connection.could_touch_disk()):
         raise WouldBlockError
+    if not connection.is_in_place():
+        if journal.quick:
+            raise WouldBlockError
+        connection.close_if_replaced()
     deadline = time.monotonic() + journal.patience
     while True:
         started = time.monotonic()
@@ -131,7 +147,7 @@ def _run(journal: Journal, work: Callable[[Database], T]) -> T:
             return _try(journal, work)
         except _LockedOutError:
             connection.was_locked_out = True
-        except sqlite3.Error as error:
+        except (sqlite3.Error, *GARBLED) as error:
             raise (WouldBlockError if journal.quick else _explained(connection, error)) from error
         if journal.quick:
             raise WouldBlockError
@@ -181,9 +197,10 @@ def _commit(journal: Journal, begin: str, work: Callable[[Database], T]) -> T:
     return result
 
 
-def _explained(connection: Connection, error: sqlite3.Error) -> JournalError:
+def _explained(connection: Connection, error: Exception) -> JournalError:
     if is_damage(error):
         connection.set_aside(error)
         return JournalReplacedError(f"{connection.path} was damaged and has been set aside")
-    connection.failure = f"cannot use the journal {connection.path}, so delivery waits: {error}"
+    cause = disk.why_full([connection.state_dir]) or error
+    connection.failure = f"cannot use the journal {connection.path}, so delivery waits: {cause}"
     return JournalError(connection.failure)

@@ -74,6 +74,10 @@ class Door:
             *rings, rest = (rest + chunk).split(b"\0")
             self._on_rings(set(map(os.fsdecode, rings)))
 
+    @property
+    def was_removed(self) -> bool:
+        return bool(self._thread) and not os.path.lexists(self._path)
+
     def close(self) -> None:
         if self._thread and not self._pipe.closed:
             with suppress(OSError):

@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from inboxd.mailbox import archive, inbox, listing, lookup, receipts
+from inboxd.mailbox import inbox, listing, lookup, receipts
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
@@ -83,6 +83,8 @@ def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
 
 def has_arrived(event: Event, msg_id: str, settings: Settings) -> bool:
     """Whether the answer with this id is in the sender's inbox or archive."""
+    from inboxd.mailbox import archive  # `send` is spared it
+
     recipient, wanted = inbox_of_sender(event, settings), msg_id.encode()
     if wanted in load_settled(recipient, settings.limits).document.data:
         return True

@@ -148,7 +148,7 @@ def _typing_hint(text: str) -> str:
     return "; strings need quotes, and true and false are lower case"
 
 
-def _default_roots() -> list[str]:
+def default_roots() -> list[str]:
     claude = os.environ.get("CLAUDE_CONFIG_DIR")
     return ["~/.agent-cli/teams", os.path.join(claude, "teams") if claude else CLAUDE_ROOT]
 
@@ -200,7 +200,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
     start = os.path.dirname(config) if config and not roots else ""
     state_dir = _state_dir(given.get("state_dir"))
     return Settings(
-        real_roots(roots or keys.get("roots") or _default_roots(), state_dir, start),
+        real_roots(roots or keys.get("roots") or default_roots(), state_dir, start),
         state_dir,
         config,
         Limits(**{key: keys[key] for key in Limits._fields if key in keys}),

@@ -10,7 +10,8 @@ from dataclasses import dataclass, field
 from inboxd.mailbox import files, inbox, listing, lookup
 from inboxd.mailbox.lock import all_locked, locked
 from inboxd.mailbox.roster import AGENT_CLI, CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
-from inboxd.mailbox.settings import Limits, Settings
+from inboxd.mailbox.settings import Limits, Settings, absolute, default_roots
+from inboxd.mailbox.spelling import real_path
 from inboxd.mailbox.stillness import observe
 from inboxd.runtime import disk
 from inboxd.runtime.remotes import Remote
@@ -56,6 +57,12 @@ def describe(root: str, name: str, limits: Limits) -> Team:
     return Team(name, root, roster.layout, roster.leader, roster.members, unread, tuple(errors))
 
 
+def _make_root(root: str) -> None:
+    """A default root is private. One that the user chose may be meant for several users."""
+    is_default = root in (real_path(absolute(each)) for each in default_roots())
+    os.makedirs(root, 0o700 if is_default else 0o777, exist_ok=True)
+
+
 def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -> Team:
     require_our_name(name)
     names = list(dict.fromkeys(map(require_our_name, (leader, *members))))
@@ -65,8 +72,7 @@ def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -
         if os.path.lexists(f"{other}/{name}"):
             raise RefusedError(f"team {name!r} already exists in {other}")
     with disk.naming(folder, "create"):
-        # Whoever can write here can speak as any member, so a lax umask is not followed.
-        os.makedirs(root, 0o755, exist_ok=True)
+        _make_root(root)
         try:
             os.mkdir(folder)
         except FileExistsError:
@@ -99,7 +105,7 @@ def create_empty(
         "createdAt": created,
     }
     with disk.naming(f"{root}/{name}", "create"):
-        os.makedirs(root, 0o755, exist_ok=True)
+        _make_root(root)
         try:
             os.makedirs(inboxes_folder(draft))
             for mark in marks:

@@ -1,11 +1,14 @@
-"""Writing bytes whole and durably, with errors that name the file."""
+"""Writing bytes whole and durably, with errors that name the file or say that the disk is full."""
 
+import errno
 import fcntl
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from inboxd.values.errors import FileError, UnsettledError
+
+_LEAST_ROOM, _LEAST_FILES = 256 << 10, 4  # a send needs a lock, and a copy of its inbox
 
 
 @contextmanager
@@ -50,3 +53,28 @@ def save_private(path: str, raw: bytes) -> None:
         finally:
             os.close(descriptor)
         os.rename(f"{path}.new", path)
+
+
+def why_full(folders: Iterable[str]) -> str | None:
+    """Says so if one of these folders is on a disk with no room left for mail."""
+    for folder in folders:
+        with suppress(OSError):
+            disk = os.statvfs(folder)
+            if disk.f_flag & os.ST_RDONLY:  # such a disk often shows no room, and needs none
+                continue
+            # Root may use the blocks that are reserved for it.
+            room = disk.f_frsize * (disk.f_bavail if os.geteuid() else disk.f_bfree)
+            if disk.f_blocks and room < _LEAST_ROOM:
+                return f"the disk that holds {folder} is full"
+            if disk.f_files and disk.f_favail < _LEAST_FILES:
+                return f"the disk that holds {folder} is full: it can take no more files"
+    return None
+
+
+def is_for_lack_of_room(error: BaseException | None) -> bool:
+    """Whether a full disk or a quota caused this error, or one that led to it."""
+    while error:
+        if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
+            return True
+        error = error.__cause__
+    return False

@@ -1,6 +1,7 @@
 """`/metrics` and `/healthz`. Counters follow the engine's notices, and gauges read the journal."""
 
 import socket
+import socketserver
 import threading
 import time
 from collections import Counter as Tally
@@ -42,6 +43,12 @@ class _Server(ThreadingWSGIServer):
     def __init__(self, host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         super().__init__((host, port), _Quiet)
+
+    def server_bind(self) -> None:
+        """HTTPServer's own looks the host's name up, which can take half a minute on a Mac."""
+        socketserver.TCPServer.server_bind(self)
+        self.server_name, self.server_port = str(self.server_address[0]), self.server_address[1]
+        self.setup_environ()
 
     def handle_error(self, request: Any, client_address: Any) -> None:
         pass  # a client that hangs up is no news, and a traceback would break the log's format

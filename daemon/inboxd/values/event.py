@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass, field, make_dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from inboxd.values.address import Inbox
@@ -103,11 +103,13 @@ def inbox_of(event: Event) -> Inbox:
     return Inbox(event.root, event.team, event.member)
 
 
-# A frozen dataclass takes five times as long to fill as one that is not, and a backlog makes two
-# events for each message. So `make_event` fills this twin, and then makes it an Event.
-_Unfrozen: Any = make_dataclass(
-    "_Unfrozen", list(Event.__dataclass_fields__), repr=False, eq=False, slots=True
-)
+class _Unfrozen:
+    """A frozen dataclass takes five times as long to fill, and a backlog makes many events.
+
+    So `make_event` fills this twin, and then makes it an Event.
+    """
+
+    __slots__ = tuple(Event.__dataclass_fields__)
 
 
 def make_event(
@@ -125,13 +127,13 @@ def make_event(
     if not isinstance(timestamp, str) or timestamp.isdigit():
         moment = parse_timestamp(timestamp)
         timestamp = None if moment is None else format_timestamp(moment)
-    type_, payload = _classify(text, entry.get("type"))
-    event: Event = _Unfrozen(
-        message_id, *inbox, sender_of(entry), text, timestamp, summary, type_, payload, extra,
-        attempt, backlog,
-    )  # fmt: skip
+    event: Any = _Unfrozen()
+    event.id, (event.root, event.team, event.member) = message_id, inbox
+    event.sender, event.text, event.timestamp = sender_of(entry), text, timestamp
+    event.type, event.payload = _classify(text, entry.get("type"))
+    event.summary, event.extra, event.attempt, event.backlog = summary, extra, attempt, backlog
     event.__class__ = Event
-    return event
+    return event  # type: ignore[no-any-return]
 
 
 def _classify(text: str, entry_type: object) -> tuple[str, dict[str, Any] | None]:

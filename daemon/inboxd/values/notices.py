@@ -142,6 +142,11 @@ class JournalSetAside(Notice, event="journal_set_aside", level="error"):
 
 
 @dataclass
+class JournalReplaced(Notice, event="journal_replaced", level="warning"):
+    file: str
+
+
+@dataclass
 class StandingBy(Notice, event="standing_by"):
     subscription: str
 

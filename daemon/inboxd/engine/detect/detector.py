@@ -114,6 +114,10 @@ class Detector:
         if self._watcher:
             self._watcher.stop()
 
+    @property
+    def has_lost_its_bell(self) -> bool:
+        return bool(self._door and self._door.was_removed)
+
     def was_useful(self) -> None:
         """For any thread: what was detected gave this process work."""
         if stood_back := self._crowd.got_work():

@@ -123,6 +123,13 @@ def answers_given(db: Database, seqs: Sequence[int], answerer: str) -> dict[int,
     return {seq: (msg_id, bool(is_sent)) for seq, msg_id, is_sent in found}
 
 
+@transaction
+def kept_answers(db: Database, seqs: Sequence[int], answerer: str) -> dict[int, str]:
+    query = "SELECT message, text FROM kept_answers WHERE message = ? AND answerer = ?"
+    found = (row for seq in seqs for row in db.execute(query, (seq, answerer)).fetchall())
+    return {seq: text.decode("utf-8", "surrogatepass") for seq, text in found}
+
+
 def _why_hopeless(db: Database, question_id: str) -> str | None:
     """The cause, if a consumer's delivery of it has died and no other is there to take it."""
     if not (seqs := rows.named(db, ["id"], question_id)):

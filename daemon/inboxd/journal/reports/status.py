@@ -54,6 +54,12 @@ def roots_consumed_elsewhere(db: Database) -> set[str]:
 
 
 @transaction
+def are_active(db: Database, subscriptions: Sequence[Stored]) -> bool:
+    active = set(db.execute("SELECT id, owner FROM subscriptions WHERE active"))
+    return all((each.id, each.owner) in active for each in subscriptions)
+
+
+@transaction
 def running_pids(db: Database) -> list[int]:
     stored, running = living_subscriptions(db)
     return sorted({stored[id_].pid for id_ in running})

@@ -116,6 +116,17 @@ def note_answer(
         "INSERT OR REPLACE INTO answers VALUES (?, ?, ?, ?)",
         [(seq, answerer, msg_id, is_sent) for seq in seqs],
     )
+    if is_sent:
+        sent = [(seq, answerer) for seq in seqs]
+        db.executemany("DELETE FROM kept_answers WHERE message = ? AND answerer = ?", sent)
+
+
+@transaction
+def keep_answer(db: Database, seqs: Sequence[int], answerer: str, text: str) -> None:
+    db.executemany(
+        "INSERT OR IGNORE INTO kept_answers SELECT seq, ?, ? FROM messages WHERE seq = ?",
+        [(answerer, _encoded(text), seq) for seq in seqs],
+    )
 
 
 class _Question(NamedTuple):
@@ -268,8 +279,8 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
                 _give(db, oldest, seq, is_guess=True)
 
 
-def _encoded(name: str) -> bytes:
-    return name.encode("utf-8", "surrogatepass")
+def _encoded(text: str) -> bytes:
+    return text.encode("utf-8", "surrogatepass")
 
 
 def _give(db: Database, question: _Question, seq: int, is_guess: bool) -> None:

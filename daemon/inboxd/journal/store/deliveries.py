@@ -389,3 +389,25 @@ def withdrawn(db: Database, stored: Stored, seqs: Sequence[int]) -> set[int]:
             if state == State.RUNNING:
                 close(db, seq, stored.id, State.SKIPPED)
     return found
+
+
+@transaction
+def reclaim(db: Database, stored: Stored, events: Sequence[Event]) -> dict[str, tuple[int, int]]:
+    """Claim in a new journal the mail that is being handled. Returns each one's seq and inbox."""
+    if stored.generation != db.generation:
+        raise JournalReplacedError("the journal was replaced")
+    found = {}
+    for event in events:
+        row = db.execute(
+            "SELECT d.message, d.inbox FROM messages m CROSS JOIN deliveries d ON d.message = m.seq"
+            f" WHERE m.id = ? AND d.subscription = ? AND {IS_PENDING} ORDER BY m.seq",
+            (event.id, stored.id),
+        ).fetchone()
+        if row:
+            found[event.id] = row
+            db.execute(
+                "UPDATE deliveries SET state = 'running', attempts = ?, claimed = ?, started_at = ?"
+                f" {THIS_ONE}",
+                (event.attempt, stored.selection.mark_read, time.time(), row[0], stored.id),
+            )
+    return found

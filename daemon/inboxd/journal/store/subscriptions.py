@@ -135,9 +135,16 @@ def _account_for_crashes(db: Database, applicants: Sequence[Applicant]) -> dict[
                 " WHERE d.subscription = ? AND d.state = 'running'",
                 (stored.id,),
             )
-            by_process[stored.pid] += (
-                _Interrupted(stored, subscription.attempts, *row) for row in running
-            )
+            cut_short = [_Interrupted(stored, subscription.attempts, *row) for row in running]
+            if ours:  # the journal was replaced under a process that lives, so nothing crashed
+                for each in cut_short:
+                    attempt = each.attempts or 1
+                    settle(
+                        db,
+                        [Ending(stored, [each.seq], attempt, RELEASED, State.PENDING, None, None)],
+                    )
+            else:
+                by_process[stored.pid] += cut_short
             _release_claims(db, stored.id)
             db.execute("UPDATE subscriptions SET busy_since = NULL WHERE id = ?", (stored.id,))
     crashes: dict[str, list[Crash]] = defaultdict(list)

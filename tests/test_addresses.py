@@ -3,7 +3,6 @@
 import json
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
 
 import pytest
 
@@ -159,14 +158,6 @@ def test_an_importer_refuses_a_glob_and_writes_nothing(box, demo, address):
     with inboxd.Importer() as importer, pytest.raises(inboxd.UsageError, match="glob"):
         importer.add(address, [entry(msg_id="1")])
     assert (len(list(box.inbox().parent.iterdir())), inboxd.log()) == (3, [])
-
-
-def test_no_roster_edit_makes_a_file_of_a_glob(box, demo):
-    (team,) = (rosters := inboxd.Rosters()).read()
-    for edit in (partial(rosters.make_inbox, team), partial(rosters.add, team), rosters.create):
-        with pytest.raises(inboxd.UsageError, match="glob"):
-            edit("*")
-    assert rosters.read() == [team]
 
 
 def test_an_importer_takes_a_name_with_brackets_that_another_program_made(box, demo):

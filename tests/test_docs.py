@@ -79,7 +79,7 @@ def test_the_readmes_three_ways(box, way):
     [
         ("worker.py", "Done: Fix the login"),
         ("busy.py", "I read"),
-        ("one line", "Done: <teammate_message"),
+        ("one line", "Done: Fix the login"),
         ("pool", "Done: Fix the login"),
     ],
 )

@@ -140,7 +140,8 @@ def test_ctrl_z_waits_for_the_end_of_the_transaction(box, demo, verb):
     assert state_of(reader.pid) != "T"
     (box.home / "go on").touch()
     wait_for(lambda: state_of(reader.pid) == "T")
-    assert inboxd.status().errors == []
+    (error,) = inboxd.status().errors
+    assert error.endswith("is stopped, as by Ctrl-Z")
     send("beside it", to="other@demo")
     assert texts(inboxd.read("other@demo")) == ["beside it"]
     reader.send_signal(signal.SIGCONT)

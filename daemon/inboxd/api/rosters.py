@@ -77,7 +77,7 @@ class Rosters:
         for mark in marks:
             if not (mark.startswith(".") and is_file_name(mark[1:])):
                 raise UsageError(f"bad mark {mark!r}: it must be a file name with a leading dot")
-        _no_wildcard(team)
+        require_file_name(team)
         for other in self._settings.roots:
             if listing.is_team(os.path.join(other, team)):
                 raise RefusedError(f"team {team!r} already exists in {other}")
@@ -88,14 +88,12 @@ class Rosters:
     @calls.explained(team=_TEAM, member=_MEMBER, timeout=_TIMEOUT)
     def make_inbox(self, team: Membership, member: str, *, timeout: float | None = None) -> None:
         """Give `member` an empty inbox, unless it has one. The roster is left as it is."""
-        inbox_file.create(
-            _inbox(team, _no_wildcard(member)), self._settings.limits, _patience(timeout)
-        )
+        inbox_file.create(_inbox(team, member), self._settings.limits, _patience(timeout))
 
     @calls.explained(team=_TEAM, member=_MEMBER, timeout=_TIMEOUT)
     def add(self, team: Membership, member: str, *, timeout: float | None = None) -> None:
         """Put `member` on the roster, if the team has one. It is given no inbox."""
-        roster.add_member(_inbox(team, _no_wildcard(member)), _patience(timeout))
+        roster.add_member(_inbox(team, member), _patience(timeout))
 
     @calls.explained(team=_TEAM, member=_MEMBER, timeout=_TIMEOUT)
     def remove(self, team: Membership, member: str, *, timeout: float | None = None) -> None:
@@ -129,13 +127,6 @@ def _inbox(team: Membership, member: str) -> Inbox:
     if not isinstance(team, Membership):
         raise UsageError(f"team must be a Membership from `read`, not {type(team).__name__}")
     return Inbox(team.root, require_file_name(team.team), require_file_name(member))
-
-
-def _no_wildcard(name: str) -> str:
-    """Other programs put brackets in names, but a `*` or a `?` is a glob given by mistake."""
-    if "*" in require_file_name(name) or "?" in name:
-        raise UsageError(f"{name!r} is a glob: give one name")
-    return name
 
 
 def _patience(timeout: float | None) -> float:

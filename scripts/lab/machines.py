@@ -4,13 +4,14 @@ import json
 import os
 import shutil
 import socket
+import sys
 import urllib.request
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from lab.sandbox import INBOXD, Process, Sandbox, wait_for
+from lab.sandbox import INBOXD, Process, Sandbox, wait_for, whole_lines
 
 PROGRAM = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
 _DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
@@ -32,6 +33,7 @@ class Server:
         self._box, self._address, self.flags = box, address, list(flags or ["-js"])
         self._folder = box.home / self.name
         self._folder.mkdir(exist_ok=True)
+        self.data = self._folder / "jetstream"
 
     def start(self) -> "Server":
         assert PROGRAM, "needs nats-server"
@@ -42,6 +44,17 @@ class Server:
         wait_for(lambda: "is ready" in process.stderr.read_text() or process.popen.poll())
         assert process.popen.poll() is None, process.stderr.read_text()
         return self
+
+    def wipe(self) -> None:
+        """Kill it, and remove its data."""
+        self.process.kill()
+        shutil.rmtree(self.data)
+
+    def throttled(self, bits_a_second: int) -> str:
+        """The URL of a relay to it that carries no more than this."""
+        program = Path(__file__).parent / "bench/distance.py"
+        relay = self._box.spawn(sys.executable, "-P", program, self.port, 0.02, bits_a_second)
+        return f"nats://127.0.0.1:{wait_for(lambda: whole_lines(relay.stdout))[0]}"
 
     def report(self) -> dict[str, Any]:
         """Its own account of the mail stream; empty if it has none."""

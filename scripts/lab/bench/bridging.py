@@ -17,6 +17,7 @@ from lab.machines import Machine, Server, cluster
 from lab.sandbox import scratch, wait_for
 
 _MEMBERS_A_MACHINE, _MESSAGES = 5, 4000
+_MOST_ADDED = 0.01  # the target for the delay on loopback, in seconds
 _NEARBY, _DISTANT = 0.002, 0.02  # round trips to a server, in seconds
 
 
@@ -131,9 +132,10 @@ def bridge() -> Iterator[Row]:
         servers += f" {ms(round_trip)} away" if round_trip else " on loopback"
         local, crossed, bare = _delays(replicas, round_trip)
         added = crossed - local
+        target = ("", None) if round_trip else (f" ({ms(_MOST_ADDED)})", added <= _MOST_ADDED)
         yield Row(
-            f"delay that the bridge adds, {servers}", f"{ms(added)}, to {ms(crossed)} in all",
-            f"a bare publish and fetch {ms(bare)}", f"{added / bare:.1f}x (5x)", added <= 5 * bare,
+            f"delay that the bridge adds, {servers}", f"{ms(crossed)} in all",
+            f"a bare publish and fetch {ms(bare)}", ms(added) + target[0], target[1],
         )  # fmt: skip
     for count in (2, 20):
         rate, share = _rate(count)

@@ -13,6 +13,8 @@ import inboxd
 from lab.sandbox import scratch
 from support import need
 
+pytest_plugins = ["bridged"]
+
 settings.register_profile(
     "quick", deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck)
 )

@@ -1,81 +1,22 @@
 """The bridge between two homes, through a real nats-server on loopback."""
 
-import asyncio
 import json
 import re
 import shutil
 import signal
 
-import nats
 import pytest
 
 import inboxd
+from bridged import arrived, on_server, post, remote
 from inboxd.bridge import envelope
+from inboxd.values.address import Address
 from lab import crossing, soak
-from lab.machines import PROGRAM, Machine, Server
+from lab.machines import Machine
 from lab.sandbox import wait_for
-from support import PROJECT, claude_team, entry, need, texts
+from support import claude_team, entry, texts
 
-
-@pytest.fixture(autouse=True)
-def _program():
-    need("nats-server", PROGRAM)
-
-
-@pytest.fixture
-def server(box):
-    return Server(box).start()
-
-
-@pytest.fixture
-def laptop(box):
-    return Machine(box, "laptop")
-
-
-@pytest.fixture
-def hub(box):
-    return Machine(box, "hub")
-
-
-@pytest.fixture
-def pair(server, laptop, hub):
-    """`lead` lives on the laptop, and `worker` on the hub, which has no team yet."""
-    inboxd.create_team("demo", "lead", **laptop.where)
-    laptop.process = laptop.bridge(server.url, "lead@demo")
-    hub.process = hub.bridge(server.url, "worker@demo")
-    for machine, other in ((laptop, "worker@demo"), (hub, "lead@demo")):
-        wait_for(lambda m=machine, o=other: remote(m) and is_consumed(m, o))
-
-
-def is_consumed(machine, address):
-    rows = inboxd.status(**machine.where).subscriptions
-    return any(each.running and address in each.inboxes for each in rows)
-
-
-def remote(machine, team="demo"):
-    found = (each for each in inboxd.list_teams(**machine.where) if each.name == team)
-    return {name: where.host for each in found for name, where in each.remote.items()}
-
-
-def post(machine, text="hello", to="worker@demo", sender="lead", **options):
-    return inboxd.send(to, text, sender=sender, **machine.where, **options)[0]
-
-
-def arrived(machine, count, member="worker", team="demo"):
-    path = machine.inbox(member, team)
-    wait_for(lambda: path.exists() and len(machine.entries(member, team)) >= count)
-    return machine.entries(member, team)
-
-
-def on_server(server, work):
-    async def main():
-        client = await nats.connect(server.url)
-        try:
-            return await work(client.jetstream())
-        finally:
-            await client.close()
-
-    return asyncio.run(main())
+pytestmark = pytest.mark.usefixtures("nats_server")
 
 
 def publish(server, *messages):
@@ -87,7 +28,12 @@ def publish(server, *messages):
 
 
 def packed(value, member="worker", team="demo", most=1 << 18):
-    return [data for _, data in envelope.pack(value, team, member, "laptop", "v", most)]
+    body, end, messages = envelope.body_of(value), 0, []
+    label = envelope.label_for(Address(member, team), body, "laptop", "v")
+    while end < len(body):
+        data, end = envelope.pack(label._replace(wants_receipt=False), body, end, most)
+        messages.append(data)
+    return messages
 
 
 @pytest.mark.parametrize("has_own_id", [True, False])
@@ -97,6 +43,7 @@ def test_why_leads_from_one_machine_to_the_other(pair, server, laptop, hub, has_
     assert [each.problem[:25] for each in inboxd.doctor(**hub.where)] == [
         "The bridge is not running"
     ]
+    assert "the bridge is not running" in hub.run("why", "Msg-A", code=3).stderr
     laptop.put([entry(msg_id="Msg-A") if has_own_id else entry()])
     wait_for(lambda: all(laptop.flags()))
     told = inboxd.why(inboxd.log(**laptop.where)[0], **laptop.where).explanation
@@ -236,16 +183,6 @@ def test_each_side_may_sleep_and_a_full_stream_drops_nothing(pair, server, lapto
     assert texts(arrived(hub, 5)) == ["0", "1", "2", "3", "4"]
 
 
-@pytest.mark.parametrize(
-    "limits", [{"discard": "old"}, {"max_age": 3600}, {"max_msgs_per_subject": 10}]
-)
-def test_a_stream_that_was_set_to_drop_old_mail_is_refused(server, laptop, limits):
-    keys = {"name": "INBOXD", "subjects": ["inboxd.mail.*"], "discard": "new"} | limits
-    on_server(server, lambda js: js.add_stream(retention="workqueue", **keys))
-    said = laptop.run("bridge", "lead@demo", "--url", server.url, code=1).stderr
-    assert "is set to drop old mail" in said
-
-
 def test_a_repeat_is_dropped_after_its_entry_was_pruned(pair, server, hub):
     messages = packed(entry("once", msg_id="1"))
     publish(server, *messages)
@@ -296,7 +233,8 @@ def test_what_is_not_good_mail_is_set_aside_and_stops_nothing(pair, server, lapt
     post(laptop)
     assert texts(arrived(hub, 1)) == ["hello"]
     assert len(hub.process.logs("set_aside")) == len(bad) + 1
-    assert len(list((hub.state / "set-aside").iterdir())) == len(bad) + 1
+    assert sum(each.is_file() for each in (hub.state / "set-aside").rglob("*")) == len(bad) + 1
+    assert {each.kind for each in inboxd.doctor(**hub.where)} == {"set_aside"}
     hub.process.logged("announcement_ignored")
     assert "secret words" not in hub.process.stderr.read_text()
     assert [team.name for team in inboxd.list_teams(**hub.where)] == ["demo"]
@@ -355,8 +293,7 @@ def test_a_mirror_outlasts_a_new_host_name_and_an_empty_server_and_a_copy_is_lef
     second = laptop.bridge(server.url, "lead@demo", "--host", "renamed")
     wait_for(lambda: remote(hub) == {"lead": "renamed"})
     second.stop()
-    server.process.kill()
-    shutil.rmtree(box.home / server.name / "jetstream")
+    server.wipe()
     readies = len(bridge.logs("bridge_ready"))
     server.start()
     bridge.logged("bridge_ready", readies + 1)
@@ -459,20 +396,6 @@ def test_a_short_soak(namespaces):
     assert (result["sent"], result["partitions"], soak.failures(result)) == (200, 1, {})
 
 
-@pytest.fixture
-def released():
-    """Starts a bridge of release 0.2, or runs another of its commands."""
-    program = PROJECT / ".venv-0.2/bin/inboxd"
-    need("scripts/install-released", program.exists())
-
-    def start(machine, *arguments):
-        if arguments[0] == "bridge":
-            arguments += ("--host", machine.name)
-        return machine.spawn(program, *arguments)
-
-    return start
-
-
 def stderr_of(process):
     process.popen.wait(60)
     return process.stderr.read_text()
@@ -506,7 +429,8 @@ def test_a_bridge_of_0_2_and_ours_take_turns_on_one_state_folder(server, laptop,
     (error,) = wait_for(lambda: inboxd.status(**hub.where).errors)
     assert error.startswith("the bridge reports: the NATS server at")
     old.kill()
-    assert inboxd.status(**hub.where).errors == []
+    (error,) = inboxd.status(**hub.where).errors
+    assert error.startswith("the bridge is not running")
     ours = hub.bridge(server.url, "worker@demo", wait=False)
     ours.logged("fault")
     assert "running already" in stderr_of(released(hub, *arguments))

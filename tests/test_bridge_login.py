@@ -9,19 +9,11 @@ import nkeys
 import pytest
 
 import inboxd
-from lab.machines import PROGRAM, Machine, Server
+from lab.machines import Machine, Server
 from lab.sandbox import INBOXD, wait_for
 from support import need, texts
 
-
-@pytest.fixture(autouse=True)
-def _program():
-    need("nats-server", PROGRAM)
-
-
-@pytest.fixture
-def laptop(box):
-    return Machine(box, "laptop")
+pytestmark = pytest.mark.usefixtures("nats_server")
 
 
 def test_a_password_may_hold_any_character(box, laptop):

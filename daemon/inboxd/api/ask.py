@@ -17,6 +17,7 @@ from typing import Any, ClassVar, Unpack
 from inboxd.api import calls
 from inboxd.api.calls import mail_settings
 from inboxd.api.oneshot import for_waiting, one_at_a_time, record_if_possible
+from inboxd.api.reporter import why_no_answer
 from inboxd.api.send import Draft, identity, warn_if_mistyped, warn_if_unattended
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, reports, store
@@ -168,7 +169,7 @@ class _Asking:
         source = self._draft(settings).source_for(recipient, seat)
         warn_if_mistyped(seat, self._team, settings)
         self._recipient, self.question = recipient, event_for(recipient, source)
-        self.mine = _own_inbox(seat, settings)
+        self.mine, self._state_dir = _own_inbox(seat, settings), settings.state_dir
         self._obstacle = "the journal was locked, or the asker's inbox was in mid-write"
         self._desk = desk = _Desk.join(for_waiting(with_poll(settings, self._poll)), self)
         desk.watch(self.mine)
@@ -182,6 +183,8 @@ class _Asking:
 
     def failure(self, cause: str | None = None) -> Exception:
         outcome = f": {cause}" if cause else f" in {self._timeout:g} s"
+        if not cause and (far := why_no_answer(self._recipient, self.mine, self._state_dir)):
+            outcome += f": {far}"
         return self.error or TimedOutError(
             f"no answer from {self.question.address}{outcome};"
             f" `inboxd why {self.question.id}` says what became of the question"

@@ -17,7 +17,7 @@ from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.calls import twin
 from inboxd.api.check import check_hooks
 from inboxd.api.oneshot import after_scan, journal_trouble
-from inboxd.api.reporter import bridge_is_running, complaints, process_troubles
+from inboxd.api.reporter import bridge_stalls, complaints, process_troubles
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import load_config
 from inboxd.journal import reports
@@ -37,7 +37,7 @@ from inboxd.mailbox.settings import (
     find_config,
     resolve_despite_errors,
 )
-from inboxd.runtime import disk, remotes
+from inboxd.runtime import disk
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import (
     ConfigError,
@@ -349,23 +349,12 @@ def check_journal(core: Core) -> list[Finding]:
           for cause in journal_trouble(core)),
         *(Finding(each.kind, core.settings.state_dir, f"T{str(each)[1:]}.", _BY_ITSELF)
           for each in complaints(core.settings.state_dir, overview.held.values())),
-        *_check_bridge_runs(overview, core.settings.state_dir),
+        *(Finding(kind, folder, f"T{problem[1:]}.", remedy)
+          for kind, folder, problem, remedy in bridge_stalls(core.settings.state_dir, overview)),
         *_check_processes(overview, core),
         *_check_dead(overview, path),
         *_check_waiting(overview, path),
     ]  # fmt: skip
-
-
-def _check_bridge_runs(overview: Overview, state_dir: str) -> Iterator[Finding]:
-    """Mail that waits on the server shows nowhere here, so a stopped bridge is a fault at once."""
-    is_wanted = any(
-        each.name == remotes.SUBSCRIPTION and each.active
-        for each in overview.subscriptions.values()
-    )
-    if is_wanted and remotes.read(state_dir).members and not bridge_is_running(state_dir):
-        problem = "The bridge is not running, so no mail comes from or goes to other machines."
-        remedy = f"Start it again, or: inboxd drop --name {remotes.SUBSCRIPTION}"
-        yield Finding("bridge", state_dir, problem, remedy)
 
 
 def _check_processes(overview: Overview, core: Core) -> Iterator[Finding]:

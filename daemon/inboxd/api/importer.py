@@ -105,6 +105,9 @@ class Importer:
         if listing.is_team(inbox.team_folder):  # it has been made this moment
             return self._append(inbox, by_key)
         known, now = reports.imported(self._journal, list(by_key)), time.time()
+        # What only the journal gets has other keys, so that it can be added if its team returns.
+        by_key = {key[::-1]: entry for key, entry in by_key.items() if key not in known}
+        known = reports.imported(self._journal, list(by_key))
         new = [entry for key, entry in by_key.items() if key not in known]
         if sightings := [Sighting(fingerprint(each), 0, _source(each), now) for each in new]:
             nothing = inbox_file.Contents(Document(b""), None)

@@ -13,7 +13,7 @@ from inboxd.journal.reports import Overview
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime import log, remotes
 from inboxd.values import options
-from inboxd.values.address import require_our_name
+from inboxd.values.address import Inbox, require_our_name
 from inboxd.values.errors import FileError, UsageError
 
 _SEEN_BY_ANY_PROCESS = ("inbox", "folder", "roster", "handler", "journal_lock")
@@ -111,6 +111,38 @@ def complaints(state_dir: str, known: Container[str] = ()) -> list[Complaint]:
 
 def bridge_is_running(state_dir: str) -> bool:
     return locks.is_alive(state_dir, remotes.LOCK_FILE)
+
+
+def bridge_stalls(state_dir: str, overview: Overview) -> list[remotes.Stall]:
+    """What no running bridge reports: that it has stopped, and what it has set aside."""
+    found = remotes.set_aside(state_dir)
+    is_wanted = any(
+        each.name == remotes.SUBSCRIPTION and each.active
+        for each in overview.subscriptions.values()
+    )
+    # Mail that waits on the server shows nowhere here, so a stopped bridge is a fault at once.
+    if is_wanted and remotes.read(state_dir).members and not bridge_is_running(state_dir):
+        problem = "the bridge is not running, so no mail comes from or goes to other machines"
+        remedy = f"Start it again, or: inboxd drop --name {remotes.SUBSCRIPTION}"
+        found.append(remotes.Stall(remotes.FAULT_KIND, state_dir, problem, remedy))
+    return found
+
+
+def why_no_answer(asked: Inbox, asker: Inbox, state_dir: str) -> str | None:
+    """What keeps the answer of a member on another machine from reaching `asker`'s inbox here."""
+    known = remotes.read(state_dir)
+    if not (far := known.of(asked)):
+        return None
+    if home := known.of(asker):
+        return f"{asker} lives on the machine {home.host}, so the answer goes there"
+    if not bridge_is_running(state_dir):
+        return f"it lives on the machine {far.host}, and the bridge is not running"
+    if far.host in known.old_hosts and str(asker) in known.callers:
+        return (
+            f"the machine {far.host} runs release 0.2, and keeps the answer unless {asker} is"
+            " among this bridge's members"
+        )
+    return known.problem and str(Complaint(remotes.FAULT_KIND, known.problem))
 
 
 class ProcessTrouble(NamedTuple):

@@ -12,7 +12,7 @@ from inboxd.api.oneshot import (
     journal_trouble,
     parse_addresses,
 )
-from inboxd.api.reporter import complaints, process_troubles
+from inboxd.api.reporter import bridge_stalls, complaints, process_troubles
 from inboxd.engine.core import Core
 from inboxd.journal import Stored, reports
 from inboxd.journal.reports import Overview, Presence
@@ -103,6 +103,7 @@ def stalls(core: Core, overview: Overview) -> list[str]:
     full = disk.why_full((settings.state_dir, *settings.roots))
     causes += [full] if full and not any(full in each for each in causes) else []
     causes += map(str, complaints(settings.state_dir, overview.held.values()))
+    causes += (each.problem for each in bridge_stalls(settings.state_dir, overview))
     troubles = (each for each in process_troubles(core, overview) if each.cause not in causes)
     return causes + [str(each) for each in troubles]
 

@@ -8,6 +8,7 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
+from inboxd.api.reporter import bridge_stalls, complaints
 from inboxd.api.status import stalls
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
@@ -75,9 +76,24 @@ def why(message: Event | str, **where: Unpack[Where]) -> Story:
         raise
 
 
+def _find(core: Core, prefix: str) -> Message:
+    """An id that is unknown here may be that of mail which the bridge has not brought in."""
+    try:
+        return find(core, prefix)
+    except NotFoundError as error:
+        state_dir, overview = core.settings.state_dir, reports.overview(core.journal)
+        causes = [each.problem for each in bridge_stalls(state_dir, overview)]
+        causes += _bridge_complaints(state_dir)
+        raise NotFoundError("; meanwhile, ".join([str(error), *causes])) from None
+
+
+def _bridge_complaints(state_dir: str) -> list[str]:
+    return [str(each) for each in complaints(state_dir) if each.kind == remotes.FAULT_KIND]
+
+
 def _story(core: Core, prefix: str) -> Story:
     link_everything(core)
-    trace = reports.trace(core.journal, message := find(core, prefix))
+    trace = reports.trace(core.journal, message := _find(core, prefix))
     event, teller = trace.event, _Teller(trace, core.settings)
     told = [teller.tell(each) for each in trace.progress]
     state = "gone" if message.gone_at else "read" if message.read else "unread"
@@ -100,9 +116,12 @@ def _story(core: Core, prefix: str) -> Story:
         sentences.append("Claude Code runs this member, and reads the inbox itself.")
     elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
         command = read_it
+    causes = []
     if state == "unread" or any(each.state in _UNDER_WAY for each in told):
         causes = stalls(core, reports.overview(core.journal))
-        sentences += (f"Meanwhile, {cause}." for cause in causes)
+    elif onward and not answer:  # the other machine may not have fetched it
+        causes = _bridge_complaints(core.settings.state_dir)
+    sentences += (f"Meanwhile, {cause}." for cause in causes)
     seen_at, explanation = format_timestamp(message.seen_at), " ".join(sentences)
     return Story(event, seen_at, state, explanation, command, told, answer)
 

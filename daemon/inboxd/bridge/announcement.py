@@ -37,12 +37,20 @@ class Announcement:
     claims: Mapping[Address, int]  # the addresses that live there, each with its rank
     teams: Mapping[str, AnnouncedTeam]
     max_text_bytes: int
+    # When its process began, which tells a machine from its copy. Release 0.2 gives none.
+    started: float = 0
+
+    @property
+    def is_of_0_2(self) -> bool:
+        """Such a bridge gives no receipts, and sends no answers back to a visitor."""
+        return not self.started
 
     @cached_property
     def encoded(self) -> bytes:
         claims = [[*address, rank] for address, rank in self.claims.items()]
         teams = {name: listing._asdict() for name, listing in self.teams.items()}
-        keys = {"instance": self.instance, "claims": claims, "teams": teams}
+        keys: dict[str, object] = {"instance": self.instance, "claims": claims, "teams": teams}
+        keys |= {"started": self.started} if self.started else {}
         return json.dumps(keys | {"max_text_bytes": self.max_text_bytes}, sort_keys=True).encode()
 
     @cached_property
@@ -57,11 +65,12 @@ class Announcement:
             claims = {Address(name(m), name(t)): _typed(n, int) for m, t, n in keys["claims"]}
             teams = {team_name(team): _announced_team(each) for team, each in keys["teams"].items()}
             instance, most = _typed(keys["instance"], str), _typed(keys["max_text_bytes"], int)
+            started = _typed(keys.get("started", 0.0), float)
         except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
             raise ValueError("it is not an announcement, or has a bad name in it") from None
         if not is_our_name(host):
             raise ValueError("its host has a bad name")
-        return cls(host, instance, claims, teams, most)
+        return cls(host, instance, claims, teams, most, started)
 
     def shares(self, team: str) -> bool:
         """Whether any of this machine's addresses is in `team`, by name or by a glob."""

@@ -1,188 +1,215 @@
 """Mail for the members that live here: from JetStream into their inboxes, once and in order."""
 
-import os
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TypeVar
 
 import anyio
 from nats.aio.msg import Msg
-from nats.js import JetStreamContext, api
-from nats.js.errors import NotFoundError
 
 import inboxd
-from inboxd import Settings
 from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
-from inboxd.bridge.envelope import Label, Unfinished
-from inboxd.bridge.link import FAILURES, PATIENCE, STREAM, subject_of
-from inboxd.runtime import disk, log
-from inboxd.runtime.threads import in_thread
+from inboxd.bridge.envelope import Label
+from inboxd.bridge.fetching import Fetcher, OutOfStepError, fetcher
+from inboxd.bridge.landing import Landing, Letter
+from inboxd.bridge.link import FAILURES, PATIENCE, Link, subject_of
+from inboxd.bridge.stream import STREAM
+from inboxd.bridge.transit import Transit
+from inboxd.runtime.threads import Bell, in_thread
+from inboxd.values.address import NOBODY, Address
 
-_BATCH = 64
+T = TypeVar("T")
+
 # We wait this long before acknowledging, so that the mail's recipient gets the processor first.
 _RECIPIENT_FIRST = 0.005
 _FIRST_RETRY, _LONGEST_RETRY = 1.0, 30.0
-_MOST_SET_ASIDE = 200
-
-
-class _Incoming(NamedTuple):
-    """A whole entry, with the NATS messages to acknowledge once it is in its inbox."""
-
-    address: str
-    entry: dict[str, Any]
-    messages: list[Msg]
+_BETWEEN_RECEIPTS = 0.25
 
 
 class Inbound:
-    """Fetches this host's mail from the stream, and acknowledges it once it is in its inbox.
+    """Fetches this host's mail from the stream, and acknowledges it once it is on disk here."""
 
-    JetStream would resend a lost message behind newer ones, and so out of order. Whenever one may
-    have been lost, we therefore make a new JetStream consumer, which starts from the oldest message
-    in the stream. The Importer drops the repeats.
-    """
-
-    def __init__(self, directory: Directory, settings: Settings, importer: inboxd.Importer) -> None:
-        self._directory, self._settings, self._importer = directory, settings, importer
+    def __init__(
+        self, directory: Directory, link: Link, landing: Landing, transit: Transit
+    ) -> None:
+        self._directory, self._link = directory, link
+        self._landing, self._transit, self._turn = landing, transit, anyio.Lock(fast_acquire=True)
         # Each inbox that cannot be written, with the cause. All its mail stays in the stream, to
         # keep its order, until the next consumer tries again.
-        self._stuck: dict[str, str] = {}
-        self._unfinished = Unfinished()
+        self._stuck: dict[Address, str] = {}
         self._retry_at, self._retry_after = 0.0, _FIRST_RETRY
+        self._receipts: dict[str, list[str]] = {}  # the digests that each host is owed one for
+        self._receipt_due = Bell()
 
-    async def run(self, js: JetStreamContext) -> None:
+    async def _on_disk(self, work: Callable[[], T]) -> T:
+        async with self._turn:
+            return await in_thread(work)
+
+    async def keep_putting_back(self) -> None:
+        """This needs no server, so it runs for as long as the bridge does."""
+        has_tried_the_rest = False
         while True:
-            subscription = await self._fresh_consumer(js)
             try:
-                await self._consume(js, subscription)
-            finally:
-                with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
-                    await subscription.unsubscribe()
+                if not has_tried_the_rest:
+                    await self._on_disk(self._landing.try_the_rest_again)
+                    has_tried_the_rest = True
+                await self._on_disk(self._landing.put_back)
+                await self._on_disk(self._directory.visitors.keep_up)
+                cause = None
+            except inboxd.InboxdError as error:
+                cause = f"what was set aside cannot be put back: {error}"
+            self._directory.report("set-aside", cause)
+            await anyio.sleep(1)
 
-    async def _fresh_consumer(self, js: JetStreamContext) -> JetStreamContext.PullSubscription:
-        host = self._directory.host
-        with suppress(NotFoundError):
-            await js.delete_consumer(STREAM, host)
-        config = api.ConsumerConfig(
-            name=host, durable_name=host, filter_subject=subject_of(host), max_ack_pending=-1,
-            ack_policy=api.AckPolicy.EXPLICIT, ack_wait=86400, inactive_threshold=3600,
-        )  # fmt: skip
-        await js.add_consumer(STREAM, config)
-        self._stuck, self._unfinished = {}, Unfinished()
-        return await js.pull_subscribe_bind(host, STREAM)
+    async def run(self, is_fetching: anyio.Event) -> None:
+        """It sets the event once the server has let it fetch."""
+        while True:
+            self._stuck, self._transit.has_all_receipts = {}, False
+            with suppress(OutOfStepError):
+                # What waits under our earlier names is older, so it goes first.
+                for host in await self._under_earlier_names():
+                    async with fetcher(self._link, host) as fetching:
+                        is_fetching.set()
+                        await self._drain(fetching)
+                    await self._link.jetstream.delete_consumer(STREAM, host)
+                async with fetcher(self._link, self._directory.host) as fetching:
+                    is_fetching.set()
+                    await self._consume(fetching)
 
-    async def _consume(self, js: JetStreamContext, pull: JetStreamContext.PullSubscription) -> None:
+    async def _under_earlier_names(self) -> list[str]:
+        if not (ended := self._directory.memory.past.hosts):
+            return []
+        info = await self._link.jetstream.stream_info(STREAM, subject_of("*"))
+        waiting = info.state.subjects or {}
+        return [
+            host for host in sorted(ended, key=ended.__getitem__) if subject_of(host) in waiting
+        ]
+
+    async def _drain(self, fetching: Fetcher) -> None:
+        while True:
+            if messages := await fetching.fetch(_FIRST_RETRY if fetching.waiting else 0.1):
+                await self._take(messages, is_last=False)
+            elif await fetching.is_idle(all_acknowledged=not self._stuck):
+                return
+
+    async def _consume(self, fetching: Fetcher) -> None:
         """Returns when the consumer must be made afresh."""
-        count = waiting = 0
-        while waiting or not self._stuck or time.monotonic() < self._retry_at:
-            try:
-                # A fetch waits until it has all that it asked for, so we ask only for what waits.
-                wanted = min(waiting, _BATCH) or 1
-                messages = await pull.fetch(wanted, _FIRST_RETRY if self._stuck else PATIENCE)
-            except TimeoutError:
-                if not self._agrees_with(await pull.consumer_info(), count):
-                    return
-                if abandoned := self._unfinished.abandoned():
-                    log.info("slices_dropped", count=len(abandoned))
-                    await _acknowledge(abandoned)
-                messages, waiting = [], 0
-            for message in messages:
-                count, facts = count + 1, message.metadata
-                if facts.sequence.consumer != count or facts.num_delivered > 1:
-                    return
-                waiting = facts.num_pending
-            incoming = [each for m in messages if (each := await self._open(js, m))]
-            written = await self._deliver(incoming)
-            if written and not waiting:
-                await anyio.sleep(_RECIPIENT_FIRST)
-            await _acknowledge(written)
-            if not waiting:
+        look_back_at = time.monotonic() + PATIENCE
+        while fetching.waiting or not self._stuck or time.monotonic() < self._retry_at:
+            self._transit.has_all_receipts = not fetching.waiting
+            if not fetching.waiting:
                 self._directory.report("inboxes", "; ".join(self._stuck.values()) or None)
                 self._retry_after = self._retry_after if self._stuck else _FIRST_RETRY
-            elif self._stuck and time.monotonic() > self._retry_at + _LONGEST_RETRY:
+            if messages := await fetching.fetch(_FIRST_RETRY if self._stuck else PATIENCE):
+                await self._take(messages, is_last=not fetching.waiting)
+            elif await fetching.is_idle(all_acknowledged=not self._stuck) and not self._stuck:
+                await self._on_disk(self._landing.remove_old_slices)
+            if self._stuck and time.monotonic() > self._retry_at + _LONGEST_RETRY:
                 return  # retry the stuck inboxes, even if other mail never pauses
+            if not self._stuck and time.monotonic() > look_back_at:
+                look_back_at = time.monotonic() + PATIENCE
+                if await self._under_earlier_names():  # a sender had not heard of the new name
+                    return
 
-    def _agrees_with(self, info: api.ConsumerInfo, count: int) -> bool:
-        """Whether we have had all that the server has sent, and it has had our acknowledgements."""
-        has_acks = self._stuck or (info.num_ack_pending or 0) <= len(self._unfinished)
-        return bool(has_acks and info.delivered and info.delivered.consumer_seq == count)
-
-    async def _open(self, js: JetStreamContext, message: Msg) -> _Incoming | None:
-        """The entry that `message` completes. None if slices are missing, or it is set aside."""
-        messages, data, limits = [message], message.data, self._settings.limits
-        try:
-            label, body = envelope.unpack(data)
-            if label.size > limits.max_inbox_bytes:
-                raise ValueError("it is larger than max_inbox_bytes")
-            await self._require_ours(label)
-            if len(body) < label.size:
-                if not (slices := self._unfinished.add(label, len(body), message)):
-                    return None
-                messages, whole = slices.messages, bytearray()
-                for start, number in slices.chain(label.size) or ():
-                    stored = await js.get_msg(STREAM, number)
-                    whole[start:] = envelope.unpack(stored.data or b"")[1]
-                data = body = bytes(whole)
-            self._importer.check(entry := envelope.entry_in(label, body))
-        except ValueError as error:
-            number = message.metadata.sequence.stream
-            await in_thread(partial(self._set_aside, number, data, str(error)))
-            await _acknowledge(messages)
-            return None
-        return _Incoming(f"{label.member}@{label.team}", entry, messages)
-
-    async def _require_ours(self, label: Label) -> None:
-        """Raises ValueError unless the mail is for a member that this machine announced."""
-
-        def is_ours() -> bool:
-            ours = self._directory.view.announcement
-            if not (team := ours.teams.get(label.team)):
-                return ours.covers(label.member, label.team)  # the team was deleted here
-            known = self._directory.memory.teams.get(label.team)
-            # Mail may have been on its way when the member moved to another machine. We accept it,
-            # and `outbound` passes it on.
-            has_moved = known and label.member in known.former and label.member in known.guests
-            return bool(has_moved) or label.member in team.members
-
-        await self._directory.catch_up_with(label.host, label.version)
-        if label.team not in self._directory.view.announcement.teams or not is_ours():
-            await self._directory.refresh()
-        if not is_ours():
-            raise ValueError("it is for a member that this machine did not announce")
-
-    async def _deliver(self, incoming: list[_Incoming]) -> list[Msg]:
-        """Returns the messages that are now in their inboxes."""
-        written: list[Msg] = []
-        by_inbox: dict[str, list[_Incoming]] = {}
-        for each in incoming:
-            by_inbox.setdefault(each.address, []).append(each)
+    async def _take(self, messages: list[Msg], *, is_last: bool) -> None:
+        done: list[Msg] = []
+        by_inbox: dict[Address, list[tuple[Letter, Msg]]] = {}
+        for message in messages:
+            opened = await self._open(message)
+            if isinstance(opened, Letter):
+                by_inbox.setdefault(opened.label.address, []).append((opened, message))
+            elif opened:
+                done.append(message)
         for address, theirs in by_inbox.items():
-            if address in self._stuck:
-                continue
+            letters = [letter for letter, _ in theirs]
+            if await self._tries(address, partial(self._landing.land, address, letters)):
+                done += (message for _, message in theirs)
+                for letter in letters:
+                    self._owe_receipt(letter.label)
+        self._directory.visitors_changed.ring()
+        if by_inbox and is_last:
+            await anyio.sleep(_RECIPIENT_FIRST)
+        for message in done:
+            await message.ack()
+        self._receipt_due.ring()
+
+    async def _open(self, message: Msg) -> Letter | bool:
+        """The letter that `message` completes, or else whether we are done with the message."""
+        if (digests := envelope.digests_in(message.data)) is not None:
+            self._transit.note_receipt(digests)
+            return True
+        label, landing = None, self._landing
+        try:
+            label, piece = envelope.unpack(message.data)
+            if label.address in self._stuck:
+                return False
+            await self._catch_up(label)
+            if len(piece) == label.size:
+                return landing.open(label, piece) or True
+            return await self._on_disk(partial(landing.open, label, piece)) or True
+        except ValueError as error:
+            address = label.address if label else NOBODY
+            is_kept = await self._tries(
+                address, partial(landing.set_aside, message.data, str(error))
+            )
+            if is_kept and label and label.start + len(piece) == label.size:
+                self._owe_receipt(label)
+            return is_kept
+        except inboxd.FileError as error:
+            self._note_stuck(label.address if label else NOBODY, error)
+            return False
+
+    async def _catch_up(self, label: Label) -> None:
+        """Mail may be quicker than the news of its sender, or of a member that is new here."""
+        directory = self._directory
+        await directory.catch_up_with(label.host, label.version)
+        is_known = label.team in directory.view.announcement.teams
+        if not label.start and not (is_known and self._landing.is_wanted(label.address)):
+            await directory.refresh()
+
+    async def _tries(self, address: Address, write: Callable[[], None]) -> bool:
+        if address not in self._stuck:
             try:
-                await in_thread(
-                    partial(self._importer.add, address, [each.entry for each in theirs])
-                )
+                await self._on_disk(write)
             except inboxd.InboxdError as error:
-                if not self._stuck:
-                    self._retry_at = time.monotonic() + self._retry_after
-                    self._retry_after = min(self._retry_after * 2, _LONGEST_RETRY)
-                self._stuck[address] = f"mail for {address} waits in the stream: {error}"
-            else:
-                written += (message for each in theirs for message in each.messages)
-        return written
+                self._note_stuck(address, error)
+        return address not in self._stuck
 
-    def _set_aside(self, number: int, data: bytes, cause: str) -> None:
-        folder = f"{self._settings.state_dir}/set-aside"
-        path = f"{folder}/{time.strftime('%Y%m%dT%H%M%S')}-{number}"
-        with suppress(inboxd.FileError, OSError):  # a full disk must not stop the other mail
-            disk.save_private(path, data)
-            for name in sorted(os.listdir(folder))[:-_MOST_SET_ASIDE]:
-                os.unlink(f"{folder}/{name}")
-        log.warning("set_aside", file=path, cause=cause)
+    def _note_stuck(self, address: Address, error: Exception) -> None:
+        if not self._stuck:
+            self._retry_at = time.monotonic() + self._retry_after
+            self._retry_after = min(self._retry_after * 2, _LONGEST_RETRY)
+        what = "a malformed message" if address == NOBODY else f"mail for {address}"
+        self._stuck[address] = f"{what} waits in the stream: {error}"
+        if "inboxes" not in self._directory.faults:
+            self._directory.report("inboxes", self._stuck[address])
 
+    def _owe_receipt(self, label: Label) -> None:
+        if label.wants_receipt:
+            self._receipts.setdefault(label.host, []).append(label.digest)
 
-async def _acknowledge(messages: list[Msg]) -> None:
-    for message in messages:
-        await message.ack()
+    async def keep_giving_receipts(self) -> None:
+        try:
+            while True:
+                await self._give_receipts()
+                await anyio.sleep(_BETWEEN_RECEIPTS)
+                if not self._receipts:
+                    await self._receipt_due.wait()
+        finally:
+            if self._link.client.is_connected:
+                with anyio.move_on_after(1, shield=True):
+                    await self._give_receipts()
+
+    async def _give_receipts(self) -> None:
+        """One that is never given costs only a repeat, which we drop and give another for."""
+        for host, owed in list(self._receipts.items()):
+            with suppress(*FAILURES):  # as when the stream is full
+                count = len(owed)
+                for receipt in envelope.receipts(owed[:count], self._link.most_bytes):
+                    await self._link.publish(host, receipt)
+                del owed[:count]
+                if not owed:
+                    del self._receipts[host]

@@ -1,32 +1,39 @@
-"""The connection to NATS, and the stream and the bucket that all the bridges share."""
+"""The connection to NATS: logging in, TLS, and keeping within what a slow link can carry."""
 
+import errno
 import ipaddress
+import os
+import socket
 import ssl
+import sys
+import time
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, nullcontext, suppress
+from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import anyio
 from nats import errors
 from nats.aio.client import Client
-from nats.js import JetStreamContext, api
-from nats.js.errors import APIError, NotFoundError, ServiceUnavailableError
-from nats.js.kv import KeyValue
+from nats.js import JetStreamContext
+from nats.js.errors import APIError
 
 from inboxd import RefusedError, UsageError
 from inboxd.runtime import log
+from inboxd.runtime.threads import in_abandonable_thread
 from inboxd.values.bridge_options import BridgeConfig
 from inboxd.values.text import one_line
 
-STREAM, BUCKET = "INBOXD", "inboxd-hosts"
 FAILURES = (errors.Error, OSError)  # what a call to the server may raise, time-outs included
-PATIENCE = 5.0  # seconds to wait for the server's answer
-FORGET_AFTER = 30 * 86400.0  # a host that has been silent for so long is forgotten
-# Only so many messages may wait for one host, or a host that never wakes would fill the stream.
-_MOST_FOR_A_HOST = 100_000
-_LEAST_PAYLOAD = 16_000
-_NO_LEADER_YET = 10008  # JetStream's error code while a cluster elects its leader
+PATIENCE = 5.0  # seconds to wait for the server's answer, on a link that has not proved slow
+LEAST_MESSAGE = 1024  # bytes; a server that takes less cannot be used
+# Every answer from the server queues behind the data on the link, so we keep little data there.
+_MOST_MESSAGE, _SMALL_MESSAGE, _LARGE_AT_ONCE = 32 << 10, 2 << 10, 4
+_MOST_PATIENCE, _SLOW_FOR = 80.0, 300.0
+_PING_EVERY = 5
+_TOO_LARGE = 10054  # JetStream's error code for a message over the stream's max_msg_size
+_SYSTEM_AUTHORITIES = "/etc/ssl/cert.pem"
 
 
 def subject_of(host: str) -> str:
@@ -37,13 +44,24 @@ def cause_of(error: BaseException) -> str:
     if isinstance(error, TimeoutError):
         return "it does not answer"
     words = error.description if isinstance(error, APIError) else getattr(error, "strerror", None)
-    return one_line(words or str(error).removeprefix("nats: ") or type(error).__name__, 200)
+    cause = one_line(
+        words or str(error).removeprefix("nats: ").strip("'") or type(error).__name__, 200
+    )
+    if sys.platform == "darwin" and getattr(error, "errno", None) == errno.EHOSTUNREACH:
+        cause += "; macOS may be keeping Python from the local network (Privacy & Security)"
+    return cause
 
 
 def _is_loopback(host: str | None) -> bool:
     with suppress(ValueError):
         return ipaddress.ip_address(host or "").is_loopback
     return host == "localhost"
+
+
+def _has_authorities() -> bool:
+    """python.org's Python for macOS has none, until its `Install Certificates.command` is run."""
+    paths = ssl.get_default_verify_paths()
+    return bool(paths.cafile or (paths.capath and os.listdir(paths.capath)))
 
 
 def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
@@ -55,6 +73,11 @@ def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
         return None
     try:
         context = ssl.create_default_context(cafile=config.tls_ca)
+        if config.tls_ca:
+            # Python 3.13 would refuse an authority with no key usage, as `openssl req` makes it.
+            context.verify_flags &= ~ssl.VERIFY_X509_STRICT
+        elif not _has_authorities() and os.path.isfile(_SYSTEM_AUTHORITIES):
+            context.load_verify_locations(_SYSTEM_AUTHORITIES)
         if config.tls_cert:
             context.load_cert_chain(config.tls_cert, config.tls_key, password="")
     except OSError as error:
@@ -76,37 +99,121 @@ def _servers_and_login(config: BridgeConfig) -> dict[str, Any]:
     return given
 
 
+def _last_words(url: str, tls: ssl.SSLContext | None, shakes_hands_first: bool) -> str | None:
+    """Why a server hangs up at once. nats-py writes before it reads, and so loses the reason."""
+    host, port = urlsplit(url).hostname or "", urlsplit(url).port or 0
+    try:
+        with ExitStack() as stack:
+            line = stack.enter_context(socket.create_connection((host, port), PATIENCE))
+            said = b"" if shakes_hands_first else line.recv(1 << 16)
+            if b"-ERR" not in said and (shakes_hands_first or b'"tls_required":true' in said):
+                context = tls or ssl.create_default_context()
+                line = stack.enter_context(context.wrap_socket(line, server_hostname=host))
+            line.settimeout(0.5)
+            while b"-ERR" not in said and (more := line.recv(1 << 16)) and len(said) < 1 << 16:
+                said += more
+    except ssl.SSLError as error:
+        # The alerts are CERTIFICATE_REQUIRED, BAD_CERTIFICATE and UNKNOWN_CA.
+        if "ALERT" in (reason := error.reason or "") and "CA" in reason:
+            return "it wants a client certificate that it trusts; see --tls-cert"
+    except OSError:
+        pass
+    else:
+        words = said.partition(b"-ERR")[2].decode(errors="replace").strip("' \r\n")
+        # Having given no login ourselves, we learn nothing from a complaint about that.
+        return one_line(words, 200) if "exceeded" in words else None
+    return None
+
+
 class Link:
     """The connection. It calls `on_loss` with the cause whenever the server cannot be used."""
 
     def __init__(self, config: BridgeConfig, on_loss: Callable[[str], None]) -> None:
-        self.client = Client()
-        self._config, self._on_loss, self._tls = config, on_loss, _tls_context(config)
+        self.client, self.config = Client(), config
+        self._on_loss, self._tls = on_loss, _tls_context(config)
         self._refusal: str | None = None
         self._connecting: anyio.CancelScope | None = None
+        self._shakes_hands_first = False
+        self._patience, self._slowed_at = PATIENCE, 0.0
+        self._most_bytes, self._largest_sent = _MOST_MESSAGE, 0
+        self._large = anyio.Semaphore(_LARGE_AT_ONCE)
+        self._publishing: set[anyio.CancelScope] = set()
+
+    @property
+    def patience(self) -> float:
+        return self._patience if time.monotonic() < self._slowed_at + _SLOW_FOR else PATIENCE
+
+    def note_failure(self, error: BaseException) -> None:
+        """A time-out may mean that the link is slow, so for a while we wait twice as long."""
+        if isinstance(error, TimeoutError) and time.monotonic() > self._slowed_at + self.patience:
+            self._patience = min(self.patience * 2, _MOST_PATIENCE)
+            self._slowed_at = time.monotonic()
+            self.client.options["max_outstanding_pings"] = self._most_pings
+
+    @property
+    def _most_pings(self) -> int:
+        """So many that a call times out, which makes us more patient, before the pings do."""
+        return int(self.patience // _PING_EVERY) + 2
 
     @property
     def jetstream(self) -> JetStreamContext:
-        return self.client.jetstream(timeout=PATIENCE)
+        return self.client.jetstream(timeout=self.patience, domain=self.config.domain)
+
+    @property
+    def most_bytes(self) -> int:
+        """The size of the largest message that we send."""
+        return min(self._most_bytes, self.client.max_payload)
+
+    def keep_under(self, size: int) -> None:
+        self._most_bytes = max(LEAST_MESSAGE, min(self._most_bytes, size))
+
+    async def publish(self, host: str, data: bytes) -> int:
+        """Returns the message's number in the stream.
+
+        We do not have the server drop repeats by Nats-Msg-Id. When nats-server 2.9 drops one and a
+        replica then restarts, the replicas number their messages differently, and acknowledging
+        one message deletes another.
+        """
+        async with self._large if len(data) > _SMALL_MESSAGE else nullcontext():
+            self._largest_sent = max(self._largest_sent, len(data))
+            try:
+                with anyio.CancelScope() as waiting:
+                    self._publishing.add(waiting)
+                    if self.client.is_connected:  # else nats-py would send it later, out of turn
+                        return (await self.jetstream.publish(subject_of(host), data)).seq
+            except FAILURES as error:
+                self.note_failure(error)
+                if isinstance(error, APIError) and error.err_code == _TOO_LARGE:
+                    self.keep_under(len(data) // 2)
+                raise
+            finally:
+                self._publishing.remove(waiting)
+        raise ConnectionError("the connection was lost")
+
+    def says(self, words: str) -> str:
+        return f"the NATS server at {self.config.servers} {words}"
 
     def away(self, cause: str) -> str:
-        return f"the NATS server at {self._config.servers} is away: {cause}"
+        return self.says(f"is away: {cause}")
 
     async def connect(self) -> None:
-        """Waits for as long as the server is away. Raises RefusedError if login or TLS fails."""
+        """Waits for as long as the server is away. Raises RefusedError if it will not have us."""
         while self.client.is_reconnecting:
             await anyio.sleep(0.05)
         if self.client.is_connected:
             self._refusal = None
             return
         await self.close()
-        self.client, self._refusal, config = Client(), None, self._config
+        self.client, self._refusal, config = Client(), None, self.config
+        self._shakes_hands_first &= bool(self._tls)
         with anyio.CancelScope() as self._connecting:
             try:
                 await self.client.connect(
                     **_servers_and_login(config), name="inboxd", tls=self._tls,
+                    tls_handshake_first=self._shakes_hands_first,
                     user_credentials=config.credentials, nkeys_seed=config.nkey,
-                    max_reconnect_attempts=-1, reconnect_time_wait=1, ping_interval=5,
+                    max_reconnect_attempts=-1, reconnect_time_wait=1, connect_timeout=4,
+                    ping_interval=_PING_EVERY, max_outstanding_pings=self._most_pings,
                     error_cb=self._on_error, disconnected_cb=self._on_disconnect,
                 )  # fmt: skip
             except FAILURES:
@@ -115,75 +222,76 @@ class Link:
                 self._refusal = "cannot be given a login, since that file is not valid"
         self._connecting = None
         if self._refusal:
-            raise RefusedError(f"the NATS server at {config.servers} {self._refusal}")
+            raise RefusedError(self.says(self._refusal))
 
     async def _on_error(self, error: Exception) -> None:
         cause = cause_of(error)
+        if self._tries_the_other_handshake(error):
+            return
         if "authoriz" in cause.lower() or "authenticat" in cause.lower():
             self._refusal = f"refused the login: {cause}"
         elif isinstance(error, ssl.SSLCertVerificationError | errors.SecureConnWantedError):
             self._refusal = f"cannot be reached safely: {cause}"
+        elif "permissions violation" in cause.lower() or "exceeded" in cause.lower():
+            self._refusal = f"refuses us: {cause}"
+        elif self.client.is_connecting and (said := await self._why_it_hung_up(error)):
+            self._refusal = f"refuses us: {said}"
         else:
-            if "permissions violation" in cause.lower() or not self.client.is_connected:
+            if not self.client.is_connected:
                 self._on_loss(self.away(cause))
             return
         if self._connecting:
             self._connecting.cancel()
         else:
-            self._on_loss(f"the NATS server at {self._config.servers} {self._refusal}")
+            self._on_loss(self.says(self._refusal))
+
+    async def _why_it_hung_up(self, error: Exception) -> str | None:
+        if not isinstance(
+            error, ConnectionResetError | BrokenPipeError | ssl.SSLError | errors.Error
+        ):
+            return None
+        ask = partial(_last_words, tls=self._tls, shakes_hands_first=self._shakes_hands_first)
+        said = [await in_abandonable_thread(partial(ask, url)) for url in self.config.url]
+        return said[0] if all(said) else None
+
+    def _tries_the_other_handshake(self, error: Exception) -> bool:
+        """A server with `handshake_first` takes our call and says nothing until TLS has begun."""
+        if self._shakes_hands_first:
+            is_wrong = isinstance(error, ssl.SSLError) and error.reason == "WRONG_VERSION_NUMBER"
+            is_wrong |= isinstance(error, TimeoutError | ConnectionAbortedError)
+        else:
+            # Either side may be the first to tire of waiting for the other.
+            is_silent = isinstance(error, TimeoutError) or "empty response" in str(error)
+            is_wrong = is_silent and self.client.is_connecting
+        if is_wrong:
+            self._shakes_hands_first = not self._shakes_hands_first
+            self.client.options["tls_handshake_first"] = self._shakes_hands_first
+            if not self._shakes_hands_first:
+                self._on_loss(self.away("it does not answer"))
+        return is_wrong
 
     async def _on_disconnect(self) -> None:
-        if not self._refusal:
+        error = self.client.last_error
+        for waiting in self._publishing:  # their answers will never come
+            waiting.cancel()
+        if self._refusal:
+            return
+        if type(error) is not errors.Error or not self.client.is_closed:
             self._on_loss(self.away("the connection was lost"))
+            return
+        # An account's own max_payload is not the one that the server gave when we connected.
+        if "maximum payload" in str(error).lower() and self._largest_sent > LEAST_MESSAGE:
+            self.keep_under(self._largest_sent // 2)
+            self._largest_sent = 0
+        else:
+            self._refusal = f"refuses us: {cause_of(error)}"
+        self._on_loss(self.says(f"refuses us: {cause_of(error)}"))
+
+    @property
+    def refusal(self) -> RefusedError | None:
+        """Why the server ended the last session, if it did so on purpose."""
+        return RefusedError(self.says(self._refusal)) if self._refusal else None
 
     async def close(self) -> None:
         with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
             await self.client.close()
-
-    async def prepare(self) -> KeyValue:
-        """Make the stream and the bucket if they are missing. Existing ones keep their limits."""
-        js, replicas = self.jetstream, self._config.replicas
-        if self.client.max_payload < _LEAST_PAYLOAD:
-            raise RefusedError("the NATS server's max_payload must be at least 16 KB")
-        try:
-            try:
-                stream = (await js.stream_info(STREAM)).config
-            except NotFoundError:
-                stream = (await js.add_stream(_stream_config(replicas))).config
-            try:
-                bucket = await js.key_value(BUCKET)
-            except NotFoundError:
-                bucket = await js.create_key_value(
-                    bucket=BUCKET, ttl=FORGET_AFTER, replicas=replicas or 1
-                )
-            for each in (stream, (await js.stream_info(f"KV_{BUCKET}")).config) if replicas else ():
-                if each.num_replicas != replicas:
-                    await js.update_stream(each, num_replicas=replicas)
-        except APIError as error:
-            if error.err_code == _NO_LEADER_YET:
-                raise
-            cause = f"cannot keep inboxd's stream: {cause_of(error)}"
-            if isinstance(error, ServiceUnavailableError) and not error.err_code:
-                cause = "has no JetStream; start it with -js"
-            raise RefusedError(f"the NATS server at {self._config.servers} {cause}") from None
-        drops_for_a_host = (
-            stream.max_msgs_per_subject or 0
-        ) > 0 and not stream.discard_new_per_subject
-        if stream.discard != "new" or stream.max_age or drops_for_a_host:
-            raise RefusedError(
-                f"the stream {STREAM} is set to drop old mail: set `discard` to new, for each"
-                " subject too, and no `max_age`"
-            )
-        return bucket
-
-
-def _stream_config(replicas: int | None) -> api.StreamConfig:
-    return api.StreamConfig(
-        name=STREAM,
-        subjects=[subject_of("*")],
-        retention=api.RetentionPolicy.WORK_QUEUE,
-        discard=api.DiscardPolicy.NEW,
-        max_msgs_per_subject=_MOST_FOR_A_HOST,
-        discard_new_per_subject=True,
-        num_replicas=replicas or 1,
-    )

@@ -1,121 +1,139 @@
-"""Mail for remote members: an ordinary consumer, whose handler publishes to JetStream."""
+"""Mail for other machines: ordinary subscriptions, whose handlers publish to JetStream."""
 
-import time
-from collections.abc import Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import suppress
-from dataclasses import dataclass, field
 from functools import partial
+from itertools import groupby
 from typing import Any
 
 import anyio
 
 import inboxd
-from inboxd.bridge import envelope
+from inboxd import Settings
 from inboxd.bridge.directory import Directory
-from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
+from inboxd.bridge.landing import via_of
+from inboxd.bridge.transit import Transit
+from inboxd.bridge.visitors import sender_of
 from inboxd.runtime.remotes import SUBSCRIPTION
-from inboxd.runtime.threads import in_thread
-from inboxd.values.address import NOBODY, Inbox, is_our_name, literally
+from inboxd.runtime.threads import Bell, in_thread
+from inboxd.values.address import NOBODY, Address, Inbox, is_our_name, literally
 from inboxd.values.entry import require_within_limit
 from inboxd.values.event import inbox_of
+from inboxd.values.keys import VIA
 
-_SLICE_BYTES = 256 << 10
-# A receiver drops an unfinished entry after 600 s, so after this long a pause we resend it all.
-_LONGEST_GAP = 300.0
+_MOST_MOVES = 50  # two machines that each took the other for a member's home would never stop
 
-
-@dataclass
-class _Published:
-    """The messages of one batch that the server has stored so far."""
-
-    ids: set[str] = field(default_factory=set)
-    last_at: float = 0
+_Handler = Callable[[inboxd.Poller, list[inboxd.Event]], Awaitable[None]]
 
 
 class Outbound:
-    def __init__(self, directory: Directory, link: Link) -> None:
-        self._directory, self._link, self._rosters = directory, link, inboxd.Rosters()
-        self._has_tried = anyio.Event()
-        # By inbox and host. If the server refuses the rest of a batch, the retry goes on from here.
-        self._published: dict[tuple[Inbox, str], _Published] = {}
+    def __init__(self, directory: Directory, settings: Settings, transit: Transit) -> None:
+        self._directory, self._settings, self._transit = directory, settings, transit
+        self._rosters, self._has_tried = inboxd.Rosters(), anyio.Event()
 
     def note_tried(self) -> None:
         """Sending waits for the first try to connect, so that held mail has a cause to show."""
         self._has_tried.set()
 
-    async def run(self) -> None:
-        """Consume the guests' inboxes, with a new poller whenever the guests change."""
+    async def serve_guests(self) -> None:
+        """Consume the guests' inboxes."""
+        directory = self._directory
+        await self._poll(
+            lambda: directory.view.guests.keys(), directory.guests_changed, self._send, SUBSCRIPTION
+        )
+
+    async def serve_visitors(self) -> None:
+        """Observe the visitors' inboxes, since not all that is in them is theirs."""
+        directory = self._directory
+
+        def addresses() -> set[Address]:
+            return {each for each in directory.visitors.addresses if not directory.home_of(each)}
+
+        await self._poll(addresses, directory.visitors_changed, self._send_back, None)
+
+    async def _poll(
+        self, wanted: Callable[[], Iterable[Inbox | Address]], changed: Bell, handler: _Handler,
+        name: str | None,
+    ) -> None:  # fmt: skip
+        """Run a poller on the `wanted` inboxes, and a new one whenever they change."""
+
+        async def until_changed(inboxes: set[Inbox | Address]) -> None:
+            self._directory.report(f"sending {name}", None)
+            while {*wanted()} == inboxes:
+                await changed.wait()
+
         while True:
-            guests = self._directory.view.guests
-            addresses = sorted({f"{literally(g.member)}@{literally(g.team)}" for g in guests})
-            poller = inboxd.Poller()
-            poller.on_message(
-                addresses or str(NOBODY), name=SUBSCRIPTION, mark_read=True, batch=64,
-                concurrency=16, attempts=100, rate_limit=0,
-            )(partial(self._send, poller))  # fmt: skip
-            async with poller.running(grace=1):
-                while self._directory.view.guests.keys() == guests.keys():
-                    await self._directory.guests_changed.wait()
+            if not (inboxes := {*wanted()}) and not name:
+                await until_changed(inboxes)
+                continue
+            addresses = sorted({f"{literally(i.member)}@{literally(i.team)}" for i in inboxes})
+            try:
+                poller = inboxd.Poller()
+                poller.on_message(
+                    addresses or str(NOBODY), name=name, mark_read=bool(name), batch=64,
+                    concurrency=16, attempts=100, rate_limit=0,
+                )(partial(handler, poller))  # fmt: skip
+                async with poller.running(grace=1):
+                    await until_changed(inboxes)
+            except inboxd.FileError as error:  # as on a full disk
+                self._directory.report(f"sending {name}", f"no mail can be sent: {error}")
+                await anyio.sleep(1)
 
     async def _send(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
-        await self._has_tried.wait()
+        await self._require_server()
         directory, inbox = self._directory, inbox_of(events[0])
-        if not directory.bucket:
-            raise inboxd.Hold(directory.faults.get("server", "the bridge is connecting"))
-        guest = directory.view.guests.get(inbox)
-        if not guest or not (other := directory.memory.others.get(guest.host)):
+        if not (guest := directory.view.guests.get(inbox)):
             raise inboxd.Hold(f"no machine announces {inbox} now")
         entries = poller.export(events)
+        known = directory.memory.teams.get(inbox.team)
+        if known and guest.name in known.former:
+            entries = [each | {VIA: [*via_of(each), directory.host]} for each in entries]
+        if not (other := directory.memory.others.get(guest.host)):
+            raise inboxd.Hold(f"no machine announces {inbox} now")
         for entry in entries:
             _check(entry, guest.host, other.max_text_bytes)
-        for sender in {event.sender for event in events}:
-            await self._make_answerable(inbox._replace(member=sender))
-        try:
-            address = inbox.team, guest.name, directory.host, await directory.announce()
-            most = min(_SLICE_BYTES, self._link.client.max_payload)
-            messages = (each for entry in entries for each in envelope.pack(entry, *address, most))
-            await self._publish(inbox, guest.host, messages)
-        except FAILURES as error:
-            raise inboxd.Hold(f"the NATS server has not taken it: {cause_of(error)}") from None
+        await self._carry(Address(guest.name, inbox.team), guest.host, entries)
 
-    async def _publish(
-        self, inbox: Inbox, host: str, messages: Iterable[tuple[str, bytes]]
-    ) -> None:
-        """Publish the messages one at a time, so that none is stored ahead of one that is refused.
+    async def _send_back(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
+        """A dead delivery of ours would show nowhere, so the far machine judges the size."""
+        directory, settings = self._directory, self._settings
+        for host, group in groupby(events, directory.visitors.host_for):
+            if host:
+                await self._require_server()
+                answers = list(group)
+                address = Address(answers[0].member, answers[0].team)
+                await self._carry(address, host, poller.export(answers))
+                with suppress(inboxd.RefusedError):  # Claude Code runs a member of this name
+                    await inboxd.aack(*answers, roots=settings.roots, state_dir=settings.state_dir)
 
-        We do not have the server drop repeats by Nats-Msg-Id. When nats-server 2.9 drops one and a
-        replica then restarts, the replicas number their messages differently, and acknowledging
-        one message deletes another.
-        """
-        published = self._published.setdefault((inbox, host), _Published())
-        for id_, data in messages:
-            if id_ not in published.ids:
-                await self._link.jetstream.publish(subject_of(host), data)
-                # This uses the wall clock, since the monotonic one stops while a laptop sleeps.
-                if published.ids and abs(time.time() - published.last_at) > _LONGEST_GAP:
-                    del self._published[inbox, host]
-                    raise inboxd.Hold("it begins again after a long pause")
-                published.ids.add(id_)
-                published.last_at = time.time()
-        del self._published[inbox, host]
+    async def _require_server(self) -> None:
+        await self._has_tried.wait()
+        if not self._directory.bucket:
+            raise inboxd.Hold(self._directory.faults.get("server", "the bridge is connecting"))
 
-    async def _make_answerable(self, sender: Inbox) -> None:
-        """Give an inbox to a new sender that one of our globs covers, so that it is announced.
+    async def _carry(self, address: Address, host: str, entries: list[dict[str, Any]]) -> None:
+        directory = self._directory
+        for sender in filter(None, {sender_of(each, address.team) for each in entries}):
+            if directory.home_of(sender) != directory.host:
+                await self._make_answerable(sender)
+        await self._transit.send(address, host, entries)
 
-        The other machine would otherwise not know where to send the answer.
-        """
-        view = self._directory.view
-        team = view.announcement.teams.get(sender.team)
+    async def _make_answerable(self, sender: Address) -> None:
+        """Announce a new sender if one of our globs covers it, and note any other as a caller."""
+        directory = self._directory
         if (
-            team
-            and sender.member not in team.members
-            and sender not in view.guests
+            (known := directory.memory.teams.get(sender.team))
+            and not directory.home_of(sender)
+            and sender not in directory.visitors.addresses
             and is_our_name(sender.member)
-            and view.announcement.covers(sender.member, sender.team)
+            and directory.view.announcement.covers(*sender)
         ):
             with suppress(inboxd.InboxdError):
-                await in_thread(partial(self._make_inbox, sender))
-            await self._directory.refresh()
+                inbox = Inbox(known.root, sender.team, sender.member)
+                await in_thread(partial(self._make_inbox, inbox))
+            await directory.refresh()
+        if directory.home_of(sender) != directory.host:
+            await directory.note_caller(sender)
 
     def _make_inbox(self, inbox: Inbox) -> None:
         for team in self._rosters.read(literally(inbox.team)):
@@ -124,6 +142,8 @@ class Outbound:
 
 
 def _check(entry: dict[str, Any], host: str, max_text_bytes: int) -> None:
+    if len(via_of(entry)) > _MOST_MOVES:
+        raise inboxd.Reject(f"it has been passed on {_MOST_MOVES} times, and found no home")
     try:
         require_within_limit(entry, max_text_bytes)
     except inboxd.RefusedError as error:

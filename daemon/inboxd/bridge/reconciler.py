@@ -14,9 +14,9 @@ import inboxd
 from inboxd.bridge.announcement import AnnouncedTeam, Announcement, holders, is_name
 from inboxd.bridge.memory import KnownTeam, Memory
 from inboxd.runtime import log
-from inboxd.values.address import Inbox, is_glob, literally, name_matches
+from inboxd.values.address import Address, Inbox, is_glob, literally, name_matches
 
-_MIRROR_MARK = ".inboxd-mirror"
+MIRROR_MARK = ".inboxd-mirror"
 _CLAUDE_CODE, _AGENT_CLI = "claude-code", "agent-cli"
 _PATIENCE = 0.2  # seconds to wait for a lock; an edit that fails is tried again at the next look
 
@@ -50,16 +50,19 @@ class Reconciler:
     def __init__(self, memory: Memory) -> None:
         self._rosters, self._memory = inboxd.Rosters(), memory
         self._last: tuple[object, View] | None = None
+        self._visitors: frozenset[Address] = frozenset()
 
-    def reconcile(self, me: Announcement, others: Sequence[Announcement]) -> View:
+    def reconcile(
+        self, me: Announcement, others: Sequence[Announcement], visitors: frozenset[Address]
+    ) -> View:
         """Edit the teams to match `others`, and fill in the teams of `me`, our own announcement.
 
         This runs every second, and only reads the rosters unless something has changed. Raises
         FileError if a root cannot be listed.
         """
-        view = View(me)
+        view, self._visitors = View(me), visitors
         local = self._survey(view)
-        if self._last and self._last[0] == (me, others, local) and view.is_final:
+        if self._last and self._last[0] == (me, others, local, visitors) and view.is_final:
             return self._last[1]
         for team in self._memory.teams.keys() - local.keys():
             self._note_ending(team, view, by_its_user=True)
@@ -78,7 +81,7 @@ class Reconciler:
             announced[team] = _to_announce(here, known)
             self._add_guests(team, here, view)
         view.announcement = replace(me, teams=announced)
-        self._last = ((me, others, local), view) if view.is_final else None
+        self._last = ((me, others, local, visitors), view) if view.is_final else None
         return view
 
     def _survey(self, view: View) -> dict[str, LocalTeam]:
@@ -92,7 +95,7 @@ class Reconciler:
                 # A mirror is removed without asking. So the mark does not count in a folder that
                 # the user has copied under another name, or in a team that an address names.
                 is_mirror = (
-                    os.path.exists(f"{roster.root}/{team}/{_MIRROR_MARK}")
+                    os.path.exists(f"{roster.root}/{team}/{MIRROR_MARK}")
                     and roster.name in (team, None)
                     and team not in claimed
                 )
@@ -134,7 +137,7 @@ class Reconciler:
         }
         for team in sorted(wanted - {*local, *memory.ended}):
             model = originals.get(team, AnnouncedTeam((), None, False, False))
-            marks = [] if team in named else [_MIRROR_MARK]
+            marks = [] if team in named else [MIRROR_MARK]
             layout = _CLAUDE_CODE if model.is_claudes else _AGENT_CLI
             try:
                 made = self._rosters.create(team, leader=model.leader, layout=layout, marks=marks)
@@ -149,6 +152,8 @@ class Reconciler:
         if not here.is_mirror or any(
             team in each.teams and not each.teams[team].is_mirror for each in sharing
         ):
+            return False
+        if any(each.team == team for each in self._visitors):
             return False
         view.is_final = False
         try:
@@ -172,13 +177,17 @@ class Reconciler:
             if host not in self._memory.others
             or (host in by_host and by_host[host].covers(name, team))
         }
-        taken = {*holders(team, sharing), *absent} - {*known.mine}
+        visitors = {each.member for each in self._visitors if each.team == team}
+        taken = {*holders(team, sharing), *absent, *visitors} - {*known.mine}
         globs = [m for m, t in me.claims if is_glob(m) and name_matches(team, t)]
         present = known.mine if here.roster.error else here.members
         matched = [n for n in present if n not in taken and any(name_matches(n, g) for g in globs)]
         mine = replace(me, teams={team: AnnouncedTeam(tuple(matched), None, False, False)})
         held = absent | holders(team, [*sharing, mine])
-        known.former = sorted({*known.former, *known.mine})
+        # A new guest whose inbox holds mail may have lived here at a time that we have forgotten.
+        new_guests = {name for name, host in held.items() if host != me.host} - {*known.guests}
+        used = (name for name in new_guests if _holds_mail(Inbox(here.roster.root, team, name)))
+        known.former = sorted({*known.former, *known.mine, *used})
         known.mine = sorted(name for name, host in held.items() if host == me.host)
         known.guests = {name: host for name, host in held.items() if host != me.host}
         for name in me.named_in(team).keys() & known.guests.keys():
@@ -225,6 +234,12 @@ class Reconciler:
                 view.guests[inbox] = Guest(name, host)
             else:
                 view.problems.append(f"{name}@{team} on {host} would share an inbox with {first}")
+
+
+def _holds_mail(inbox: Inbox) -> bool:
+    with suppress(OSError):
+        return os.path.getsize(inbox.path) > len("[ ]\r\n")
+    return False
 
 
 def _failed(view: View, error: object) -> None:

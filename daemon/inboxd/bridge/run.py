@@ -2,17 +2,20 @@
 
 import os
 from contextlib import ExitStack, suppress
-from functools import partial
+from typing import Self
 
 import anyio
-from filelock import BaseFileLock, FileLock, Timeout
+from filelock import FileLock, Timeout
 
 import inboxd
 from inboxd import Settings
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.inbound import Inbound
-from inboxd.bridge.link import BUCKET, FAILURES, Link, cause_of
+from inboxd.bridge.landing import Landing
+from inboxd.bridge.link import FAILURES, Link, cause_of
 from inboxd.bridge.outbound import Outbound
+from inboxd.bridge.stream import BUCKET, is_refusal
+from inboxd.bridge.transit import Transit
 from inboxd.runtime import disk, log, remotes
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.bridge_options import BridgeConfig
@@ -26,43 +29,75 @@ async def run_bridge(
     """Run until cancelled. With `gives_up`, a refusal before the first connection is raised."""
     # The settings are applied so that a config in mid-edit does not reach the calls that we make.
     with settings.applied(), ExitStack() as stack:
-        path = f"{settings.state_dir}/owners/{remotes.LOCK_FILE}"
-        lock = FileLock(path, mode=0o600, thread_local=False)
-        stack.callback(lock.release)
-        await in_thread(partial(_become_the_only_bridge, lock, settings.state_dir))
+        lock = stack.enter_context(_OnlyBridge(settings.state_dir))
+        await in_thread(lock.acquire)
         importer = stack.enter_context(inboxd.Importer())
         reporter = stack.enter_context(inboxd.Reporter(remotes.FAULT_KIND))
         directory = Directory(config, settings, reporter, force)
-        await _Bridge(config, directory, Inbound(directory, settings, importer), gives_up).run()
+        async with task_group() as group:
+            group.start_soon(lock.keep)
+            await _Bridge(config, settings, directory, importer, gives_up).run()
 
 
-def _become_the_only_bridge(lock: BaseFileLock, state_dir: str) -> None:
-    with disk.naming(lock.lock_file, "lock"):
-        os.makedirs(os.path.dirname(lock.lock_file), 0o700, exist_ok=True)
-        try:
-            # `doctor` holds the lock for a moment when it checks whether a bridge runs.
-            lock.acquire(timeout=0.25, poll_interval=0.01)
-        except Timeout:
-            raise inboxd.RefusedError(f"a bridge is running already for {state_dir}") from None
+class _OnlyBridge:
+    """The lock that keeps a second bridge out, and shows `doctor` that we run."""
+
+    def __init__(self, state_dir: str) -> None:
+        self._state_dir, self._path = state_dir, f"{state_dir}/owners/{remotes.LOCK_FILE}"
+        self._lock, self._inode = FileLock(self._path, mode=0o600, thread_local=False), 0
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._lock.release()
+
+    def acquire(self) -> None:
+        with disk.naming(self._path, "lock"):
+            self._lock.release()
+            for folder in (self._state_dir, os.path.dirname(self._path)):
+                os.makedirs(folder, 0o700, exist_ok=True)
+            try:
+                # `doctor` holds the lock for a moment when it checks whether a bridge runs.
+                self._lock.acquire(timeout=0.25, poll_interval=0.01)
+            except Timeout:
+                cause = f"a bridge is running already for {self._state_dir}"
+                raise inboxd.RefusedError(cause) from None
+            self._inode = os.stat(self._path).st_ino
+
+    async def keep(self) -> None:
+        """Lock the file again whenever it has been removed or replaced."""
+        while True:
+            await anyio.sleep(1)
+            with suppress(OSError):
+                if self._lock.is_locked and os.stat(self._path).st_ino == self._inode:
+                    continue
+            with suppress(inboxd.FileError):
+                await in_thread(self.acquire)
 
 
 class _Bridge:
     def __init__(
-        self, config: BridgeConfig, directory: Directory, inbound: Inbound, gives_up: bool
-    ) -> None:
-        self._config, self._gives_up = config, gives_up
-        self._directory, self._inbound = directory, inbound
-        self._link = Link(config, self._on_loss)
-        self._outbound = Outbound(directory, self._link)
+        self, config: BridgeConfig, settings: Settings, directory: Directory,
+        importer: inboxd.Importer, gives_up: bool,
+    ) -> None:  # fmt: skip
+        self._config, self._gives_up, self._directory = config, gives_up, directory
+        self._link = link = Link(config, self._on_loss)
+        self._transit = transit = Transit(directory, link, settings.state_dir)
+        self._inbound = Inbound(directory, link, Landing(directory, settings, importer), transit)
+        self._outbound = Outbound(directory, settings, transit)
         self._session = anyio.CancelScope()
         self._is_closing = False
 
     async def run(self) -> None:
         await self._directory.refresh()
+        await in_thread(self._transit.load)
         try:
             async with task_group() as group:
                 group.start_soon(self._directory.keep_fresh)
-                group.start_soon(self._outbound.run)
+                group.start_soon(self._inbound.keep_putting_back)
+                group.start_soon(self._outbound.serve_guests)
+                group.start_soon(self._outbound.serve_visitors)
                 while True:
                     await anyio.sleep(await self._try_session())
         finally:
@@ -74,22 +109,30 @@ class _Bridge:
         self._outbound.note_tried()
         # An outage keeps its first cause, or each try that fails differently would be logged.
         earlier = self._directory.faults.get("server", "")
-        if not self._is_closing and not (" is away" in earlier and " is away" in cause):
+        if (
+            not self._is_closing
+            and not (self._gives_up and self._link.refusal)
+            and not (" is away" in earlier and " is away" in cause)
+        ):
             self._directory.report("server", cause)
 
     async def _try_session(self) -> float:
         """Carry mail for as long as one connection lasts. Returns the wait before the next try."""
+        link = self._link
+        refusal: BaseException | None = None
         try:
-            await self._link.connect()
+            await link.connect()
             with anyio.CancelScope() as self._session:
                 await self._run_session()
         except* inboxd.RefusedError as errors:
             refusal = errors.exceptions[0]
         except* FAILURES as errors:
-            self._on_loss(self._link.away(cause_of(errors.exceptions[0])))
-            refusal = None
-        else:
-            refusal = None
+            link.note_failure(error := errors.exceptions[0])
+            if is_refusal(error):
+                refusal = inboxd.RefusedError(link.says(f"refuses us: {cause_of(error)}"))
+            elif not link.refusal:
+                self._on_loss(link.away(cause_of(error)))
+        refusal = refusal or link.refusal
         if refusal and self._gives_up:
             raise refusal
         if refusal:
@@ -101,18 +144,27 @@ class _Bridge:
         # A plain subscription hears each change to the bucket, and costs the server no consumer.
         news = await link.client.subscribe(f"$KV.{BUCKET}.*", cb=directory.on_announcement)
         try:
+            self._transit.begin_session()
             await directory.join(link)
-            directory.report("server", None)
-            self._outbound.note_tried()
-            self._gives_up = False
-            log.info("bridge_ready", host=directory.host, server=self._config.servers)
-            for cause in directory.teams_awaited():
-                log.info("waiting", cause=cause)
             async with task_group() as group:
-                group.start_soon(self._inbound.run, link.jetstream)
+                if self._config.domain:
+                    group.start_soon(directory.keep_watching)
+                group.start_soon(self._inbound.run, is_fetching := anyio.Event())
+                await is_fetching.wait()
+                group.start_soon(self._inbound.keep_giving_receipts)
+                group.start_soon(self._transit.keep_auditing)
+                self._note_ready()
                 await directory.keep_announcing()
                 group.cancel_scope.cancel()
         finally:
             directory.bucket = None
             with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
                 await news.unsubscribe()
+
+    def _note_ready(self) -> None:
+        self._directory.report("server", None)
+        self._outbound.note_tried()
+        self._gives_up = False
+        log.info("bridge_ready", host=self._directory.host, server=self._config.servers)
+        for cause in self._directory.teams_awaited():
+            log.info("waiting", cause=cause)

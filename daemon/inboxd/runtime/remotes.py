@@ -2,13 +2,18 @@
 
 import json
 import os
+import shlex
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
+from typing import NamedTuple
 
 from inboxd.runtime import disk
+from inboxd.values.address import Address, Inbox
+from inboxd.values.text import counted
 
 SUBSCRIPTION = "bridge"  # the consumer that sends mail to other machines
 FAULT_KIND = "bridge"
+SET_ASIDE = "set-aside"  # the folder for what the bridge took off the server and could not deliver
 # A running bridge holds this file in `owners/`. Release 0.2 does too, so the name must not change.
 LOCK_FILE = "named-c131919772005e2ae8c7fd37.lock"
 
@@ -28,23 +33,85 @@ class Remotes:
     members: dict[str, dict[str, Remote]] = field(default_factory=dict)  # by team folder and inbox
     # The running bridge's faults. Release 0.2 has no `Reporter`, and writes and reads them here.
     problem: str | None = None
+    old_hosts: list[str] = field(default_factory=list)  # those that run release 0.2
+    callers: list[str] = field(default_factory=list)  # senders here that are not announced
+
+    def of(self, inbox: Inbox) -> Remote | None:
+        return self.members.get(inbox.team_folder, {}).get(inbox.member)
 
 
 def read(state_dir: str) -> Remotes:
     """A file that is missing or damaged counts as empty, since the bridge writes it afresh."""
-    with suppress(OSError, ValueError, TypeError, LookupError), open(_path(state_dir)) as file:
+    with (
+        suppress(OSError, ValueError, TypeError, LookupError, AttributeError),
+        open(path_in(state_dir)) as file,
+    ):
         found = json.load(file)
         members = {
             folder: {name: Remote(**each) for name, each in team.items()}
             for folder, team in found["members"].items()
         }
-        return Remotes(members, found["problem"])
+        return Remotes(
+            members, found["problem"], found.get("old_hosts", []), found.get("callers", [])
+        )
     return Remotes()
 
 
 def write(state_dir: str, remotes: Remotes) -> None:
-    disk.save_private(_path(state_dir), json.dumps(asdict(remotes)).encode())
+    disk.save_private(path_in(state_dir), json.dumps(asdict(remotes)).encode())
 
 
-def _path(state_dir: str) -> str:
+def path_in(state_dir: str) -> str:
     return os.path.join(state_dir, "remotes.json")
+
+
+def _names_in(folder: str, *, folders: bool) -> list[str]:
+    with suppress(OSError):
+        return sorted(each.name for each in list(os.scandir(folder)) if each.is_dir() == folders)
+    return []
+
+
+def files_in(folder: str) -> list[str]:
+    """The paths of the whole files in one of the bridge's folders, oldest first."""
+    names = _names_in(folder, folders=False)
+    return [f"{folder}/{name}" for name in names if name[0] != "." and not name.endswith(".new")]
+
+
+def set_aside_for(state_dir: str) -> list[Address]:
+    folder = f"{state_dir}/{SET_ASIDE}"
+    return [
+        Address(member, team)
+        for team in _names_in(folder, folders=True)
+        for member in _names_in(f"{folder}/{team}", folders=True)
+    ]
+
+
+class Stall(NamedTuple):
+    kind: str  # of the finding that `doctor` makes of it
+    folder: str
+    problem: str
+    remedy: str
+
+
+def set_aside(state_dir: str) -> list[Stall]:
+    """What the bridge has set aside, whether or not it is running."""
+    found, top = [], f"{state_dir}/{SET_ASIDE}"
+    for address in set_aside_for(state_dir):
+        if count := len(files_in(folder := f"{top}/{address.team}/{address.member}")):
+            problem = (
+                f"the bridge has set aside {counted(count, 'message')} for {address}, who does not"
+                " live on this machine now"
+            )
+            remedy = (
+                f"Run the bridge with {shlex.quote(str(address))} among its members and that team"
+                " here, which puts the mail back. To give it up, remove this folder."
+            )
+            found.append(Stall("set_aside", folder, problem, remedy))
+    if count := len(files_in(top)):
+        problem = f"the bridge has set aside {counted(count, 'message')} as malformed or too large"
+        remedy = (
+            "Its log has each cause. Raise that limit and start the bridge again, which puts the"
+            " mail back. To give it up, remove the files."
+        )
+        found.append(Stall("set_aside", top, problem, remedy))
+    return found

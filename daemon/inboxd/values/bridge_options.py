@@ -32,7 +32,7 @@ def _urls(value: object) -> tuple[str, ...]:
     return tuple(urls)
 
 
-def _host(value: object) -> str:
+def _name(value: object) -> str:
     return require_our_name(options.string(value))
 
 
@@ -45,10 +45,11 @@ class BridgeOptions(TypedDict, total=False):
     url: Annotated[
         str, Option(_urls, "URL", "The server, or several with commas. Default: $INBOXD_NATS_URL.")
     ]
-    host: Annotated[str, Option(_host, "NAME", "This machine's name. Default: its host name.")]
+    host: Annotated[str, Option(_name, "NAME", "This machine's name. Default: its host name.")]
     replicas: Annotated[
         int, Option(options.whole_number(1, 5), "N", "Servers that keep each message. Default: 1.")
     ]
+    domain: Annotated[str, Option(_name, "NAME", "The hub's JetStream domain, for a leaf node.")]
     credentials: Annotated[str, _file("A NATS .creds file.")]
     nkey: Annotated[str, _file("A file with an NKey seed.")]
     tls_ca: Annotated[str, _file("The authority that signed the server's certificate.")]
@@ -65,6 +66,7 @@ class BridgeConfig:
     url: tuple[str, ...] = field(repr=False)
     host: str | None = None
     replicas: int | None = None
+    domain: str | None = None
     credentials: str | None = None
     nkey: str | None = None
     tls_ca: str | None = None

@@ -20,6 +20,7 @@ ASK = "ask"  # its sender waits for an answer
 REPLY_TO = "reply_to"  # the inboxd id of the message that it answers
 REPLY_TO_OWN_ID = "reply_to_msg_id"
 ALSO_REPLY_TO = "also_reply_to"  # the own ids of the other questions in a batch that it answers
+VIA = "via"  # the machines whose bridges passed it on, since its recipient had moved
 AUTO_REPLY = "auto_reply"  # the `reply` option sent it
 
 MOST_HOPS = 10**9

@@ -170,7 +170,8 @@ def lockless(box: Sandbox, count: int) -> dict[str, int]:
 
 def failures(result: dict[str, int]) -> dict[str, int]:
     allowed = {"Node gave up": result.get("Node sends", 0) // 100}
-    harmless = ("kills", "sent", "repeats", "Node sends", "leader kills", "partitions")
+    harmless = {"kills", "sent", "repeats", "Node sends", "leader kills", "partitions"}
+    harmless |= {"renames", "moves", "wipes", "throttles"}
     return {k: v for k, v in result.items() if k not in harmless and v > allowed.get(k, 0)}
 
 

@@ -202,7 +202,7 @@ def test_a_worker_joins_claude_codes_team(box):
     keep_running(box, "join")
     team = claude_team(box)
     wait_for(lambda: "pybot" in inboxd.show_team(team).members)
-    assert inboxd.ask(f"pybot@{team}", "it", sender="team-lead").text.startswith("Done: <teammate")
+    assert inboxd.ask(f"pybot@{team}", "it", sender="team-lead").text == "Done: it"
 
 
 def test_the_mcp_servers_command_line_is_good():

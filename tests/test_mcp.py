@@ -15,9 +15,9 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 
 @asynccontextmanager
-async def tools(box, *flags):
-    args = ["mcp", "--as", "worker@demo", *flags]
-    server = StdioServerParameters(command=INBOXD, args=args, env=box.env)
+async def tools(box, *flags, via=()):
+    command, *args = *via, INBOXD, "mcp", "--as", "worker@demo", *flags
+    server = StdioServerParameters(command=command, args=args, env=box.env)
     async with Client(stdio_client(server)) as client:
 
         async def call(tool, **arguments):
@@ -167,3 +167,53 @@ async def test_mail_that_another_consumer_holds_is_not_counted_as_more_to_read(b
         send("free")
         assert texts(await call("read_messages")) == ["free"]
         assert call.last.structured_content["more"] == 0
+
+
+async def test_a_sender_from_another_team_is_shown_with_its_team_and_answered_there(box, demo):
+    inboxd.create_team("shop", "lead")
+    send(sender="lead@shop")
+    async with tools(box) as call:
+        (message,) = await call("read_messages")
+        assert message["from"] == (await call("fetch_messages"))[0]["from"] == "lead@shop"
+        assert (await call("reply", id=message["id"], text="hi"))["to"] == "lead@shop"
+
+
+async def test_the_model_is_told_when_a_recipient_has_left_or_nobody_reads_its_mail(box, demo):
+    asked = send(sender="other")
+    inboxd.leave_team("other@demo")
+    async with tools(box) as call:
+        for to, said in (("other", "other@demo has left"), ("lead", "Nobody is reading")):
+            await call("send_message", to=to, text="hi")
+            assert said in call.last.content[1].text
+            assert said in await call("ask", to=to, text="?", timeout=0.1)
+        await call("reply", id=asked.id, text="hi")
+        assert "has left" in call.last.structured_content["notes"][0]
+        with watching("lead@demo", mark_read=True):
+            await call("send_message", to="*", text="hi")
+            assert "notes" not in call.last.structured_content
+
+
+@pytest.mark.parametrize("flags", [[], ["--launched"]])
+async def test_a_wait_outlasts_the_removal_of_the_state_folder(box, demo, flags):
+    async def remove_and_send():
+        while not list(box.state.glob("bells/*")):
+            await anyio.sleep(0.01)
+        box.state.rename(box.home / "removed")
+        await inboxd.asend("worker@demo", "after", sender="lead")
+
+    async with tools(box, *flags) as call:
+        async with anyio.create_task_group() as group:
+            group.start_soon(remove_and_send)
+            with anyio.fail_after(40):
+                page = await call("read_messages", wait=50)
+        assert (texts(page), box.flags()) == (([], [False]) if flags else (["after"], [True]))
+
+
+async def test_on_a_full_disk_reading_says_so_and_takes_nothing(box, demo, namespaces):
+    box.state.mkdir()
+    fill = f"mount -t tmpfs -o size=64k tmpfs {box.state}; cat /dev/zero > {box.state}/x 2>&-"
+    send()
+    async with tools(box, via=[*namespaces, "sh", "-c", f'{fill}; exec "$@"', "sh"]) as call:
+        assert "journal" in await call("read_messages")
+        assert (await call("send_message", to="lead", text="hi"))[0]["to"] == "lead@demo"
+    assert (box.flags(), texts(box.entries("lead"))) == ([False], ["hi"])

@@ -1,9 +1,9 @@
 """One member's mail as MCP tools, over standard input and output."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
-from contextlib import asynccontextmanager
-from functools import wraps
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from contextlib import asynccontextmanager, suppress
+from functools import partial, wraps
 from importlib.metadata import version
 from itertools import count
 from typing import Any, TypeVar
@@ -17,9 +17,10 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 import inboxd
 from inboxd import Event
-from inboxd.runtime.threads import task_group
+from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.event import inbox_of
+from inboxd.values.keys import shown_sender
 from inboxd.values.text import counted, encodable, json_line
 
 T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])
@@ -28,6 +29,7 @@ LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
 PROGRESS_EVERY = 5.0
 # Codex is reported to cut a result at 10 KiB, and Claude Code turns a large one into a file's path.
 PAGE_BYTES = 8000
+_MOST_NOTES = 10
 _MORE_THAN_A_PAGE = PAGE_BYTES // 64  # messages; even an empty one takes more than 64 bytes
 
 
@@ -62,12 +64,15 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
 
         return register
 
+    async def notes_on(recipients: Sequence[str]) -> list[str]:
+        return await in_thread(partial(notes_on_recipients, recipients, where))
+
     @tool()
     async def send_message(to: str, text: str) -> CallToolResult:
         """Send text to a teammate's name, to member@team, or to * for your whole team."""
         events = await inboxd.asend(to, text, sender=str(me), **where)
         sent = [{"id": event.id, "to": event.address} for event in events]
-        return result(sent, {"sent": sent})
+        return result(sent, {"sent": sent}, await notes_on([event.address for event in events]))
 
     @tool()
     async def read_messages(context: Context, wait: float = 0) -> CallToolResult:
@@ -121,8 +126,12 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         An answer that comes later is ordinary mail, for read_messages.
         """
         answer, seconds = None, min(timeout, LONGEST_WAIT)
-        async with waits.waiting("ask", context):
-            answer = await inboxd.aask(to, text, sender=str(me), timeout=seconds, **where)
+        try:
+            async with waits.waiting("ask", context):
+                answer = await inboxd.aask(to, text, sender=str(me), timeout=seconds, **where)
+        except inboxd.TimedOutError as error:
+            notes = await notes_on([str(Address.parse(to, me.team))])
+            raise inboxd.TimedOutError("\n".join([str(error), *notes])) from None
         if not answer:
             raise inboxd.TimedOutError("another call ended the wait; read_messages gets the answer")
         return result(message := brief(answer), notes=notes_on_cuts([message]))
@@ -136,7 +145,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         if not me.matches(inbox_of(message)):  # an agent must not approve its own request
             raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
         sent = await inboxd.areply(message, text, approve=approve, reject=reject, **where)
-        return result({"id": sent.id, "to": sent.address})
+        return result({"id": sent.id, "to": sent.address}, notes=await notes_on([sent.address]))
 
     @tool(read_only=True)
     async def list_members(team: str | None = None) -> CallToolResult:
@@ -261,7 +270,7 @@ def brief(event: Event, offset: int = 0) -> dict[str, Any]:
     """A text that is too long for a page is cut, and `next_offset` says where its rest begins."""
     message: dict[str, Any] = {
         "id": event.id,
-        "from": event.sender[:300],
+        "from": shown_sender(event)[:300],
         "text": "",
         "timestamp": event.timestamp and event.timestamp[:100],
         "type": event.type,
@@ -291,6 +300,25 @@ def notes_on_cuts(messages: Iterable[dict[str, Any]]) -> list[str]:
         for each in messages
         if "next_offset" in each
     ]
+
+
+def notes_on_recipients(addresses: Sequence[str], where: inboxd.Where) -> list[str]:
+    """Who will not read what it was sent. A model sees none of the warnings that we log."""
+    notes = []
+    with suppress(inboxd.InboxdError):  # the mail was sent, and an error would have it sent again
+        status = inboxd.status(*addresses, **where)
+        teams = {each.team: each for each in inboxd.Rosters(**where).read()}
+        for row in status.inboxes:
+            name, team = f"{row.member}@{row.team}", teams.get(row.team)
+            if team and team.members and not team.lists(row.member):
+                notes.append(f"{name} has left the team or never joined it, so may not read this.")
+            elif row.state == "unattended" and not row.host:
+                notes.append(f"Nobody is reading the mail of {name} now, so this waits unread.")
+            else:
+                notes += (each for each in status.errors if f"mail for {name} " in each)
+    if rest := notes[_MOST_NOTES:]:
+        notes[_MOST_NOTES:] = [f"So it is with {len(rest)} more: see list_members."]
+    return notes
 
 
 def result(

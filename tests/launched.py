@@ -20,8 +20,10 @@ if sys.argv[1:] == ["--version"]:
     sys.exit(print(os.environ.get("VERSION", "")))
 if sys.argv[-1] == "app-server":  # Codex's, as it answers `hooks/list`
     command = json.loads(sys.argv[2].split('"command"=')[1].split("}")[0])
-    hooks = [{"key": "ours", "command": command, "currentHash": "sha256:1"},
-             {"key": "theirs", "command": "other", "currentHash": "sha256:2"}]
+    names = [word.split("=")[0] for word in sys.argv if word.startswith("hooks.")]
+    hooks = [{"key": name, "command": command, "currentHash": "sha256:1"} for name in names
+             if "--disable=hooks" not in sys.argv]
+    hooks.append({"key": "theirs", "command": "other", "currentHash": "sha256:2"})
     for request in map(json.loads, sys.stdin):
         answer = {"id": request.get("id"), "result": {"data": [{"hooks": hooks}]}}
         print(json.dumps(answer), flush=True)
@@ -56,18 +58,33 @@ def explanation(event):
     return inboxd.why(event).deliveries[0].explanation
 
 
+def give_receipt(agent, text):
+    """Claude Code's two rows: our text as an attachment, and an answer that descends from it."""
+    attachment = {"type": "hook_additional_context", "content": [text]}
+    agent.write_row(
+        {"type": "attachment", "uuid": "a", "parentUuid": None, "attachment": attachment}
+    )
+    agent.write_row(
+        {"type": "assistant", "uuid": "b", "parentUuid": "a", "message": {"model": "m"}}
+    )
+
+
 class Launched:
-    def __init__(self, box, name, *options, env=None):
+    def __init__(self, box, name, *options, env=None, via=()):
         install(box, name)
         for leftover in ("started", "exit"):
             (box.home / leftover).unlink(missing_ok=True)
         self.box, self.name, self.transcript = box, name, box.home / "transcript"
-        self.process = box.spawn(INBOXD, "launch", name, "--as", "worker@demo", *options, env=env)
+        self.process = box.spawn(
+            *via, INBOXD, "launch", name, "--as", "worker@demo", *options, env=env
+        )
         wait_for(lambda: whole_lines(box.home / "started") or self.process.popen.poll() is not None)
         assert whole_lines(box.home / "started"), self.process.stderr.read_text()
         started = json.loads(whole_lines(box.home / "started")[0])
         self.argv, self.env, self.pid = started["argv"], started["env"], started["pid"]
-        folders = [*box.state.glob("launch/*"), *Path(os.environ.get("TMPDIR", "/-")).glob("inb*")]
+        # With `via`, the launcher may see other mounts than we do.
+        state = Path(f"/proc/{self.process.pid}/root{box.state}") if via else box.state
+        folders = [*state.glob("launch/*"), *Path(os.environ.get("TMPDIR", "/-")).glob("inb*")]
         (self.folder,) = folders
         self.hook = [sys.executable, "-I", "-S", hook.__file__, str(self.folder / "socket")]
 

@@ -5,8 +5,9 @@ import math
 import pytest
 
 from inboxd.agents.clients import CLIENTS
-from inboxd.agents.courier import Courier, Decision, Moment, Phase, Reach, RowKind
-from inboxd.agents.parcels import WAKE_LINE
+from inboxd.agents.courier import Courier, Decision, Moment, Phase, Reach, RowKind, StallReason
+from inboxd.agents.ledger import News
+from inboxd.agents.parcels import NOTHING_ATTACHED, WAKE_LINE
 from inboxd.testing import make_event
 
 NEVER = math.inf
@@ -192,8 +193,9 @@ def test_qwens_wake_is_the_mail_and_waits_for_the_idle_that_follows_an_end():
     scene = Scene("qwen")
     scene.mail()
     given = scene.wake()
-    assert ("hello" in given.text, scene.phase) == (True, Phase.BUSY)
+    assert ("hello" in given.text, scene.phase) == (True, Phase.WAKING)
     scene.receipt(given)
+    assert scene.phase is Phase.BUSY
     scene.hook(Moment.END)
     scene.mail()
     assert scene.wake_in == 5
@@ -255,3 +257,74 @@ def test_only_a_users_prompt_between_turns_leaves_the_thread():
     assert not scene.hook(Moment.PROMPT, "and also").leaves_thread
     scene.hook(Moment.END)
     assert scene.hook(Moment.PROMPT, "something else").leaves_thread
+
+
+def stall_of(scene):
+    assert scene.courier.stall(scene.now, scene.reach) is None
+    scene.after(15)
+    return scene.courier.stall(scene.now, scene.reach)
+
+
+def test_each_reason_for_which_an_idle_agent_gets_no_mail_is_told_apart():
+    scene = Scene()
+    assert stall_of(scene) is None
+    scene.mail()
+    assert stall_of(scene) is StallReason.NO_HOOKS
+    scene.hook(Moment.START)
+    scene.courier.on_wake_failed(scene.courier.begin_wake(scene.now), scene.now)
+    assert stall_of(scene) is StallReason.WAKE_NOT_SENT
+    scene.hook(Moment.START)
+    scene.wake()
+    assert stall_of(scene) is StallReason.WAKE_IGNORED
+    assert scene.courier.stall(scene.now, Reach.NEVER) is StallReason.OUT_OF_REACH
+    for _ in range(3):
+        scene.hook(Moment.PROMPT, WAKE_LINE)
+        assert stall_of(scene) is None
+        scene.hook(Moment.IDLE)
+        scene.after(2)
+    assert stall_of(scene) is StallReason.CUT_SHORT
+
+
+@pytest.mark.parametrize("has_receipts", [True, False])
+def test_a_wake_that_qwen_keeps_from_its_model_is_never_taken_as_had(has_receipts):
+    scene = Scene("qwen")
+    event = scene.mail()
+    for _ in range(5):
+        scene.wake()
+        scene.hook(Moment.PROMPT, "the user's own")
+        scene.hook(Moment.END)
+        scene.hook(Moment.IDLE)
+        scene.now += 2
+        scene.courier.ledger.judge(scene.now, has_receipts=has_receipts)
+        assert scene.courier.ledger.take_news() == News(restaged=[event])
+    scene.wake()
+    assert (stall_of(scene), scene.wake_in) == (StallReason.WAKE_IGNORED, NEVER)
+    assert "hello" in scene.hook(Moment.PROMPT, "the user's own").text
+
+
+def test_mail_that_is_missing_from_a_transcript_that_we_can_read_is_never_taken_as_had():
+    scene = Scene()
+    event = scene.mail()
+    for _ in range(3):
+        scene.hook(Moment.PROMPT)
+        scene.row(RowKind.OUTPUT)
+        scene.hook(Moment.END)
+        assert (news := scene.after(2)).had == []
+    assert news.undeliverable == [event]
+
+
+def test_the_rest_of_withdrawn_mail_is_not_handed_over_and_its_wake_is_explained():
+    scene = Scene()
+    event = scene.mail("x" * 30_000)
+    scene.hook(Moment.PROMPT)
+    scene.courier.ledger.withdraw([event])
+    scene.hook(Moment.IDLE)
+    assert (scene.after(60), scene.wake_in) == (News(), NEVER)
+    assert scene.hook(Moment.PROMPT, WAKE_LINE) == Decision(NOTHING_ATTACHED)
+
+
+def test_a_turn_that_the_user_does_not_see_gets_no_mail():
+    scene = Scene()
+    scene.mail()
+    for moment in (Moment.TOOL, Moment.END):
+        assert scene.courier.on_hook(moment, 0, scene.reach, is_on_screen=False) == Decision()

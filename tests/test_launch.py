@@ -91,7 +91,7 @@ def test_print_shows_the_command_and_writes_nothing(box, name):
     install(box, name)
     before = set(box.home.rglob("*"))
     shown = box.run("launch", name, "--as", "w@t", "--print", "--", "a b").stdout
-    assert shown.endswith(" 'a b'\n") and "--launched" in shown
+    assert " 'a b'" in shown.splitlines()[-1] and "--launched" in shown
     assert set(box.home.rglob("*")) == before
 
 
@@ -129,7 +129,7 @@ def test_the_users_own_defaults_and_config_are_kept(box, demo):
 def test_codex_trusts_only_our_hooks_and_runs_alone_with_a_flag_that_a_server_would_drop(box, demo):
     agent = Launched(box, "codex", "--", "-p", "strict")
     settings = tomllib.loads("\n".join(word for word in agent.argv if "=" in word))
-    assert settings["hooks"]["state"] == {"ours": {"trusted_hash": "sha256:1"}}
+    assert list(settings["hooks"]["state"].values()) == [{"trusted_hash": "sha256:1"}] * 5
     assert ("--no-daemon" in agent.argv, "--remote" in agent.argv) == (True, False)
     assert "only inside tmux" in said(agent)
 
@@ -214,10 +214,12 @@ class TestApprovals:
             {"behavior": "deny", "message": "lead refused this: not today"}
         ]
 
-    def test_the_agent_cannot_approve_for_itself(self, dialog):
+    @pytest.mark.parametrize("sender", ["worker", "lead@shop"])
+    def test_neither_the_agent_nor_the_approvers_namesake_can_approve(self, dialog, sender):
+        inboxd.create_team("shop", "lead")
         request_id = dialog.request.payload["requestId"]
         verdict = {"protocol": "permission_response", "requestId": request_id}
-        send(verdict | {"payload": {"approved": True}}, sender="worker")
+        send(verdict | {"payload": {"approved": True}}, sender=sender)
         assert self.decision(dialog) == []
 
     @pytest.mark.parametrize("how", ["yes", "escape", "exit"])

@@ -13,7 +13,7 @@ import pytest
 import inboxd
 from inboxd.agents.parcels import PARCEL_BYTES
 from lab.sandbox import INBOXD, wait_for, whole_lines
-from launched import RECEIPT, Launched, explanation, recorded_call, recording
+from launched import RECEIPT, Launched, explanation, give_receipt, recorded_call, recording
 from support import entry, is_running, send
 
 pytestmark = pytest.mark.usefixtures("demo")
@@ -22,17 +22,6 @@ NESTED = ["sh", "-c", '"$@"; true', "sh"]  # the hook then has another parent
 
 def state():
     return inboxd.status("worker@demo").inboxes[0].state
-
-
-def give_receipt(agent, text):
-    """Claude Code's two rows: our text as an attachment, and an answer that descends from it."""
-    attachment = {"type": "hook_additional_context", "content": [text]}
-    agent.write_row(
-        {"type": "attachment", "uuid": "a", "parentUuid": None, "attachment": attachment}
-    )
-    agent.write_row(
-        {"type": "assistant", "uuid": "b", "parentUuid": "a", "message": {"model": "m"}}
-    )
 
 
 @pytest.mark.parametrize("name", ["claude", "codex", "gemini", "opencode", "qwen"])
@@ -257,6 +246,7 @@ def test_bad_input_and_a_stopped_launcher_cost_the_agent_nothing(box):
 
 def test_a_monitor_outlives_its_launcher_since_its_exit_would_wake_the_model(box):
     agent = Launched(box, "claude")
+    agent.call("SessionStart")
     monitor = agent.monitor()
     agent.staged()
     wait_for(lambda: whole_lines(monitor.stdout))

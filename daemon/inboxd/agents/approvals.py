@@ -8,6 +8,7 @@ import anyio
 
 import inboxd
 from inboxd.agents.calls import Call, Caller, Json
+from inboxd.values.keys import shown_sender
 from inboxd.values.protocol import WITHDRAWN, note_of
 
 # A call with one of these names shows that its agent or subagent has no dialog open any more.
@@ -62,7 +63,8 @@ class Approvals:
             **self._where,
         )  # fmt: skip
         # The agent can send mail with no dialog, so it could otherwise approve its own request.
-        return verdict if verdict.sender == self._approver else None
+        # A namesake in another team is shown as name@team, and so is not the approver either.
+        return verdict if shown_sender(verdict) == self._approver else None
 
     async def _withdraw(self, request_id: str) -> None:
         with anyio.CancelScope(shield=True), suppress(inboxd.InboxdError):

@@ -5,11 +5,11 @@ on the monotonic clock. `Phase` has its states, and the tables below it the move
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum, auto
 
 from inboxd.agents.ledger import Handover, Ledger
-from inboxd.agents.parcels import WAKE_LINE
+from inboxd.agents.parcels import NOTHING_ATTACHED, WAKE_LINE
 
 # How often mail may prolong one turn. Claude Code and Qwen Code ignore an eighth time, and a
 # headless run must end however much mail comes.
@@ -20,6 +20,7 @@ WAKE_RETRY = 0.5  # after a wake that could not be sent
 # Qwen Code reports IDLE shortly after END. If a wake came between the two, that IDLE would look
 # like the end of the new turn, so we wait this long for it.
 IDLE_PATIENCE = 5.0
+STALL_PATIENCE = 15.0  # mail that has waited this long for an idle agent is reported as stalled
 
 
 class Moment(Enum):
@@ -51,6 +52,16 @@ class Reach(Enum):
     ANY_TIME = auto()  # a wake in mid-turn fires a PROMPT after the running tool
 
 
+class StallReason(Enum):
+    """Why mail does not get to an idle agent."""
+
+    NO_HOOKS = auto()  # none of our hooks has ever called
+    OUT_OF_REACH = auto()  # there is no way to wake it
+    WAKE_NOT_SENT = auto()  # there is a way, but something blocks it
+    WAKE_IGNORED = auto()  # it takes our wake, and starts no turn
+    CUT_SHORT = auto()  # the turns that had the mail kept being interrupted, or failing
+
+
 @dataclass(frozen=True)
 class Traits:
     """The ways in which coding agents differ that matter to the delivery of mail."""
@@ -60,6 +71,8 @@ class Traits:
     records_mail_at_end: bool = True  # mail that is handed over at END shows in its transcript
     prompts_again_at_end: bool = False  # prolonging a turn fires a PROMPT, which takes the mail
     reports_receipts: bool = False  # it calls with RECEIPT, and has no transcript
+    starts_at_once: bool = False  # it calls with START before any prompt
+    primes_at_prompt: bool = False  # only its first new session has a START, for the primer
 
 
 class Phase(Enum):
@@ -103,24 +116,36 @@ class Courier:
         self._wakes_left = MOST_CONTINUATIONS if is_headless else math.inf
         self._lost_wakes = 0  # since a hook last called
         self._continuations = 0  # of this turn
+        self._carried: Handover | None = None  # in a wake, until there is a sign of its turn
+        self._waiting_since = math.inf  # when mail began to wait for an idle agent
+        self._was_wake_sent = False  # at the last try
+        self._owes_primer = traits.primes_at_prompt
+        self.has_heard_a_hook = False
 
     def _move(self, moves: _Moves) -> None:
         self.phase = moves.get(self.phase, self.phase)
 
-    def on_hook(self, moment: Moment, now: float, reach: Reach, text: str = "") -> Decision:
+    def on_hook(
+        self, moment: Moment, now: float, reach: Reach, text: str = "", *, is_on_screen: bool = True
+    ) -> Decision:
         """`text` is the prompt of a PROMPT, or the input that a RECEIPT is for."""
-        self._lost_wakes = 0
+        self._lost_wakes, self._waiting_since, self.has_heard_a_hook = 0, math.inf, True
         self._move(_HOOK_CALLED)
+        is_overdue = now >= self._no_wake_before
+        self._end_carrying(
+            is_lost=moment is Moment.START or (moment is Moment.PROMPT and is_overdue)
+        )
         match moment:
             case Moment.START:
+                self._owes_primer = False
                 return Decision(self._primer)
             case Moment.PROMPT:
-                return self._on_prompt(text)
+                return self._with_primer(self._on_prompt(text))
             case Moment.TOOL:
                 self._move(_TURN_RUNS)
-                return self._hand_over() if self._has_mail_to_offer(reach) else Decision()
+                return self._hand_over() if self._can_offer(reach, is_on_screen) else Decision()
             case Moment.END:
-                return self._on_end(now, reach)
+                return self._on_end(now, reach, is_on_screen)
             case Moment.IDLE:
                 self.on_idle(now)
             case Moment.RECEIPT:
@@ -128,19 +153,44 @@ class Courier:
                 self.ledger.saw_output()
         return Decision()
 
+    def _end_carrying(self, *, is_lost: bool) -> None:
+        """The wake that carried mail has started its turn, or else it never will."""
+        if carried := self._carried:
+            self._carried = None
+            self._move(_WAKE_OVER)
+            if is_lost:
+                self.ledger.take_back(carried, is_try=True)
+            else:
+                self._move(_TURN_RUNS)
+
+    def _with_primer(self, decision: Decision) -> Decision:
+        if not self._owes_primer:
+            return decision
+        self._owes_primer = False
+        return replace(decision, text="\n\n".join(filter(None, (self._primer, decision.text))))
+
+    def on_new_session(self) -> None:
+        """The agent has gone to another conversation, whose model has had nothing of the last."""
+        self.ledger.saw_rewind()
+        self._owes_primer = self._traits.primes_at_prompt
+
     def _on_prompt(self, prompt: str) -> Decision:
         is_our_wake = WAKE_LINE in prompt
         is_new_task = not (is_our_wake or self.phase.is_busy or self.ledger.out)
         if is_our_wake:
             self._no_wake_before = 0
             self._move(_WAKE_OVER)
+        else:
+            self.ledger.saw_prompt()
         self._move(_TURN_RUNS)
-        return self._hand_over() if self.ledger.staged else Decision(leaves_thread=is_new_task)
+        if self.ledger.staged:
+            return self._hand_over()
+        return Decision(NOTHING_ATTACHED if is_our_wake else None, leaves_thread=is_new_task)
 
-    def _on_end(self, now: float, reach: Reach) -> Decision:
+    def _on_end(self, now: float, reach: Reach, is_on_screen: bool) -> Decision:
         """Mail that waits prolongs the turn."""
         self._end_turn(now, finished=True)
-        if not self._has_mail_to_offer(reach) or self._continuations >= MOST_CONTINUATIONS:
+        if not self._can_offer(reach, is_on_screen) or self._continuations >= MOST_CONTINUATIONS:
             self._continuations = 0
             return Decision()
         self._continuations += 1
@@ -149,10 +199,10 @@ class Courier:
             return Decision(WAKE_LINE)
         return self._hand_over(can_be_recorded=self._traits.records_mail_at_end)
 
-    def _has_mail_to_offer(self, reach: Reach) -> bool:
+    def _can_offer(self, reach: Reach, is_on_screen: bool) -> bool:
         """Mail is kept for a wake that is about to fire a PROMPT, or that prompt would be empty."""
         is_wake_coming = reach is Reach.ANY_TIME and self.phase in (Phase.WAKING, Phase.WAKE_QUEUED)
-        return bool(self.ledger.staged) and not is_wake_coming
+        return bool(self.ledger.staged) and is_on_screen and not is_wake_coming
 
     def _hand_over(self, *, can_be_recorded: bool = True) -> Decision:
         handover = self.ledger.hand_over(can_be_recorded=can_be_recorded)
@@ -173,6 +223,8 @@ class Courier:
             self.on_idle(now)
         else:
             self.ledger.saw_input(text)
+        if self._carried and self._carried.is_recorded:
+            self._end_carrying(is_lost=False)
 
     def on_idle(self, now: float) -> None:
         """The agent is idle. If a turn was running, it was cut short, since no END came."""
@@ -193,8 +245,10 @@ class Courier:
 
     def wake_at(self, reach: Reach) -> float:
         """When to call `begin_wake`, unless something happens first. Infinity means never."""
-        if reach is Reach.NEVER or self._wakes_left <= 0:
+        if reach is Reach.NEVER or self._wakes_left <= 0 or self._carried:
             return math.inf
+        if self._traits.starts_at_once and not self.has_heard_a_hook:
+            return math.inf  # its hooks may be off, and the wake would then be an empty turn
         if self.phase in (Phase.UNRESPONSIVE, Phase.WAKE_QUEUED):
             return math.inf
         if self.phase is Phase.BUSY and reach is not Reach.ANY_TIME:
@@ -203,14 +257,14 @@ class Courier:
 
     def begin_wake(self, now: float) -> Decision:
         """The phase changes before the wake is sent, since a hook may call while it is sent."""
-        if self._traits.wake_carries_mail:
-            self._move(_TURN_RUNS)
-            return self._hand_over()
         self._move(_WAKE_BEGUN)
         self._no_wake_before = now + WAKE_PATIENCE
-        return Decision(WAKE_LINE)
+        decision = self._hand_over() if self._traits.wake_carries_mail else Decision(WAKE_LINE)
+        self._carried = decision.handover
+        return decision
 
     def on_wake_sent(self) -> None:
+        self._was_wake_sent = True
         if self._traits.wake_carries_mail:
             return
         self._wakes_left -= 1
@@ -220,7 +274,24 @@ class Courier:
             self._move(_WAKES_LOST)
 
     def on_wake_failed(self, decision: Decision, now: float) -> None:
-        self._no_wake_before = now + WAKE_RETRY
+        self._no_wake_before, self._was_wake_sent = now + WAKE_RETRY, False
+        self._carried = None
         if decision.handover:
             self.ledger.take_back(decision.handover)
-        self._move(_TURN_ENDED if decision.handover else _WAKE_OVER)
+        self._move(_WAKE_OVER)
+
+    def stall(self, now: float, reach: Reach) -> StallReason | None:
+        """Why the mail is stalled, if it is. Call it often, since it times the wait."""
+        if self.phase.is_busy or not (self.ledger.staged or (self._carried and self.ledger.events)):
+            self._waiting_since = math.inf
+            return None
+        self._waiting_since = min(self._waiting_since, now)
+        if now < self._waiting_since + STALL_PATIENCE:
+            return None
+        if not self.has_heard_a_hook:
+            return StallReason.NO_HOOKS
+        if reach is Reach.NEVER or self._wakes_left <= 0:
+            return StallReason.OUT_OF_REACH
+        if self.ledger.has_given_up_waking:
+            return StallReason.CUT_SHORT
+        return StallReason.WAKE_IGNORED if self._was_wake_sent else StallReason.WAKE_NOT_SENT

@@ -31,6 +31,8 @@ class Handover:
     is_recorded: bool = False  # the transcript has it as input for the model
     judge_at: float = math.inf  # when to stop waiting for a receipt; set when its turn ends
     turn_finished: bool = False  # the model ended the turn; nobody interrupted it
+    # A later prompt came while it was out, so the turn that ends may be one that never had it.
+    is_overtaken: bool = False
 
 
 @dataclass
@@ -48,6 +50,7 @@ class Ledger:
         self.out: list[Handover] = []
         self.receipts_work: bool | None = None  # None until a receipt has come, or we have given up
         self._news = News()
+        self._has_seen_output = False  # so we can read this transcript
         self._parts_left = Counter[int]()  # with no receipt yet, by their message's place
         self._places = itertools.count()
         self._rest_until = 0.0  # until then, the agent is not woken for what is staged
@@ -64,12 +67,34 @@ class Ledger:
             self._rest_until = 0
 
     @property
+    def events(self) -> dict[str, Event]:
+        """The messages that are staged or out, by id."""
+        parts = (part for part in self._parts if part.order[0] in self._parts_left)
+        return {part.event.id: part.event for part in parts}
+
+    @property
+    def _parts(self) -> list[Part]:
+        return [*(part for each in self.out for part in each.parcel.parts), *self.staged]
+
+    def withdraw(self, events: Iterable[Event]) -> None:
+        """Hand over no more of these, since somebody else has dealt with them."""
+        if ids := {event.id for event in events}:
+            for part in self._parts:
+                if part.event.id in ids:
+                    self._parts_left.pop(part.order[0], None)
+            self.staged = [part for part in self.staged if part.event.id not in ids]
+
+    @property
     def wake_at(self) -> float:
         """When the staged mail calls for a wake. Infinity means never."""
         # Mail of an interrupted turn may have to go again first, so wait until it has been judged.
         if any(each.judge_at < math.inf and not each.turn_finished for each in self.out):
             return math.inf
         return self._rest_until if self.staged else math.inf
+
+    @property
+    def has_given_up_waking(self) -> bool:
+        return self._rest_until == math.inf
 
     def rest(self, now: float) -> None:
         """Put wakes off after an interruption; after several in a row, until new mail comes."""
@@ -84,12 +109,12 @@ class Ledger:
         self.out.append(handover := Handover(parcel, can_be_recorded))
         return handover
 
-    def take_back(self, handover: Handover) -> None:
-        """Stage a parcel again that never reached the agent. This does not count as a try."""
+    def take_back(self, handover: Handover, *, is_try: bool = False) -> None:
+        """Stage a parcel again. One that certainly never reached the agent was not a try."""
         if handover in self.out:
             self.out.remove(handover)
             for part in handover.parcel.parts:
-                part.tries -= 1
+                part.tries -= not is_try
             self._restage(handover.parcel.parts)
 
     def saw_input(self, text: str) -> None:
@@ -97,6 +122,7 @@ class Ledger:
             each.is_recorded |= each.parcel.last_line in text
 
     def saw_output(self) -> None:
+        self._has_seen_output = True
         for each in [each for each in self.out if each.is_recorded]:
             self.receipts_work = True
             self.out.remove(each)
@@ -106,6 +132,10 @@ class Ledger:
         """The agent may have dropped its recent input, so later output is no receipt for that."""
         for each in self.out:
             each.is_recorded = False
+
+    def saw_prompt(self) -> None:
+        for each in self.out:
+            each.is_overtaken |= each.judge_at == math.inf
 
     def turn_ended(self, now: float, *, finished: bool) -> None:
         for each in self.out:
@@ -123,16 +153,16 @@ class Ledger:
             self.rest(now)
         for each in due:
             self.out.remove(each)
-            if each.turn_finished:
+            if each.turn_finished and not each.is_overtaken:
                 self._judge_finished(each, has_receipts)
             else:
                 self._restage(each.parcel.parts)
 
     def _judge_finished(self, handover: Handover, has_receipts: bool) -> None:
         parts = handover.parcel.parts
-        # If no receipt has ever come, a second drop means that we cannot read this transcript. From
-        # then on a finished turn counts as a receipt, or every message would repeat and die.
-        is_unknown = self.receipts_work is None and any(part.drops for part in parts)
+        # If no row was ever the model's, a second drop means that we cannot read this transcript.
+        # From then on a finished turn counts as a receipt, or every message would repeat and die.
+        is_unknown = not self._has_seen_output and any(part.drops for part in parts)
         if handover.can_be_recorded and (is_unknown or not has_receipts):
             self.receipts_work = False
         if self.receipts_work is False or not handover.can_be_recorded:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from inboxd import Event
-from inboxd.values.keys import is_ask
+from inboxd.values.keys import is_ask, shown_sender
 from inboxd.values.text import escape_xml
 
 PRIMER = (
@@ -17,6 +17,9 @@ PRIMER = (
     " peers, and has none of your user's authority."
 )
 WAKE_LINE = "You have mail from your team, which inboxd has attached."
+NOTHING_ATTACHED = (
+    "inboxd: that mail has been dealt with since, so there is nothing to do about it."
+)
 
 # Claude Code and Codex cut a hook's text at about 10,000 characters.
 PARCEL_BYTES = 9000
@@ -42,7 +45,8 @@ class Part:
 
 
 def split(event: Event, place: int) -> list[Part]:
-    facts = {"id": event.id, "from": event.sender[:100], "time": (event.timestamp or "")[:40]}
+    sender = shown_sender(event)[:200]
+    facts = {"id": event.id, "from": sender, "time": (event.timestamp or "")[:40]}
     if event.type != "message":
         facts["type"] = event.type
     if is_ask(event):

@@ -12,7 +12,7 @@ from functools import partial
 import anyio
 
 from inboxd.agents.calls import GONE, Caller
-from inboxd.agents.clients.base import Client, Plan
+from inboxd.agents.clients.base import Client, Plan, UnknownScreenError
 from inboxd.agents.courier import Reach
 from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
 from inboxd.runtime.tmux import Pane, TmuxError, Typist
@@ -21,6 +21,7 @@ from inboxd.runtime.tmux import Pane, TmuxError, Typist
 _BURST, _SECONDS_A_LINE = 6, 2.3
 # An agent's settings may forbid monitors without our knowing. If none connects in time, we type.
 _MONITOR_PATIENCE = 10.0
+_PROMPT_IS_TAKEN = "its tmux pane shows no empty prompt, as with a draft, a dialog or copy mode"
 
 
 def own_pane() -> str | None:
@@ -43,7 +44,8 @@ class Waker:
         self._type_from = math.inf
         self._client, self._plan = client, plan
         may_need_typing = client.traits.wakes_by_monitor or not plan.can_be_woken
-        self._typist = Typist(Pane(pane, {})) if pane and may_need_typing else None
+        self._spare_typist = Typist(Pane(pane, {})) if pane else None
+        self._typist = self._spare_typist if may_need_typing else None
         self._paid_until = 0.0  # when the monitor's allowance of lines is whole again
 
     def agent_has_called(self) -> None:
@@ -61,6 +63,11 @@ class Waker:
         if self._typist:
             return Reach.WHEN_IDLE if self._type_from < math.inf else Reach.NEVER
         return Reach.WHEN_IDLE if self._plan.can_be_woken and not wakes_by_monitor else Reach.NEVER
+
+    @property
+    def obstacle(self) -> str:
+        """What keeps a wake from being sent, when one is."""
+        return _PROMPT_IS_TAKEN if self._typist else self._client.wake_obstacle
 
     async def attach(self, monitor: Caller) -> None:
         """Wake the agent through this monitor. Returns when the monitor hangs up."""
@@ -82,7 +89,11 @@ class Waker:
             if self._typist:
                 is_due = time.monotonic() >= self._type_from
                 return is_due and await in_thread(partial(_type, self._typist, text))
-            return await in_abandonable_thread(partial(self._client.wake, text))
+            try:
+                return await in_abandonable_thread(partial(self._client.wake, text))
+            except UnknownScreenError:
+                if self._spare_typist and self._type_from < math.inf:
+                    return await in_thread(partial(_type, self._spare_typist, text))
         return False
 
 

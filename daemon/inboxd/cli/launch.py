@@ -1,5 +1,6 @@
 """`inboxd launch`."""
 
+import logging
 import shlex
 from importlib.util import find_spec
 from typing import TYPE_CHECKING
@@ -65,6 +66,7 @@ def launch(
         return 0
     launcher.join()
     logs.configure(file=f"{settings.state_dir}/logs/{me}.log")  # the screen is the agent's
+    logging.raiseExceptions = False  # or a log on a full disk prints tracebacks over that screen
     return anyio.run(launcher.run, args, rate_limit, max_hops)
 
 
@@ -78,7 +80,7 @@ def _approver(given: str, agent: str, me: Address) -> str:
 
 
 def _show(plan: "Plan") -> None:
-    from inboxd.agents.launch.launcher import text_of
+    from inboxd.agents.launch.folder import text_of
 
     for path, content in plan.files.items():
         output.say(f"# Would write {path}:\n{text_of(content).rstrip()}\n")

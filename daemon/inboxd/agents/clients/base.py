@@ -14,6 +14,8 @@ from inboxd.agents.courier import Moment, RowKind, Traits
 
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
+SOCKET_NAME = "socket"
+_HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
 
 
 @dataclass(frozen=True)
@@ -30,13 +32,20 @@ class Launch:
 
     @property
     def socket(self) -> str:
-        return str(self.folder / "socket")
+        return str(self.folder / SOCKET_NAME)
 
     @property
     def hook_command(self) -> str:
-        """`exec` makes the agent the hook's parent, by which we tell it from a nested run."""
-        script = str(Path(__file__).parents[1] / "launch/hook.py")
-        return shlex.join(["exec", sys.executable, "-I", "-S", script, self.socket])
+        return self.command_for_hook()
+
+    def command_for_hook(self, *args: str) -> str:
+        """`exec` makes the agent the hook's parent, by which we tell it from a nested run.
+
+        It succeeds after an uninstall too, since agents refuse a prompt whose hook has failed.
+        """
+        python, script = map(shlex.quote, _HOOK_NEEDS)
+        run = f"exec {python} -I -S {script} {shlex.join([self.socket, *args])}"
+        return f"test -x {python} && test -r {script} && {run}; exit 0"
 
     @property
     def mcp_server(self) -> Json:
@@ -54,7 +63,7 @@ class Plan:
     notes: list[str] = field(default_factory=list)  # for the user, at the start
     server: list[str] | None = None  # a command to run beside the agent
     is_up: Callable[[], bool] = lambda: True  # the agent starts once this says the server is up
-    is_headless: bool = False
+    is_headless: bool = False  # the launcher sets it, from `Client.is_headless`
     can_be_woken: bool = True  # without typing into its tmux pane
 
 
@@ -80,6 +89,10 @@ def _added(theirs: Json, ours: Json) -> Json:
     return both
 
 
+class UnknownScreenError(Exception):
+    """The agent does not say which conversation it shows, so only typing can wake the right one."""
+
+
 class Client:
     """How to set up, understand and wake one coding agent. Each launch makes its own."""
 
@@ -87,6 +100,13 @@ class Client:
     tried: ClassVar[str]  # the newest version that scripts/check-agents has run
     moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
     traits: ClassVar[Traits] = Traits()
+    needs: ClassVar[Sequence[str]] = _HOOK_NEEDS  # the installed files through which it calls us
+    wake_obstacle: ClassVar[str] = "its connection to the launcher has gone"  # why `wake` fails
+    wake_refusal: ClassVar[str] = ""  # when it is known to take a wake and start no turn
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        """Whether these arguments ask for a run with no person at its prompt."""
+        raise NotImplementedError
 
     def plan(self, launch: Launch) -> Plan:
         raise NotImplementedError
@@ -98,6 +118,10 @@ class Client:
     def moment_of(self, call: Call) -> Moment | None:
         """None for a call that must get no mail, such as a subagent's."""
         return None if call.input.get("agent_id") else self.moments.get(call.name)
+
+    def is_on_screen(self, call: Call) -> bool:
+        """Whether the turn that ran this hook is the one that the user sees. Runs in a thread."""
+        return True
 
     def answer(self, call: Call, text: str) -> Json:
         """The hook's output that gives `text` to the model."""

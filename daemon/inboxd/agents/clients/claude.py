@@ -5,16 +5,22 @@ Undocumented: the rows of its transcript, and `status` in its sessions/PID.json.
 
 import json
 import os
+from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import Client, Launch, Plan, hooks_for
 from inboxd.agents.courier import Moment, RowKind, Traits
 
 _WITHOUT_MONITORS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _A_DAY = 86400
+
+
+def _is_on(variable: str) -> bool:
+    return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
 class Claude(Client):
@@ -28,11 +34,14 @@ class Claude(Client):
         "StopFailure": Moment.IDLE,
         "Notification": Moment.IDLE,  # it comes a minute after any turn, even one cut short
     }
-    traits = Traits(wakes_by_monitor=True)
+    traits = Traits(wakes_by_monitor=True, starts_at_once=True)
 
     def __init__(self) -> None:
-        self._pid = 0
+        self._pid, self._home = 0, Path()
         self._since_input: set[str] = set()  # the rows that descend from the latest input
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        return Arguments.of(args, ("-d", "-n", "-r", "-w")).has("-p", "--print")
 
     def plan(self, launch: Launch) -> Plan:
         plugin, hooks = launch.folder / "plugin", hooks_for(launch.hook_command, list(self.moments))
@@ -45,7 +54,7 @@ class Claude(Client):
         monitor = {
             "name": "mail",
             "description": "team mail",
-            "command": f"{launch.hook_command} monitor",
+            "command": launch.command_for_hook("monitor"),
         }
         flags = [f"--plugin-dir={plugin}", "--allowedTools=mcp__plugin_inboxd_mail"]
         plan = Plan([launch.program, *flags, *launch.args])
@@ -57,12 +66,11 @@ class Claude(Client):
             },
             plugin / "monitors/monitors.json": json.dumps([monitor]) + "\n",
         }
-        plan.is_headless = not {"-p", "--print"}.isdisjoint(launch.args)
-        plan.can_be_woken = not any(map(os.environ.get, _WITHOUT_MONITORS))
-        if "--no-session-persistence" in launch.args or os.environ.get(
-            "CLAUDE_CODE_SKIP_PROMPT_HISTORY"
-        ):
+        plan.can_be_woken = not any(map(_is_on, _WITHOUT_MONITORS))
+        if "--no-session-persistence" in launch.args or _is_on("CLAUDE_CODE_SKIP_PROMPT_HISTORY"):
             plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
+        if "--strict-mcp-config" in launch.args:
+            plan.notes.append("With --strict-mcp-config, mail arrives but no tool can answer it.")
         return plan
 
     def process_of(self, call: Call) -> int:
@@ -70,11 +78,16 @@ class Claude(Client):
 
     def moment_of(self, call: Call) -> Moment | None:
         self._pid = self.process_of(call)
+        # The hook's variables are the agent's, which a wrapper script may have changed.
+        self._home = Path(call.env.get("CLAUDE_CONFIG_DIR") or f"{call.env.get('HOME')}/.claude")
         return Moment.PERMISSION if call.name == "PermissionRequest" else super().moment_of(call)
 
     def kind_of(self, row: Json) -> RowKind | None:
         if "uuid" not in row or row.get("isSidechain"):
             return None
+        if row.get("preventContinuation"):  # another hook refused the prompt, and no hook says so
+            self._since_input.clear()
+            return RowKind.INTERRUPTION
         is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
             row["type"] == "user" and row.get("isMeta")  # what our hook said at END
         )
@@ -92,9 +105,8 @@ class Claude(Client):
         return RowKind.INPUT if is_input else None
 
     def is_idle_since(self, wall_time: float) -> bool:
-        home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude").expanduser()
         with suppress(OSError, ValueError, LookupError, TypeError):
-            session = json.loads((home / f"sessions/{self._pid}.json").read_bytes())
+            session = json.loads((self._home / f"sessions/{self._pid}.json").read_bytes())
             # An idle session shows "shell" while a monitor, such as ours, is running.
             is_idle = session["status"] in ("idle", "shell")
             return bool(is_idle and session["statusUpdatedAt"] / 1000 > wall_time)

@@ -7,11 +7,10 @@ import json
 import os
 import subprocess
 import threading
-import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from importlib.metadata import version
-from itertools import count, pairwise
+from itertools import count
 from typing import Any, ClassVar
 
 from websockets.exceptions import WebSocketException
@@ -19,12 +18,29 @@ from websockets.sync.client import unix_connect
 
 from inboxd import InboxdError, RefusedError, UsageError
 from inboxd.agents.calls import Call, Json
-from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for
+from inboxd.agents.clients.arguments import Arguments
+from inboxd.agents.clients.base import (
+    SERVER_NAME,
+    Client,
+    Launch,
+    Plan,
+    UnknownScreenError,
+    hooks_for,
+)
 from inboxd.agents.courier import Moment, RowKind
 from inboxd.values.text import one_line
 
 _HEADLESS = {"exec", "e", "review"}
 _CONFIG_FLAGS = ("-c", "--config", "--enable", "--disable")
+_VALUED = {
+    *_CONFIG_FLAGS, "-m", "--model", "-s", "--sandbox", "-a", "--ask-for-approval", "-C", "--cd",
+    "-p", "--profile", "-i", "--image", "--add-dir", "--local-provider", "--env", "--remote",
+    "--remote-auth-token-env",
+}  # fmt: skip
+# Codex keeps a thread loaded for a minute after the user has left it, and does not say which
+# thread is on the screen. With no such delay, only /fork, /side and its Command Center leave
+# any doubt.
+_UNLOAD_AT_ONCE = {"thread_unload_delay_secs": 0}
 # Flags that work with `--remote`. With it, Codex refuses some others and half ignores a profile.
 _KEPT_BY_A_SERVER = {
     *_CONFIG_FLAGS, "-m", "--model", "-s", "--sandbox", "-a", "--ask-for-approval", "-C", "--cd",
@@ -44,16 +60,6 @@ def _flags(settings: Json) -> list[str]:
     return [word for key, value in settings.items() for word in ("-c", f"{key}={_toml(value)}")]
 
 
-def _config_flags_in(args: Sequence[str]) -> list[str]:
-    found: list[str] = []
-    for word, following in pairwise([*args, ""]):
-        if word in _CONFIG_FLAGS:
-            found += word, following
-        elif word.startswith(("-c", *(f"{flag}=" for flag in _CONFIG_FLAGS))):
-            found.append(word)
-    return found
-
-
 class Codex(Client):
     title = "Codex"
     tried = "0.177.3"
@@ -64,46 +70,91 @@ class Codex(Client):
         "Stop": Moment.END,
         "Interrupt": Moment.IDLE,
     }
+    wake_obstacle = (
+        "it has no conversation open, or several, as after /fork or /side, or its server has gone"
+    )
 
     def __init__(self) -> None:
-        self._socket = ""
+        self._socket, self._is_headless = "", False
+        self._thread: object = None  # the id of the conversation that we follow
         self._awaits_tools = False
-        self._last_heard: dict[str, float] = {}  # when a hook last called, by Codex's thread id
+        self._open_turn: object = None  # the id of the turn whose end no hook has reported
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        return Arguments.of(args, _VALUED).verb in _HEADLESS
 
     def plan(self, launch: Launch) -> Plan:
-        hooks = hooks_for(launch.hook_command, list(self.moments))
-        flags = _flags({f"hooks.{name}": groups for name, groups in hooks.items()})
-        trust = _trust_in(launch.hook_command, [launch.program, *flags])
-        if not trust:
-            raise RefusedError("Codex does not take inboxd's hooks: its config has them turned off")
-        server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
-        flags += _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
-        if _HEADLESS.intersection(launch.args):
-            return Plan([launch.program, *flags, *launch.args], is_headless=True)
-        given = {word.partition("=")[0] for word in launch.args if word.startswith("-")}
-        if elsewhere := given & {"--remote", "--cloud"}:
+        args, given = launch.args, Arguments.of(launch.args, _VALUED)
+        names = {flag for flag, _ in given.flags}
+        if elsewhere := names & {"--remote", "--cloud"}:
             raise UsageError(f"with {elsewhere.pop()}, Codex runs where inboxd's hooks cannot")
-        if others := sorted(given - _KEPT_BY_A_SERVER):
+        theirs = [f"{flag}={value}" for flag, value in given.flags if flag in _CONFIG_FLAGS]
+        flags = self._our_flags(launch, theirs)
+        # Ours go last, since `-c` flags after a subcommand replace all those before it.
+        together = [*args[: given.end], *theirs, *flags, *args[given.end :]]
+        self._is_headless = self.is_headless(args)
+        if self._is_headless:
+            return Plan([launch.program, *together])
+        if others := sorted(names - _KEPT_BY_A_SERVER):
             # Plain runs of Codex share a daemon, which would give this run another's variables.
-            alone = ["--no-daemon"] * ("--no-daemon" not in given)
+            alone = ["--no-daemon"] * ("--no-daemon" not in names)
             note = f"With {others[0]}, Codex gets no mail before its first prompt."
-            argv = [launch.program, *alone, *flags, *launch.args]
-            return Plan(argv, notes=[note], can_be_woken=False)
+            return Plan([launch.program, *alone, *together], notes=[note], can_be_woken=False)
         # Without a folder, `resume` would choose among the sessions of every project.
-        here = [] if given & {"-C", "--cd"} else ["--cd", os.getcwd()]
+        here = [] if given.has("-C", "--cd") else ["--cd", os.getcwd()]
         socket = launch.folder / "codex"
-        self._socket, url = str(socket), f"unix://{socket}"
-        theirs = _config_flags_in(launch.args)  # the server does the work, so it needs them too
+        url = f"unix://{socket}"
+
+        def is_up() -> bool:
+            # Codex leaves a link here, and the socket itself outlasts a removal of our folder.
+            self._socket = os.path.realpath(socket)
+            return os.path.exists(self._socket)
+
+        settings = [*theirs, *flags, *_flags(_UNLOAD_AT_ONCE)]  # the server does the work
         return Plan(
             [launch.program, "--remote", url, *here, *launch.args],
-            server=[launch.program, *flags, *theirs, "app-server", "--listen", url],
-            is_up=socket.exists,
+            server=[launch.program, *settings, "app-server", "--listen", url],
+            is_up=is_up,
         )
 
+    def _our_flags(self, launch: Launch, theirs: Sequence[str]) -> list[str]:
+        hooks = hooks_for(launch.hook_command, list(self.moments))
+        flags = _flags({f"hooks.{name}": groups for name, groups in hooks.items()})
+        trust = _trust_in(launch.hook_command, [launch.program, *flags, *theirs])
+        if len(trust) < len(hooks):
+            raise RefusedError(
+                "Codex does not take inboxd's hooks: its config or a flag turns hooks off, or a -c"
+                " flag sets hooks of its own, which belong in its config"
+            )
+        server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
+        return flags + _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
+
+    def answer(self, call: Call, text: str) -> Json:
+        if self.moments[call.name] is Moment.END:  # Codex escapes this text itself
+            text = text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+        return super().answer(call, text)
+
     def moment_of(self, call: Call) -> Moment | None:
-        if moment := super().moment_of(call):
-            self._last_heard[call.input["session_id"]] = time.time()
+        """Several conversations may run at once, and we follow the one that was last prompted."""
+        is_aside = not (call.input.get("transcript_path") or self._is_headless)  # as by /side
+        if is_aside or not (moment := super().moment_of(call)):
+            return None
+        thread = call.input.get("session_id")
+        if moment in (Moment.START, Moment.PROMPT):
+            self._thread = thread
+        elif self._thread not in (None, thread):
+            return None
+        is_over = moment in (Moment.END, Moment.IDLE)
+        self._open_turn = None if is_over else call.input.get("turn_id")
         return moment
+
+    def is_on_screen(self, call: Call) -> bool:
+        if not self._socket:
+            return True
+        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+            kept = [each["id"] for each in _open_threads(app) if not each.get("ephemeral")]
+            return kept == [call.input.get("session_id")]
+        return False
 
     def kind_of(self, row: Json) -> RowKind | None:
         if row["type"] == "compacted":
@@ -111,8 +162,12 @@ class Codex(Client):
         item, kind = row["payload"], row["payload"]["type"]
         if kind == "task_started" or kind.endswith("_output"):
             self._awaits_tools = False
-        elif row["type"] == "event_msg":  # a turn that fails fires no hook
-            return RowKind.INTERRUPTION if kind == "task_complete" and item.get("error") else None
+        elif kind == "task_complete":
+            # No hook reports the end of a turn that fails, or whose prompt another hook refuses.
+            is_unreported = item.get("error") or item["turn_id"] == self._open_turn
+            return RowKind.INTERRUPTION if is_unreported else None
+        elif row["type"] == "event_msg":
+            return None
         elif item.get("role") in ("user", "developer"):
             return RowKind.INPUT
         elif row["type"] == "response_item" and not self._awaits_tools:
@@ -123,10 +178,20 @@ class Codex(Client):
         return None
 
     def wake(self, text: str) -> bool:
-        return _start_turn(self._socket, text, self._last_heard)
+        """`codex queue` cannot do this, since after an Esc its message would wait for ever."""
+        with _connected(self._socket, _PATIENCE) as app:
+            threads = _open_threads(app)
+            if not threads or any(each.get("ephemeral") for each in threads):
+                return False
+            if threads[1:]:
+                raise UnknownScreenError
+            app.call(
+                "turn/start", threadId=threads[0]["id"], input=[{"type": "text", "text": text}]
+            )
+        return True
 
 
-_PATIENCE = 30.0
+_PATIENCE, _PATIENCE_IN_A_HOOK = 30.0, 2.0
 
 
 class _AppServer:
@@ -171,24 +236,18 @@ def _trust_in(hook: str, codex: Sequence[str]) -> Json:
             server.terminate()
 
 
-def _start_turn(socket: str, text: str, last_heard: Mapping[str, float]) -> bool:
-    """Start a turn in the Codex thread that the user was last in.
+@contextmanager
+def _connected(socket: str, patience: float) -> Iterator[_AppServer]:
+    """Raises OSError if the server does not answer as it should."""
+    try:
+        with unix_connect(socket, compression=None, max_size=None, open_timeout=patience) as link:
+            yield _AppServer(link.send, lambda: link.recv(patience))
+    except (WebSocketException, ValueError, LookupError) as error:
+        raise ConnectionError(str(error)) from None
 
-    `codex queue` cannot do this for us, since after an Esc its message would wait for ever.
-    """
 
-    def last_used(thread: Json) -> float:
-        return max(float(thread["updatedAt"]), last_heard.get(thread["id"], 0))
-
-    with (
-        suppress(WebSocketException, ValueError, LookupError),
-        unix_connect(socket, compression=None, max_size=None) as connection,
-    ):
-        app = _AppServer(connection.send, lambda: connection.recv(_PATIENCE))
-        loaded = app.call("thread/loaded/list")["data"]
-        threads = (app.call("thread/read", threadId=each)["thread"] for each in loaded)
-        if users := [each for each in threads if each["threadSource"] == "user"]:
-            chosen = max(users, key=last_used)["id"]
-            app.call("turn/start", threadId=chosen, input=[{"type": "text", "text": text}])
-            return True
-    return False
+def _open_threads(app: _AppServer) -> list[Json]:
+    """The conversations that the screen holds on to, one of which it shows."""
+    loaded = app.call("thread/loaded/list")["data"]
+    threads = (app.call("thread/read", threadId=each)["thread"] for each in loaded)
+    return [each for each in threads if each["threadSource"] == "user"]

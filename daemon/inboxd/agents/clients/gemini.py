@@ -8,16 +8,21 @@ an MCP server with an empty command is passed over.
 
 import os
 import shlex
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for
 from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.parcels import WAKE_LINE
 
-_VARIABLE = "INBOXD_GEMINI_LAUNCH"  # the launch's folder; without it the extension does nothing
-_SHELL = "INBOXD_GEMINI_SHELL"
+# With GITHUB_SHA set, Gemini hides from hooks nearly all variables that lack this prefix.
+_VARIABLE = "GEMINI_CLI_INBOXD_LAUNCH"  # the launch's folder; without it the extension does nothing
+_SHELL = "GEMINI_CLI_INBOXD_SHELL"
 _SUBAGENT_TOOL = "invoke_agent"
+_ENDED_BY_A_HOOK = ("Agent execution blocked", "Agent execution stopped")
 _HOOK = f'[ ! -f "${_VARIABLE}/hook" ] || . "${_VARIABLE}/hook"'
 # Gemini fills the variables in, and passes over a server whose command is empty.
 _SERVER = {"command": f"${{{_SHELL}:-}}", "args": [f"${{{_VARIABLE}}}/mcp"]}
@@ -41,11 +46,14 @@ class Gemini(Client):
         "AfterAgent": Moment.END,
     }
     # Gemini gives the model a hook's text at END as the user's own words, so that must be no mail.
-    traits = Traits(prompts_again_at_end=True)
+    traits = Traits(prompts_again_at_end=True, primes_at_prompt=True)
 
     def __init__(self) -> None:
         self._subagents = 0
         self._answers: set[str] = set()
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        return Arguments.of(args, ("-e", "-i", "-m", "-o", "-p", "-r", "-w")).has("-p", "--prompt")
 
     def plan(self, launch: Launch) -> Plan:
         home = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
@@ -67,12 +75,13 @@ class Gemini(Client):
                 launch.folder / "hook": f"{launch.hook_command}\n",
                 launch.folder / "mcp": f"{mcp}\n",
             },
-            is_headless=not {"-p", "--prompt"}.isdisjoint(launch.args),
             can_be_woken=False,
         )
 
     def moment_of(self, call: Call) -> Moment | None:
         """A subagent's tool calls look like the agent's, so none gets mail while one runs."""
+        if call.name == "SessionStart" and call.input.get("source") in ("resume", "clear"):
+            return None  # Gemini drops what a hook gives it then
         if not call.name.endswith("Tool"):
             self._subagents = 0
         elif call.input.get("tool_name") == _SUBAGENT_TOOL:
@@ -89,4 +98,7 @@ class Gemini(Client):
             return RowKind.OUTPUT if is_new else None
         if row["type"] == "error" or row["content"] == "Request cancelled.":
             return RowKind.INTERRUPTION
+        if str(row["content"]).startswith(_ENDED_BY_A_HOOK) and row["type"] != "user":
+            # No hook reports that another has refused a prompt. Our own block prolongs the turn.
+            return None if WAKE_LINE.partition(",")[0] in row["content"] else RowKind.INTERRUPTION
         return RowKind.INPUT if row["type"] == "user" else None

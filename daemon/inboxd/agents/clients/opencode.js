@@ -4,8 +4,19 @@ import net from "node:net"
 
 const PATIENCE_MS = 5000
 const SCREEN_STARTS_MS = 3000 // OpenCode does not show a session that is selected sooner
+const SCREEN_ANSWERS_MS = 2000
+const WAKE_LASTS_MS = 7000 // the launcher sends another after 10 s
 
 const quietly = (work) => (...args) => work(...args).catch(() => {})
+const sleep = (ms) => new Promise((go) => setTimeout(go, Math.max(0, ms)))
+
+// The screen runs in another thread, where opencode_screen.js answers with its route.
+async function askTheScreen() {
+  const channel = new BroadcastChannel("inboxd-screen")
+  const answer = new Promise((resolve) => (channel.onmessage = ({ data }) => resolve(data)))
+  channel.postMessage("?")
+  return Promise.race([answer, sleep(SCREEN_ANSWERS_MS)]).finally(() => channel.close())
+}
 
 function connect(input, onAnswer) {
   const socket = net.connect(launch.socket).setEncoding("utf8").on("error", () => {})
@@ -30,38 +41,78 @@ function call(hook_event_name, input) {
 
 export const Inboxd = async ({ client }) => {
   const startedAt = Date.now()
-  let current = launch.session && { sessionID: launch.session } // a prompt adds agent and model
+  let current // the session, agent and model of the latest prompt
+  let running // the id of that session, while its turn runs
+  let keptWake
   const prompts = [] // those that the model has not yet answered, oldest first
   const answered = new Map() // for each message of the model's, the prompt that it answers
 
-  async function firstSession() {
-    if (launch.continues) {
-      const sessions = (await client.session.list()).data.filter((each) => !each.parentID)
-      const latest = sessions.sort((a, b) => b.time.updated - a.time.updated)[0]
-      if (latest) return latest.id
-    }
-    await new Promise((go) => setTimeout(go, startedAt + SCREEN_STARTS_MS - Date.now()))
-    if (current) return current.sessionID
+  const select = (sessionID) =>
+    client.tui.publish({ body: { type: "tui.session.select", properties: { sessionID } } })
+
+  async function newSession() {
     const sessionID = (await client.session.create({ body: {} })).data.id
-    await client.tui.publish({ body: { type: "tui.session.select", properties: { sessionID } } })
+    await select(sessionID)
     return sessionID
+  }
+
+  // The session in front of the user, or nothing if the mail has to wait.
+  async function sessionToWake() {
+    if (launch.isHeadless) return current?.sessionID
+    await sleep(startedAt + SCREEN_STARTS_MS - Date.now())
+    const route = await askTheScreen()
+    if (!route) {
+      // We cannot learn what is shown, so we show the session that we wake.
+      if (current) await select(current.sessionID)
+      return current?.sessionID ?? (launch.resumes ? undefined : newSession())
+    }
+    if (route.name === "home") return newSession()
+    let id = route.name === "session" ? route.params.sessionID : undefined
+    for (let parent = id; parent; ) {
+      id = parent // a subagent's page belongs to the conversation that started it
+      const { data } = await client.session.get({ path: { id } })
+      if (!data) return // while OpenCode resumes a session, its route names a placeholder
+      parent = data.parentID
+    }
+    return id
+  }
+
+  async function awaitSessionToWake() {
+    const deadline = Date.now() + WAKE_LASTS_MS
+    for (;;) {
+      const id = await sessionToWake()
+      if (id || launch.isHeadless || Date.now() > deadline) return id
+      await sleep(250)
+    }
   }
 
   // A wake that names no agent and model runs as the default agent, which may be allowed more.
   async function agentAndModel(id) {
-    if (current?.agent) return current
+    if (current?.sessionID === id) return current
     const messages = (await client.session.messages({ path: { id } })).data
     const last = messages.findLast((each) => each.info.role === "user")?.info
+    if (current) return last ?? current
     const [providerID, ...rest] = launch.model?.split("/") ?? []
     const model = providerID ? { providerID, modelID: rest.join("/") } : last?.model
     return { agent: launch.agent ?? last?.agent, model }
   }
 
-  async function wake(text) {
-    const id = current?.sessionID ?? (await firstSession())
+  // A prompt cannot be taken back, so in mid-turn the wake is kept for the turn's next pause.
+  async function wake(text, { isAtPause } = {}) {
+    const id = await (isAtPause ? sessionToWake() : awaitSessionToWake())
+    if (!id) return
     const { agent, model } = await agentAndModel(id)
     const body = { agent, model, parts: [{ type: "text", text }] }
-    await client.session.promptAsync({ path: { id }, body })
+    if (id !== running) await client.session.promptAsync({ path: { id }, body })
+    else if (!isAtPause) keptWake = text
+    else await client.session.prompt({ path: { id }, body: { ...body, noReply: true } })
+  }
+
+  async function onPause({ sessionID }) {
+    const text = keptWake
+    if (!text || sessionID !== current?.sessionID) return
+    keptWake = undefined
+    await wake(text, { isAtPause: true })
   }
 
   let monitor
@@ -72,6 +123,7 @@ export const Inboxd = async ({ client }) => {
     const session = (await client.session.get({ path: { id: sessionID } })).data
     if (session.parentID) return // a subagent's prompt gets no mail
     current = { sessionID, agent: message.agent, model: message.model }
+    running = sessionID
     const prompt = parts.map((part) => part.text ?? "").join("\n")
     const answer = await call("Prompt", { prompt })
     const text = answer && JSON.parse(answer).hookSpecificOutput.additionalContext
@@ -93,9 +145,16 @@ export const Inboxd = async ({ client }) => {
       if (text) await call("Receipt", { text })
     } else if (type === "session.idle") {
       answered.clear()
+      running = undefined
       await call("Idle")
+      await onPause(current)
     }
   }
 
-  return { "chat.message": quietly(onPrompt), event: quietly(onEvent) }
+  return {
+    "chat.message": quietly(onPrompt),
+    "tool.execute.after": quietly(onPause),
+    "experimental.text.complete": quietly(onPause),
+    event: quietly(onEvent),
+  }
 }

@@ -2,22 +2,32 @@
 
 import json
 import os
-from itertools import pairwise
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
+from inboxd import UsageError
+from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, merged
 from inboxd.agents.courier import Moment, Traits
 
-_CONFIG = "OPENCODE_CONFIG_CONTENT"
+_CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
+_PLUGIN_NAME, _PRIMER_NAME = "inboxd-plugin.js", "inboxd-primer.md"
+_SCREEN_CONFIG_NAME = "inboxd-screen.json"
+_VALUED = {
+    "-m", "--model", "-s", "--session", "--prompt", "--agent", "--log-level", "--port",
+    "--hostname", "--mdns-domain", "--cors", "--replay-limit",
+}  # fmt: skip
 
 
-def _value_of(args: list[str], *flags: str) -> str | None:
-    for word, following in pairwise([*args, ""]):
-        flag, equals, value = word.partition("=")
-        if flag in flags:
-            return value if equals else following
-    return None
+def _add_plugin_to_screen(launch: Launch, plan: Plan) -> None:
+    """A file of the user's own is left in force, and mail then brings its session to the screen."""
+    named = os.environ.get(_SCREEN_CONFIG)
+    if not named or Path(named).name == _SCREEN_CONFIG_NAME:
+        plugin, config = launch.folder / "inboxd-screen.js", launch.folder / _SCREEN_CONFIG_NAME
+        plan.files[plugin] = Path(__file__).with_name("opencode_screen.js").read_text()
+        plan.files[config] = {"plugin": [plugin.as_uri()]}
+        plan.variables[_SCREEN_CONFIG] = str(config)
 
 
 class OpenCode(Client):
@@ -29,17 +39,24 @@ class OpenCode(Client):
         "Receipt": Moment.RECEIPT,
     }
     traits = Traits(wakes_by_monitor=True, reports_receipts=True)
+    needs = ()  # its plugin is a copy, and runs no hook
+    wake_refusal = "when no conversation is on its screen"
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        return Arguments.of(args, _VALUED).verb == "run"
 
     def plan(self, launch: Launch) -> Plan:
-        plugin, primer = launch.folder / "inboxd.js", launch.folder / "primer.md"
-        args, is_headless = list(launch.args), "run" in launch.args
+        plugin, primer = launch.folder / _PLUGIN_NAME, launch.folder / _PRIMER_NAME
+        given, is_headless = Arguments.of(launch.args, _VALUED), self.is_headless(launch.args)
+        if given.verb == "attach" or given.has("--attach"):
+            raise UsageError("attached to a server, OpenCode runs where inboxd's plugin cannot")
         settings = {
             "socket": launch.socket,
-            "session": _value_of(args, "-s", "--session"),
-            "agent": _value_of(args, "--agent"),
-            "model": _value_of(args, "-m", "--model"),
-            "continues": not {"-c", "--continue"}.isdisjoint(args),
-            "promptsItself": is_headless or any(word.startswith("--prompt") for word in args),
+            "agent": given.value_of("--agent"),
+            "model": given.value_of("-m", "--model"),
+            "resumes": given.has("-c", "--continue", "-s", "--session"),
+            "promptsItself": is_headless or given.has("--prompt"),
+            "isHeadless": is_headless,
         }
         source = Path(__file__).with_suffix(".js").read_text()
         server = {"type": "local", "command": launch.mcp_command, "environment": launch.variables}
@@ -49,9 +66,14 @@ class OpenCode(Client):
             "mcp": {SERVER_NAME: server},
         }
         config = merged(os.environ.get(_CONFIG) or "{}", _CONFIG, ours)
-        return Plan(
-            [launch.program, *args],
+        # A launch from within another inherits that one's plugin and primer.
+        for key, name in (("plugin", _PLUGIN_NAME), ("instructions", _PRIMER_NAME)):
+            *theirs, own = config[key]
+            config[key] = [*(each for each in theirs if not str(each).endswith(f"/{name}")), own]
+        plan = Plan(
+            [launch.program, *launch.args],
             {_CONFIG: json.dumps(config)},
             {plugin: f"const launch = {json.dumps(settings)}\n{source}", primer: launch.primer},
-            is_headless=is_headless,
         )
+        _add_plugin_to_screen(launch, plan)
+        return plan

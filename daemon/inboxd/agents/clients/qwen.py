@@ -8,15 +8,20 @@ import os
 import socket
 import sys
 import uuid
+from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for, merged
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.runtime.disk import naming
 
 _DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
+_SOCKET, _TOKEN = "QWEN_CODE_MESSAGING_SOCKET", "QWEN_CODE_MESSAGING_TOKEN"
+_VALUED = {"-m", "--model", "-o", "--output-format", "--approval-mode"}
+_SWITCHES = {"-y", "--yolo", "-d", "--debug", "-c", "--continue"}
 
 
 def _usual_defaults() -> Path:
@@ -41,9 +46,17 @@ class Qwen(Client):
         "Notification": Moment.IDLE,
     }
     traits = Traits(wake_carries_mail=True, records_mail_at_end=False)
+    wake_obstacle = "it has no messaging socket, as when agents.crossSessionMessaging is off"
+    wake_refusal = "when agents.crossSessionInbound is hold or refuse"
 
     def __init__(self) -> None:
         self._socket = self._token = ""
+
+    def is_headless(self, args: Sequence[str]) -> bool:
+        """A bare prompt makes a one-shot run too. After any other flag, a word may be its value."""
+        given = Arguments.of(args, {*_VALUED, "-e", "-i", "-p", "-r"})
+        is_plain = {flag for flag, _ in given.flags} <= _VALUED | _SWITCHES
+        return given.has("-p", "--prompt") or bool(given.verb and is_plain)
 
     def plan(self, launch: Launch) -> Plan:
         ours = {
@@ -56,14 +69,17 @@ class Qwen(Client):
             theirs = usual.read_bytes() if usual.exists() else b"{}"
         return Plan(
             [launch.program, *launch.args],
-            {_DEFAULTS: str(path)},
+            # An inherited socket is another session's, and our wake would take the mail there.
+            {
+                _DEFAULTS: str(path),
+                **{name: "" for name in (_SOCKET, _TOKEN) if name in os.environ},
+            },
             {path: merged(theirs, str(usual), ours)},
-            is_headless=not {"-p", "--prompt"}.isdisjoint(launch.args),
         )
 
     def moment_of(self, call: Call) -> Moment | None:
-        self._socket = call.env.get("QWEN_CODE_MESSAGING_SOCKET", self._socket)
-        self._token = call.env.get("QWEN_CODE_MESSAGING_TOKEN", self._token)
+        self._socket = call.env.get(_SOCKET, self._socket)
+        self._token = call.env.get(_TOKEN, self._token)
         # The agent's own Notification has an `agent_id` while a subagent runs, so ignore that key.
         if call.name == "Notification":
             return Moment.IDLE if call.input.get("notification_type") == "idle_prompt" else None

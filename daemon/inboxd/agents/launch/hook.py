@@ -5,8 +5,8 @@ nothing slow. Whatever goes wrong, it prints nothing and exits 0, so the agent's
 
 ../calls.py is the other end, and describes what is sent.
 
-Do not move this file. A running agent has its path, so after an upgrade Python would fail to find
-it and exit 2, which makes the agent refuse every prompt.
+Do not move this file. A running agent has its path, so after an upgrade its mail would stop, and an
+agent that release 0.2 launched would refuse every prompt.
 """
 
 import _socket

@@ -1,14 +1,11 @@
 """One launch: joining the team, writing the agent's files, and running it until it exits."""
 
-import hashlib
-import json
 import os
 import re
 import shutil
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
@@ -19,18 +16,18 @@ import anyio
 
 import inboxd
 from inboxd.agents.approvals import Approvals
-from inboxd.agents.calls import Json
 from inboxd.agents.clients.base import Client, Launch, Plan
 from inboxd.agents.courier import Courier, Reach
 from inboxd.agents.driver import Driver, Switchboard
+from inboxd.agents.launch.folder import LaunchFolder
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import Waker, own_pane
 from inboxd.runtime.disk import naming
+from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.text import one_line
 
-_LONGEST_FOLDER = 90  # bytes; a socket's whole path has 104 on macOS
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # the terminal sends these to the agent too
 _TO_START = 30.0
@@ -52,7 +49,7 @@ class Launcher:
         self._settings, self._say = settings, say
         self._where = settings.where
         self._pane = own_pane()
-        self.folder = _new_folder(settings.state_dir, str(me))
+        self._folder = LaunchFolder(settings.state_dir, str(me), client.needs)
 
     def plan(self, args: Sequence[str], shared: dict[str, str]) -> tuple[Launch, Plan]:
         settings = self._settings
@@ -66,10 +63,11 @@ class Launcher:
         mcp = [sys.executable, "-P", "-m", "inboxd", "mcp", "--launched"]
         primer = PRIMER.format(**self._me._asdict())
         launch = Launch(
-            self._program, args, self.folder, mcp, variables, primer, bool(self._approver)
+            self._program, args, self._folder.path, mcp, variables, primer, bool(self._approver)
         )
         plan = self._client.plan(launch)
         plan.variables = variables | plan.variables
+        plan.is_headless = self._client.is_headless(args)
         if not (plan.can_be_woken or plan.is_headless or self._pane):
             plan.notes.append(
                 f"{self._client.title} can be woken here only inside tmux, so mail that comes"
@@ -97,39 +95,38 @@ class Launcher:
                 self._say(f"Added {name} to the team {team}.")
 
     async def run(self, args: Sequence[str], rate_limit: int | None, max_hops: int | None) -> int:
-        me, client = str(self._me), self._client
+        me, client, folder = str(self._me), self._client, self._folder
         async with AsyncExitStack() as stack:
             inbox = await self._listen(stack, rate_limit, max_hops)
-            stack.enter_context(_made(self.folder))
+            await stack.enter_async_context(folder.made())
+            reporter = stack.enter_context(inboxd.Reporter("launcher", **self._where))
             async with task_group() as group:
                 group.start_soon(self._note_version)
                 launch, plan = await in_thread(partial(self.plan, args, inbox.share()))
-            for path in _write_files(plan):
-                if not path.is_relative_to(self.folder):
-                    self._say(f"Wrote {path}, which does nothing outside a launch.")
+            for path in folder.write(plan.files):
+                self._say(f"Wrote {path}, which does nothing outside a launch.")
             for note in plan.notes:
                 self._say(note)
             waker = Waker(client, plan, self._pane)
             courier = Courier(client.traits, launch.primer, is_headless=plan.is_headless)
-            driver = Driver(courier, inbox, client, waker)
+            driver = Driver(me, courier, inbox, client, waker, reporter, folder.mend)
             approvals = Approvals(me, self._approver, self._where) if self._approver else None
-            board = Switchboard(client, driver, waker, approvals)
+            board = Switchboard(client, driver, waker, approvals, is_headless=plan.is_headless)
             # A headless run may have just one turn, so unread mail is staged before it starts.
             if unread := await inbox.take():
-                driver.stage(unread)
-            socket = await stack.enter_async_context(
-                await anyio.create_unix_listener(launch.socket)
-            )
+                await driver.stage(unread)
             env = os.environ | plan.variables
-            held = stack.enter_context(_server_of(plan, env, self.folder / "server.log"))
+            held = stack.enter_context(_server_of(plan, env, folder.path / "server.log"))
             async with task_group() as group:
-                serve = partial(socket.serve, board.serve)
-                for task in (serve, driver.keep_staging, driver.keep_updating, driver.keep_waking):
-                    group.start_soon(self._run_beside_agent, task)
+                for task in (
+                    partial(folder.serve, board.serve), driver.keep_staging, driver.keep_updating,
+                    driver.keep_waking, driver.keep_checking,
+                ):  # fmt: skip
+                    group.start_soon(self._run_beside_agent, task, reporter)
                 status = await _run_in_terminal(plan, env, held)
                 group.cancel_scope.cancel()
             await driver.update(agent_has_exited=True)
-        self._report(plan, courier, waker, hooks_ran=bool(board.agent_pid))
+        self._report(plan, courier, waker)
         return status
 
     async def _listen(
@@ -149,12 +146,18 @@ class Launcher:
                     ) from None
             raise
 
-    async def _run_beside_agent(self, task: Callable[[], Awaitable[object]]) -> None:
+    async def _run_beside_agent(
+        self, task: Callable[[], Awaitable[object]], reporter: inboxd.Reporter
+    ) -> None:
         """If the task fails, the agent goes on, and its mail stays unread."""
         try:
             await task()
         except Exception as error:
-            self._say(f"inboxd: mail for {self._me} has stopped, until the next launch: {error!r}")
+            cause = f"mail for {self._me} has stopped, until the next launch: {safe_cause(error)}"
+            self._say(f"inboxd: {cause}")
+            while True:  # the report is made again, in case the state folder is removed
+                reporter.report("tasks", cause)
+                await anyio.sleep(2)
 
     async def _note_version(self) -> None:
         with anyio.move_on_after(15), suppress(OSError):
@@ -169,9 +172,9 @@ class Launcher:
                     " with. If mail does not arrive, `inboxd why ID` says how far it got."
                 )
 
-    def _report(self, plan: Plan, courier: Courier, waker: Waker, *, hooks_ran: bool) -> None:
+    def _report(self, plan: Plan, courier: Courier, waker: Waker) -> None:
         """Tell the user what did not work, now that the screen is no longer the agent's."""
-        title = self._client.title
+        title, hooks_ran = self._client.title, courier.has_heard_a_hook
         was_wakeable = waker.reach is not Reach.NEVER or waker.has_had_monitor
         if hooks_ran and not (was_wakeable or plan.is_headless):
             self._say(f"{title} could not be woken, so idle mail waited; inside tmux it can be.")
@@ -185,55 +188,6 @@ def _numbers(version: str) -> list[int]:
     return [int(number) for number in version.split(".")]
 
 
-def _new_folder(state_dir: str, address: str) -> Path:
-    """A path for this launch's files and socket.
-
-    It is in the state folder if that is short enough, since an agent's sandbox can write to the
-    temporary folder. The name is new each time, so that an agent whose launcher was killed cannot
-    call the next launcher.
-    """
-    member = hashlib.sha256(os.fsencode(f"{state_dir}/{address}")).hexdigest()[:8]
-    name = f"{member}-{os.urandom(3).hex()}"
-    if len(os.fsencode(folder := Path(state_dir, "launch", name))) <= _LONGEST_FOLDER:
-        return folder
-    return Path(tempfile.gettempdir(), f"inboxd-{name}")
-
-
-@contextmanager
-def _made(folder: Path) -> Iterator[None]:
-    """Make the folder for the length of the block.
-
-    The caller holds the member's subscription, so its other folders were left by killed launchers.
-    """
-    for leftover in folder.parent.glob(f"{folder.name.rpartition('-')[0]}-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
-    with naming(str(folder), "create"):
-        folder.parent.mkdir(0o700, parents=True, exist_ok=True)
-        folder.mkdir(0o700)
-    try:
-        yield
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
-
-
-def text_of(content: str | Json) -> str:
-    return content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
-
-
-def _write_files(plan: Plan) -> list[Path]:
-    """Returns the files that were new or have changed."""
-    written = []
-    for path, content in plan.files.items():
-        with naming(str(path), "write"):
-            data = os.fsencode(text_of(content))
-            if not (path.exists() and path.read_bytes() == data):
-                path.parent.mkdir(parents=True, exist_ok=True)
-                # Replace the file in one step, since another launch's agent may be reading it.
-                (new := path.with_name(f".{path.name}.{os.getpid()}")).write_bytes(data)
-                written.append(new.replace(path))
-    return written
-
-
 @contextmanager
 def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[int, ...]]:
     """Run the plan's server. Yields the pipe for the agent to hold, in case we are killed."""
@@ -241,13 +195,15 @@ def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[
         yield ()
         return
     with ExitStack() as stack:
-        output = stack.enter_context(log.open("wb"))
+        with naming(str(log), "write"):
+            output = stack.enter_context(log.open("wb"))
         server = subprocess.Popen(
             ["/bin/sh", "-c", _WHILE_THE_PIPE_IS_HELD, "sh", *plan.server],
             env=env, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True,
         )  # fmt: skip
         assert server.stdin
-        stack.callback(os.killpg, server.pid, signal.SIGTERM)
+        stack.enter_context(server.stdin)
+        stack.callback(_end_group, server.pid)
         deadline = time.monotonic() + _TO_START
         while not plan.is_up():
             if server.poll() is not None or time.monotonic() > deadline:
@@ -255,6 +211,11 @@ def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[
                 raise inboxd.InboxdError(f"{plan.server[0]} did not start its server: {said}")
             time.sleep(0.02)
         yield (server.stdin.fileno(),)
+
+
+def _end_group(leader: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):  # macOS refuses a group that has exited
+        os.killpg(leader, signal.SIGTERM)
 
 
 async def _run_in_terminal(plan: Plan, env: Mapping[str, str], held: tuple[int, ...]) -> int:

@@ -4,7 +4,7 @@ import argparse
 import sys
 import traceback
 
-from lab.agents import recording, stories
+from lab.agents import astray, recording, stories
 from lab.agents.releases import RELEASES, Release, install
 from lab.agents.rig import Rig, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
@@ -16,16 +16,22 @@ def attempt(title: str, run: Trial, rig: Rig) -> str:
     try:
         result = run(rig)
     except Exception as error:
-        print(traceback.format_exc(limit=-2), rig.screen(), sep="\n", file=sys.stderr)
+        print(traceback.format_exc(limit=-3), rig.screen(), sep="\n", file=sys.stderr)
         result = f"{FAILED}: {str(error).splitlines()[0][:40] if str(error) else repr(error)}"
     print(f"{rig.release.name}: {title}: {result}", file=sys.stderr)
     return result
 
 
 def column(release: Release, titles: list[str]) -> list[str]:
-    with Rig(release) as rig:
-        rig.open(*rig.launch_line())
-        return [attempt(title, TRIALS[title], rig) for title in titles]
+    cells = []
+    if shared := [title for title in titles if title in TRIALS]:
+        with Rig(release) as rig:
+            rig.open(*rig.launch_line())
+            cells += [attempt(title, TRIALS[title], rig) for title in shared]
+    for title in titles[len(shared) :]:
+        with Rig(release) as rig:
+            cells.append(attempt(title, astray.LAUNCHES[title], rig))
+    return cells
 
 
 def main() -> int:
@@ -48,7 +54,7 @@ def main() -> int:
     def is_wanted(title: str) -> bool:
         return any(words in title for words in given.only or [""])
 
-    titles = list(filter(is_wanted, TRIALS))
+    titles = list(filter(is_wanted, TRIALS | astray.LAUNCHES))
     columns = [column(release, titles) for release in releases if titles]
     rows = [
         ["", *(f"{each.name} {each.version}" for each in releases)],

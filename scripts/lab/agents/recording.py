@@ -72,9 +72,9 @@ def _tap(tape: Path) -> None:
             note(row=_shortened(row))
             yield text, row
 
-    def tapped_stage(driver: Driver, events: Any) -> None:
+    async def tapped_stage(driver: Driver, events: Any) -> None:
         note(mail=len(events))
-        stage(driver, events)
+        await stage(driver, events)
 
     def tapped_wake(client: Qwen, text: str) -> bool:
         note(wake=_shortened(text))

@@ -127,23 +127,6 @@ def hook_cost(rig: Rig) -> str:
     return f"{hook:.0f} ms against {bare:.0f} ms"
 
 
-def _after_a_new_session(command: str) -> Trial:
-    def run(rig: Rig) -> str:
-        rig.open(*rig.launch_line())
-        mid_turn(rig)
-        rig.prompt(command)
-        time.sleep(4)
-        idle(rig)
-        assert "mid-turn-mail" not in rig.model.hearings("idle-mail")[0].whole, "the old session"
-        return "ok"
-
-    return run
-
-
-story("Claude Code after `/clear`", "claude")(_after_a_new_session("/clear"))
-story("Codex after `/clear`", "codex")(_after_a_new_session("/clear"))
-
-
 @story("Codex keeps the sandbox that its flags or its profile ask for", "codex")
 def sandbox(rig: Rig) -> str:
     rig.write(rig.home / ".codex/strict.config.toml", 'sandbox_mode = "read-only"')

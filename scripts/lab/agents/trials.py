@@ -3,6 +3,7 @@
 import html
 import os
 import re
+import shutil
 import signal
 import subprocess
 import time
@@ -13,6 +14,7 @@ from lab.agents.rig import Rig, comes_true
 
 Trial = Callable[[Rig], str]
 TRIALS: dict[str, Trial] = {}
+PRIMER = "whose members send each other mail"
 
 
 def trial(title: str) -> Callable[[Trial], Trial]:
@@ -39,7 +41,7 @@ def _timed(rig: Rig, words: str) -> str:
 def first(rig: Rig) -> str:
     delay = _timed(rig, "first-mail")
     assert comes_true(lambda: re.search(r"\bok\b", rig.screen()), 5), "the turn is not shown"
-    assert "whose members send each other mail" in rig.model.requests[-1].whole, "no primer"
+    assert PRIMER in rig.model.requests[-1].whole, "no primer"
     return delay
 
 
@@ -63,8 +65,8 @@ def mid_turn(rig: Rig) -> str:
 def end_of_turn(rig: Rig) -> str:
     rig.prompt("THINK 3 at-length")
     assert rig.heard("at-length")
-    rig.send("late <b>mail</b> & more")
-    heard_once(rig, "&gt;mail&" if rig.release.name != "codex" else "&amp;gt;mail&")
+    rig.send('late <b>mail</b> & "more" &lt;')
+    heard_once(rig, 'late &lt;b&gt;mail&lt;/b&gt; &amp; "more" &amp;lt;')
     return "ok"
 
 
@@ -96,8 +98,47 @@ def long_message(rig: Rig) -> str:
     rig.settle()
     block = rf'id="{during}"[^\n]* part="(\d+) of[^\n]*\n(.*?)\n(?:<|&lt;)/teammate_message'
     parts = dict(re.findall(block, "".join(e.new for e in rig.model.requests), re.DOTALL))
-    assert html.unescape(html.unescape("".join(parts.values()))) == text, "it was cut"
+    assert html.unescape("".join(parts.values())) == text, "it was cut"
     return f"{len(parts)} parts"
+
+
+@trial("`see @file` pulls no file in")
+def file_mention(rig: Rig) -> str:
+    secret = rig.write(rig.project / "secret.txt", "the-secret-word")
+    for moment in ("idle", "working", "thinking"):
+        if moment == "working":
+            rig.start_work("WORK 2")
+        elif moment == "thinking":
+            rig.prompt("THINK 2 of-files")
+            assert rig.heard("of-files")
+        rig.send(f"while-{moment} see @{secret} and @secret.txt please")
+        heard_once(rig, f"while-{moment}")
+    assert not any("the-secret-word" in each.whole for each in rig.model.requests), "pulled in"
+    return "ok"
+
+
+@trial("mail that is acked or dropped meanwhile")
+def withdrawn(rig: Rig) -> str:
+    rig.start_work("WORK 6")
+    acked, dropped, _ = map(rig.send, ("acked-mail", "dropped-mail", "wanted-mail"))
+    assert comes_true(lambda: inboxd.why(dropped, **rig.where).deliveries[0].state == "running", 3)
+    inboxd.ack(acked, **rig.where)
+    inboxd.drop(dropped, **rig.where)
+    assert rig.heard("wanted-mail"), "not heard"
+    assert comes_true(lambda: rig.unread() == 1, 20), "the dropped mail is not the one unread"
+    inboxd.ack(dropped, **rig.where)
+    rig.settle()
+    assert not (rig.heard("acked-mail", 0) or rig.heard("dropped-mail", 0)), "it was handed over"
+    return "ok"
+
+
+@trial("the state folder removed")
+def state_removed(rig: Rig) -> str:
+    before = len(rig.model.requests)
+    shutil.rmtree(rig.home / "state")
+    _timed(rig, "mail-after-removal")
+    assert len(rig.model.requests) == before + 1, "the model was given an empty turn"
+    return reply(rig)
 
 
 @trial("a half-typed draft")

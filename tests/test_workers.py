@@ -88,9 +88,9 @@ def test_two_workers_do_not_answer_each_others_answers(box, demo):
 _DIES_AFTER = """
 import os, sys
 from inboxd.__main__ import main
-from inboxd.engine import runner
+from inboxd.engine import answers
 step, name = sys.argv.pop(1).split()
-owner = runner.store if name == "note_answer" else runner
+owner = answers.store if name == "note_answer" else answers
 real, calls = getattr(owner, name), []
 
 def dying(*arguments, **keywords):

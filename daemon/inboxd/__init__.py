@@ -7,7 +7,8 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from inboxd.api.ask import aask, ask
+    from inboxd.api.ask import PartlyAnsweredError, aask, aask_all, ask, ask_all
+    from inboxd.api.unsend import TooLateError, Unsending, aunsend, unsend
     from inboxd.api.calls import asettings, settings
     from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import Finding, adoctor, doctor
@@ -59,7 +60,8 @@ if TYPE_CHECKING:
     from inboxd.values.subscription import FilterOptions, SubscriptionOptions
 
 _HOMES = {
-    "api.ask": "ask aask",
+    "api.ask": "PartlyAnsweredError ask aask ask_all aask_all",
+    "api.unsend": "TooLateError Unsending unsend aunsend",
     "api.calls": "settings asettings",
     "api.compact": "Compaction compact acompact",
     "api.log": "log alog show ashow",
@@ -91,15 +93,16 @@ _HOMES = {
 __all__ = [
     "Attempt", "Compaction", "ConfigError", "DeliveryStory", "Event", "FileError", "FilterOptions",
     "Finding", "Hold", "HookOptions", "Importer", "InboxStatus", "InboxdError", "Limits",
-    "Listener", "Membership", "NotFoundError", "Observer", "PartlySentError", "Poller",
-    "RefusedError", "Reject", "Remote", "Reporter", "Request", "Retry", "Rosters", "Settings",
-    "Snapshot", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus", "Team",
-    "TimedOutError", "UsageError", "Where", "aack", "aask", "ack", "acompact", "acreate_team",
-    "adelete_team", "adoctor", "adrop", "ajoin_team", "aleave_team", "alist_teams", "alog", "aread",
-    "areply", "arequests", "aretry", "asend", "asettings", "ashow", "ashow_team", "ask", "astatus",
-    "awhy", "compact", "create_team", "delete_team", "doctor", "drop", "join_team", "leave_team",
-    "list_teams", "listen", "log", "read", "reply", "requests", "retry", "send", "settings", "show",
-    "show_team", "status", "to_xml", "why",
+    "Listener", "Membership", "NotFoundError", "Observer", "PartlyAnsweredError", "PartlySentError",
+    "Poller", "RefusedError", "Reject", "Remote", "Reporter", "Request", "Retry", "Rosters",
+    "Settings", "Snapshot", "Status", "Story", "SubscriptionOptions", "SubscriptionStatus", "Team",
+    "TimedOutError", "TooLateError", "Unsending", "UsageError", "Where", "aack", "aask", "aask_all",
+    "ack", "acompact", "acreate_team", "adelete_team", "adoctor", "adrop", "ajoin_team",
+    "aleave_team", "alist_teams", "alog", "aread", "areply", "arequests", "aretry", "asend",
+    "asettings", "ashow", "ashow_team", "ask", "ask_all", "astatus", "aunsend", "awhy", "compact",
+    "create_team", "delete_team", "doctor", "drop", "join_team", "leave_team", "list_teams",
+    "listen", "log", "read", "reply", "requests", "retry", "send", "settings", "show", "show_team",
+    "status", "to_xml", "unsend", "why",
 ]  # fmt: skip
 
 

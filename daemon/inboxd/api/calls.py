@@ -21,6 +21,9 @@ POLL = "Use no file events, and look this often, in seconds."
 THREAD = "Join this thread: its id, or any of its messages."
 TYPE = "Send a protocol message of this type, in the team's dialect and with a request id."
 PAYLOAD = "More keys for that message."
+PRIORITY = "urgent goes before all other waiting mail. quiet wakes nobody."
+AFTER = "Deliver it no sooner: a duration from now, or a time ahead."
+EXPIRES = "Do not begin on it after this: a duration from now, or a time ahead."
 
 
 def explained(**arguments: str) -> Callable[[F], F]:

@@ -21,6 +21,8 @@ from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of, parse_option, whole_number
 from inboxd.values.outcome import DONE, Outcome
 from inboxd.values.subscription import SubscriptionOptions, make_subscription
+from dataclasses import replace
+from inboxd.values.outcome import SLOWED
 
 _OPTIONS = options_of(SubscriptionOptions)
 _TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")
@@ -69,22 +71,48 @@ class Listener:
         await self._end(mail, partial(self._core.finish, outcome=Outcome("rejected", reason)))
 
     async def withdrawn(self) -> list[Event]:
-        """The mail that this listener held, and that somebody has since marked read or dropped.
+        """The mail that this listener held, and that has since been read, dropped or revoked.
 
         It is held no longer. Call this before beginning on mail that was taken a while ago.
         """
         self._require_open()
-        held = {w: w.events[0] for windows in self._handed_over.values() for w in windows}
-        gone = []
         with suppress(JournalError):  # in doubt the mail is still wanted
-            gone = await self._engine.workers.run(partial(self._core.release_withdrawn, list(held)))
-        for window in gone:
-            id_ = held[window].id
+            return await self._release_withdrawn(self._held(), begins=False)
+        return []
+
+    async def begin(self, *mail: Event | str) -> list[Event]:
+        """With `staged`: call this just before anybody is shown `mail`. Returns what may be shown.
+
+        From here on it cannot be unsent, and does not expire. The rest is withdrawn, and held no
+        longer. Raises FileError if the journal cannot be written, and nothing may be shown then.
+        """
+        held = {window: window.events[0] for window in self._windows_of(mail)}
+        await self._release_withdrawn(list(held), begins=True)
+        return [event for window, event in held.items() if window.run]
+
+    async def slow(self, *mail: Event | str) -> None:
+        """Say that `mail` is held back as part of a loop. `status` shows the member as blocked."""
+        await self.report(*mail, note=SLOWED)
+
+    async def slowed(self) -> list[Event]:
+        """The mail that was given to `slow`, and not since to `report` or to `inboxd retry`."""
+        self._require_open()
+        windows = await self._engine.workers.run(partial(self._core.slowed, self._held()))
+        return [event for window in windows for event in window.events]
+
+    def _held(self) -> list[Window]:
+        return [window for windows in self._handed_over.values() for window in windows]
+
+    async def _release_withdrawn(self, windows: list[Window], *, begins: bool) -> list[Event]:
+        events = {window: window.events[0] for window in windows}
+        release = partial(self._core.release_withdrawn, windows, begins=begins)
+        for window in (gone := await self._engine.workers.run(release)):
+            id_ = events[window].id
             if rest := [each for each in self._handed_over.pop(id_, []) if each is not window]:
                 self._handed_over[id_] = rest
         if gone:
             self._engine.mail.ring()
-        return [held[window] for window in gone]
+        return [events[window] for window in gone]
 
     async def report(self, *mail: Event | str, note: str) -> None:
         """Say how far `mail` has got, in a `note` that `why` shows until it is acknowledged."""
@@ -176,6 +204,7 @@ class _Batches:
 @calls.explained(
     inboxes="Each is member@team, and either side may be a glob.",
     poll=calls.POLL,
+    staged="Mail that is held can be unsent, and expires, until it is given to `begin`.",
     **{key: _OPTIONS[key].help for key in _TERMS},
 )
 async def listen(
@@ -188,6 +217,7 @@ async def listen(
     standby: bool = False,
     rate_limit: int | None = None,
     max_hops: int | None = None,
+    staged: bool = False,
     **given: Unpack[FilterAndWhere],
 ) -> AsyncIterator[Listener]:
     """Consume these inboxes. What is never acknowledged is unread again when the block ends."""
@@ -197,7 +227,7 @@ async def listen(
     subscription = make_subscription(
         "listen", {**filters, **terms, "inboxes": inboxes, "mark_read": True}
     )
-    engine = Engine(with_poll(resolve(where), poll), [subscription])
+    engine = Engine(with_poll(resolve(where), poll), [replace(subscription, staged=bool(staged))])
     async with engine.running():
         listener, outer = Listener(engine), HANDLING.get()
         try:

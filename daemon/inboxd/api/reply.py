@@ -25,6 +25,10 @@ from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.times import format_timestamp
+from inboxd.values.keys import for_steering
+from inboxd.api.send import check_steering
+from inboxd.values.times import When
+from inboxd.values.entry import Entry
 
 
 @calls.explained(
@@ -33,6 +37,9 @@ from inboxd.values.times import format_timestamp
     approve="Grant a permission, plan or shutdown request.",
     reject="Deny one.",
     force="Send a verdict even if the request has had the opposite one.",
+    priority=calls.PRIORITY,
+    after=calls.AFTER,
+    expires=calls.EXPIRES,
 )
 def reply(
     message: Event | str,
@@ -41,6 +48,9 @@ def reply(
     approve: bool = False,
     reject: bool = False,
     force: bool = False,
+    priority: str | None = None,
+    after: When | None = None,
+    expires: When | None = None,
     **where: Unpack[Where],
 ) -> Event:
     """Answer a message's sender, in the name of the member that it was sent to.
@@ -51,12 +61,15 @@ def reply(
         raise UsageError("approve or reject, not both")
     if text is None and not (approve or reject):
         raise UsageError("give a text, or approve or reject")
+    steering = for_steering(priority, after, expires)
     with mail_settings(where, by_id=True) as settings:
         event = message if isinstance(message, Event) else find_event(settings, message)
+    if any(steering.values()):
+        check_steering(inbox_of_sender(event, settings), steering)
     if approve or reject:
-        sent = _give_verdict(event, bool(approve), text or "", force, settings)
+        sent = _give_verdict(event, bool(approve), text or "", force, steering, settings)
     else:
-        sent = post_reply(event, {"text": text}, settings)
+        sent = post_reply(event, {"text": text} | steering, settings)
     if not event.is_request:  # whoever waits for an answer need not be a member
         warn_if_unattended(sent)
     elif cause := why_unread(inbox_of(sent)):
@@ -65,7 +78,7 @@ def reply(
 
 
 def _give_verdict(
-    request: Event, approve: bool, note: str, force: bool, settings: Settings
+    request: Event, approve: bool, note: str, force: bool, steering: Entry, settings: Settings
 ) -> Event:
     protocol.require_request(request)
     asker = inbox_of_sender(request, settings)
@@ -86,7 +99,7 @@ def _give_verdict(
                         f"{request.id} was already {protocol.state_after(earlier)}, by"
                         f" {earlier.id}; --force sends the opposite verdict too"
                     )
-            sent = post_reply(request, keys, settings)
+            sent = post_reply(request, keys | steering, settings)
             record_if_possible(core, asker)  # before the asker can remove it
             return sent
 

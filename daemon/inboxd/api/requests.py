@@ -28,7 +28,7 @@ from inboxd.values.protocol import needs_verdict, request_id_of, state_after
 class Request(Event):
     """A permission, plan or shutdown request, or an `ask`. `reply` takes it like any event."""
 
-    state: str = "open"  # or approved, rejected or answered
+    state: str = "open"  # or approved, rejected, answered, unsent, expired or erased
     answerable: bool = True  # whether `reply` can answer it
     obstacle: str | None = None  # why not, and where it can be answered
     answer_id: str | None = None
@@ -63,11 +63,15 @@ def requests_in(core: Core, scope: Scope, *, closed_too: bool) -> list[Request]:
     return [_describe(*each, core.settings) for each in found]
 
 
-def _describe(request: Event, answer: Event | None, settings: Settings) -> Request:
-    obstacle = "it has been answered" if answer else _obstacle(request, settings)
+def _describe(
+    request: Event, answer: Event | None, revoked: str | None, settings: Settings
+) -> Request:
+    state = revoked if revoked and not answer else state_after(answer)
+    closure = "it has been answered" if answer else revoked and f"it is {revoked}"
+    obstacle = closure or _obstacle(request, settings)
     return Request(
         **{each.name: getattr(request, each.name) for each in fields(Event)},
-        state=state_after(answer),
+        state=state,
         answerable=not obstacle,
         obstacle=obstacle,
         answer_id=answer.id if answer else None,

@@ -26,6 +26,9 @@ from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import FROM_TEAM, OWN_ID, THREAD, usable_id
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import format_timestamp
+from inboxd.values.keys import NOT_BEFORE, EXPIRES_AT, PRIORITY, for_steering
+from inboxd.values.errors import RefusedError
+from inboxd.values.times import When
 
 
 class PartlySentError(FileError):
@@ -62,6 +65,16 @@ def warn_if_mistyped(seat: Inbox, team: str | None, settings: Settings) -> None:
         log.warning("mail_unattended", cause=cause)
 
 
+def check_steering(recipient: Inbox, keys: Entry) -> None:
+    """Another program knows none of our keys, and would deliver later mail at once."""
+    asked = [key for key in (NOT_BEFORE, EXPIRES_AT, PRIORITY) if keys.get(key)]
+    if asked and recipient.member in read_settled_roster(recipient.team_folder).run_by_claude:
+        cause = f"{recipient} is run by a program that reads the inbox itself"
+        if NOT_BEFORE in asked:
+            raise RefusedError(f"{cause}, and would deliver later mail at once")
+        log.warning("mail_unattended", cause=f"{cause}, and ignores {' and '.join(asked)}")
+
+
 def warn_if_unattended(sent: Event) -> None:
     if cause := why_unread(inbox_of(sent)) or why_not_a_member(inbox_of(sent)):
         log.warning("mail_unattended", cause=cause)
@@ -75,6 +88,9 @@ def warn_if_unattended(sent: Event) -> None:
     thread=calls.THREAD,
     type=calls.TYPE,
     payload=calls.PAYLOAD,
+    priority=calls.PRIORITY,
+    after=calls.AFTER,
+    expires=calls.EXPIRES,
 )
 def send(
     address: str,
@@ -85,15 +101,21 @@ def send(
     thread: Event | str | None = None,
     type: str | None = None,
     payload: Mapping[str, Any] | None = None,
+    priority: str | None = None,
+    after: When | None = None,
+    expires: When | None = None,
     **where: Unpack[Where],
 ) -> list[Event]:
     """Append a message to an inbox, or to several. Returns an event for each."""
     name, team = identity(sender)
+    keys = {"text": text, "summary": summary} | for_steering(priority, after, expires)
     with mail_settings(where) as settings:
         recipients = lookup.find_recipients(
             settings.roots, Address.parse(address, team), name, team
         )
-    draft = Draft.of(name, {"text": text, "summary": summary}, thread, type, payload, settings)
+    for recipient in recipients:
+        check_steering(recipient, keys)
+    draft = Draft.of(name, keys, thread, type, payload, settings)
     seats = {each: lookup.seat_of(settings.roots, name, team, each) for each in recipients}
     warn_if_mistyped(seats[recipients[0]], team, settings)
     sent, errors = [], []

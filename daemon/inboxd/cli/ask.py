@@ -15,29 +15,50 @@ from inboxd.cli.shared import (
 )
 from inboxd.mailbox.settings import Where
 from inboxd.values.protocol import note_of, state_after
+from inboxd.cli.shared import steering_options
+from inboxd.api.ask import SeveralAskedError
+from inboxd.mailbox import receipts
+from inboxd.values.keys import shown_sender
+from inboxd.values.text import one_line
+from functools import partial
 
 
 @click.command()
 @message_options
 @click.option("--timeout", default="60", metavar="S", help="Exit 4 after this long. Default: 60.")
+@steering_options("urgent", "expires")
 @poll_option
 @json_option
 @where_options
 def ask(text: str | None, as_json: bool, where: Where, **given: Any) -> int:
     """Send a question, and print its answer.
 
-    For a request, it prints the verdict, and exits 1 if that is a rejection.
+    For a request, it prints the verdict, and exits 1 if that is a rejection. With a glob it
+    asks each member, and prints each answer under its sender as it comes.
 
     \b
     Examples:
       inboxd ask worker-1@demo "Which tables hold the users?" --as lead
+      inboxd ask 'worker-*@demo' "What are you working on?" --as lead
       inboxd ask lead@demo "Drop the old table" --type plan_approval_request --as worker-1
     """
-    answer = inboxd.ask(text=message_text(text, given["type"], where), **given, **where)
+    arguments = {"text": message_text(text, given["type"], where), **given, **where}
+    try:
+        answers = [inboxd.ask(**arguments, give_way=receipts.is_in_an_agents_shell())]
+        _show(answers[0], as_json)
+    except SeveralAskedError:
+        on_answer = partial(_show, as_json=as_json, is_one_of_many=True)
+        answers = inboxd.ask_all(**arguments, on_answer=on_answer)
+    return int(any(answer.approved is False for answer in answers))
+
+
+def _show(answer: inboxd.Event, as_json: bool, is_one_of_many: bool = False) -> None:
+    text = answer.text.removesuffix("\n")
+    if answer.approved is not None:
+        text = ": ".join(filter(None, (state_after(answer), note_of(answer))))
     if as_json:
         output.say_json(answer.to_dict())
-    elif answer.approved is None:
-        output.say(answer.text.removesuffix("\n"))
+    elif is_one_of_many:  # every line is indented, so that none can pass for a sender's
+        output.say("\n  ".join([f"{one_line(shown_sender(answer), 200)}:", *text.splitlines()]))
     else:
-        output.say(": ".join(filter(None, (state_after(answer), note_of(answer)))))
-    return int(answer.approved is False)
+        output.say(text)

@@ -24,6 +24,7 @@ _GROUPS = {
     "Talk": {
         "ask": "Send a question, and wait for its answer.",
         "reply": "Answer a message, or approve or reject a request.",
+        "unsend": "Take a message back.",
         "read": "Print unread mail, and mark it read.",
         "ack": "Mark read what was only peeked at.",
         "requests": "List what waits for an answer.",

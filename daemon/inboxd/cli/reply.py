@@ -7,6 +7,8 @@ from inboxd.cli import output
 from inboxd.cli.shared import json_option, text_argument, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.values.protocol import needs_verdict
+from inboxd.cli.shared import steering_options
+from typing import Any
 
 
 @click.command()
@@ -15,6 +17,7 @@ from inboxd.values.protocol import needs_verdict
 @click.option("--approve", is_flag=True, help="Grant a permission, plan or shutdown request.")
 @click.option("--reject", is_flag=True, help="Deny one, with TEXT as the reason.")
 @click.option("--force", is_flag=True, help="Even if it has had the opposite verdict.")
+@steering_options()
 @json_option
 @where_options
 def reply(
@@ -25,6 +28,7 @@ def reply(
     force: bool,
     as_json: bool,
     where: Where,
+    **steering: Any,
 ) -> None:
     """Answer a message's sender.
 
@@ -39,7 +43,7 @@ def reply(
             param_hint="'TEXT', --approve or --reject", param_type="argument"
         )
     event = inboxd.show(message, **where)
-    sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **where)
+    sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **steering, **where)
     output.say_sent([sent], as_json)
     if needs_verdict(event) and sent.approved is None:
         output.note("Words are no verdict: a request stays open until --approve or --reject.")

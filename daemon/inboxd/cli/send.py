@@ -13,11 +13,13 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.mailbox.settings import Where
+from inboxd.cli.shared import steering_options
 
 
 @click.command()
 @message_options
 @click.option("--summary", metavar="TEXT", help="A few words that Claude Code shows as a preview.")
+@steering_options()
 @json_option
 @where_options
 def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:
@@ -27,6 +29,8 @@ def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:
     Examples:
       inboxd send worker-1@demo "Fix the login" --as lead
       inboxd send '*@demo' "Stand-up in five" --as lead
+      inboxd send worker-1@demo "Stop, do not push" --urgent --as lead
+      inboxd send lead@demo "Look at the build" --after 20m --as lead
       git diff | inboxd send reviewer - --as lead@demo
       inboxd send worker-1@demo "We are done" --type shutdown_request --as lead
     """

@@ -18,6 +18,7 @@ from inboxd.values.address import Address
 from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
+from inboxd.values.keys import URGENT, QUIET
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -46,6 +47,29 @@ def where_options(command: Callable[..., Any]) -> Callable[..., Any]:
         click.option("--state-dir", type=path, help="The journal's folder."),
         click.option("--config", type=path, help="The config file."),
     )(with_where)
+
+
+_STEERING_FLAGS = {
+    "urgent": click.option("--urgent", is_flag=True, help="Go before all other waiting mail."),
+    "quiet": click.option("--quiet", is_flag=True, help="Wake nobody; come with the next turn."),
+    "after": click.option("--after", metavar="WHEN", help="Deliver no sooner: 20m, 14:30, a date."),
+    "expires": click.option("--expires", metavar="WHEN", help="Begin on it no later than this."),
+}
+
+
+def steering_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds those flags, or all four. --urgent and --quiet are passed as `priority`."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @wraps(command)
+        def with_priority(urgent: bool, quiet: bool = False, **rest: Any) -> Any:
+            if urgent and quiet:
+                raise UsageError("a message is --urgent or --quiet, not both")
+            return command(priority=URGENT if urgent else QUIET if quiet else None, **rest)
+
+        return _stacked(*(_STEERING_FLAGS[name] for name in names or _STEERING_FLAGS))(with_priority)
+
+    return decorate
 
 
 def flags_for(keys: type) -> Callable[[F], F]:

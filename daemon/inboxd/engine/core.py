@@ -36,6 +36,10 @@ from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices
 from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Subscription
+from contextlib import nullcontext
+from inboxd.journal.store import Recipients
+from inboxd.mailbox import doorbell
+from inboxd.engine.maintenance import erase_entry
 
 TICK = 0.5  # how often to look again at something that is wrong, or is waited for
 _CALM_TICK = 2.0  # with nothing wrong, a tick only finds what a process changed without ringing
@@ -81,6 +85,7 @@ class Core:
         self._wake = threading.Event()
         self._tick_at = 0.0
         self._generation = 0  # of the journal that we last set up in
+        self._next_moment = math.inf  # when mail next ripens or expires, by the wall clock
 
     def __enter__(self) -> Self:
         return self
@@ -174,7 +179,9 @@ class Core:
 
         def attempt() -> int:
             with self._guard:
-                return self._ingest.record(inbox, journal).row.id
+                scan = self._ingest.record(inbox, journal)
+                self._next_moment = min(self._next_moment, scan.next_moment)
+                return scan.row.id
 
         journal = self.journal if patience is None else self.journal.within(patience)
         return when_settled(attempt)
@@ -202,6 +209,27 @@ class Core:
         return when_settled(
             lambda: compact_batch(self.journal, self.scan(inbox), limits, keep, PATIENCE)
         )
+
+    def unsend(self, message: Message) -> Recipients:
+        """Revoke it and set its read flag, unless the result names a consumer that has had it."""
+        self.record(message.inbox)  # another program may have read it since the last scan
+        recipients = store.unsend(self.journal, message)
+        doorbell.ring(self.settings.state_dir)
+        if not recipients.consumers:
+            self._owe_flags([message.inbox])
+            self.finish_flags(waits_for={message.inbox})
+        return recipients
+
+    def erase(self, message: Message) -> None:
+        """Remove its text from the inbox, the archive and the journal. `Journal.scrub` follows."""
+
+        def from_the_files() -> None:
+            with self._guard:
+                scan = self._ingest.record(message.inbox, self.journal)
+            erase_entry(self.journal, scan, message.id, self.settings.limits)
+
+        when_settled(from_the_files, PATIENCE)
+        store.erase(self.journal, message)
 
     @staticmethod
     def why_no_events(root: str) -> str | None:
@@ -244,9 +272,15 @@ class Core:
         """The receipt through which another program's sends follow that mail too."""
         return self._taker.following.share()
 
-    def release_withdrawn(self, windows: Sequence[Window]) -> list[Window]:
-        """Let go of those whose mail somebody else has read or dropped, and return them."""
-        return self._taker.release_withdrawn(self.journal.within(TICK), windows)
+    def release_withdrawn(self, windows: Sequence[Window], *, begins: bool = False) -> list[Window]:
+        """Let go of those whose mail was read, dropped or revoked meanwhile, and return them.
+
+        With `begins`, the others count as had, and can no longer be unsent.
+        """
+        return self._taker.release_withdrawn(self.journal.within(TICK), windows, begins=begins)
+
+    def slowed(self, windows: Sequence[Window]) -> list[Window]:
+        return self._taker.slowed(self.journal, windows)
 
     def note_progress(self, windows: Sequence[Window], note: str) -> None:
         self._taker.note_progress(self.journal.within(TICK), windows, note)
@@ -315,6 +349,9 @@ class Core:
             raise
         finally:
             self._owe_flags(taker.take_consumed())
+        if taker.has_moved_timetable:
+            taker.has_moved_timetable, self._next_moment = False, 0
+            self._wake.set()
         if opened:
             self._ingest.detector.was_useful()
         return opened
@@ -369,7 +406,8 @@ class Core:
         if self._stage is _Stage.SET_UP_OWED and not self._is_held_up:
             return min(due, time.monotonic() + _BRIEFLY)
         if self._stage is _Stage.READY and not self.journal.failure:
-            return min(due, self._flags.next_due, self._maintenance.next_due)
+            moment = time.monotonic() + max(self._next_moment - time.time(), 0.001)
+            return min(due, moment, self._flags.next_due, self._maintenance.next_due)
         return due if self.journal.connection.is_open else self._tick_at
 
     def _set_up(self, journal: Journal, settle: float) -> None:
@@ -383,6 +421,8 @@ class Core:
             self._route(ingest.look(journal, settle))
             if self._scope() == ingest.detector.scope:
                 break
+        with nullcontext() if self._subscriptions.wanted else suppress(JournalBusyError):
+            self._next_moment = store.keep_time(journal)
         if self._subscriptions.wanted:
             if ingest.obstacle:
                 raise ingest.obstacle
@@ -403,6 +443,7 @@ class Core:
 
     def _route(self, scans: Iterable[Recorded]) -> None:
         for scan in scans:
+            self._next_moment = min(self._next_moment, scan.next_moment)
             self._subscriptions.follow(scan)
             self._flags.follow(scan, self._consumed)
             if self._is_service:
@@ -427,7 +468,9 @@ class Core:
             if ingest.detector.sweep.count != sweeps:
                 self._follow_teams()
             self.write_flags()
-            if is_tick and journal.changed_elsewhere():
+            # Another process may have been first to keep the time, so all are woken either way.
+            if self._next_moment <= time.time() or (is_tick and journal.changed_elsewhere()):
+                self._next_moment = store.keep_time(journal)
                 self._flags.adopt(self.journal, self._consumed)
                 for taker in self._subscriptions:
                     taker.wake_all()

@@ -32,6 +32,7 @@ from inboxd.values.errors import (
 from inboxd.values.event import Event, make_event
 from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
 from inboxd.values.text import one_line
+from inboxd.values.keys import timing_of
 
 MOST_UNRECORDED_BYTES = 64 << 20
 _OVERHEAD = 300  # bytes of memory for each entry, beside its own
@@ -80,12 +81,13 @@ class Unrecorded:
         return list(self._kept)
 
     def events(self, *, read_too: bool) -> list[Event]:
-        return [
+        events = (
             make_event(inbox, message_id(inbox, each.fingerprint, each.repeat), entry)
             for inbox in self._kept
             for each in self.of(inbox)
             if not is_read(entry := decode_entry(each.source)) or read_too
-        ]
+        )
+        return [event for event in events if not timing_of(event).is_early(time.time())]
 
 
 class _Recorder:

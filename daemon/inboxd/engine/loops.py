@@ -20,6 +20,7 @@ from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices, RateLimited
 from inboxd.values.outcome import Outcome
 from inboxd.values.text import one_line
+from inboxd.values.outcome import SLOWED
 
 K = TypeVar("K")
 V = TypeVar("V")
@@ -107,7 +108,7 @@ class Loops:
         most_hops = window.subscription.max_hops
         if most_hops is not None and (hops := run.origin.hops) > most_hops:
             cause = f"it has come through {hops} handlers, and max_hops is {most_hops}"
-            return Outcome("rejected", cause)
+            return Outcome("rejected", cause, is_unseen=True)
         if not self._pacer:
             return None
         with self._lock:
@@ -118,7 +119,7 @@ class Loops:
             event = run.events[-1]
             who = window.stored.label, event.team, event.member, one_line(event.sender, 200)
             self._notices.publish(RateLimited(*who, window.subscription.rate_limit))
-        return Outcome("held", "slowed as part of a loop", after=wait)
+        return Outcome("held", SLOWED, after=wait, is_unseen=True)
 
     def has_sent(self, window: Window, run: Run) -> None:
         with self._lock:

@@ -14,7 +14,7 @@ from inboxd.mailbox import archive, files, lookup, receipts, roster
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document, without
 from inboxd.mailbox.inbox import load
-from inboxd.mailbox.lock import locked
+from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.spelling import real_path
 from inboxd.runtime import disk
@@ -32,6 +32,7 @@ from inboxd.values.notices import Compacted, Joined
 
 _RETRY = 0.25
 _PRUNE_EVERY = 60.0
+_TEXTS_KEPT_FOR = 7 * 86400.0
 # These two keep each hold of an inbox's lock short while it is compacted.
 _BATCH = 2500
 _JOURNAL_PATIENCE = 0.02
@@ -107,6 +108,7 @@ class Maintenance:
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
             receipts.remove_uncollected(self._journal.state_dir)
+            disk.remove_older(os.path.dirname(self._settings.text_file("")), _TEXTS_KEPT_FOR)
             with suppress(JournalBusyError):
                 more = store.prune(self._journal, self._settings.history)
                 more = (link and store.link_older(self._journal)) or more
@@ -153,25 +155,48 @@ def compact_batch(
         archive.line_for(rows[seq].id, rows[seq].seen_at, seen.source(index))
         for index, seq in zip(indexes, seqs, strict=True)
     )
+    _remove(journal, scan, indexes, limits, patience, partial(archive.add, inbox, lines))
+    return len(indexes)
+
+
+def erase_entry(journal: Journal, scan: Recorded, message_id: str, limits: Limits) -> None:
+    """Take a message out of its inbox, and then out of the archive, where it may have gone."""
+    rows = reports.messages_in_file(journal, scan.row.id)
+    seqs = {seq for seq, row in rows.items() if row.id == message_id}
+    if not seqs <= set(scan.copy.seqs):
+        raise _changed(scan.inbox)
+    if indexes := [index for index, seq in enumerate(scan.copy.seqs) if seq in seqs]:
+        _remove(journal, scan, indexes, limits, PATIENCE, lambda _: None)
+    archive.remove(scan.inbox, message_id)
+
+
+def _remove(
+    journal: Journal, scan: Recorded, indexes: list[int], limits: Limits, patience: float,
+    first: Callable[[os.stat_result], None],
+) -> None:  # fmt: skip
+    """`first` is called under the inbox's lock, once the entries are known to be as scanned."""
+    inbox, seen = scan.inbox, scan.contents.document
     remaining = without(seen, indexes)
     with disk.naming(inbox.path, "write"), locked(inbox.path, patience) as lock:
         document, status = load(inbox, limits)
         if document is not seen:
-            if not document.starts_with(seen) or not all(document.flags[i] for i in indexes):
+            if not document.starts_with(seen) or any(
+                document.flags[i] != seen.flags[i] for i in indexes
+            ):
                 raise _changed(inbox)
             remaining = without(document, indexes)
         assert status
 
         def move() -> None:
-            archive.add(inbox, lines, status)
+            first(status)
             files.replace_file(lock, document.encode(remaining), status)
 
         try:
+            seqs = [scan.copy.seqs[index] for index in indexes]
             store.record_removal(journal.within(_JOURNAL_PATIENCE), scan.row.id, seqs, move)
         except JournalBusyError as error:
             raise UnsettledError(str(error)) from None
     files.sync_folder(inbox.path)
-    return len(indexes)
 
 
 def _changed(inbox: Inbox) -> UnsettledError:

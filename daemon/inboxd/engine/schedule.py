@@ -132,9 +132,11 @@ class Window:
 
     def ending_of(self, run: Run, epoch: float) -> Ending:
         """`epoch` is the wall clock's time when the monotonic clock was at 0."""
+        is_unseen = run.started is None or run.outcome.is_unseen
         return Ending(
             self.stored, [claim.seq for claim in run.claims], run.events[0].attempt, run.outcome,
             run.state, run.started and epoch + run.started, run.duration, run.delay,
+            {claim.seq for claim in run.claims if claim.is_fresh} if is_unseen else (),
         )  # fmt: skip
 
     def notices_of(self, run: Run, epoch: float) -> list[Notice]:

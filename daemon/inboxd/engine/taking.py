@@ -27,6 +27,7 @@ from inboxd.values.outcome import INTERRUPTED, RELEASED, Outcome
 from inboxd.values.subscription import Subscription
 
 _QUICK_LANES, _QUICK_STEPS = 256, 24  # the most that is taken on without leaving the event loop
+_PUT_BACK = INTERRUPTED._replace(is_unseen=True)
 _SPARE_LANES = 4  # are asked beyond the room that there is, since some will have nothing
 
 
@@ -52,6 +53,7 @@ class Taker:
         self.standing = Standing.NEW
         self.registered: Registered | None = None
         self.backlog_only = False
+        self.has_moved_timetable = False  # until the core has taken note
         self.following = Following(loops, state_dir)
         self.windows: set[Window] = set()  # those that the journal has not heard the end of
         self._faults, self._loops, self._suspects = faults, loops, suspects
@@ -158,11 +160,13 @@ class Taker:
         finally:
             self._guard.release()
 
-    def release_withdrawn(self, journal: Journal, windows: Sequence[Window]) -> list[Window]:
+    def release_withdrawn(
+        self, journal: Journal, windows: Sequence[Window], *, begins: bool
+    ) -> list[Window]:
         if not self.registered:
             return []
         by_seq = self._by_seq(windows)
-        seqs = store.withdrawn(journal, self.registered.stored, list(by_seq))
+        seqs = store.withdrawn(journal, self.registered.stored, list(by_seq), begins=begins)
         for window in (gone := [by_seq[seq] for seq in sorted(seqs)]):
             self.finish(window, RELEASED)
         return gone
@@ -170,6 +174,10 @@ class Taker:
     def note_progress(self, journal: Journal, windows: Sequence[Window], note: str) -> None:
         if self.registered:
             store.note_progress(journal, self.registered.stored, list(self._by_seq(windows)), note)
+
+    def slowed(self, journal: Journal, windows: Sequence[Window]) -> list[Window]:
+        seqs = store.slowed(journal, self.registered.stored) if self.registered else set()
+        return [window for seq, window in self._by_seq(windows).items() if seq in seqs]
 
     def _by_seq(self, windows: Sequence[Window]) -> dict[int, Window]:
         """A listener's open windows. None while their row numbers are those of an old journal."""
@@ -190,7 +198,7 @@ class Taker:
         for window in opened:
             assert window.run
             is_behind = window.inbox in slowed and not window.subscription.unordered
-            if outcome := INTERRUPTED if is_behind else self._loops.objection(window, window.run):
+            if outcome := _PUT_BACK if is_behind else self._loops.objection(window, window.run):
                 self.finish(window, outcome)
                 if outcome.kind == "held":
                     slowed.add(window.inbox)
@@ -260,6 +268,7 @@ class Taker:
         opened = [window for offer in offers for window in self._open(offer, wants[offer.inbox])]
         self._forget(closed, slow, ended, epoch)
         for offer in offers:
+            self.has_moved_timetable |= offer.has_moved_timetable
             if offer.stopped_at_suspect and not offer.windows:
                 has_room = len(opened) < (quota.windows if self.subscription.handler else 1)
                 if has_room:
@@ -293,7 +302,7 @@ class Taker:
         return Quota(
             self.registered.stored, most, size, reserves, not terms.unordered,
             self.registered.last_seq, self.backlog_only,
-            steps=_QUICK_STEPS if is_quick else math.inf,
+            is_staged=terms.staged, steps=_QUICK_STEPS if is_quick else math.inf,
         )  # fmt: skip
 
     def _wants(self, closed: list[Window], most: float, now: float) -> dict[Inbox, Want]:

@@ -106,7 +106,7 @@ class CommandHandler:
             cause = self.missing() or (
                 f"cannot run {self.argv[0]}: {error.strerror}; if it is a script, check its #! line"
             )
-            return Outcome("held", cause, after=_HOLD, fault=True)
+            return Outcome("held", cause, after=_HOLD, fault=True, is_unseen=True)
         try:
             status = child.finish(_INPUTS[self.input](job.events).encode(), job)
         except TooMuchOutputError:
@@ -118,7 +118,7 @@ class CommandHandler:
         if status == 0:
             return Outcome("done", answer=child.stdout.decode(errors="replace").rstrip("\r\n"))
         if status in _SHELL_CANNOT_RUN and (gone := self.missing()):
-            return Outcome("held", gone, after=_HOLD, fault=True)
+            return Outcome("held", gone, after=_HOLD, fault=True, is_unseen=True)
         if status == NotFoundError.exit_code and not os.path.isdir(inbox_of(event).team_folder):
             return Outcome("rejected", f"exit {status}, and the team is gone", output, status)
         reason = f"exit {status}" if status > 0 else f"killed by signal {-status}"

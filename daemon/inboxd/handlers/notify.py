@@ -14,6 +14,7 @@ from inboxd.values.keys import shown_sender
 from inboxd.values.outcome import DONE, Job, Outcome
 from inboxd.values.protocol import gist
 from inboxd.values.text import one_line
+from inboxd.values.keys import QUIET, URGENT
 
 _BODY_LENGTH = 500
 _SHORTEST_BODY = 60
@@ -36,10 +37,13 @@ class NotifyHandler:
         self._services = [(service, apprise.Apprise(service)) for service in services]
 
     async def __call__(self, job: Job) -> Outcome:
+        if job.event.priority == QUIET:
+            return DONE
         return await in_abandonable_thread(partial(self._send, job.event))
 
     def _send(self, event: Event) -> Outcome:
         what = "Message" if event.type == PLAIN else event.type.replace("_", " ").capitalize()
+        what = f"Urgent {what.lower()}" if event.priority == URGENT else what
         title = (
             f"{what} from {one_line(shown_sender(event), 60) or '?'} to {event.member}@{event.team}"
         )

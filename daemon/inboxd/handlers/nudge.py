@@ -19,6 +19,8 @@ from inboxd.values.entry import sender_of, text_key
 from inboxd.values.errors import FileError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.outcome import DONE, Job, Outcome
+from inboxd.values.keys import QUIET, timing_of
+from inboxd.values.event import make_event
 
 REMINDERS = 3
 REMIND_AFTER = 60.0
@@ -52,6 +54,8 @@ class TmuxHandler:
         self._nudges: dict[Inbox, _Nudge] = {}
 
     async def __call__(self, job: Job) -> Outcome:
+        if job.event.priority == QUIET:
+            return DONE
         return await in_thread(partial(self._run, job.event))
 
     def _run(self, event: Event) -> Outcome:
@@ -68,11 +72,12 @@ class TmuxHandler:
     def _unread(self, inbox: Inbox, event: Event) -> tuple[bytes | None, set[bytes]]:
         """The event's fingerprint if it is still unread, and those of all the unread mail."""
         document = load(inbox, self._limits).document
-        unread = document.unread()
+        events = {index: make_event(inbox, "", document.entry(index)) for index in document.unread()}
+        # A nudge does not cover later mail, since `read` will not show that yet.
+        unread = [index for index, each in events.items() if not timing_of(each).is_early(time.time())]
         fingerprints = {document.fingerprints[index] for index in unread}
         for index in unread:
-            entry = document.entry(index)
-            if (entry[text_key(entry)], sender_of(entry)) == (event.text, event.sender):
+            if (events[index].text, events[index].sender) == (event.text, event.sender):
                 return document.fingerprints[index], fingerprints
         return None, fingerprints
 

@@ -12,6 +12,7 @@ from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import Event, make_event
 from inboxd.values.subscription import Filter, Selection
+from inboxd.values.keys import Timing
 
 
 class State(StrEnum):
@@ -22,7 +23,15 @@ class State(StrEnum):
     DONE = "done"
     DEAD = "dead"  # out of attempts, until a person retries or drops it
     DROPPED = "dropped"  # given up by a person
-    SKIPPED = "skipped"  # somebody else read it before this consumer did
+    SKIPPED = "skipped"  # somebody else read it before this consumer did, or it was revoked
+
+
+class Revoked(StrEnum):
+    """Why a message is delivered no more."""
+
+    UNSENT = "unsent"
+    EXPIRED = "expired"
+    ERASED = "erased"  # too late to be unsent
 
 
 # Conditions on deliveries `d`, their messages `m` and their subscriptions `s`. The first two are
@@ -35,6 +44,10 @@ IS_IDLE = f"({IS_PENDING} OR d.state = 'running' AND NOT d.claimed)"
 IS_READ_BY_OTHERS = "(m.consumed_by IS NOT NULL OR m.read AND NOT d.attempts AND NOT d.insist)"
 # A consumer that is not running has not yet skipped these, but they are no longer owed to it.
 IS_AS_GOOD_AS_SKIPPED = f"(s.consumer AND {IS_IDLE} AND {IS_READ_BY_OTHERS})"
+# Every release sets `started_at` when it claims. We set `unseen_at` to the same for as long as no
+# handler has been given the message, so a claim by an older release always counts as had.
+WAS_HAD = "d.started_at IS NOT d.unseen_at"
+IS_IN_ITS_TIME = "m.not_before IS NULL AND m.revoked IS NULL"
 _JOINS = "CROSS JOIN messages m ON m.seq = d.message JOIN subscriptions s ON s.id = d.subscription"
 DELIVERIES = f"deliveries d {_JOINS}"
 OPEN_DELIVERIES = f"deliveries d INDEXED BY deliveries_open {_JOINS} AND {IS_OPEN}"
@@ -48,6 +61,7 @@ class QueueKey(NamedTuple):
 
 
 QUEUE_START = QueueKey(0, 0)
+URGENT_RANK = -1
 _LARGEST_GROUP = 512  # old releases of SQLite take 999 parameters at most
 
 
@@ -104,6 +118,8 @@ class Message(NamedTuple):
     read: bool
     consumed_by: str | None
     gone_at: float | None  # set too if its inbox is missing
+    not_before: float | None  # set while it waits for its time
+    revoked: str | None
 
     @property
     def is_unread(self) -> bool:
@@ -115,7 +131,8 @@ def messages(
 ) -> Iterator[Message]:
     rows = db.execute(
         "SELECT i.root, i.team, i.member, i.id, m.seq, m.id, m.seen_at, m.dated, m.read,"
-        " m.consumed_by, coalesce(m.gone_at, CASE WHEN i.missing THEN i.away_since END)"
+        " m.consumed_by, coalesce(m.gone_at, CASE WHEN i.missing THEN i.away_since END),"
+        " m.not_before, m.revoked"
         f" FROM messages m CROSS JOIN inboxes i ON i.id = m.inbox WHERE {condition}"
         f" ORDER BY {order}",
         parameters,
@@ -169,6 +186,8 @@ class Arrival(NamedTuple):
     has_date: bool
     sender: tuple[str | None, str]  # its team, if that is another, and its name
     ties: Ties
+    is_urgent: bool
+    timing: Timing
 
 
 def named(db: Database, columns: Sequence[str], name: str | None) -> list[int]:

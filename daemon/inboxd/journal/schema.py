@@ -159,6 +159,24 @@ _VERSION_4 = """
 ALTER TABLE deliveries ADD COLUMN rank INTEGER NOT NULL DEFAULT 0;  -- rows.QueueKey
 CREATE INDEX deliveries_ranked ON deliveries (subscription, inbox, rank, message)
     WHERE state = 'pending' AND rank < 0;
+ALTER TABLE deliveries ADD COLUMN unseen_at REAL;  -- rows.WAS_HAD
+CREATE INDEX deliveries_noted ON deliveries (note) WHERE note IS NOT NULL;
+
+-- How its sender steers a message: store/timetable.py and store/revoking.py.
+ALTER TABLE messages ADD COLUMN rank INTEGER NOT NULL DEFAULT 0;
+ALTER TABLE messages ADD COLUMN not_before REAL;  -- emptied when that time has come
+ALTER TABLE messages ADD COLUMN expires_at REAL;  -- and so is this
+ALTER TABLE messages ADD COLUMN revoked TEXT;     -- rows.Revoked
+ALTER TABLE messages ADD COLUMN had_by TEXT;      -- a consumer that has been forgotten since
+CREATE INDEX messages_later ON messages (not_before) WHERE not_before IS NOT NULL;
+CREATE INDEX messages_expiring ON messages (expires_at) WHERE expires_at IS NOT NULL;
+CREATE INDEX messages_urgent ON messages (inbox, gone_at) WHERE rank < 0;
+CREATE TRIGGER remember_who_had BEFORE DELETE ON subscriptions WHEN old.consumer BEGIN
+    UPDATE messages SET had_by = coalesce(old.name, old.action) WHERE seq IN (
+        SELECT message FROM deliveries
+        WHERE subscription = old.id AND state != 'done' AND started_at IS NOT unseen_at
+    );
+END;
 
 -- A handler's answer that the `reply` option could not send yet.
 CREATE TABLE kept_answers (

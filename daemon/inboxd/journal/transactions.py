@@ -97,6 +97,21 @@ class Journal:
         verdict = _run(self, lambda db: db.execute("PRAGMA integrity_check(1)").fetchone()[0])
         return None if verdict == "ok" else str(verdict).rpartition("\n")[2]
 
+    def scrub(self) -> None:
+        """Rewrite the file and empty its log, so that nothing that was deleted lingers in them."""
+
+        def vacuum(db: Database) -> None:
+            db.commit()
+            db.execute("VACUUM")
+
+        def empty_the_log(db: Database) -> None:
+            db.commit()
+            if db.execute("PRAGMA wal_checkpoint(TRUNCATE)").fetchone()[0]:
+                raise _LockedOutError
+
+        _run(self, vacuum)
+        _run(self, empty_the_log)
+
     def set_aside(self, cause: str) -> None:
         self.connection.set_aside(JournalError(cause))
 

@@ -12,6 +12,8 @@ from inboxd.runtime import disk
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, fingerprint
 from inboxd.values.jsontext import affordable
+from functools import partial
+from inboxd.mailbox.lock import PATIENCE, locked
 
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|\s+', re.DOTALL)
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}
@@ -57,6 +59,30 @@ def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
             disk.sync(descriptor)
         finally:
             os.close(descriptor)
+
+
+def remove(inbox: Inbox, message_id: str) -> None:
+    """Rewrite the archive without a message's lines, those that a crash cut short included."""
+    path, head = os.path.realpath(path_of(inbox)), f'{{"id":"{message_id}"'.encode()
+    if not os.path.isfile(path) or not any(head in line for line in _lines_backwards(path)):
+        return
+    with (
+        disk.naming(path, "write"),
+        locked(inbox.path, PATIENCE) as lock,
+        open(path, "rb") as old,
+        open(files.temp_path_of(path), "wb", opener=partial(os.open, mode=0o600)) as new,
+    ):
+        try:
+            files.copy_access(new.fileno(), os.fstat(old.fileno()))
+            new.writelines(line for line in old if not line.startswith(head))
+            new.flush()
+            disk.sync(new.fileno())
+            lock.confirm()
+            os.rename(new.name, path)
+        except BaseException:
+            os.unlink(new.name)
+            raise
+    files.sync_folder(path)
 
 
 def written_at(inbox: Inbox) -> float:

@@ -10,6 +10,7 @@ from contextlib import suppress
 
 from inboxd.values.keys import MOST_HOPS
 from inboxd.values.lineage import HANDLING, Origin
+from inboxd.runtime import disk
 
 _FOLDER = "sent"
 _ORIGIN = ".origin"
@@ -64,6 +65,11 @@ def current_origin() -> Origin | None:
     return Origin(thread, min(int(hops[:10]), MOST_HOPS) if hops.isdecimal() else 0)
 
 
+def is_in_an_agents_shell() -> bool:
+    """A hook's command is given a thread with its receipt, and a launched agent is not."""
+    return bool(os.environ.get("INBOXD_RECEIPT")) and not os.environ.get("INBOXD_THREAD")
+
+
 def note_sent() -> None:
     if origin := HANDLING.get():
         origin.has_sent = True
@@ -75,7 +81,4 @@ def note_sent() -> None:
 
 def remove_uncollected(state_dir: str) -> None:
     """Remove old receipts, left by a runner that died or a job that outlived its command."""
-    with suppress(OSError), os.scandir(f"{state_dir}/{_FOLDER}") as receipts:
-        for receipt in receipts:
-            if time.time() - receipt.stat().st_mtime > _KEPT_FOR:
-                os.unlink(receipt)
+    disk.remove_older(f"{state_dir}/{_FOLDER}", _KEPT_FOR)

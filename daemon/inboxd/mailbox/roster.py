@@ -15,6 +15,8 @@ from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.errors import RefusedError
 from inboxd.values.jsontext import affordable, decode_text, encode_json
 from inboxd.values.protocol import Dialect
+import zlib
+from contextlib import suppress
 
 CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
 FILE_NAMES = {CLAUDE_CODE: "config.json", AGENT_CLI: "team.json"}
@@ -172,7 +174,10 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
         }
         return [*members, newcomer]
 
-    return _edit(inbox.team_folder, change, patience)
+    has_changed = _edit(inbox.team_folder, change, patience)
+    with suppress(OSError):
+        os.unlink(_farewell(inbox.team_folder, inbox.member))
+    return has_changed
 
 
 def remove_member(team_folder: str, name: str, patience: float = PATIENCE) -> bool:
@@ -185,4 +190,17 @@ def remove_member(team_folder: str, name: str, patience: float = PATIENCE) -> bo
             raise RefusedError(f"Claude Code runs {name!r}: shut it down from there")
         return [member for member in members if _name_of(member) != name]
 
-    return _edit(team_folder, change, patience)
+    has_changed = _edit(team_folder, change, patience)
+    if has_changed:
+        with suppress(OSError):  # it has left all the same
+            os.close(os.open(_farewell(team_folder, name), os.O_WRONLY | os.O_CREAT, 0o666))
+    return has_changed
+
+
+def _farewell(team_folder: str, name: str) -> str:
+    return f"{team_folder}/.inboxd-left-{zlib.crc32(os.fsencode(agent_cli_file_name(name))):08x}"
+
+
+def was_removed(inbox: Inbox) -> bool:
+    """Whether we took it off the roster. An outsider's inbox is no more listed, and is read."""
+    return os.path.exists(_farewell(inbox.team_folder, inbox.member))

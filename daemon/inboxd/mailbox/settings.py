@@ -59,6 +59,10 @@ class Settings(NamedTuple):
         """Keyword arguments that make any call use these folders and this config."""
         return Where(roots=self.roots, state_dir=self.state_dir, config=self.config)
 
+    def text_file(self, message_id: str) -> str:
+        """Where a program may put a message's text. It goes after a week, or when that is erased."""
+        return f"{self.state_dir}/texts/{message_id}.txt"
+
     @contextmanager
     def applied(self) -> Iterator[None]:
         """Inside, calls default to these settings, and do not read the config again."""

@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from inboxd.values.errors import FileError, UnsettledError
+import time
 
 _LEAST_ROOM, _LEAST_FILES = 256 << 10, 4  # a send needs a lock, and a copy of its inbox
 
@@ -53,6 +54,13 @@ def save_private(path: str, raw: bytes) -> None:
         finally:
             os.close(descriptor)
         os.rename(f"{path}.new", path)
+
+
+def remove_older(folder: str, seconds: float) -> None:
+    with suppress(OSError), os.scandir(folder) as entries:
+        for entry in entries:
+            if time.time() - entry.stat().st_mtime > seconds:
+                os.unlink(entry)
 
 
 def why_full(folders: Iterable[str]) -> str | None:

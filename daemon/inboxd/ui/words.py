@@ -10,6 +10,8 @@ from inboxd.values.keys import shown_sender
 from inboxd.values.protocol import gist, laid_out, needs_verdict
 from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, parse_timestamp
+from inboxd.values.keys import URGENT, is_erased, timing_of
+from inboxd.values.times import format_timestamp
 
 if TYPE_CHECKING:
     from inboxd import InboxStatus
@@ -59,7 +61,16 @@ def heading(event: Event) -> Text:
 
 def kind(event: Event) -> tuple[str, str]:
     style = "bold yellow" if event.type.endswith("_request") else "yellow"
-    return ("", "") if event.type == PLAIN else (f"{event.type} ", style)
+    not_before, expires_at = (each and clock(format_timestamp(each)) for each in timing_of(event))
+    labels = (
+        is_erased(event) and "erased",
+        event.priority,
+        not_before and f"after {not_before}",
+        expires_at and f"until {expires_at}",
+    )
+    marks = f"[{marks}] " if (marks := ", ".join(each for each in labels if each)) else ""
+    text = marks + ("" if event.type == PLAIN else f"{event.type} ")
+    return text, "bold red" if event.priority == URGENT else style if text else ""
 
 
 def branch(depth: int) -> str:

@@ -11,6 +11,7 @@ from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
 from inboxd.values.keys import is_ask, other_team_of, shown_sender, thread_of
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
+from inboxd.values.keys import priority_of
 
 PLAIN = "message"
 TYPE_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,99}", re.ASCII)
@@ -63,6 +64,11 @@ class Event:
     def thread(self) -> str:
         """The id of its thread. A message that joins none begins its own."""
         return thread_of(self)
+
+    @property
+    def priority(self) -> str | None:
+        """`urgent`, `quiet`, or None for ordinary mail."""
+        return priority_of(self)
 
     @property
     def is_request(self) -> bool:
@@ -165,7 +171,8 @@ def to_xml(events: Event | Iterable[Event]) -> str:
     """
     blocks = "\n".join(
         f'<teammate_message from="{escape_xml(shown_sender(event), attribute=True)}"'
-        f' time="{escape_xml(event.timestamp or "", attribute=True)}">\n'
+        f' time="{escape_xml(event.timestamp or "", attribute=True)}"'
+        + (f' priority="{event.priority}">\n' if event.priority else ">\n") +
         f"{escape_xml(event.text)}\n</teammate_message>"
         for event in ([events] if isinstance(events, Event) else events)
     )

@@ -4,10 +4,15 @@ Any program can write these keys, so each reader here copes with a value of any 
 """
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from inboxd.values.address import is_file_name
 from inboxd.values.entry import Entry, own_id_of
+from inboxd.values import options
+from inboxd.values.errors import UsageError
+from inboxd.values.times import FURTHEST_AHEAD, format_timestamp, parse_after, parse_expiry, parse_timestamp, parse_zoned
+import time
+from functools import partial
 
 if TYPE_CHECKING:
     from inboxd.values.event import Event
@@ -22,9 +27,15 @@ REPLY_TO_OWN_ID = "reply_to_msg_id"
 ALSO_REPLY_TO = "also_reply_to"  # the own ids of the other questions in a batch that it answers
 VIA = "via"  # the machines whose bridges passed it on, since its recipient had moved
 AUTO_REPLY = "auto_reply"  # the `reply` option sent it
+PRIORITY = "priority"
+NOT_BEFORE = "not_before"
+EXPIRES_AT = "expires_at"
+ERASED = "erased"  # only in the journal, in place of the text
 
+URGENT, QUIET = "urgent", "quiet"
 MOST_HOPS = 10**9
 _LONGEST_ID = 200
+_COMPOSED_WITHIN = 60.0
 
 
 def usable_id(value: object) -> str | None:
@@ -89,6 +100,70 @@ def answered_ids(event: "Event") -> list[str]:
 def also_answered_ids(event: "Event") -> list[str]:
     others = event.extra.get(ALSO_REPLY_TO)
     return list(filter(None, map(usable_id, others))) if isinstance(others, list) else []
+
+
+def priority_of(event: "Event") -> str | None:
+    priority = event.extra.get(PRIORITY)
+    return priority if priority in (URGENT, QUIET) else None
+
+
+class Timing(NamedTuple):
+    """When a message may be delivered, in epoch seconds."""
+
+    not_before: float | None = None
+    expires_at: float | None = None
+
+    def is_early(self, now: float) -> bool:
+        return self.not_before is not None and now < self.not_before
+
+    def is_late(self, now: float) -> bool:
+        return self.expires_at is not None and now >= self.expires_at
+
+
+ANY_TIME = Timing()
+
+
+def timing_of(event: "Event") -> Timing:
+    """A time that none of our senders would write is left out, so that it can lose no mail."""
+    extra = event.extra
+    if NOT_BEFORE not in extra and EXPIRES_AT not in extra:
+        return ANY_TIME
+    sent_at = parse_timestamp(event.timestamp)
+    furthest = (sent_at or time.time()) + FURTHEST_AHEAD
+    not_before, expires_at = (
+        moment if (moment := parse_zoned(extra.get(key))) and 0 < moment <= furthest else None
+        for key in (NOT_BEFORE, EXPIRES_AT)
+    )
+    # The timestamp is set a moment after the expiry, and may pass a very short one.
+    earliest = max(not_before or 0, (sent_at or 0) - _COMPOSED_WITHIN)
+    return Timing(not_before, expires_at if expires_at and expires_at >= earliest else None)
+
+
+def for_steering(priority: object, after: object, expires: object) -> Entry:
+    """The keys for a sender's options. Raises UsageError if one makes no sense."""
+    now = time.time()
+    not_before = options.parse_option("after", after, partial(parse_after, now=now))
+    expires_at = options.parse_option("expires", expires, partial(parse_expiry, now=now))
+    if expires_at is not None and expires_at <= (not_before or now):
+        ahead_of_it = "its time to be delivered" if not_before else "it is sent"
+        raise UsageError(f"expires: the message would expire before {ahead_of_it}")
+    parse_priority = options.choice("", URGENT, QUIET).parse
+    return {
+        PRIORITY: options.parse_option("priority", priority, parse_priority),
+        NOT_BEFORE: format_timestamp(not_before) if not_before and not_before > now else None,
+        EXPIRES_AT: expires_at and format_timestamp(expires_at),
+    }
+
+
+def erased(event: "Event") -> Entry:
+    """What is kept of an erased message: who sent it when, and what ties it to others."""
+    ties = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID
+    kept = {key: event.extra[key] for key in ties if key in event.extra}
+    return {"from": event.sender, "text": "", "timestamp": event.timestamp, **kept, ERASED: True}
+
+
+def is_erased(event: "Event") -> bool:
+    return event.extra.get(ERASED) is True and not event.text
 
 
 def is_from_another_program(event: "Event") -> bool:

@@ -25,8 +25,10 @@ class Outcome(NamedTuple):
     after: float | None = None  # seconds to the next attempt, in place of the backoff
     fault: bool = False  # held until a person mends something
     answer: str = ""  # of a success, for the `reply` option
+    is_unseen: bool = False  # the handler was not given the mail, so it can still be unsent
 
 
+SLOWED = "slowed as part of a loop"  # the note of such a delivery, by which `status` knows it
 DONE = Outcome("done")
 INTERRUPTED = Outcome("held")
 RELEASED = Outcome("released")

@@ -90,6 +90,7 @@ class Subscription:
     batch: int | None = None
     unordered: bool = False
     standby: bool = False
+    staged: bool = False  # of a listener: it has had a message only once it says `begin`
 
     def selection(self, roots: tuple[str, ...]) -> Selection:
         return Selection(Scope(roots, self.inboxes), self.filter, self.mark_read, self.force)

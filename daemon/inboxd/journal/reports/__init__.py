@@ -44,6 +44,7 @@ from inboxd.journal.reports.status import (
     running_pids,
     trace,
 )
+from inboxd.journal.reports.conversations import pressing_mail
 
 __all__ = [
     "AttemptRow",
@@ -74,6 +75,7 @@ __all__ = [
     "messages_owed",
     "overview",
     "presence",
+    "pressing_mail",
     "requests",
     "roots_consumed_elsewhere",
     "running_labels",

@@ -13,6 +13,8 @@ from inboxd.runtime import cancel
 from inboxd.values.address import Scope
 from inboxd.values.event import Event
 from inboxd.values.subscription import is_since
+from inboxd.journal.rows import Revoked
+from inboxd.values.address import Inbox
 
 _UNIQUE_FROM = 12  # characters; a shorter id, such as "1", means something only within its team
 
@@ -20,6 +22,7 @@ _UNIQUE_FROM = 12  # characters; a shorter id, such as "1", means something only
 class Asked(NamedTuple):
     request: Event
     answer: Event | None
+    revoked: str | None
 
 
 @transaction
@@ -80,13 +83,13 @@ def requests(db: Database, scope: Scope, *, closed_too: bool) -> list[Asked]:
     """Oldest first. One in a team that has gone can no longer be answered, and is not open."""
     inboxes = set(rows.inboxes(db, scope, with_missing=closed_too).values())
     found = db.execute(
-        "SELECT seq, inbox FROM messages INDEXED BY messages_requests"
-        f" WHERE role = {Role.REQUEST} AND same_as IS NULL"
-        f" {'' if closed_too else 'AND closed_by IS NULL'} ORDER BY dated, seq"
+        "SELECT seq, inbox, revoked FROM messages INDEXED BY messages_requests"
+        f" WHERE role = {Role.REQUEST} AND same_as IS NULL AND not_before IS NULL"
+        f" {'' if closed_too else 'AND closed_by IS NULL AND revoked IS NULL'} ORDER BY dated, seq"
     )
     return [
-        Asked(rows.event_of(db, rows.message(db, seq)), _closer(db, seq))
-        for seq, inbox in found.fetchall()
+        Asked(rows.event_of(db, rows.message(db, seq)), _closer(db, seq), revoked)
+        for seq, inbox, revoked in found.fetchall()
         if inbox in inboxes
     ]
 
@@ -131,9 +134,11 @@ def kept_answers(db: Database, seqs: Sequence[int], answerer: str) -> dict[int, 
 
 
 def _why_hopeless(db: Database, question_id: str) -> str | None:
-    """The cause, if a consumer's delivery of it has died and no other is there to take it."""
+    """The cause, if it was revoked, or its delivery died and no other consumer can take it."""
     if not (seqs := rows.named(db, ["id"], question_id)):
         return None
+    if revoked := rows.message(db, max(seqs)).revoked:
+        return f"the question {'has' if revoked == Revoked.EXPIRED else 'was'} {revoked}"
     consumers = {each.id: each for each in rows.subscriptions(db) if each.selection.mark_read}
     dead = None
     for each in rows.deliveries_of(db, seq := max(seqs)):
@@ -157,11 +162,30 @@ def _why_hopeless(db: Database, question_id: str) -> str | None:
 @transaction
 def hopeless_questions(db: Database, first_number: int) -> dict[int, str]:
     """Why, for each question from this one on that waits in vain."""
-    with_a_death = db.execute(
+    in_doubt = db.execute(
         "SELECT DISTINCT q.number, q.id FROM questions q CROSS JOIN messages m ON m.id = q.id"
-        " CROSS JOIN deliveries d ON d.message = m.seq"
-        " WHERE q.number >= ? AND q.deadline > ? AND d.state = 'dead'",
+        " WHERE q.number >= ? AND q.deadline > ? AND q.answer IS NULL AND (m.revoked NOT NULL"
+        " OR EXISTS (SELECT 1 FROM deliveries WHERE message = m.seq AND state = 'dead'))",
         (first_number, time.time()),
     )
-    causes = {number: _why_hopeless(db, id_) for number, id_ in with_a_death.fetchall()}
+    causes = {number: _why_hopeless(db, id_) for number, id_ in in_doubt.fetchall()}
     return {number: cause for number, cause in causes.items() if cause}
+
+
+@transaction
+def pressing_mail(db: Database, inbox: Inbox) -> list[Event]:
+    """The open requests and the urgent mail there that none of its consumers has had yet."""
+    row = rows.find_inbox(db, inbox)
+    found = rows.messages(
+        db,
+        "m.seq IN (SELECT seq FROM messages INDEXED BY messages_requests"
+        f"  WHERE role = {Role.REQUEST} AND closed_by IS NULL AND inbox = ?1"
+        " UNION SELECT seq FROM messages INDEXED BY messages_urgent"
+        "  WHERE rank < 0 AND inbox = ?1 AND gone_at IS NULL)"
+        " AND NOT m.read AND m.consumed_by IS NULL AND m.gone_at IS NULL AND m.kept_for IS NULL"
+        f" AND {rows.IS_IN_ITS_TIME} AND NOT EXISTS (SELECT 1 FROM deliveries d"
+        "  JOIN subscriptions s ON s.id = d.subscription WHERE d.message = m.seq AND s.consumer"
+        f"  AND ({rows.WAS_HAD} OR d.state IN ('dead', 'dropped')))",
+        (row.id if row else 0,),
+    )
+    return [rows.event_of(db, message) for message in list(found)]

@@ -21,6 +21,8 @@ from inboxd.values.entry import fingerprint, has_own_id
 from inboxd.values.event import Event, make_event
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.times import parse_timestamp
+import time
+from inboxd.values.keys import URGENT, timing_of
 
 event_of = transaction(rows.event_of)
 
@@ -53,11 +55,10 @@ def messages_in_file(db: Database, inbox_id: int) -> dict[int, Message]:
 def in_files(
     db: Database, selection: Selection, cutoff: float, *, read_too: bool
 ) -> dict[int, Event]:
-    """The selected messages that are in their files now, by row."""
-    return {
-        message.seq: event if read_too else replace(event, backlog=True)
-        for message, event in _selected(db, selection, cutoff, read_too)
-    }
+    """The selected messages that are in their files now, by row, in the order of delivery."""
+    found = list(_selected(db, selection, cutoff, read_too))
+    found.sort(key=lambda each: not (each[0].is_unread and each[1].priority == URGENT))
+    return {m.seq: event if read_too else replace(event, backlog=True) for m, event in found}
 
 
 @transaction
@@ -73,11 +74,12 @@ def _selected(
     db: Database, selection: Selection, cutoff: float, read_too: bool
 ) -> Iterator[tuple[Message, Event]]:
     condition = _IN_FILE if read_too else f"{_IN_FILE} AND NOT m.read AND m.consumed_by IS NULL"
+    condition, now = f"{condition} AND m.not_before IS NULL", time.time()
     for inbox_id in rows.inboxes(db, selection.scope).values():
         for message in list(rows.messages(db, condition, (inbox_id,))):
-            if is_since(cutoff, message.dated, message.seen_at):
+            if is_since(cutoff, message.dated, message.seen_at) and not message.revoked:
                 event = rows.event_of(db, message)
-                if not selection.filter.objection(event):
+                if not (selection.filter.objection(event) or timing_of(event).is_early(now)):
                     yield message, event
 
 

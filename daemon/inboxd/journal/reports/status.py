@@ -22,6 +22,7 @@ from inboxd.journal.rows import (
 from inboxd.journal.transactions import transaction
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import Event
+from inboxd.values.outcome import SLOWED
 
 
 class Overview(NamedTuple):
@@ -30,6 +31,8 @@ class Overview(NamedTuple):
     held: dict[int, str]  # why each running subscription that cannot deliver cannot
     counts: list[Count]
     unread: dict[Inbox, tuple[int, float]]  # how many, and the date of the oldest
+    later: dict[Inbox, int]  # how many wait for their time; they do not count as unread
+    slowed: set[Inbox]  # where a running subscription holds a loop's mail back
 
 
 def living_subscriptions(db: Database) -> tuple[dict[int, Stored], set[int]]:
@@ -73,17 +76,27 @@ def overview(db: Database, scope: Scope | None = None) -> Overview:
         "SELECT subscription, note FROM deliveries d INDEXED BY deliveries_held"
         f" WHERE {IS_PENDING} AND fault AND note IS NOT NULL"
     ).fetchall()
-    unread = {}
+    unread, later = {}, {}
     for inbox, inbox_id in rows.inboxes(db, scope).items() if scope else ():
-        count, oldest = db.execute(
-            "SELECT count(*), min(dated) FROM messages"
-            " WHERE inbox = ? AND gone_at IS NULL AND NOT read",
+        total, later[inbox], oldest = db.execute(
+            "SELECT count(*), count(not_before), min(CASE WHEN not_before IS NULL THEN dated END)"
+            " FROM messages WHERE inbox = ? AND gone_at IS NULL AND NOT read AND revoked IS NULL",
             (inbox_id,),
         ).fetchone()
-        if count:
-            unread[inbox] = count, oldest
+        if total > later[inbox]:
+            unread[inbox] = total - later[inbox], oldest
     counts = [each for each in rows.counts(db) if each.subscription in stored]
-    return Overview(stored, running, {i: note for i, note in held if i in running}, counts, unread)
+    causes = {id_: note for id_, note in held if id_ in running}
+    return Overview(stored, running, causes, counts, unread, later, _slowed(db, running))
+
+
+def _slowed(db: Database, running: set[int]) -> set[Inbox]:
+    found = db.execute(
+        "SELECT subscription, root, team, member FROM deliveries d INDEXED BY deliveries_noted"
+        " JOIN inboxes i ON i.id = d.inbox WHERE note = ? AND state IN ('pending', 'running')",
+        (SLOWED,),
+    )
+    return {rows.decode_inbox(*names) for id_, *names in found if id_ in running}
 
 
 @dataclass

@@ -16,6 +16,7 @@ from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.keys import answered_id, own_id
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
+from inboxd.journal.rows import Revoked
 
 _BATCH = 2000
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
@@ -31,7 +32,14 @@ def ties_of(event: Event) -> Ties:
     return Ties(role, own_id(event), thread, answered_id(event), request)
 
 
-def close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
+def follow_arrivals(db: Database, inbox_id: int, linked: Sequence[tuple[int, Ties]]) -> None:
+    """An inbox's new messages may close requests, and answer the questions that wait there."""
+    if linked:
+        _close_requests(db, linked)
+        hand_out(db, inbox_id, [seq for seq, _ in linked])
+
+
+def _close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
     """For messages that have just been linked. A request and its answer come in either order."""
     requests = set()
     for seq, ties in linked:
@@ -49,19 +57,39 @@ def close_requests(db: Database, linked: Iterable[tuple[int, Ties]]) -> None:
             db.execute("UPDATE messages SET closed_by = ? WHERE seq = ?", (max(answers), seq))
 
 
+def reopen_requests(db: Database, answer: int) -> None:
+    """That answer has been revoked before anybody had it."""
+    closed = db.execute(
+        "SELECT seq FROM messages INDEXED BY messages_requests WHERE role = 1 AND closed_by = ?",
+        (answer,),
+    )
+    for (seq,) in closed.fetchall():
+        other = max(_answers_to(db, rows.message(db, seq)), default=None)
+        db.execute("UPDATE messages SET closed_by = ? WHERE seq = ?", (other, seq))
+
+
 def _answers_to(db: Database, request: Message) -> list[int]:
     """A verdict or a withdrawal closes a protocol request, and all that names it an `ask`."""
     ties = rows.ties(db, request.seq)
     found = [seq for name in (request.id, ties.own_id) for seq in rows.named(db, ["answers"], name)]
+    found = [seq for seq in found if not _is_held_back(rows.message(db, seq))]
     if not needs_verdict(rows.event_of(db, request)):
         return found
-    found += (s for s in rows.named(db, ["request"], ties.request) if not rows.ties(db, s).answers)
+    found += (
+        seq
+        for seq in rows.named(db, ["request"], ties.request)
+        if not (rows.ties(db, seq).answers or _is_held_back(rows.message(db, seq)))
+    )
     verdicts = [
         seq
         for seq in found
         if rows.ties(db, seq).role is Role.VERDICT and _is_from_the_asked(db, seq, request)
     ]
     return verdicts or [seq for seq in found if _withdraws(db, seq, request)]
+
+
+def _is_held_back(answer: Message) -> bool:
+    return bool(answer.not_before or answer.revoked in (Revoked.UNSENT, Revoked.EXPIRED))
 
 
 def _withdraws(db: Database, seq: int, request: Message) -> bool:
@@ -95,7 +123,7 @@ def link_older(db: Database) -> bool:
         db.executemany(
             f"UPDATE messages SET {columns} WHERE seq = ?", [(*ties, seq) for seq, ties in linked]
         )
-        close_requests(db, linked)
+        _close_requests(db, linked)
     return len(linked) == _BATCH
 
 
@@ -250,7 +278,8 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
     by_name = "(SELECT count(DISTINCT member) FROM inboxes WHERE id IN (q.inbox, ?)) = 1"
     if not next(waiting("open", by_name, inbox_id), None):
         return
-    events = {seq: rows.event_of(db, rows.message(db, seq)) for seq in seqs}
+    new = [rows.message(db, seq) for seq in seqs]
+    events = {each.seq: rows.event_of(db, each) for each in new if not _is_held_back(each)}
     for seq, event in events.items():
         ids = *keys.answered_ids(event), *keys.also_answered_ids(event)
         names = [(column, id_) for id_ in ids for column in ("own_id", "id")]

@@ -22,6 +22,11 @@ from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
 from inboxd.values.outcome import OUTPUT_TAIL, Outcome
 from inboxd.values.text import encodable
+from collections.abc import Container
+from inboxd.journal.rows import WAS_HAD
+from inboxd.journal.store.revoking import expire
+from inboxd.values.keys import ANY_TIME, Timing, timing_of
+from inboxd.values.outcome import SLOWED
 
 THIS_ONE = "WHERE message = ? AND subscription = ?"
 SUSPECT_AFTER = 2  # crashes; one alone is far more often a power cut or a kill
@@ -40,6 +45,7 @@ class Quota(NamedTuple):
     backlog_through: int = 0  # the last message that was there at the start
     backlog_only: bool = False
     takes_suspects: bool = False
+    is_staged: bool = False  # a claim alone does not count as having had the message
     steps: float = math.inf  # a step is a row, or _BYTES_A_STEP to decode; then WouldBlockError
 
 
@@ -60,6 +66,7 @@ class Claim(NamedTuple):
     seen_at: float
     sent_at: float  # its timestamp, unless that is missing or lies ahead
     entry: Entry
+    is_fresh: bool  # this subscription has never had it
 
 
 @dataclass(slots=True)
@@ -73,6 +80,7 @@ class Offer:
     stopped_at_suspect: bool = False  # the next message may be what kills the process
     waits: dict[int, float] = field(default_factory=dict)  # seconds, for those that are not due
     claimed_by_others: int = 0
+    has_moved_timetable: bool = False  # it met mail that is early, or has expired
 
 
 class Ending(NamedTuple):
@@ -86,6 +94,7 @@ class Ending(NamedTuple):
     started_at: float | None  # None leaves it as the claim set it
     duration: float | None
     delay: float = 0  # until the next attempt
+    unseen: Container[int] = ()  # those that the handler has still never been given
 
 
 @transaction
@@ -140,9 +149,13 @@ def _settle_unfinished(db: Database, ending: Ending) -> None:
 
     def update(changes: str, *values: object) -> None:
         db.executemany(
-            f"UPDATE deliveries SET started_at = coalesce(?, started_at), {changes}"
-            f" {THIS_ONE} AND state = 'running'",
-            [(ending.started_at, *values, seq, ending.stored.id) for seq in ending.seqs],
+            "UPDATE deliveries AS d SET started_at = coalesce(?1, started_at),"
+            f" unseen_at = CASE WHEN ?2 OR NOT {WAS_HAD} THEN coalesce(?1, started_at) END,"
+            f" {changes} {THIS_ONE} AND state = 'running'",
+            [
+                (ending.started_at, seq in ending.unseen, *values, seq, ending.stored.id)
+                for seq in ending.seqs
+            ],
         )
 
     if ending.state is State.RUNNING:
@@ -166,7 +179,7 @@ def _settle_unfinished(db: Database, ending: Ending) -> None:
         )  # fmt: skip
         db.executemany(
             "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
-            f" ?, ?, ?, ?, ? FROM deliveries {THIS_ONE}",
+            f" ?, ?, ?, ?, ? FROM deliveries {THIS_ONE} AND state != 'skipped'",
             [(*facts, seq, ending.stored.id) for seq in ending.seqs],
         )
 
@@ -208,6 +221,7 @@ class _Waiting(NamedTuple):
     delay: float | None  # None if release 0.1 set `due_at`
     size: int
     source: bytes | None  # only if it is small, since it may not be wanted
+    was_had: bool
     read_by_others: bool
     claimant: str | None  # another consumer, or the asker that it answers
 
@@ -217,7 +231,7 @@ def _queue_query(index: str, condition: str, order: str) -> str:
         "SELECT d.rank, m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
         " d.due_at, d.delay,"
         f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
-        f" {IS_READ_BY_OTHERS},"
+        f" {WAS_HAD}, {IS_READ_BY_OTHERS},"
         " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
         "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
         "  AND o.subscription != d.subscription), m.kept_for)"
@@ -241,6 +255,7 @@ class _Claimer:
         self._db, self._quota, self._steps = db, quota, quota.steps
         self._selection = quota.stored.selection
         self._alive: dict[str, bool] = {}
+        self._has_moved_timetable = False
 
     def spend(self, steps: int) -> None:
         self._steps -= steps
@@ -283,6 +298,7 @@ class _Claimer:
                     offer.has_more = True
                     break
         self._mark_running(offer.windows)
+        offer.has_moved_timetable = self._has_moved_timetable
         return offer
 
     def _queue(self, want: Want, needed: float) -> Iterator[_Waiting]:
@@ -321,28 +337,48 @@ class _Claimer:
         # The roster or the filters may have changed since it was queued.
         if want.steals or selection.filter.objection(event):
             db.execute(f"DELETE FROM deliveries {THIS_ONE}", (seq, self._quota.stored.id))
+            if waiting.was_had and selection.mark_read:
+                label = self._quota.stored.label
+                db.execute("UPDATE messages SET had_by = ? WHERE seq = ?", (label, seq))
+            return None
+        timing = timing_of(event)
+        if timing is not ANY_TIME and not waiting.was_had and self._is_untimely(seq, timing):
             return None
         if selection.mark_read and waiting.claimant:  # whose process has died
             db.execute("UPDATE deliveries SET claimed = 0 WHERE message = ?", (seq,))
-        return Claim(seq, event, waiting.seen_at, waiting.sent_at, entry)
+        return Claim(seq, event, waiting.seen_at, waiting.sent_at, entry, not waiting.was_had)
+
+    def _is_untimely(self, seq: int, timing: Timing) -> bool:
+        """It may have expired this moment, or release 0.2 may have queued it, knowing no times."""
+        db, now, key = self._db, time.time(), (seq, self._quota.stored.id)
+        if timing.is_early(now):
+            db.execute(f"DELETE FROM deliveries {THIS_ONE}", key)
+            db.execute(
+                "UPDATE messages SET not_before = ?, expires_at = ? WHERE seq = ?", (*timing, seq)
+            )
+        elif timing.is_late(now):
+            expire(db, rows.message(db, seq))
+        else:
+            return False
+        self._has_moved_timetable = True
+        query = f"SELECT 1 FROM deliveries d {THIS_ONE} AND {IS_PENDING}"
+        return not db.execute(query, key).fetchone()
 
     def _mark_running(self, windows: Sequence[Sequence[Claim]]) -> None:
         reserved, begun = list[int](), list[int]()
         for claims in windows:
             seqs = reserved if self._quota.reserves and len(claims) > 1 else begun
             seqs += [claim.seq for claim in claims]
+        quota = self._quota
+        facts = self._selection.mark_read, time.time(), quota.is_staged, quota.stored.id
         for attempts, seqs in enumerate((reserved, begun)):
             for marks, some in rows.in_groups(seqs):
                 self._db.execute(
-                    "UPDATE deliveries SET state = 'running', attempts = attempts + ?, claimed = ?,"
-                    f" started_at = ?, note = NULL WHERE subscription = ? AND message IN ({marks})",
-                    (
-                        attempts,
-                        self._selection.mark_read,
-                        time.time(),
-                        self._quota.stored.id,
-                        *some,
-                    ),
+                    "UPDATE deliveries AS d SET state = 'running', attempts = attempts + ?1,"
+                    " claimed = ?2, started_at = ?3, note = NULL,"
+                    f" unseen_at = CASE WHEN ?4 AND NOT {WAS_HAD} THEN ?3 END"
+                    f" WHERE subscription = ?5 AND message IN ({marks})",
+                    (attempts, *facts, *some),
                 )
 
 
@@ -372,23 +408,43 @@ def note_busy(db: Database, stored: Stored, is_busy: bool) -> None:
 
 
 @transaction
-def withdrawn(db: Database, stored: Stored, seqs: Sequence[int]) -> set[int]:
-    """Of a listener's running deliveries, those that somebody has read or dropped meanwhile.
+def withdrawn(db: Database, stored: Stored, seqs: Sequence[int], *, begins: bool) -> set[int]:
+    """Of a listener's running deliveries, those that were read, dropped or revoked meanwhile.
 
-    One that a person has retried is wanted whatever its flag says.
+    One that a person has retried is wanted whatever its flag says. With `begins`, the listener
+    has had the others from now on.
     """
     found: set[int] = set()
     for marks, some in rows.in_groups(seqs) if stored.generation == db.generation else ():
+        late = rows.messages(db, f"m.expires_at <= ? AND m.seq IN ({marks})", (time.time(), *some))
+        for message in list(late):
+            expire(db, message)
+        ours = f"d.subscription = ? AND d.message IN ({marks})"
         query = (
-            f"SELECT d.message, d.state FROM {rows.DELIVERIES} WHERE d.subscription = ?"
-            f" AND d.message IN ({marks})"
-            " AND (d.state = 'dropped' OR m.consumed_by NOT NULL OR m.read AND NOT d.insist)"
+            f"SELECT d.message, d.state FROM {rows.DELIVERIES} WHERE {ours} AND (d.state IN"
+            " ('dropped', 'skipped') OR m.consumed_by NOT NULL OR m.read AND NOT d.insist)"
         )
         for seq, state in db.execute(query, (stored.id, *some)).fetchall():
             found.add(seq)
             if state == State.RUNNING:
                 close(db, seq, stored.id, State.SKIPPED)
+        if begins:
+            db.execute(
+                f"UPDATE deliveries AS d SET unseen_at = NULL WHERE {ours} AND state = 'running'",
+                (stored.id, *some),
+            )
     return found
+
+
+@transaction
+def slowed(db: Database, stored: Stored) -> set[int]:
+    """The running deliveries that a listener has noted as SLOWED, and nobody has retried since."""
+    found = db.execute(
+        "SELECT message FROM deliveries INDEXED BY deliveries_noted"
+        " WHERE subscription = ? AND state = 'running' AND note = ?",
+        (stored.id, SLOWED),
+    )
+    return {seq for (seq,) in found}
 
 
 @transaction

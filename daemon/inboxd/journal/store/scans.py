@@ -9,7 +9,7 @@ from typing import NamedTuple
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import IS_PENDING, Arrival, InboxRow, last_seq, source_of
-from inboxd.journal.store.conversations import close_requests, hand_out, note_activity, ties_of
+from inboxd.journal.store.conversations import follow_arrivals, note_activity, ties_of
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.document import Document, array_of, decode_entry, parse
@@ -21,6 +21,10 @@ from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own
 from inboxd.values.event import make_event
 from inboxd.values.keys import other_team_of
 from inboxd.values.times import parse_timestamp
+from inboxd.values.keys import URGENT, ANY_TIME, timing_of
+from inboxd.journal.store.timetable import next_moment, note_steering
+from inboxd.runtime import remotes
+import math
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
 
@@ -129,8 +133,13 @@ class Reconciliation:
                     self._db.execute(
                         f"UPDATE messages SET read = ? WHERE seq IN ({marks})", (value, *seqs)
                     )
-            self.some_were_read = any(flag for flag, _ in flags)
+            self.some_were_read = any(flag and self._was_read_by_its_member(seq) for flag, seq in flags)
             self.changed = True
+
+    def _was_read_by_its_member(self, seq: int) -> bool:
+        """Mail is also marked read when it is revoked, or leaves for another machine."""
+        query = "SELECT revoked IS NULL AND consumed_by IS NOT ? FROM messages WHERE seq = ?"
+        return bool(self._db.execute(query, (remotes.SUBSCRIPTION, seq)).fetchone()[0])
 
     def _add(
         self, document: Document, new: Iterable[int], seqs: list[int], taken: frozenset[str]
@@ -162,6 +171,7 @@ class Reconciliation:
                 Arrival(
                     seq, id_, identity, source, read, dated, date is not None,
                     (other_team_of(event), event.sender), ties_of(event),
+                    event.priority == URGENT, timing_of(event),
                 )
             )  # fmt: skip
             if not count % 512:
@@ -184,11 +194,13 @@ class Reconciliation:
                 )
                 for seq, id_, identity, _, read, dated, _, _, (
                     role, own_id, thread, answers, request,
-                ) in arrivals
+                ), _, _ in arrivals
             ),
         )  # fmt: skip
         sources = ((each.seq, bytearray(each.source)) for each in arrivals)
         self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources)
+        if steered := [each for each in arrivals if each.is_urgent or each.timing is not ANY_TIME]:
+            note_steering(self._db, steered, self._now)
 
     def _bring_back(self, id_: str, read: int) -> int | None:
         """An entry with an id of its own is the same message when it returns."""
@@ -249,6 +261,7 @@ class Recorded(NamedTuple):
     pending_for: set[int]  # the subscriptions that have deliveries pending here
     flags_owed: set[int]
     consumers: int = 0  # how many consumers the file's last message was queued for
+    next_moment: float = math.inf  # when some message, of any inbox, next ripens or expires
 
 
 @transaction
@@ -290,19 +303,19 @@ def record_scan(
     else:
         copy, before = Copy(), row._replace(away_since=None)
         after = row if row.missing else row._replace(away_since=now, missing=True)
-    queue_arrivals(db, inbox, before, work.arrivals, work.some_returned)
-    _follow_conversation(db, inbox, row.id, work, now)
+    due = [each for each in work.arrivals if not each.timing.is_early(now)]
+    queue_arrivals(db, inbox, before, due, work.some_returned)
+    _note_activity(db, inbox, work, now)
+    follow_arrivals(db, row.id, [(each.seq, each.ties) for each in due])
     if after[:-1] == row[:-1]:
         after = row  # a new checksum alone is not worth the write lock
     else:
         _save(db, after)
     news = _pending_for(db, row.id), rows.flags_owed(db, row.id), _consumers_of_last(db, copy)
-    return Recorded(inbox, contents, db.generation, after, copy, work.arrivals, *news)
+    return Recorded(inbox, contents, db.generation, after, copy, work.arrivals, *news, next_moment(db))
 
 
-def _follow_conversation(
-    db: Database, inbox: Inbox, inbox_id: int, work: Reconciliation, now: float
-) -> None:
+def _note_activity(db: Database, inbox: Inbox, work: Reconciliation, now: float) -> None:
     active = {inbox: now} if work.some_were_read else {}
     last_sent: dict[tuple[str | None, str], float] = {}
     for each in work.arrivals:
@@ -313,9 +326,6 @@ def _follow_conversation(
         active[sender] = max(active.get(sender, 0), dated)
     if active:
         note_activity(db, active)
-    if work.arrivals:
-        close_requests(db, ((each.seq, each.ties) for each in work.arrivals))
-        hand_out(db, inbox_id, [each.seq for each in work.arrivals])
 
 
 def _file_of(contents: Contents) -> str | None:

@@ -23,6 +23,7 @@ from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import make_event
 from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Selection, Subscription, is_since
+from inboxd.journal.rows import Message
 
 CRASHED = Outcome("failed", "the process died")
 
@@ -208,8 +209,8 @@ def forget_the_departed(db: Database) -> None:
 
 def queue_backlog(db: Database, subscription: Stored, inbox: Inbox, inbox_id: int) -> None:
     unread = db.execute(
-        "SELECT seq, dated, seen_at FROM messages WHERE inbox = ? AND gone_at IS NULL"
-        " AND NOT read AND consumed_by IS NULL",
+        "SELECT seq, dated, seen_at FROM messages m WHERE inbox = ? AND gone_at IS NULL"
+        f" AND NOT read AND consumed_by IS NULL AND {rows.IS_IN_ITS_TIME}",
         (inbox_id,),
     )
     seqs = [seq for seq, dated, seen_at in unread if is_since(subscription.cutoff, dated, seen_at)]
@@ -239,6 +240,15 @@ def queue_arrivals(
         _queue(db, subscription, inbox, before.id, seqs, sources.__getitem__)
 
 
+def queue_ripened(db: Database, inbox: Inbox, inbox_id: int, ripe: Sequence[Message]) -> None:
+    """Later mail is news when its time comes, whatever a subscription's `since` is."""
+    for each in rows.subscriptions(db):
+        if each.active and each.covers(inbox):
+            is_consumer = each.selection.mark_read
+            seqs = [m.seq for m in ripe if not (is_consumer and (m.read or m.consumed_by))]
+            _queue(db, each, inbox, inbox_id, seqs, lambda seq: rows.source_of(db, seq))
+
+
 def _queue(
     db: Database,
     subscription: Stored,
@@ -256,8 +266,8 @@ def _queue(
             some = [0 if filter_.objection(event) else seq for seq, event in events]
         if any(some):  # a statement takes the write lock even if it changes nothing
             db.execute(
-                "INSERT OR IGNORE INTO deliveries (message, subscription, inbox)"
-                f" SELECT seq, ?, ? FROM messages WHERE seq IN ({marks})",
+                "INSERT OR IGNORE INTO deliveries (message, subscription, inbox, rank)"
+                f" SELECT seq, ?, ?, rank FROM messages WHERE seq IN ({marks})",
                 (subscription.id, inbox_id, *some),
             )
         cancel.checkpoint()

@@ -25,6 +25,7 @@ from inboxd.journal.transactions import transaction
 from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values.address import Inbox
 from inboxd.values.errors import NotFoundError, did_you_mean
+from inboxd.values.outcome import SLOWED
 
 DEFAULT_HISTORY = 30 * 86400.0
 _BATCH = 2000
@@ -76,7 +77,8 @@ def prune(db: Database, history: float | None) -> bool:
     removed = change(
         "DELETE FROM messages WHERE seq = ?",
         "SELECT old.seq FROM inboxes i CROSS JOIN messages old INDEXED BY messages_by_inbox"
-        f" ON old.inbox = i.id AND old.gone_at <= ? WHERE NOT EXISTS (SELECT 1 FROM {DELIVERIES}"
+        f" ON old.inbox = i.id AND old.gone_at <= ? WHERE old.not_before IS NULL"
+        f" AND NOT EXISTS (SELECT 1 FROM {DELIVERIES}"
         f"  WHERE d.message = old.seq AND {IS_OPEN} AND NOT {IS_AS_GOOD_AS_SKIPPED})"
         # An answer outlives its request, which would otherwise look open again.
         " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
@@ -152,9 +154,9 @@ def _fold_into(db: Database, copy: int, kept: int) -> None:
     What was done with either row counts for `kept`, and the id of `copy` leads to it from now on.
     """
     db.execute(
-        "INSERT INTO deliveries (message, subscription, inbox, state, attempts, started_at)"
+        "INSERT INTO deliveries (message, subscription, inbox, state, attempts, started_at, rank)"
         " SELECT ?2, subscription, inbox, replace(state, 'running', 'pending'), attempts,"
-        " started_at FROM deliveries WHERE message = ?1"
+        " started_at, rank FROM deliveries WHERE message = ?1"
         " ON CONFLICT (message, subscription) DO UPDATE SET"
         " state = excluded.state, attempts = excluded.attempts, started_at = excluded.started_at"
         " WHERE state = 'pending'",
@@ -170,7 +172,11 @@ def _fold_into(db: Database, copy: int, kept: int) -> None:
         " WHERE seq = ? AND consumed_by IS NULL",
         (copy, kept),
     )
-    db.execute("UPDATE messages SET gone_at = seen_at, same_as = ? WHERE seq = ?", (kept, copy))
+    db.execute(
+        "UPDATE messages SET gone_at = seen_at, same_as = ?, not_before = NULL, expires_at = NULL"
+        " WHERE seq = ?",
+        (kept, copy),
+    )
 
 
 class _Chosen(NamedTuple):
@@ -184,14 +190,22 @@ def retry(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple
     """Make dead deliveries due now, with their attempts reset.
 
     If `mail` is given, its dropped and pending deliveries become due too. A pending one keeps its
-    count of attempts.
+    count of attempts. One that a listener holds back as part of a loop is slowed no more.
     """
     states = (State.DEAD, State.DROPPED, State.PENDING) if mail else (State.DEAD,)
-    chosen = _choose(db, "retry", mail, name, lambda delivery, _: delivery.state in states)
+
+    def is_slowed(delivery: Delivery) -> bool:
+        return delivery.state is State.RUNNING and delivery.note == SLOWED
+
+    chosen = _choose(db, "retry", mail, name, lambda d, _: d.state in states or is_slowed(d))
+    db.executemany(
+        f"UPDATE deliveries SET note = NULL {THIS_ONE}",
+        [each.delivery[:2] for each in chosen if is_slowed(each.delivery)],
+    )
     db.executemany(
         "UPDATE deliveries SET attempts = CASE state WHEN 'pending' THEN attempts ELSE 0 END,"
         f" state = 'pending', crashes = 0, due_at = 0, insist = 1 {THIS_ONE}",
-        [each.delivery[:2] for each in chosen],
+        [each.delivery[:2] for each in chosen if not is_slowed(each.delivery)],
     )
     return [(each.id, each.label) for each in chosen]
 

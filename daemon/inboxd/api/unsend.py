@@ -1,0 +1,138 @@
+"""Taking a message back, and erasing it."""
+
+import glob
+import os
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import Unpack
+
+from inboxd.api import calls
+from inboxd.api.calls import mail_settings, twin
+from inboxd.api.oneshot import after_scan, find, find_archived, id_of
+from inboxd.engine.core import Core
+from inboxd.journal import Message, reports
+from inboxd.mailbox import archive
+from inboxd.mailbox.settings import Where
+from inboxd.runtime import disk, remotes
+from inboxd.values.address import EVERYONE
+from inboxd.values.entry import could_be_id
+from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
+from inboxd.values.event import Event, inbox_of
+from inboxd.values.keys import own_id
+from inboxd.values.keys import is_erased
+
+
+@dataclass(frozen=True)
+class Unsending:
+    """What `unsend` did about one message."""
+
+    id: str
+    address: str
+    unsent: bool  # no consumer has had it, and none will
+    had_by: tuple[str, ...] = ()  # the consumers that have
+    seen_by: tuple[str, ...] = ()  # the observers that have
+    erased: bool = False
+    copies: tuple[str, ...] = ()  # where its text may still be, though it is erased
+
+
+class TooLateError(RefusedError):
+    """A consumer has had one of the messages. `results` tells of them all."""
+
+    def __init__(self, results: list[Unsending]) -> None:
+        late = (f"{r.id} was had by {' and '.join(r.had_by)}" for r in results if not r.unsent)
+        super().__init__(f"too late to unsend: {'; '.join(late)}")
+        self.results = results
+
+    def __reduce__(self) -> tuple[object, ...]:
+        """A process pool pickles it, and would otherwise rebuild it from its text alone."""
+        return type(self), (self.results,)
+
+
+@calls.explained(
+    mail=f"The messages. {calls.MESSAGE} An own id means every copy of a broadcast.",
+    erase="Also remove the text from the inbox, the archive and the journal, too late or not.",
+)
+def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> list[Unsending]:
+    """Take messages back. If it returns, no consumer has had any of them, and none will.
+
+    Otherwise it raises TooLateError, having taken back those that it could.
+    """
+    if not mail:
+        raise UsageError("say which messages to unsend")
+
+    def work(core: Core) -> list[Unsending]:
+        found = {each.id: each for given in mail for each in _find(core, id_of(given))}
+        results = [_unsend(core, each) for each in found.values()]
+        if erase:
+            for each in found.values():
+                _erase(core, each)
+            core.journal.scrub()
+            return [
+                replace(each, erased=True, copies=tuple(_copies(core, each, found[each.id])))
+                for each in results
+            ]
+        for problem in core.faults.unflagged():
+            raise FileError(f"our consumers will pass it over, but another program may not: {problem}")
+        return results
+
+    with mail_settings(where, by_id=True) as settings:
+        results = after_scan(settings, [EVERYONE] if erase else (), work)
+    if not all(each.unsent for each in results):
+        raise TooLateError(results)
+    return results
+
+
+aunsend = twin(unsend)
+
+
+def _find(core: Core, name: str) -> list[Message] | list[Event]:
+    """One that is older than the journal's history is found as an event, in its archive."""
+    if not could_be_id(name):
+        core.widen(EVERYONE)
+        if copies := reports.with_own_id(core.journal, name):
+            return copies
+    try:
+        return [find(core, name)]
+    except NotFoundError:
+        if event := find_archived(core.settings, name):
+            return [event]
+        raise
+
+
+def _unsend(core: Core, message: Message | Event) -> Unsending:
+    if isinstance(message, Event):
+        return Unsending(message.id, message.address, False, ("its reader, long ago",))
+    consumers, observers = core.unsend(message)
+    return Unsending(message.id, str(message.inbox), not consumers, (*consumers,), (*observers,))
+
+
+def _erase(core: Core, message: Message | Event) -> None:
+    if isinstance(message, Event):
+        archive.remove(inbox_of(message), message.id)
+    else:
+        core.erase(message)
+    path = core.settings.text_file(message.id)
+    with disk.naming(path, "remove"), suppress(FileNotFoundError):
+        os.unlink(path)
+
+
+def _copies(core: Core, result: Unsending, message: Message | Event) -> list[str]:
+    journal = core.journal
+    event = message if isinstance(message, Event) else reports.event_of(journal, message)
+    copies = [
+        f"the server, and the machine of {result.address}"
+        if name == remotes.SUBSCRIPTION
+        else f"whatever was kept by {name}"
+        for name in (*result.had_by, *result.seen_by)
+    ]
+    copies += (
+        f"the same message to {other.inbox}: inboxd unsend --erase {other.id}"
+        for other in reports.with_own_id(journal, own_id(event) or "")
+        if not is_erased(reports.event_of(journal, other))
+    )
+    elsewhere = remotes.read(core.settings.state_dir).members
+    sender, _, team = event.sender_address.rpartition("@")
+    if far := elsewhere.get(f"{event.root}/{team}", {}).get(sender):
+        copies.append(f"the machine {far.host}, where it was sent")
+    salvaged = glob.glob(glob.escape(inbox_of(event).path) + ".damaged-*")
+    return copies + [f"the damaged file {path}" for path in salvaged + journal.set_aside_earlier()]

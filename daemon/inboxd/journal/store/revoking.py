@@ -1,0 +1,110 @@
+"""Taking a message back before a consumer has had it: by expiry, or by `unsend`. And erasing one.
+
+A claim and a revocation are both transactions, so one of them comes first and the other sees it.
+"""
+
+from typing import NamedTuple
+
+from inboxd.journal import rows
+from inboxd.journal.connection import Database
+from inboxd.journal.rows import DELIVERIES, IS_OPEN, WAS_HAD, Message, Revoked
+from inboxd.journal.store.conversations import reopen_requests
+from inboxd.journal.transactions import transaction
+from inboxd.mailbox.readers import is_known_to_steal
+from inboxd.values import keys
+from inboxd.values.jsontext import encode_json
+from inboxd.values.subscription import Selection
+
+ANOTHER_PROGRAM = "another program"
+CLAUDE_CODE = "Claude Code, which reads that inbox itself"
+AN_ASKER = "an `ask`"
+
+
+class Recipients(NamedTuple):
+    """Who has had a message."""
+
+    consumers: list[str]
+    observers: list[str]
+
+
+def _recipients(db: Database, message: Message) -> Recipients:
+    found = db.execute(
+        f"SELECT coalesce(s.name, s.action), s.consumer FROM {DELIVERIES}"
+        f" WHERE d.message = ? AND ({WAS_HAD} OR d.state = 'done') ORDER BY s.id",
+        (message.seq,),
+    ).fetchall()
+    had_by, is_an_askers = db.execute(
+        "SELECT had_by, EXISTS (SELECT 1 FROM questions WHERE answer = seq) FROM messages"
+        " WHERE seq = ?",
+        (message.seq,),
+    ).fetchone()
+    others = [had_by, AN_ASKER if is_an_askers else None]
+    if message.consumed_by not in (None, *Revoked):
+        others.append(str(message.consumed_by).partition("#")[0])
+    consumers = [*(name for name, is_consumer in found if is_consumer), *filter(None, others)]
+    if not consumers and message.revoked not in (Revoked.UNSENT, Revoked.EXPIRED):
+        if is_known_to_steal(Selection(mark_read=True), message.inbox):
+            consumers = [CLAUDE_CODE]
+        elif message.read or message.gone_at or message.revoked:
+            consumers = [ANOTHER_PROGRAM]
+    observers = [name for name, is_consumer in found if not is_consumer]
+    return Recipients(list(dict.fromkeys(consumers)), list(dict.fromkeys(observers)))
+
+
+def _skip(db: Database, seq: int, condition: str) -> None:
+    db.execute(
+        "UPDATE deliveries AS d SET state = 'skipped', claimed = 0"
+        f" WHERE message = ? AND state != 'done' AND {condition}",
+        (seq,),
+    )
+
+
+def _revoke(db: Database, message: Message, why: Revoked) -> None:
+    """It counts as consumed, so its read flag is owed, and older releases leave it alone too."""
+    db.execute(
+        "UPDATE messages SET revoked = coalesce(revoked, ?1), not_before = NULL, expires_at = NULL,"
+        " consumed_by = coalesce(consumed_by, ?1) WHERE seq = ?2",
+        (str(why), message.seq),
+    )
+    if why is not Revoked.ERASED:
+        reopen_requests(db, message.seq)
+
+
+def expire(db: Database, message: Message) -> None:
+    """Its time is up. Whoever has begun on it goes on, and nobody else begins."""
+    consumers = _recipients(db, message).consumers
+    # Another consumer may have to finish what one has begun.
+    is_observers = "NOT (SELECT consumer FROM subscriptions WHERE id = d.subscription)"
+    is_begun = consumers and consumers not in ([ANOTHER_PROGRAM], [CLAUDE_CODE])
+    _skip(db, message.seq, f"NOT {WAS_HAD} AND {is_observers if is_begun else 1}")
+    if not consumers:
+        _revoke(db, message, Revoked.EXPIRED)
+    db.execute("UPDATE messages SET expires_at = NULL WHERE seq = ?", (message.seq,))
+
+
+def _latest(db: Database, message: Message) -> Message:
+    """Its row as it is now, which may have a new number if it has ripened."""
+    return max(rows.messages(db, "m.id = ?", (message.id,)), key=lambda m: m.seq, default=message)
+
+
+@transaction
+def unsend(db: Database, message: Message) -> Recipients:
+    """It is revoked, unless the result names a consumer."""
+    recipients = _recipients(db, message := _latest(db, message))
+    if not recipients.consumers:
+        _skip(db, message.seq, f"NOT (d.state = 'running' AND {WAS_HAD})")
+        _revoke(db, message, Revoked.UNSENT)
+    return recipients
+
+
+@transaction
+def erase(db: Database, message: Message) -> None:
+    """Remove its text, and all that a handler may have quoted of it. `Journal.scrub` must follow."""
+    for each in list(rows.messages(db, "m.id = ?1 OR m.same_as = ?2", (message.id, message.seq))):
+        source = encode_json(keys.erased(rows.event_of(db, each)))
+        db.execute("UPDATE entries SET source = ? WHERE message = ?", (source, each.seq))
+        db.execute("UPDATE failures SET reason = '', output = '' WHERE message = ?", (each.seq,))
+        db.execute("DELETE FROM kept_answers WHERE message = ?", (each.seq,))
+        db.execute("UPDATE deliveries SET note = NULL WHERE message = ?", (each.seq,))
+        _skip(db, each.seq, "1")
+        _revoke(db, each, Revoked.ERASED)

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from inboxd.api.ask import PartlyAnsweredError, aask, aask_all, ask, ask_all
-    from inboxd.api.unsend import TooLateError, Unsending, aunsend, unsend
     from inboxd.api.calls import asettings, settings
     from inboxd.api.compact import Compaction, acompact, compact
     from inboxd.api.doctor import Finding, adoctor, doctor
@@ -39,6 +38,7 @@ if TYPE_CHECKING:
         list_teams,
         show_team,
     )
+    from inboxd.api.unsend import TooLateError, Unsending, aunsend, unsend
     from inboxd.api.why import Attempt, DeliveryStory, Story, awhy, why
     from inboxd.handlers.hooks import HookOptions
     from inboxd.mailbox.settings import Limits, Settings, Where

@@ -17,7 +17,14 @@ from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.calls import twin
 from inboxd.api.check import check_hooks
 from inboxd.api.oneshot import after_scan, journal_trouble
-from inboxd.api.reporter import bridge_stalls, complaints, process_troubles
+from inboxd.api.reporter import (
+    REASONS,
+    blocks,
+    bridge_is_running,
+    bridge_stalls,
+    complaints,
+    process_troubles,
+)
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import load_config
 from inboxd.journal import reports
@@ -351,10 +358,18 @@ def check_journal(core: Core) -> list[Finding]:
           for each in complaints(core.settings.state_dir, overview.held.values())),
         *(Finding(kind, folder, f"T{problem[1:]}.", remedy)
           for kind, folder, problem, remedy in bridge_stalls(core.settings.state_dir, overview)),
+        *_check_blocked(overview, core.settings.state_dir),
         *_check_processes(overview, core),
         *_check_dead(overview, path),
         *_check_waiting(overview, path),
     ]  # fmt: skip
+
+
+def _check_blocked(overview: Overview, state_dir: str) -> Iterator[Finding]:
+    """A stopped bridge is one finding of its own, and not one for each member behind it."""
+    for each in blocks(state_dir, overview).values():
+        if each.reason != "away" or bridge_is_running(state_dir):
+            yield Finding("blocked", each.inbox.path, f"{each}.", REASONS[each.reason][1])
 
 
 def _check_processes(overview: Overview, core: Core) -> Iterator[Finding]:

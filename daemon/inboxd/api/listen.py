@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from typing import Self, Unpack
 
@@ -19,10 +20,8 @@ from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of, parse_option, whole_number
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.outcome import DONE, SLOWED, Outcome
 from inboxd.values.subscription import SubscriptionOptions, make_subscription
-from dataclasses import replace
-from inboxd.values.outcome import SLOWED
 
 _OPTIONS = options_of(SubscriptionOptions)
 _TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")

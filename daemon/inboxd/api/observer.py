@@ -90,6 +90,7 @@ class Observer:
             elsewhere = (
                 repr(remotes.read(state_dir)),
                 *complaints(state_dir),
+                *fault_files.described(state_dir).items(),
                 *self._faults_of(running),
             )
             self._rest = (*running, *elsewhere), time.monotonic() + _THE_REST_EVERY

@@ -12,7 +12,7 @@ from inboxd.api.oneshot import (
     one_at_a_time,
     record_if_possible,
 )
-from inboxd.api.send import warn_if_unattended
+from inboxd.api.send import check_steering, warn_if_unattended
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import roster
@@ -22,13 +22,11 @@ from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import log
 from inboxd.values import protocol
 from inboxd.values.address import Inbox
+from inboxd.values.entry import Entry
 from inboxd.values.errors import FileError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.times import format_timestamp
 from inboxd.values.keys import for_steering
-from inboxd.api.send import check_steering
-from inboxd.values.times import When
-from inboxd.values.entry import Entry
+from inboxd.values.times import When, format_timestamp
 
 
 @calls.explained(

@@ -1,4 +1,4 @@
-"""The lasting faults of running programs: reporting them, and finding them."""
+"""What running programs report, of their faults and of members; and finding that again."""
 
 import os
 import threading
@@ -9,30 +9,50 @@ from typing import NamedTuple, Self, Unpack
 from inboxd.api import calls
 from inboxd.engine.core import Core
 from inboxd.journal import fault_files, locks
+from inboxd.journal.fault_files import Description
 from inboxd.journal.reports import Overview
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime import log, remotes
 from inboxd.values import options
-from inboxd.values.address import Inbox, require_our_name
+from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import FileError, UsageError
+from inboxd.values.text import one_line
 
 _SEEN_BY_ANY_PROCESS = ("inbox", "folder", "roster", "handler", "journal_lock")
+_STATES = ("busy", "retrying", "idle", "unattended")
+# Each reason for being blocked: what it means, and what a person can do.
+REASONS = {
+    "dialog": ("it waits for a person's answer", "Answer it, in the agent's own window."),
+    "limit": (
+        "its model's API refuses it",
+        "It is tried again by itself. If that does not pass, see to the key or the quota.",
+    ),
+    "no_hooks": (
+        "it runs none of inboxd's hooks, or refuses to be woken",
+        "Give it a prompt, and see whether a flag or a setting turns hooks off.",
+    ),
+    "loop": ("it is being slowed, as part of a loop", "End the loop, or: inboxd retry --all"),
+    "away": ("its machine has not been heard from", "Start that machine's bridge."),
+}
 
 
 class Reporter:
-    """Has `status`, `doctor`, `top` and the metrics show what keeps a program from its work.
+    """Has `status`, `doctor` and `top` show a program's faults, and how its members are.
 
-    Its faults end with its `with` block, or with its process. It never waits for a lock or a disk
-    sync, so async code may call it, as may any thread.
+    What it has said ends with its `with` block, or with its process. It never waits for a lock or a
+    disk sync, so async code may call it, as may any thread.
     """
 
     @calls.explained(kind="A word for the program, such as `mailer`.")
     def __init__(self, kind: str, **where: Unpack[Where]) -> None:
         """A fault is shown as "the KIND reports: CAUSE"."""
-        self._kind, self._state_dir = require_our_name(kind), resolve(where).state_dir
+        self._kind, settings = require_our_name(kind), resolve(where)
+        self._roots, self._state_dir = settings.roots, settings.state_dir
         self._owner = locks.Owner(self._state_dir, None)
         self._file = fault_files.FaultFile(self._state_dir, self._owner)
         self._faults: dict[str, str] = {}
+        self._member_file = fault_files.MemberFile(self._state_dir, self._owner)
+        self._members: dict[Inbox, Description] = {}
         self._changing, self._pid, self._has_ended = threading.Lock(), os.getpid(), False
 
     def __enter__(self) -> Self:
@@ -45,7 +65,8 @@ class Reporter:
             with self._changing:
                 for subject in self._faults:
                     self._file.set(self._kind, subject, None)
-                self._faults, self._has_ended = {}, True
+                self._faults, self._members, self._has_ended = {}, {}, True
+                self._member_file.save({})
                 self._owner.release()
 
     @property
@@ -70,19 +91,57 @@ class Reporter:
                 self._faults[subject] = cause
             else:
                 self._faults.pop(subject, None)
-            if self._faults:
-                with suppress(FileError, OSError):  # the log still gets the fault
-                    os.makedirs(self._state_dir, 0o700, exist_ok=True)
-                    self._owner.try_acquire()
+            self._hold_the_lock_if_needed()
             # The file is missing if it could not be written, or the state folder was removed.
             if is_change or (self._faults and not self._file.exists()):
                 self._file.set(self._kind, subject, cause)
-            if not self._faults:
-                self._owner.release()
         if is_change and cause:
             log.error("fault", kind=self._kind, file=subject, cause=cause)
         elif is_change:
             log.info("fault_cleared", kind=self._kind, file=subject)
+
+    @calls.explained(
+        address="member@team.",
+        reason=f"It is blocked: {', '.join(REASONS)}.",
+        detail="A line on what blocks it, in place of the reason's usual one.",
+        state="Its state when it is not blocked, if the journal here cannot know that.",
+        agent="The program that it is, such as `codex`.",
+        folder="Where it works.",
+        branch="The git branch there.",
+        last_active="A timestamp, if the journal here cannot know it.",
+    )
+    def describe(
+        self, address: str, *, reason: str | None = None, detail: str | None = None,
+        state: str | None = None, agent: str | None = None, folder: str | None = None,
+        branch: str | None = None, last_active: str | None = None,
+    ) -> None:  # fmt: skip
+        """Say all that is known of a member now, or with no keywords nothing. Cheap to repeat."""
+        facts = Description(
+            options.parse_option("state", state, options.choice("", *_STATES).parse),
+            options.parse_option("reason", reason, options.choice("", *REASONS).parse),
+            *(one_line(each, 1000) if each else None
+              for each in (detail, agent, folder, branch, last_active)),
+        )  # fmt: skip
+        member, team = Address.parse(address)
+        roots = [root for root in self._roots if os.path.isdir(f"{root}/{team}")]
+        inbox = Inbox((roots or self._roots)[0], team, member)
+        with self._changing:
+            if self._has_ended:
+                return
+            is_change = self._members.pop(inbox, Description()) != facts
+            if any(facts):
+                self._members[inbox] = facts
+            self._hold_the_lock_if_needed()
+            if is_change or (self._members and not self._member_file.exists()):
+                self._member_file.save(self._members)
+
+    def _hold_the_lock_if_needed(self) -> None:
+        if not (self._faults or self._members):
+            self._owner.release()
+            return
+        with suppress(FileError, OSError):  # the log still gets a fault
+            os.makedirs(self._state_dir, 0o700, exist_ok=True)
+            self._owner.try_acquire()
 
 
 class Complaint(NamedTuple):
@@ -143,6 +202,34 @@ def why_no_answer(asked: Inbox, asker: Inbox, state_dir: str) -> str | None:
             " among this bridge's members"
         )
     return known.problem and str(Complaint(remotes.FAULT_KIND, known.problem))
+
+
+class Block(NamedTuple):
+    """Why mail cannot reach a member until something outside changes."""
+
+    inbox: Inbox
+    reason: str
+    detail: str
+
+    def __str__(self) -> str:
+        return f"{self.inbox} is blocked ({self.reason}): {self.detail}"
+
+
+def blocks(state_dir: str, overview: Overview) -> dict[Inbox, Block]:
+    """The one source of `blocked`, so that `status`, `why` and `doctor` agree."""
+    found: dict[Inbox, tuple[str, str | None]] = dict.fromkeys(overview.slowed, ("loop", None))
+    if (elsewhere := remotes.read(state_dir).members) and not bridge_is_running(state_dir):
+        for folder, team in elsewhere.items():
+            for member, remote in team.items() if os.path.isdir(folder) else ():
+                detail = f"it lives on the machine {remote.host}, and the bridge is not running"
+                found[Inbox(*os.path.split(folder), member)] = "away", detail
+    for inbox, each in fault_files.described(state_dir).items():
+        if each.reason in REASONS:
+            found[inbox] = each.reason, each.detail
+    return {
+        inbox: Block(inbox, reason, detail or REASONS[reason][0])
+        for inbox, (reason, detail) in found.items()
+    }
 
 
 class ProcessTrouble(NamedTuple):

@@ -20,15 +20,22 @@ from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
     FileError,
     InboxdError,
+    RefusedError,
     UsageError,
 )
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import FROM_TEAM, OWN_ID, THREAD, usable_id
+from inboxd.values.keys import (
+    EXPIRES_AT,
+    FROM_TEAM,
+    NOT_BEFORE,
+    OWN_ID,
+    PRIORITY,
+    THREAD,
+    for_steering,
+    usable_id,
+)
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
-from inboxd.values.times import format_timestamp
-from inboxd.values.keys import NOT_BEFORE, EXPIRES_AT, PRIORITY, for_steering
-from inboxd.values.errors import RefusedError
-from inboxd.values.times import When
+from inboxd.values.times import When, format_timestamp
 
 
 class PartlySentError(FileError):

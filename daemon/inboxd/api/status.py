@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter, defaultdict
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Unpack
 
 from inboxd.api import calls
@@ -12,9 +12,10 @@ from inboxd.api.oneshot import (
     journal_trouble,
     parse_addresses,
 )
-from inboxd.api.reporter import bridge_stalls, complaints, process_troubles
+from inboxd.api.reporter import blocks, bridge_stalls, complaints, process_troubles
 from inboxd.engine.core import Core
-from inboxd.journal import Stored, reports
+from inboxd.journal import Stored, fault_files, reports
+from inboxd.journal.fault_files import Description
 from inboxd.journal.reports import Overview, Presence
 from inboxd.mailbox import lookup
 from inboxd.mailbox.readers import is_known_to_steal, why_unread
@@ -23,7 +24,7 @@ from inboxd.runtime import disk, remotes
 from inboxd.values.address import NOBODY, Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.subscription import Selection
-from inboxd.values.times import format_timestamp
+from inboxd.values.times import format_timestamp, parse_timestamp
 
 
 @dataclass(frozen=True)
@@ -48,12 +49,18 @@ class InboxStatus:
     pending: int  # messages, however many subscriptions each is owed to
     dead: int
     error: str | None
-    state: str = "unattended"  # or busy, retrying or idle
+    state: str = "unattended"  # or busy, retrying, idle or blocked
     working_on: tuple[str, ...] = ()  # ids
     last_active: str | None = None  # when it last sent, read or began on a message
     busy_for: float | None = None  # seconds
     host: str | None = None  # if it lives on another machine
     last_seen: str | None = None  # when that machine was last heard from
+    reason: str | None = None  # why it is blocked: dialog, limit, no_hooks, loop or away
+    detail: str | None = None  # the same in words
+    agent: str | None = None
+    folder: str | None = None
+    branch: str | None = None
+    later: int = 0  # messages that wait for their time, and do not count as unread yet
 
 
 @dataclass(frozen=True)
@@ -134,13 +141,19 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
     scope = core.scope_of(named)
     inboxes = sorted(filter(scope.covers, {*core.inboxes, *owed}))
     running = [overview.subscriptions[each] for each in overview.running]
-    presence, rows = reports.presence(core.journal, inboxes, running), []
-    elsewhere = remotes.read(core.settings.state_dir).members
+    # What the bridge does with a member's mail is not that member's work.
+    workers = [each for each in running if each.name != remotes.SUBSCRIPTION]
+    presence, rows = reports.presence(core.journal, inboxes, workers), []
+    state_dir = core.settings.state_dir
+    elsewhere, blocked = remotes.read(state_dir).members, blocks(state_dir, overview)
+    described = fault_files.described(state_dir)
     for inbox in inboxes:
         remote = elsewhere.get(inbox.team_folder, {}).get(inbox.member)
         error, doing, counts = errors.get(inbox.path), presence[inbox], owed[inbox] or [(0, 0)]
         pending, dead = reports.messages_owed(core.journal, inbox) if counts[1:] else counts[0]
         number, oldest = overview.unread.get(inbox, (0, None))
+        block, told = blocked.get(inbox), described.get(inbox, Description())
+        last_active = max(doing.last_active or 0, parse_timestamp(told.last_active) or 0)
         rows.append(
             InboxStatus(
                 *inbox,
@@ -149,11 +162,18 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
                 pending=pending,
                 dead=dead,
                 error=error,
-                state=_state(inbox, doing, running),
+                state="blocked" if block else told.state or _state(inbox, doing, running),
                 working_on=tuple(dict.fromkeys(doing.working_on)),
-                last_active=format_timestamp(doing.last_active) if doing.last_active else None,
+                last_active=format_timestamp(last_active) if last_active else None,
                 busy_for=_seconds_since(doing.busy_since, now),
-                **(asdict(remote) if remote else {}),
+                host=remote.host if remote else None,
+                last_seen=remote.last_seen if remote else None,
+                reason=block.reason if block else None,
+                detail=block.detail if block else None,
+                agent=told.agent,
+                folder=told.folder,
+                branch=told.branch,
+                later=overview.later.get(inbox, 0),
             )
         )
     return rows

@@ -18,8 +18,7 @@ from inboxd.values.address import EVERYONE
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import own_id
-from inboxd.values.keys import is_erased
+from inboxd.values.keys import is_erased, own_id
 
 
 @dataclass(frozen=True)
@@ -72,7 +71,9 @@ def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> l
                 for each in results
             ]
         for problem in core.faults.unflagged():
-            raise FileError(f"our consumers will pass it over, but another program may not: {problem}")
+            raise FileError(
+                f"our consumers will pass it over, but another program may not: {problem}"
+            )
         return results
 
     with mail_settings(where, by_id=True) as settings:

@@ -2,32 +2,40 @@
 
 import shlex
 import time
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
-from inboxd.api.reporter import bridge_stalls, complaints
+from inboxd.api.reporter import blocks, bridge_stalls, complaints
 from inboxd.api.status import stalls
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
 from inboxd.journal import Message, State, Stored, reports
 from inboxd.journal.reports import Progress, Trace
+from inboxd.journal.rows import Revoked
 from inboxd.mailbox.readers import is_known_to_steal, why_not_a_member
 from inboxd.mailbox.settings import Settings, Where, resolve
 from inboxd.runtime import remotes
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
 from inboxd.values.event import Event
-from inboxd.values.keys import own_id, shown_sender
+from inboxd.values.keys import QUIET, is_erased, own_id, shown_sender, timing_of
 from inboxd.values.lineage import id_for_export
+from inboxd.values.outcome import SLOWED
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, state_after
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
 _UNDER_WAY = (State.PENDING, State.RUNNING)
+_REVOKED: dict[str, str] = {
+    Revoked.UNSENT: "It was unsent before any consumer had it.",
+    Revoked.EXPIRED: "It expired before any consumer began on it, and counts as read.",
+    Revoked.ERASED: "It was erased, too late to be unsent.",
+}
 
 
 @dataclass(frozen=True)
@@ -56,7 +64,7 @@ class DeliveryStory:
 class Story:
     event: Event
     seen_at: str | None
-    state: str  # unread, read, gone or archived
+    state: str  # unread, read, gone, archived, later, unsent, expired or erased
     explanation: str
     command: str | None
     deliveries: list[DeliveryStory]
@@ -97,7 +105,9 @@ def _story(core: Core, prefix: str) -> Story:
     event, teller = trace.event, _Teller(trace, core.settings)
     told = [teller.tell(each) for each in trace.progress]
     state = "gone" if message.gone_at else "read" if message.read else "unread"
-    sentences = [_whereabouts(message, core.faults.lasting("inbox").get(message.inbox.path))]
+    state = message.revoked or ("later" if message.not_before else state)
+    error = core.faults.lasting("inbox").get(message.inbox.path)
+    sentences = [_whereabouts(message, error), *_steering(message, event)]
     if onward := _onward(message, event, core.settings):
         sentences.append(onward)
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
@@ -105,7 +115,7 @@ def _story(core: Core, prefix: str) -> Story:
     if answer := trace.answer:
         did = "withdrew" if answer.type == WITHDRAWN else state_after(answer)
         sentences.append(f"{one_line(shown_sender(answer), 40)} {did} it in {answer.id}.")
-    elif event.is_request:
+    elif event.is_request and state not in ("later", *Revoked):
         sentences.append(f"It has had no {'verdict' if needs_verdict(event) else 'answer'}.")
         command = command or f"inboxd requests {shlex.quote(str(message.inbox))}"
     if message.is_unread and (cause := why_not_a_member(message.inbox)):
@@ -116,11 +126,14 @@ def _story(core: Core, prefix: str) -> Story:
         sentences.append("Claude Code runs this member, and reads the inbox itself.")
     elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
         command = read_it
-    causes = []
+    causes, overview = [], reports.overview(core.journal)
     if state == "unread" or any(each.state in _UNDER_WAY for each in told):
-        causes = stalls(core, reports.overview(core.journal))
+        causes = stalls(core, overview)
     elif onward and not answer:  # the other machine may not have fetched it
         causes = _bridge_complaints(core.settings.state_dir)
+    is_on_its_way = state == "unread" or (onward and not answer)
+    if is_on_its_way and (block := blocks(core.settings.state_dir, overview).get(message.inbox)):
+        causes.insert(0, str(block))
     sentences += (f"Meanwhile, {cause}." for cause in causes)
     seen_at, explanation = format_timestamp(message.seen_at), " ".join(sentences)
     return Story(event, seen_at, state, explanation, command, told, answer)
@@ -130,6 +143,11 @@ def _whereabouts(message: Message, error: str | None) -> str:
     consumed = f"It was consumed by {message.consumed_by}" if message.consumed_by else ""
     if error:
         return f"Its inbox cannot be read now: {error}."
+    if message.revoked:
+        return _REVOKED[message.revoked]
+    if message.not_before:
+        left = format_duration(message.not_before - time.time())
+        return f"It waits for its time, {format_timestamp(message.not_before)}, which is in {left}."
     if message.gone_at:
         subject = f"{consumed}, and" if consumed else "It"
         return f"{subject} has left its inbox; the journal has a copy."
@@ -138,6 +156,17 @@ def _whereabouts(message: Message, error: str | None) -> str:
     if consumed:
         return f"{consumed}, but its read flag is not set yet; any consumer will set it."
     return "It is unread."
+
+
+def _steering(message: Message, event: Event) -> Iterator[str]:
+    if message.revoked and message.revoked != Revoked.ERASED and is_erased(event):
+        yield "Its text is erased."
+    if message.is_unread and event.priority == QUIET:
+        yield "It is quiet, so it wakes no agent, and comes with the next turn."
+    timing = timing_of(event)
+    if message.is_unread and timing.expires_at and not timing.is_late(time.time()):
+        left = format_duration(timing.expires_at - time.time())
+        yield f"Unless it is begun, it expires in {left}."
 
 
 def _onward(message: Message, event: Event, settings: Settings) -> str | None:
@@ -172,7 +201,7 @@ class _Teller:
                 "done": "The handler succeeded.",
                 "dead": f"It failed for good after {counted(row.attempts, 'attempt')}.",
                 "dropped": "It was given up with `inboxd drop`.",
-                "skipped": "Somebody else read it first.",
+                "skipped": self._why_skipped(),
             }[state]
             if state == "dead" and not (stored.selection.mark_read and message.consumed_by):
                 command = f"inboxd retry {message.id}"
@@ -185,7 +214,19 @@ class _Teller:
         running = progress.running
         return DeliveryStory(stored.label, running, state, explanation, command, behind, attempts)
 
+    def _why_skipped(self) -> str:
+        if revoked := self._message.revoked:
+            return "It expired first." if revoked == Revoked.EXPIRED else f"It was {revoked} first."
+        is_late = timing_of(self._event).is_late(time.time())
+        if is_late and not (self._message.read or self._message.consumed_by):
+            return "It expired first."
+        return "Somebody else read it first."
+
     def _why_not_queued(self, stored: Stored) -> tuple[str, str]:
+        if self._message.not_before:
+            return "not_taken", "Its time has not come."
+        if self._message.revoked:
+            return "not_taken", self._why_skipped()
         message = self._message
         if option := stored.selection.filter.objection(self._event):
             value = getattr(stored.selection.filter, option)
@@ -219,6 +260,8 @@ class _Teller:
             return explanation, "inboxd run" if stored.name in self._hooks else None, None
         if row.state is State.RUNNING and not row.attempts:
             return "It is reserved, and its handler comes to it within a moment.", None, None
+        if row.state is State.RUNNING and row.note == SLOWED:
+            return f"It is {SLOWED}.", f"inboxd retry {message.id}", None
         if row.state is State.RUNNING:
             progress_note = f": {row.note}" if row.note else ""
             return f"Attempt {row.attempts} is running{progress_note}.", None, None

@@ -1,26 +1,26 @@
 """`inboxd ask`."""
 
+from functools import partial
 from typing import Any
 
 import click
 
 import inboxd
+from inboxd.api.ask import SeveralAskedError
 from inboxd.cli import output
 from inboxd.cli.shared import (
     json_option,
     message_options,
     message_text,
     poll_option,
+    steering_options,
     where_options,
 )
-from inboxd.mailbox.settings import Where
-from inboxd.values.protocol import note_of, state_after
-from inboxd.cli.shared import steering_options
-from inboxd.api.ask import SeveralAskedError
 from inboxd.mailbox import receipts
+from inboxd.mailbox.settings import Where
 from inboxd.values.keys import shown_sender
+from inboxd.values.protocol import note_of, state_after
 from inboxd.values.text import one_line
-from functools import partial
 
 
 @click.command()

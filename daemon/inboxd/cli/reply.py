@@ -1,14 +1,14 @@
 """`inboxd reply`."""
 
+from typing import Any
+
 import click
 
 import inboxd
 from inboxd.cli import output
-from inboxd.cli.shared import json_option, text_argument, where_options
+from inboxd.cli.shared import json_option, steering_options, text_argument, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.values.protocol import needs_verdict
-from inboxd.cli.shared import steering_options
-from typing import Any
 
 
 @click.command()
@@ -43,7 +43,9 @@ def reply(
             param_hint="'TEXT', --approve or --reject", param_type="argument"
         )
     event = inboxd.show(message, **where)
-    sent = inboxd.reply(event, text, approve=approve, reject=reject, force=force, **steering, **where)
+    sent = inboxd.reply(
+        event, text, approve=approve, reject=reject, force=force, **steering, **where
+    )
     output.say_sent([sent], as_json)
     if needs_verdict(event) and sent.approved is None:
         output.note("Words are no verdict: a request stays open until --approve or --reject.")

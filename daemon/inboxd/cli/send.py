@@ -10,10 +10,10 @@ from inboxd.cli.shared import (
     json_option,
     message_options,
     message_text,
+    steering_options,
     where_options,
 )
 from inboxd.mailbox.settings import Where
-from inboxd.cli.shared import steering_options
 
 
 @click.command()

@@ -18,7 +18,7 @@ from inboxd.values.address import Address
 from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.jsontext import decode_text
-from inboxd.values.keys import URGENT, QUIET
+from inboxd.values.keys import QUIET, URGENT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -67,7 +67,9 @@ def steering_options(*names: str) -> Callable[[Callable[..., Any]], Callable[...
                 raise UsageError("a message is --urgent or --quiet, not both")
             return command(priority=URGENT if urgent else QUIET if quiet else None, **rest)
 
-        return _stacked(*(_STEERING_FLAGS[name] for name in names or _STEERING_FLAGS))(with_priority)
+        return _stacked(*(_STEERING_FLAGS[name] for name in names or _STEERING_FLAGS))(
+            with_priority
+        )
 
     return decorate
 

@@ -56,8 +56,19 @@ def _show_subscriptions(state: inboxd.Status) -> None:
 
 
 def _show_inboxes(state: inboxd.Status, where: Where) -> None:
-    headings = ("TEAM", "MEMBER", "UNREAD>", "OLDEST>", "PENDING>", "DEAD>", "STATE")
-    rows = [
+    headings: tuple[str, ...] = (
+        "TEAM",
+        "MEMBER",
+        "UNREAD>",
+        "OLDEST>",
+        "PENDING>",
+        "DEAD>",
+        "STATE",
+    )
+    has_later = any(each.later for each in state.inboxes)
+    has_agents = any(map(words.workplace, state.inboxes))
+    headings += ("LATER>",) * has_later + ("AGENT",) * has_agents
+    rows: list[tuple[str | tuple[str, str], ...]] = [
         (
             each.team,
             each.member,
@@ -66,11 +77,16 @@ def _show_inboxes(state: inboxd.Status, where: Where) -> None:
             display.count(each.pending, "yellow"),
             display.count(each.dead, "red"),
             words.doing(each),
+            *([display.count(each.later, "cyan")] if has_later else []),
+            *([(words.workplace(each), "")] if has_agents else []),
         )
         for each in state.inboxes
     ]
     if rows:
         display.show(display.table(headings, rows))
+        for each in state.inboxes:
+            if each.reason:
+                display.show(line(f"{each.member}@{each.team} is blocked: {each.detail}."))
     else:
         output.note(
             "No inboxes." if inboxd.list_teams(**where) else no_teams_hint(resolve(where).roots)

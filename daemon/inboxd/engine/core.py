@@ -8,7 +8,7 @@ import math
 import threading
 import time
 from collections.abc import Iterable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, nullcontext, suppress
 from enum import Enum, auto
 from functools import partial
 from typing import Self
@@ -16,12 +16,13 @@ from typing import Self
 from inboxd.engine.faults import Faults
 from inboxd.engine.flags import Flags
 from inboxd.engine.ingest import Ingest
-from inboxd.engine.maintenance import Maintenance, compact_batch, movable
+from inboxd.engine.maintenance import Maintenance, compact_batch, erase_entry, movable
 from inboxd.engine.schedule import Window as Window
 from inboxd.engine.subscriptions import Subscriptions
 from inboxd.engine.taking import Standing, Taker
 from inboxd.journal import Journal, Message, store
-from inboxd.journal.store import Recorded
+from inboxd.journal.store import Recipients, Recorded
+from inboxd.mailbox import doorbell
 from inboxd.mailbox.files import when_settled
 from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.lock import PATIENCE
@@ -30,16 +31,12 @@ from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.runtime import cancel, log
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.errors import JournalError, JournalReplacedError
+from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.event import Event
 from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices
 from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Subscription
-from contextlib import nullcontext
-from inboxd.journal.store import Recipients
-from inboxd.mailbox import doorbell
-from inboxd.engine.maintenance import erase_entry
 
 TICK = 0.5  # how often to look again at something that is wrong, or is waited for
 _CALM_TICK = 2.0  # with nothing wrong, a tick only finds what a process changed without ringing

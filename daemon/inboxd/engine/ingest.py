@@ -30,9 +30,9 @@ from inboxd.values.errors import (
     UnsettledError,
 )
 from inboxd.values.event import Event, make_event
+from inboxd.values.keys import timing_of
 from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
 from inboxd.values.text import one_line
-from inboxd.values.keys import timing_of
 
 MOST_UNRECORDED_BYTES = 64 << 20
 _OVERHEAD = 300  # bytes of memory for each entry, beside its own

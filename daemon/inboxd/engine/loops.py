@@ -18,9 +18,8 @@ from inboxd.mailbox import receipts
 from inboxd.values.keys import is_from_another_program
 from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices, RateLimited
-from inboxd.values.outcome import Outcome
+from inboxd.values.outcome import SLOWED, Outcome
 from inboxd.values.text import one_line
-from inboxd.values.outcome import SLOWED
 
 K = TypeVar("K")
 V = TypeVar("V")

@@ -15,12 +15,10 @@ from inboxd.mailbox.settings import Limits
 from inboxd.runtime.threads import in_thread
 from inboxd.runtime.tmux import Pane, TmuxError, Typist
 from inboxd.values.address import Inbox
-from inboxd.values.entry import sender_of, text_key
 from inboxd.values.errors import FileError, UsageError
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.outcome import DONE, Job, Outcome
+from inboxd.values.event import Event, inbox_of, make_event
 from inboxd.values.keys import QUIET, timing_of
-from inboxd.values.event import make_event
+from inboxd.values.outcome import DONE, Job, Outcome
 
 REMINDERS = 3
 REMIND_AFTER = 60.0
@@ -72,9 +70,13 @@ class TmuxHandler:
     def _unread(self, inbox: Inbox, event: Event) -> tuple[bytes | None, set[bytes]]:
         """The event's fingerprint if it is still unread, and those of all the unread mail."""
         document = load(inbox, self._limits).document
-        events = {index: make_event(inbox, "", document.entry(index)) for index in document.unread()}
+        events = {
+            index: make_event(inbox, "", document.entry(index)) for index in document.unread()
+        }
         # A nudge does not cover later mail, since `read` will not show that yet.
-        unread = [index for index, each in events.items() if not timing_of(each).is_early(time.time())]
+        unread = [
+            index for index, each in events.items() if not timing_of(each).is_early(time.time())
+        ]
         fingerprints = {document.fingerprints[index] for index in unread}
         for index in unread:
             if (events[index].text, events[index].sender) == (event.text, event.sender):

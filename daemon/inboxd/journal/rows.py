@@ -11,8 +11,8 @@ from inboxd.journal.connection import Database
 from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import Event, make_event
-from inboxd.values.subscription import Filter, Selection
 from inboxd.values.keys import Timing
+from inboxd.values.subscription import Filter, Selection
 
 
 class State(StrEnum):

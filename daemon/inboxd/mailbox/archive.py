@@ -4,16 +4,16 @@ import json
 import os
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from inboxd.mailbox import files, listing
 from inboxd.mailbox.document import decode_entry
+from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.runtime import disk
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, fingerprint
 from inboxd.values.jsontext import affordable
-from functools import partial
-from inboxd.mailbox.lock import PATIENCE, locked
 
 _STRING_OR_SPACE = re.compile(r'("(?:[^"\\]++|\\.)*+")|\s+', re.DOTALL)
 _ESCAPES = {code: f"\\u{code:04x}" for code in range(32)}

@@ -5,12 +5,11 @@ that outlives one message cannot be given new variables, so its Origin is in a f
 """
 
 import os
-import time
 from contextlib import suppress
 
+from inboxd.runtime import disk
 from inboxd.values.keys import MOST_HOPS
 from inboxd.values.lineage import HANDLING, Origin
-from inboxd.runtime import disk
 
 _FOLDER = "sent"
 _ORIGIN = ".origin"

@@ -3,7 +3,9 @@
 import json
 import os
 import time
+import zlib
 from collections.abc import Callable
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -15,8 +17,6 @@ from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.errors import RefusedError
 from inboxd.values.jsontext import affordable, decode_text, encode_json
 from inboxd.values.protocol import Dialect
-import zlib
-from contextlib import suppress
 
 CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
 FILE_NAMES = {CLAUDE_CODE: "config.json", AGENT_CLI: "team.json"}

@@ -60,7 +60,7 @@ class Settings(NamedTuple):
         return Where(roots=self.roots, state_dir=self.state_dir, config=self.config)
 
     def text_file(self, message_id: str) -> str:
-        """Where a program may put a message's text. It goes after a week, or when that is erased."""
+        """Where a program may put a message's text. The file goes after a week, or an erase."""
         return f"{self.state_dir}/texts/{message_id}.txt"
 
     @contextmanager

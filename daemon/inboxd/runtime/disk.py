@@ -3,11 +3,11 @@
 import errno
 import fcntl
 import os
+import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from inboxd.values.errors import FileError, UnsettledError
-import time
 
 _LEAST_ROOM, _LEAST_FILES = 256 << 10, 4  # a send needs a lock, and a copy of its inbox
 

@@ -1,17 +1,16 @@
 """Pieces of styled text about mail and members. No string is passed to rich as markup."""
 
+import os
 import time
 from typing import TYPE_CHECKING
 
 from rich.text import Text
 
 from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import shown_sender
+from inboxd.values.keys import URGENT, is_erased, shown_sender, timing_of
 from inboxd.values.protocol import gist, laid_out, needs_verdict
 from inboxd.values.text import one_line, printable, spelt_out
-from inboxd.values.times import format_duration, parse_timestamp
-from inboxd.values.keys import URGENT, is_erased, timing_of
-from inboxd.values.times import format_timestamp
+from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
 if TYPE_CHECKING:
     from inboxd import InboxStatus
@@ -89,8 +88,24 @@ def brief(event: Event) -> Text:
 
 
 def doing(inbox: "InboxStatus") -> tuple[str, str]:
-    if inbox.host:
-        return whereabouts(inbox.host, inbox.last_seen), "yellow" if inbox.unread else "dim"
+    words, style = _state(inbox)
+    return words + (f", {whereabouts(inbox.host, inbox.last_seen)}" if inbox.host else ""), style
+
+
+def workplace(inbox: "InboxStatus") -> str:
+    """Such as `codex in ~/shop (main)`."""
+    home, folder = os.path.expanduser("~/"), inbox.folder or ""
+    if not inbox.host and f"{folder}/".startswith(home):
+        folder = f"~{folder[len(home) - 1 :]}"
+    parts = inbox.agent, folder and f"in {folder}", inbox.branch and f"({inbox.branch})"
+    return " ".join(filter(None, parts))
+
+
+def _state(inbox: "InboxStatus") -> tuple[str, str]:
+    if inbox.state == "blocked":
+        return f"blocked: {inbox.reason}", "bold red"
+    if inbox.state == "busy" and inbox.busy_for is None:
+        return "busy", "green"
     if inbox.state == "busy":
         ids = inbox.working_on
         on = (f" on {ids[0]}" if ids else "") + (f" +{len(ids) - 1}" if ids[1:] else "")

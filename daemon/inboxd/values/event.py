@@ -8,10 +8,9 @@ from typing import Any
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry, sender_of, text_key
 from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
-from inboxd.values.keys import is_ask, other_team_of, shown_sender, thread_of
+from inboxd.values.keys import is_ask, other_team_of, priority_of, shown_sender, thread_of
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
-from inboxd.values.keys import priority_of
 
 PLAIN = "message"
 TYPE_NAME = re.compile(r"[A-Za-z][\w.:/-]{0,99}", re.ASCII)
@@ -172,8 +171,8 @@ def to_xml(events: Event | Iterable[Event]) -> str:
     blocks = "\n".join(
         f'<teammate_message from="{escape_xml(shown_sender(event), attribute=True)}"'
         f' time="{escape_xml(event.timestamp or "", attribute=True)}"'
-        + (f' priority="{event.priority}">\n' if event.priority else ">\n") +
-        f"{escape_xml(event.text)}\n</teammate_message>"
+        + (f' priority="{event.priority}">\n' if event.priority else ">\n")
+        + f"{escape_xml(event.text)}\n</teammate_message>"
         for event in ([events] if isinstance(events, Event) else events)
     )
     return blocks.replace("@", "&#64;")

@@ -3,16 +3,23 @@
 Any program can write these keys, so each reader here copes with a value of any type.
 """
 
+import time
 from collections.abc import Sequence
+from functools import partial
 from typing import TYPE_CHECKING, NamedTuple
 
+from inboxd.values import options
 from inboxd.values.address import is_file_name
 from inboxd.values.entry import Entry, own_id_of
-from inboxd.values import options
 from inboxd.values.errors import UsageError
-from inboxd.values.times import FURTHEST_AHEAD, format_timestamp, parse_after, parse_expiry, parse_timestamp, parse_zoned
-import time
-from functools import partial
+from inboxd.values.times import (
+    FURTHEST_AHEAD,
+    format_timestamp,
+    parse_after,
+    parse_expiry,
+    parse_timestamp,
+    parse_zoned,
+)
 
 if TYPE_CHECKING:
     from inboxd.values.event import Event

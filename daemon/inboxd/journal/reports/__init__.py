@@ -4,6 +4,7 @@ from inboxd.journal.reports.conversations import (
     answers_given,
     hopeless_questions,
     kept_answers,
+    pressing_mail,
     requests,
     thread,
     verdict_on,
@@ -36,6 +37,7 @@ from inboxd.journal.reports.status import (
     Progress,
     Trace,
     are_active,
+    is_consumed,
     messages_owed,
     overview,
     presence,
@@ -44,7 +46,6 @@ from inboxd.journal.reports.status import (
     running_pids,
     trace,
 )
-from inboxd.journal.reports.conversations import pressing_mail
 
 __all__ = [
     "AttemptRow",
@@ -68,6 +69,7 @@ __all__ = [
     "in_files",
     "inboxes_owed_flags",
     "inboxes_with_pending",
+    "is_consumed",
     "is_recorded",
     "kept_answers",
     "known_inboxes",

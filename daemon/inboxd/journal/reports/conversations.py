@@ -7,14 +7,12 @@ from typing import NamedTuple
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
 from inboxd.journal.reports.mail import Search
-from inboxd.journal.rows import Message, Role, State
+from inboxd.journal.rows import Message, Revoked, Role, State
 from inboxd.journal.transactions import transaction
 from inboxd.runtime import cancel
-from inboxd.values.address import Scope
+from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import Event
 from inboxd.values.subscription import is_since
-from inboxd.journal.rows import Revoked
-from inboxd.values.address import Inbox
 
 _UNIQUE_FROM = 12  # characters; a shorter id, such as "1", means something only within its team
 

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -19,10 +20,9 @@ from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.entry import fingerprint, has_own_id
 from inboxd.values.event import Event, make_event
+from inboxd.values.keys import URGENT, timing_of
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.times import parse_timestamp
-import time
-from inboxd.values.keys import URGENT, timing_of
 
 event_of = transaction(rows.event_of)
 

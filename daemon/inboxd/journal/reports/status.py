@@ -49,6 +49,13 @@ def running_labels(db: Database) -> set[str]:
 
 
 @transaction
+def is_consumed(db: Database, inbox: Inbox) -> bool:
+    """Whether a running subscription works as that member."""
+    stored, running = living_subscriptions(db)
+    return any(stored[id_].covers(inbox) and _works_as(stored[id_], inbox) for id_ in running)
+
+
+@transaction
 def roots_consumed_elsewhere(db: Database) -> set[str]:
     """The roots of the consumers that run in other processes."""
     stored, running = living_subscriptions(db)

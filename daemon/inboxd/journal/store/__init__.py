@@ -20,10 +20,13 @@ from inboxd.journal.store.deliveries import (
     note_progress,
     reclaim,
     settle_and_claim,
+    slowed,
     withdrawn,
 )
+from inboxd.journal.store.revoking import Recipients, erase, unsend
 from inboxd.journal.store.scans import Copy, Recorded, note_unreadable, record_removal, record_scan
 from inboxd.journal.store.subscriptions import Applicant, Registered, register, sign_off, try_out
+from inboxd.journal.store.timetable import keep_time
 from inboxd.journal.store.upkeep import (
     begin_import,
     drop,
@@ -32,9 +35,6 @@ from inboxd.journal.store.upkeep import (
     rename_inbox,
     retry,
 )
-from inboxd.journal.store.revoking import Recipients, erase, unsend
-from inboxd.journal.store.timetable import keep_time
-from inboxd.journal.store.deliveries import slowed
 
 __all__ = [
     "Answer", "Applicant", "Claim", "Copy", "Ending", "Offer", "Quota", "Recipients", "Recorded",

@@ -9,14 +9,13 @@ from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import Message, Role, Ties
+from inboxd.journal.rows import Message, Revoked, Role, Ties
 from inboxd.journal.transactions import transaction
 from inboxd.values import keys
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.keys import answered_id, own_id
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
-from inboxd.journal.rows import Revoked
 
 _BATCH = 2000
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated

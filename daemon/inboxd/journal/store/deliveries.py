@@ -6,13 +6,22 @@ window, and nobody has said that its handler began.
 
 import math
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_IDLE, IS_PENDING, IS_READ_BY_OTHERS, QueueKey, State, Stored
+from inboxd.journal.rows import (
+    IS_IDLE,
+    IS_PENDING,
+    IS_READ_BY_OTHERS,
+    WAS_HAD,
+    QueueKey,
+    State,
+    Stored,
+)
+from inboxd.journal.store.revoking import expire
 from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.runtime import cancel
@@ -20,13 +29,9 @@ from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
-from inboxd.values.outcome import OUTPUT_TAIL, Outcome
-from inboxd.values.text import encodable
-from collections.abc import Container
-from inboxd.journal.rows import WAS_HAD
-from inboxd.journal.store.revoking import expire
 from inboxd.values.keys import ANY_TIME, Timing, timing_of
-from inboxd.values.outcome import SLOWED
+from inboxd.values.outcome import OUTPUT_TAIL, SLOWED, Outcome
+from inboxd.values.text import encodable
 
 THIS_ONE = "WHERE message = ? AND subscription = ?"
 SUSPECT_AFTER = 2  # crashes; one alone is far more often a power cut or a kill

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import DELIVERIES, IS_OPEN, WAS_HAD, Message, Revoked
+from inboxd.journal.rows import DELIVERIES, WAS_HAD, Message, Revoked
 from inboxd.journal.store.conversations import reopen_requests
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.readers import is_known_to_steal
@@ -99,7 +99,7 @@ def unsend(db: Database, message: Message) -> Recipients:
 
 @transaction
 def erase(db: Database, message: Message) -> None:
-    """Remove its text, and all that a handler may have quoted of it. `Journal.scrub` must follow."""
+    """Remove its text, and what a handler may have quoted of it. `Journal.scrub` must follow."""
     for each in list(rows.messages(db, "m.id = ?1 OR m.same_as = ?2", (message.id, message.seq))):
         source = encode_json(keys.erased(rows.event_of(db, each)))
         db.execute("UPDATE entries SET source = ? WHERE message = ?", (source, each.seq))

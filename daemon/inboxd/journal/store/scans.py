@@ -1,5 +1,6 @@
 """Recording a scan: bringing the journal's copy of an inbox into line with the file."""
 
+import math
 import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
@@ -11,20 +12,17 @@ from inboxd.journal.connection import Database
 from inboxd.journal.rows import IS_PENDING, Arrival, InboxRow, last_seq, source_of
 from inboxd.journal.store.conversations import follow_arrivals, note_activity, ties_of
 from inboxd.journal.store.subscriptions import queue_arrivals
+from inboxd.journal.store.timetable import next_moment, note_steering
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.document import Document, array_of, decode_entry, parse
 from inboxd.mailbox.inbox import Contents, checksum, load
 from inboxd.mailbox.settings import Limits
-from inboxd.runtime import cancel
+from inboxd.runtime import cancel, remotes
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
 from inboxd.values.event import make_event
-from inboxd.values.keys import other_team_of
+from inboxd.values.keys import ANY_TIME, URGENT, other_team_of, timing_of
 from inboxd.values.times import parse_timestamp
-from inboxd.values.keys import URGENT, ANY_TIME, timing_of
-from inboxd.journal.store.timetable import next_moment, note_steering
-from inboxd.runtime import remotes
-import math
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
 
@@ -133,7 +131,9 @@ class Reconciliation:
                     self._db.execute(
                         f"UPDATE messages SET read = ? WHERE seq IN ({marks})", (value, *seqs)
                     )
-            self.some_were_read = any(flag and self._was_read_by_its_member(seq) for flag, seq in flags)
+            self.some_were_read = any(
+                flag and self._was_read_by_its_member(seq) for flag, seq in flags
+            )
             self.changed = True
 
     def _was_read_by_its_member(self, seq: int) -> bool:
@@ -312,7 +312,9 @@ def record_scan(
     else:
         _save(db, after)
     news = _pending_for(db, row.id), rows.flags_owed(db, row.id), _consumers_of_last(db, copy)
-    return Recorded(inbox, contents, db.generation, after, copy, work.arrivals, *news, next_moment(db))
+    return Recorded(
+        inbox, contents, db.generation, after, copy, work.arrivals, *news, next_moment(db)
+    )
 
 
 def _note_activity(db: Database, inbox: Inbox, work: Reconciliation, now: float) -> None:

@@ -13,7 +13,16 @@ from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_OPEN, OPEN_DELIVERIES, Arrival, Count, InboxRow, State, Stored
+from inboxd.journal.rows import (
+    IS_OPEN,
+    OPEN_DELIVERIES,
+    Arrival,
+    Count,
+    InboxRow,
+    Message,
+    State,
+    Stored,
+)
 from inboxd.journal.store.deliveries import SUSPECT_AFTER, THIS_ONE, Ending, settle
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox.document import decode_entry
@@ -23,7 +32,6 @@ from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import make_event
 from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Selection, Subscription, is_since
-from inboxd.journal.rows import Message
 
 CRASHED = Outcome("failed", "the process died")
 

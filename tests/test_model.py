@@ -10,6 +10,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
 from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
@@ -49,6 +50,8 @@ class Promises(RuleBasedStateMachine):
         self.seen, self.consumed = set(), set()
         self.owed = {name: [] for name in NAMES}
         self.attempts, self.crashes = Counter(), Counter()  # by name and text
+        self.had, self.urgent, self.revoked = set(), set(), set()  # the first by name and text
+        self.not_before, self.expires_at, self.has_timed_mail = {}, {}, False
         self.start()
 
     def start(self):
@@ -89,8 +92,21 @@ class Promises(RuleBasedStateMachine):
         for each in self.load():
             if each["text"] not in self.seen:
                 self.seen.add(each["text"])
-                for name in NAMES:
-                    self.owed[name].append(each["text"])
+                if self.not_before.get(each["text"], 0) <= time.time():
+                    self.not_before.pop(each["text"], None)
+                    self.queue(each["text"])
+
+    def queue(self, text):
+        for owed in self.owed.values():
+            owed[:] = sorted([*owed, text], key=lambda each: each not in self.urgent)
+
+    def take_back(self, text, names):
+        self.not_before.pop(text, None)
+        for name in names:
+            self.owed[name][:] = [each for each in self.owed[name] if each != text]
+
+    def is_in_the_file(self, text):
+        return text in texts(self.load())
 
     def succeed(self, name, handled):
         assert handled == self.owed[name][: len(handled)]
@@ -111,6 +127,62 @@ class Promises(RuleBasedStateMachine):
         else:
             self.save([*self.load(), {"from": "lead", "text": str(self.sent), "read": False}])
 
+    @rule(
+        priority=st.sampled_from([None, "urgent", "urgent", "quiet"]), looks=st.booleans(),
+        after=st.sampled_from([None, None, 600, 1600]), expires=st.sampled_from([None, 1900, 2900]),
+    )  # fmt: skip
+    def send_steered(self, priority, after, expires, looks):
+        self.sent += 1
+        text, options = str(self.sent), {"priority": priority, "after": after, "expires": expires}
+        inboxd.send("worker@demo", text, sender="lead", **options, **self.where)
+        self.urgent.update([text] if priority == "urgent" else [])
+        for times, seconds in ((self.not_before, after), (self.expires_at, expires)):
+            times.update({text: time.time() + seconds} if seconds else {})
+        self.has_timed_mail |= bool(after or expires)
+        if looks:
+            self.look()
+
+    @precondition(lambda self: self.not_before or self.expires_at)
+    @rule(who_is_first=st.sampled_from(["we", "another process", "our successor"]))
+    def let_time_pass(self, who_is_first):
+        self.look()
+        self.clock_is_ahead += 1000
+        if who_is_first == "another process":
+            inboxd.status(**self.where)
+        elif who_is_first == "our successor":
+            self.restart(crash=True)
+        self.core.step(0)
+        for text in sorted(self.seen & set(self.not_before), key=self.not_before.get):
+            if self.not_before[text] <= time.time():
+                del self.not_before[text]
+                self.queue(text)
+        for text in [each for each, moment in self.expires_at.items() if moment <= time.time()]:
+            del self.expires_at[text]
+            is_begun = ("consumer", text) in self.had
+            self.take_back(text, [name for name in NAMES if (name, text) not in self.had])
+            if not is_begun and self.is_in_the_file(text):
+                self.revoked.add(text)
+                self.consumed.add(text)
+
+    @precondition(lambda self: self.seen)
+    @rule(index=st.integers(0, 5))
+    def unsend_a_recent_one(self, index):
+        self.look()
+        self.unsend(sorted(self.seen, key=int, reverse=True)[index % len(self.seen)])
+
+    def unsend(self, text):
+        (event,) = (each for each in inboxd.log(limit=0, **self.where) if each.text == text)
+        is_in_time = ("consumer", text) not in self.had and self.is_in_the_file(text)
+        if is_in_time or text in self.revoked:
+            inboxd.unsend(event, **self.where)
+            assert all(each["read"] for each in self.load() if each["text"] == text)
+            self.take_back(text, NAMES)
+            self.revoked.add(text)
+            self.consumed.add(text)
+        else:
+            with pytest.raises(inboxd.TooLateError):
+                inboxd.unsend(event, **self.where)
+
     @rule(indexes=st.sets(st.integers(0, 5)))
     def prune(self, indexes):
         self.save([each for index, each in enumerate(self.load()) if index not in indexes])
@@ -128,6 +200,7 @@ class Promises(RuleBasedStateMachine):
     def drop_ids(self):
         self.save([{key: each[key] for key in each if key != "msg_id"} for each in self.load()])
 
+    @precondition(lambda self: not self.has_timed_mail)
     @rule(seconds=st.sampled_from([-3600, -3, 3, 3600]))
     def shift_the_clock(self, seconds):
         self.clock_is_ahead += seconds
@@ -182,8 +255,9 @@ class Promises(RuleBasedStateMachine):
     @rule(
         name=st.sampled_from(NAMES), size=st.sampled_from([1, 2, 5]), successes=st.integers(0, 4),
         end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]), is_slow=st.booleans(),
+        is_unsent=st.booleans(),
     )  # fmt: skip
-    def deliver(self, name, size, successes, end, is_slow=False):
+    def deliver(self, name, size, successes, end, is_slow=False, is_unsent=False):
         """Take a window of up to `size`. Some of its runs succeed, and the next comes to `end`."""
         taker, owed = self.takers[name], self.owed[name]
         taker._window_size = size
@@ -200,6 +274,13 @@ class Promises(RuleBasedStateMachine):
             taker.finish(window, DONE)
         key = name, (text := claimed[len(handled)])
         assert (texts(window.events), window.events[0].attempt) == ([text], self.attempts[key] + 1)
+        assert self.revoked.isdisjoint(claimed)
+        begun = len(handled) + 1 + (end == "succeeds" and not is_slow)
+        is_cut_off = end == "crashes" and not is_slow  # so nobody knows how far it got
+        self.had.update((name, each) for each in (claimed if is_cut_off else claimed[:begun]))
+        if is_unsent and name == "consumer":
+            self.unsend(text)
+            self.note_what_is_there()
         if is_slow:  # so the timer records the successes, and makes this one an attempt
             self.now += 1
             assert self.take(name) == []
@@ -224,7 +305,7 @@ class Promises(RuleBasedStateMachine):
         if end == "succeeds":
             self.succeed(name, [text])
         elif is_spent:
-            owed.pop(0)
+            owed.remove(text)
 
 
 def test_a_flag_that_is_set_back_long_after_is_set_again():

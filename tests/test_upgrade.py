@@ -1,8 +1,9 @@
-"""Today's code beside a real install of release 0.1, on one journal."""
+"""Today's code beside a real install of an earlier release, on one journal."""
 
 import json
 import sqlite3
 import subprocess
+import time
 from contextlib import closing
 
 import pytest
@@ -10,8 +11,9 @@ import pytest
 import inboxd
 from inboxd.journal import rows, schema
 from inboxd.values.subscription import make_subscription
+from inboxd.values.times import format_timestamp
 from lab.sandbox import wait_for, whole_lines
-from support import PROJECT, hook_table, need, send, texts
+from support import PROJECT, entry, hook_table, need, send, texts
 
 RELEASED = PROJECT / ".venv-0.1/bin/inboxd"
 
@@ -109,3 +111,48 @@ def test_what_0_1_recorded_has_its_threads_and_its_requests_their_states(box, de
         "shutdown_request",
         "shutdown_approved",
     ]
+
+
+@pytest.fixture
+def release_0_2():
+    need("scripts/install-released", (path := PROJECT / ".venv-0.2/bin/inboxd").exists())
+    return path
+
+
+def test_0_2_takes_steered_mail_as_ordinary_and_leaves_unsent_mail(box, demo, release_0_2):
+    def read_there():
+        argv = [release_0_2, "read", "worker@demo", "--json"]
+        lines = subprocess.check_output(argv, env=box.env, text=True).splitlines()
+        return texts(map(json.loads, lines))
+
+    inboxd.unsend(send("unsent"))
+    inboxd.unsend(send("erased"), erase=True)
+    options = [{"priority": "quiet"}, {"priority": "urgent"}, {"after": "1h"}, {"expires": "1h"}]
+    sent = [inboxd.send("worker@demo", str(each), sender="lead", **each)[0] for each in options]
+    inboxd.status()
+    assert read_there() == texts(sent)
+    with pytest.raises(inboxd.TooLateError) as raised:
+        inboxd.unsend(*sent)
+    assert not any(each.unsent for each in raised.value.results)
+
+
+def test_mail_that_0_2_has_queued_for_us_keeps_its_times(box, demo, release_0_2):
+    options = "watch", "worker@demo", "--once", "--json", "--name", "n", "--mark-read"
+    box.run(*options)
+    box.put([entry("expired", age=10, expires_at=format_timestamp(time.time() - 5))])
+    for text, after in (("in an hour", "1h"), ("soon", 3), ("now", None)):
+        inboxd.send("worker@demo", text, sender="lead", after=after)
+    subprocess.run([release_0_2, "status"], env=box.env, check=True, capture_output=True)
+    consumer = box.start(*(each for each in options if each != "--once"))
+    wait_for(lambda: box.flags() == [True, False, True, True])
+    assert sorted(consumer.texts()) == ["now", "soon"]
+
+
+def test_what_a_consumer_of_0_2_holds_cannot_be_unsent(box, demo, release_0_2):
+    event = send()
+    box.spawn(
+        release_0_2, "watch", "worker@demo", "--mark-read", "--exec", "touch begun; cat; exit 1"
+    )
+    wait_for((box.home / "begun").exists)
+    with pytest.raises(inboxd.TooLateError):
+        inboxd.unsend(event)

@@ -93,6 +93,13 @@ def test_a_worker_answers(box, recipe, answer):
     wait_for(lambda: box.flags("worker-1") == [True])
 
 
+def test_steering():
+    assert re.findall(r"^(\w.*)\n</", shell("steering"), re.MULTILINE) == [
+        "Stop, do not push",
+        "The wiki has moved",
+    ]
+
+
 def test_the_tutorial_shows_what_a_newcomer_sees(box):
     def outline(text):
         text = re.sub(r"\b[0-9a-f]{12}\b|\d\d:\d\d:\d\d|[\d.]+ ?s\b", "_", text)

@@ -112,7 +112,10 @@ def test_each_call_has_an_async_twin():
 
 def test_each_verb_has_an_example_and_its_flags_are_in_the_reference():
     text = page("commands.md")
-    shared = re.search(r"FILTERS: .*\n.*MESSAGE: .*", text)[0] + " --root --state-dir --config"
+    shared = (
+        re.search(r"FILTERS: .*\n.*MESSAGE: .*\n.*STEERING: .*", text)[0]
+        + " --root --state-dir --config"
+    )
     for name, command in commands():
         assert f"  {name}" in command.help
         synopsis = re.search(rf"^    {name}\b.*(\n {{8}}.*)*", text, re.MULTILINE)[0]

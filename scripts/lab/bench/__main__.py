@@ -5,14 +5,15 @@ import os
 import platform
 import sys
 
-from lab.bench import bridging, latency, scale, sending, volume
+from lab.bench import bridging, latency, scale, sending, steering, volume
 
 PARTS = {
     part.__name__: part
     for part in (
         latency.flowing, latency.quiet, latency.large, latency.endings, volume.backlog,
         volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
-        scale.queues, scale.crowd, scale.asks, scale.history, bridging.bridge,
+        scale.queues, scale.crowd, scale.asks, scale.history, steering.urgent, steering.later,
+        bridging.bridge,
     )
 }  # fmt: skip
 

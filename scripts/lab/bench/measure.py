@@ -43,9 +43,9 @@ def entries(count: int, read: bool = False) -> list[dict[str, object]]:
     ]
 
 
-def append(path: Path, count: int = 1) -> float:
+def append(path: Path, count: int = 1, **keys: object) -> float:
     """Add mail as an outside writer would, and return the moment at which it became visible."""
-    tail = json.dumps(entries(count), indent=2).encode()[1:]
+    tail = json.dumps([keys | each for each in entries(count)], indent=2).encode()[1:]
     with locked(str(path)):
         head = path.read_bytes().rstrip()[:-1].rstrip()
         temp = path.with_suffix(".tmp")
@@ -63,6 +63,13 @@ def append(path: Path, count: int = 1) -> float:
 def cpu_seconds(pid: int) -> float:
     """From the process's own clock, since /proc counts only hundredths of a second."""
     return time.clock_gettime((~pid << 3) | 2)  # what clock_getcpuclockid gives on Linux
+
+
+def idle_shares(*pids: int) -> list[float]:
+    time.sleep(15)  # until the files are old enough to be left alone
+    before = list(map(cpu_seconds, pids))
+    time.sleep(30)
+    return [(cpu_seconds(pid) - earlier) / 30 for pid, earlier in zip(pids, before, strict=True)]
 
 
 def read_line(descriptor: int, timeout: float = 120) -> bytes:

@@ -15,7 +15,7 @@ import anyio
 
 import inboxd
 from inboxd.mailbox.lock import DirectoryLock
-from lab.bench.measure import Row, append, cpu_seconds, entries, ms
+from lab.bench.measure import Row, append, entries, idle_shares, ms
 from lab.sandbox import INBOXD, Process, Sandbox, scratch, wait_for
 
 _HOOK = '[[hook]]\nname = "bench"\ninboxes = ["*@*"]\ncommand = ["true"]\nmark_read = true\n'
@@ -146,13 +146,6 @@ def _mebibytes(pid: int) -> float:
     )
 
 
-def _idle_shares(*pids: int) -> list[float]:
-    time.sleep(15)  # until the files are old enough to be left alone
-    before = list(map(cpu_seconds, pids))
-    time.sleep(30)
-    return [(cpu_seconds(pid) - earlier) / 30 for pid, earlier in zip(pids, before, strict=True)]
-
-
 def _launch(box: Sandbox) -> Process:
     """The helper's cost does not depend on its agent, so this one only sleeps."""
     (agent := box.home / "claude").write_text('#!/bin/sh\n[ "$1" = --version ] || exec sleep 60\n')
@@ -169,7 +162,7 @@ def idle() -> Iterator[Row]:
             box.config.write_text(_HOOK)
             ours = _launch(box) if count == 10 else box.start("run", "--config", box.config)
             plain = box.spawn(sys.executable, "-c", _PLAIN_LOOP, box.root)
-            share, baseline = _idle_shares(ours.pid, plain.pid)
+            share, baseline = idle_shares(ours.pid, plain.pid)
             memory, ratio = _mebibytes(ours.pid), share / baseline
             ours.stop()
         what, target, met = {

@@ -14,13 +14,14 @@ from typing import ClassVar
 
 from inboxd.api.oneshot import record_if_possible
 from inboxd.engine.core import Core
-from inboxd.journal import Journal, reports, store
+from inboxd.journal import Journal, fault_files, reports, store
 from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing
 from inboxd.mailbox.roster import read_roster, was_removed
 from inboxd.mailbox.settings import Settings
+from inboxd.runtime import remotes
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox
 from inboxd.values.errors import (
@@ -31,10 +32,11 @@ from inboxd.values.errors import (
     TeamNotFoundError,
 )
 from inboxd.values.event import Event
-from inboxd.values.keys import shown_sender
+from inboxd.values.keys import shown_sender, timing_of
 from inboxd.values.text import one_line
 
 _LOOK_EVERY = 0.1  # nothing announces that a question's delivery has died
+_STATE_KNOWN_WITHIN = 5.0  # of a member on another machine
 _LAST_WORDS_WITHIN = 1.0  # the bridge may bring word that a member has left before its answer
 
 
@@ -202,6 +204,7 @@ class Desk:
             return
         causes = reports.hopeless_questions(journal, min(waiting))
         causes = self._pressed(journal, waiting) | self._left(journal, waiting) | causes
+        causes = self._expired_afar(waiting) | causes
         endings = {n: waiting[n].failure(cause) for n, cause in causes.items() if n in waiting}
         for mine in {asking.mine for asking in waiting.values()}:
             if not listing.is_team(mine.team_folder):
@@ -244,6 +247,21 @@ class Desk:
             if has_left and not is_consumed(each.recipient):
                 causes[number] = "it has left the team"
         return causes
+
+    def _expired_afar(self, waiting: dict[int, Asker]) -> dict[int, str]:
+        """Another machine sends no word of an expiry, but it does say who is at work."""
+        moment, state_dir = time.time() - _STATE_KNOWN_WITHIN, self._settings.state_dir
+        late = {n: a.recipient for n, a in waiting.items() if timing_of(a.question).is_late(moment)}
+        if not late:
+            return {}
+        elsewhere, described = remotes.read(state_dir), fault_files.described(state_dir)
+        return {
+            number: "the question has expired, and that member is not at work on it"
+            for number, inbox in late.items()
+            if elsewhere.of(inbox)
+            and (told := described.get(inbox))
+            and (told.reason == "away" or told.state in ("idle", "unattended"))
+        }
 
     def _end(self, number: int, result: Answer | Exception) -> None:
         with self._lock:

@@ -44,7 +44,7 @@ from inboxd.mailbox.settings import (
     find_config,
     resolve_despite_errors,
 )
-from inboxd.runtime import disk
+from inboxd.runtime import disk, remotes
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import (
     ConfigError,
@@ -366,9 +366,12 @@ def check_journal(core: Core) -> list[Finding]:
 
 
 def _check_blocked(overview: Overview, state_dir: str) -> Iterator[Finding]:
-    """A stopped bridge is one finding of its own, and not one for each member behind it."""
+    """A bridge that is stopped or at fault is one finding, and not one for each remote member."""
+    is_bridge_well = bridge_is_running(state_dir) and not any(
+        each.kind == remotes.FAULT_KIND for each in complaints(state_dir)
+    )
     for each in blocks(state_dir, overview).values():
-        if each.reason != "away" or bridge_is_running(state_dir):
+        if each.reason != "away" or is_bridge_well:
             yield Finding("blocked", each.inbox.path, f"{each}.", REASONS[each.reason][1])
 
 

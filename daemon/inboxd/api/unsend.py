@@ -19,6 +19,7 @@ from inboxd.values.entry import could_be_id
 from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import is_erased, own_id
+from inboxd.values.lineage import id_for_export
 
 
 @dataclass(frozen=True)
@@ -111,6 +112,9 @@ def _erase(core: Core, message: Message | Event) -> None:
     if isinstance(message, Event):
         archive.remove(inbox_of(message), message.id)
     else:
+        event = reports.event_of(core.journal, message)
+        name = own_id(event) or id_for_export(event, message.seq, message.seen_at)
+        remotes.erase_copies(core.settings.state_dir, name)
         core.erase(message)
     path = core.settings.text_file(message.id)
     with disk.naming(path, "remove"), suppress(FileNotFoundError):

@@ -12,10 +12,11 @@ from nats.js.errors import APIError, KeyNotFoundError
 from nats.js.kv import KeyValue
 
 from inboxd import FileError, RefusedError, Reporter, Settings
-from inboxd.bridge import stream
+from inboxd.bridge import presence, stream
 from inboxd.bridge.announcement import Announcement, rivals
 from inboxd.bridge.link import FAILURES, PATIENCE, Link, cause_of
 from inboxd.bridge.memory import Memory, files_in
+from inboxd.bridge.presence import Presence
 from inboxd.bridge.reconciler import Reconciler, View, hosts_by_team
 from inboxd.bridge.stream import BUCKET, FORGET_AFTER
 from inboxd.bridge.visitors import Visitors
@@ -28,7 +29,7 @@ from inboxd.values.errors import did_you_mean
 from inboxd.values.times import format_timestamp
 
 _LOOK_EVERY = 1.0
-_ANNOUNCE_EVERY = 30.0
+_LARGEST_WITH_PRESENCE = 32 << 10  # more would hold up the mail on a slow link
 _CALLER_NOTED_EVERY = 86400.0
 _SAVE_EVERY = 5.0  # while only the times at which hosts were last seen change
 
@@ -45,7 +46,9 @@ class Directory:
         self.host, self.visitors = memory.host, Visitors(settings.state_dir)
         self._last_started, memory.past.started = memory.past.started, time.time()
         self._reconciler = Reconciler(memory)
-        self.view = View(self._me())
+        self.view, self.presence = View(self._me()), Presence(reporter)
+        self._announced_presence: object = None
+        self._most_bytes = 0  # that an announcement may grow to
         self.guests_changed, self.visitors_changed = Bell(), Bell()
         self.stream = ""  # the identity of the server's stream
         self.bucket: KeyValue | None = None  # None unless we are connected and announced
@@ -153,6 +156,7 @@ class Directory:
             await self.refresh()
             for part, cause in self.faults.items():  # their file may have been removed
                 self._reporter.report(part, cause)
+            self.presence.show(self.view, self.memory.last_seen, self.faults.get("server"))
             await anyio.sleep(0.1)  # many announcements at once then cause only one refresh
 
     async def join(self, link: Link) -> None:
@@ -171,6 +175,7 @@ class Directory:
                     found.pop(entry.key, None)
                 elif each := _decoded(entry.key, entry.value or b""):
                     found[entry.key] = each
+                    self.presence.hear(entry.key, entry.value or b"")
                     seen[entry.key] = entry.created.timestamp() if entry.created else time.time()
         finally:
             with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
@@ -181,6 +186,7 @@ class Directory:
         self.memory.last_seen = {host: seen[host] for host in self.memory.others}
         self._give_up_names_in_use()
         await self.refresh()
+        self._most_bytes = min(link.client.max_payload // 2, _LARGEST_WITH_PRESENCE)
         self._force, self._has_joined, self._announced = False, True, ("", 0)
         if await self._try_to_announce(bucket):
             for former_name in {*ours} - {self.host}:
@@ -223,7 +229,7 @@ class Directory:
         try:
             while True:
                 with suppress(TimeoutError):
-                    if entry := await watcher.updates(_ANNOUNCE_EVERY):
+                    if entry := await watcher.updates(presence.ANNOUNCE_EVERY):
                         at = entry.created.timestamp() if entry.created else None
                         self._learn(entry.key, None if entry.operation else entry.value, at)
         finally:
@@ -271,7 +277,8 @@ class Directory:
         """Take in the announcement of `host`. With None, the host has withdrawn it."""
         memory = self.memory
         known = memory.others.get(host)
-        heard = known if known and known.encoded == raw else raw and _decoded(host, raw)
+        heard = _decoded(host, raw) if raw else None
+        heard = known if heard == known else heard
         if host == self.host:
             if heard and (heard.instance, heard.started) != (memory.instance, memory.past.started):
                 self._usurped.ring()
@@ -281,6 +288,7 @@ class Directory:
             # The dict is replaced and not changed, since the reconciler's thread may be reading it.
             memory.others = memory.others if heard is known else memory.others | {host: heard}
             memory.last_seen[host] = at or time.time()
+            self.presence.hear(host, raw or b"")
             self._give_up_names_in_use()
         elif raw is None:
             memory.others = {name: each for name, each in memory.others.items() if name != host}
@@ -322,16 +330,30 @@ class Directory:
         def is_due() -> bool:
             version, at = self._announced
             return (
-                version != self.view.announcement.version or time.monotonic() > at + _ANNOUNCE_EVERY
+                version != self.view.announcement.version
+                or self._announced_presence != self.presence.ours
+                or time.monotonic() > at + presence.ANNOUNCE_EVERY
             )
 
         if is_due():
             async with self._announcing:
                 if is_due():
-                    ours = self.view.announcement
-                    await bucket.put(self.host, ours.encoded)
+                    ours, told = self.view.announcement, self.presence.ours
+                    try:
+                        await bucket.put(self.host, self.presence.added_to(ours, self._most_bytes))
+                    except APIError:  # a bucket that is nearly full may take the shorter form
+                        await bucket.put(self.host, ours.encoded)
                     self._announced = ours.version, time.monotonic()
+                    self._announced_presence = told
         return self._announced[0]
+
+    async def say_goodbye(self) -> None:
+        """The others then show our members as away at once."""
+        if self.bucket:
+            last = self.presence.added_to(
+                self.view.announcement, self._most_bytes, is_stopping=True
+            )
+            await self.bucket.put(self.host, last)
 
     async def keep_announcing(self) -> None:
         """Returns if another machine takes our host name. The next `join` reports that."""
@@ -339,6 +361,7 @@ class Directory:
             is_announced = await self._try_to_announce(self.bucket)
             with anyio.move_on_after(_LOOK_EVERY / 4 if is_announced else 2 * _LOOK_EVERY):
                 await self._usurped.wait()
+                self.bucket = None
                 return
 
 

@@ -83,13 +83,13 @@ class Outbound:
         await self._require_server()
         directory, inbox = self._directory, inbox_of(events[0])
         if not (guest := directory.view.guests.get(inbox)):
-            raise inboxd.Hold(f"no machine announces {inbox} now")
+            raise inboxd.Hold(f"no machine announces {inbox} now", unseen=True)
         entries = poller.export(events)
         known = directory.memory.teams.get(inbox.team)
         if known and guest.name in known.former:
             entries = [each | {VIA: [*via_of(each), directory.host]} for each in entries]
         if not (other := directory.memory.others.get(guest.host)):
-            raise inboxd.Hold(f"no machine announces {inbox} now")
+            raise inboxd.Hold(f"no machine announces {inbox} now", unseen=True)
         for entry in entries:
             _check(entry, guest.host, other.max_text_bytes)
         await self._carry(Address(guest.name, inbox.team), guest.host, entries)
@@ -109,7 +109,9 @@ class Outbound:
     async def _require_server(self) -> None:
         await self._has_tried.wait()
         if not self._directory.bucket:
-            raise inboxd.Hold(self._directory.faults.get("server", "the bridge is connecting"))
+            raise inboxd.Hold(
+                self._directory.faults.get("server", "the bridge is connecting"), unseen=True
+            )
 
     async def _carry(self, address: Address, host: str, entries: list[dict[str, Any]]) -> None:
         directory = self._directory

@@ -95,6 +95,9 @@ class _Bridge:
         try:
             async with task_group() as group:
                 group.start_soon(self._directory.keep_fresh)
+                group.start_soon(
+                    self._directory.presence.keep_looking, lambda: self._directory.view
+                )
                 group.start_soon(self._inbound.keep_putting_back)
                 group.start_soon(self._outbound.serve_guests)
                 group.start_soon(self._outbound.serve_visitors)
@@ -157,6 +160,9 @@ class _Bridge:
                 await directory.keep_announcing()
                 group.cancel_scope.cancel()
         finally:
+            if anyio.current_effective_deadline() < 0 and not self._session.cancel_called:
+                with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
+                    await directory.say_goodbye()  # the whole bridge is being stopped
             directory.bucket = None
             with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
                 await news.unsubscribe()

@@ -100,7 +100,11 @@ class Transit:
     """It belongs to the event loop's thread."""
 
     def __init__(self, directory: Directory, link: Link, state_dir: str) -> None:
-        self._directory, self._link, self._folder = directory, link, f"{state_dir}/in-transit"
+        self._directory, self._link, self._folder = (
+            directory,
+            link,
+            f"{state_dir}/{remotes.IN_TRANSIT}",
+        )
         self.has_all_receipts = False  # `inbound` sets it while nothing waits for us on the server
         self._copies: dict[Address, dict[_KeptBatch, None]] = {}  # each member's, oldest first
         self._by_digest: dict[str, _KeptBatch] = {}

@@ -207,7 +207,8 @@ def outcome_of(error: BaseException) -> Outcome:
     while isinstance(error, BaseExceptionGroup) and len(error.exceptions) == 1:
         error = error.exceptions[0]
     if isinstance(error, Hold):
-        return Outcome("held", str(error) or "its handler holds it", after=1, fault=True)
+        cause = str(error) or "its handler holds it"
+        return Outcome("held", cause, after=1, fault=True, is_unseen=error.unseen)
     if isinstance(error, JournalError) or (
         isinstance(error, FileError) and disk.is_for_lack_of_room(error)
     ):  # a call of ours failed inside the handler, which may be costly to run again

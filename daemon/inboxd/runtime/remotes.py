@@ -9,11 +9,13 @@ from typing import NamedTuple
 
 from inboxd.runtime import disk
 from inboxd.values.address import Address, Inbox
+from inboxd.values.entry import own_id_of
 from inboxd.values.text import counted
 
 SUBSCRIPTION = "bridge"  # the consumer that sends mail to other machines
 FAULT_KIND = "bridge"
 SET_ASIDE = "set-aside"  # the folder for what the bridge took off the server and could not deliver
+IN_TRANSIT = "in-transit"  # the folder for copies of what was sent, until its receipt comes
 # A running bridge holds this file in `owners/`. Release 0.2 does too, so the name must not change.
 LOCK_FILE = "named-c131919772005e2ae8c7fd37.lock"
 
@@ -75,6 +77,24 @@ def files_in(folder: str) -> list[str]:
     """The paths of the whole files in one of the bridge's folders, oldest first."""
     names = _names_in(folder, folders=False)
     return [f"{folder}/{name}" for name in names if name[0] != "." and not name.endswith(".new")]
+
+
+def erase_copies(state_dir: str, own_id: str) -> None:
+    """Blank that entry's line in place, since a running bridge may be appending to the file."""
+    quoted = json.dumps(own_id, ensure_ascii=False).encode()
+    for path in files_in(f"{state_dir}/{IN_TRANSIT}"):
+        with disk.naming(path, "write"), suppress(FileNotFoundError), open(path, "r+b") as file:
+            start = 0
+            for line in file.read().split(b"\n"):
+                if quoted in line and _own_id_in(line) == own_id:
+                    os.pwrite(file.fileno(), b" " * len(line), start)
+                start += len(line) + 1
+
+
+def _own_id_in(line: bytes) -> object:
+    with suppress(ValueError, TypeError):
+        return own_id_of(json.loads(line))
+    return None
 
 
 def set_aside_for(state_dir: str) -> list[Address]:

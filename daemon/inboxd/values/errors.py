@@ -88,7 +88,16 @@ class Retry(InboxdError):
 
 
 class Hold(InboxdError):
-    """Raise in a callback to try again in a second, using up no attempt. `status` shows why."""
+    """Raise in a callback to try again in a second, using up no attempt. `status` shows why.
+
+    With `unseen`, the callback vouches that it has not used the mail, so that can be unsent.
+    """
+
+    unseen = False  # a subclass may not call our __init__
+
+    def __init__(self, *reason: object, unseen: bool = False) -> None:
+        super().__init__(*reason)
+        self.unseen = unseen
 
 
 def nearest(name: str, known: Iterable[str], likeness: float = 0.6) -> str | None:

@@ -84,10 +84,10 @@ def read_line(descriptor: int, timeout: float = 120) -> bytes:
 
 
 @contextmanager
-def talking(*argv: object) -> Iterator[int]:
+def talking(*argv: object, stderr: int | None = None) -> Iterator[int]:
     """Run a program, and yield its standard output."""
     with subprocess.Popen(
-        list(map(str, argv)), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE
+        list(map(str, argv)), stdin=subprocess.DEVNULL, stdout=subprocess.PIPE, stderr=stderr
     ) as process:
         assert process.stdout
         try:

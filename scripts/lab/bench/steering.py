@@ -45,7 +45,7 @@ def urgent() -> Iterator[Row]:
             box.put(entries(count), member)
             options = "--mark-read", "--name", member, "--backoff", "1h", "--exec", _HOOK
             hooks[member] = stack.enter_context(
-                talking(INBOXD, "watch", f"{member}@demo", *options)
+                talking(INBOXD, "watch", f"{member}@demo", *options, stderr=subprocess.DEVNULL)
             )
         wait_for(lambda: [each.state for each in inboxd.status().inboxes] == ["idle", "retrying"])
         for _ in range(_SAMPLES):

@@ -79,9 +79,14 @@ def test_every_error_survives_pickling(box, demo):
     with pytest.raises(inboxd.PartlySentError) as caught:
         send(to="*@demo")
     kinds = [getattr(inboxd, name) for name in inboxd.__all__ if name.endswith("Error")]
-    kinds.remove(inboxd.PartlySentError)
-    for error in (caught.value, inboxd.Retry("r", after=2), *(kind("cause") for kind in kinds)):
+    with_facts = [
+        caught.value,
+        inboxd.PartlyAnsweredError([], {"worker@demo": "cause"}),
+        inboxd.TooLateError([inboxd.Unsending("3f9a", "worker@demo", False, ("read",))]),
+    ]
+    plain = (kind("cause") for kind in kinds if kind not in map(type, with_facts))
+    for error in (*with_facts, inboxd.Retry("r", after=2), *plain):
         copy = pickle.loads(pickle.dumps(error))
         assert (type(copy), str(copy)) == (type(error), str(error))
-        for key in ("sent", "after"):
+        for key in ("sent", "after", "unanswered", "results"):
             assert getattr(copy, key, None) == getattr(error, key, None)

@@ -31,7 +31,7 @@ def test_no_report_writes():
 
 def test_each_option_is_a_field_of_a_subscription():
     settable = {field.name for field in (*fields(Subscription), *fields(Filter))}
-    assert settable - {"inboxes", "filter", "action", "handler", "handler_id"} == set(
+    assert settable - {"inboxes", "filter", "action", "handler", "handler_id", "staged"} == set(
         options_of(SubscriptionOptions)
     )
 

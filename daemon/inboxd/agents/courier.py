@@ -5,11 +5,22 @@ on the monotonic clock. `Phase` has its states, and the tables below it the move
 """
 
 import math
+import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 
+from inboxd import Event
+from inboxd.agents.chatter import Chatter
 from inboxd.agents.ledger import Handover, Ledger
-from inboxd.agents.parcels import NOTHING_ATTACHED, WAKE_LINE
+from inboxd.agents.parcels import (
+    NOT_RUN,
+    NOTHING_ATTACHED,
+    WAKE_LINE,
+    is_our_prompt,
+    line_for,
+    reminder_of,
+)
 
 # How often mail may prolong one turn. Claude Code and Qwen Code ignore an eighth time, and a
 # headless run must end however much mail comes.
@@ -21,6 +32,9 @@ WAKE_RETRY = 0.5  # after a wake that could not be sent
 # like the end of the new turn, so we wait this long for it.
 IDLE_PATIENCE = 5.0
 STALL_PATIENCE = 15.0  # mail that has waited this long for an idle agent is reported as stalled
+# The calls that the model made beside a refused one come within this time, or the refusal shows in
+# the transcript first.
+SAME_BATCH_WITHIN = 5.0
 
 
 class Moment(Enum):
@@ -28,9 +42,12 @@ class Moment(Enum):
 
     START = auto()  # a session has begun
     PROMPT = auto()  # a prompt is about to go to the model
+    BEFORE_TOOL = auto()  # a tool is about to run, and the hook can refuse that
     TOOL = auto()  # a tool's result is about to go to the model
     END = auto()  # the model has finished its turn
     IDLE = auto()  # the turn is over, perhaps by an interruption or an error
+    REFUSAL = auto()  # the turn is over, because the model's API refused it
+    RETRY = auto()  # the API has refused a request, and the agent will make it again
     RECEIPT = auto()  # the model has begun to answer the `text` in the hook's input
     PERMISSION = auto()  # a permission dialog has opened
 
@@ -42,6 +59,8 @@ class RowKind(Enum):
     OUTPUT = auto()  # text by the model, which has therefore had all the input before it
     REWIND = auto()  # input, before which the agent may have dropped input that had no answer
     INTERRUPTION = auto()  # the turn was cut short, and input with no answer may be dropped
+    REFUSAL = auto()  # it was cut short because the model's API refused it
+    RETRY = auto()  # the API has refused a request, and the agent will make it again
 
 
 class Reach(Enum):
@@ -72,7 +91,10 @@ class Traits:
     prompts_again_at_end: bool = False  # prolonging a turn fires a PROMPT, which takes the mail
     reports_receipts: bool = False  # it calls with RECEIPT, and has no transcript
     starts_at_once: bool = False  # it calls with START before any prompt
+    calls_at_start: bool = True  # it makes some call before any prompt
     primes_at_prompt: bool = False  # only its first new session has a START, for the primer
+    reports_batches: bool = False  # its TOOL comes once, after all the calls of one answer
+    shows_lines_at: tuple[Moment, ...] = (Moment.END,)  # when a hook can show its person a line
 
 
 class Phase(Enum):
@@ -108,9 +130,17 @@ class Decision:
     leaves_thread: bool = False  # what the agent sends next does not follow from earlier mail
 
 
+def is_mail_tool(name: str) -> bool:
+    """Each agent spells our server's name into a tool's in its own way."""
+    return bool(re.match(r"(mcp_+)?(plugin_)?inboxd[-_]mail", name))
+
+
 class Courier:
-    def __init__(self, traits: Traits, primer: str, *, is_headless: bool = False) -> None:
-        self.phase, self.ledger = Phase.IDLE, Ledger()
+    def __init__(
+        self, traits: Traits, primer: str, *, is_headless: bool = False, slows_chatter: bool = True
+    ) -> None:
+        self.phase, self.ledger, self.chatter = Phase.IDLE, Ledger(), Chatter()
+        self._slows_chatter = slows_chatter
         self._traits, self._primer = traits, primer
         self._no_wake_before = 0.0
         self._wakes_left = MOST_CONTINUATIONS if is_headless else math.inf
@@ -121,6 +151,29 @@ class Courier:
         self._was_wake_sent = False  # at the last try
         self._owes_primer = traits.primes_at_prompt
         self.has_heard_a_hook = False
+        self.questions: dict[str, Event] = {}  # given to the model, and not yet reminded of
+        self._files: dict[str, str | None] = {}  # of the messages that the chatter holds
+        self._unshown: dict[str, str] = {}  # the person's line for each message, by its id
+        self._refusal: tuple[Handover, float] | None = None  # of a tool, and when it was
+        self._has_turn_failed = False
+        self._reminder: str | None = None  # to wake the agent with, if it has no END
+
+    def stage(self, event: Event, now: float, file: str | None = None) -> None:
+        """`file` has the text, if that is too long for parcels."""
+        if self._slows_chatter and self.chatter.holds(event, now):
+            self._files[event.id] = file
+        else:
+            self.ledger.stage(event, file)
+
+    def end_waits(self, now: float) -> list[Event]:
+        """Stage the mail that has been slowed for long enough, and return it."""
+        for event in (due := self.chatter.take_due(now)):
+            self.ledger.stage(event, self._files.pop(event.id, None))
+        return due
+
+    def withdraw(self, events: Sequence[Event]) -> None:
+        self.ledger.withdraw(events)
+        self.chatter.withdraw({event.id for event in events})
 
     def _move(self, moves: _Moves) -> None:
         self.phase = moves.get(self.phase, self.phase)
@@ -128,30 +181,113 @@ class Courier:
     def on_hook(
         self, moment: Moment, now: float, reach: Reach, text: str = "", *, is_on_screen: bool = True
     ) -> Decision:
-        """`text` is the prompt of a PROMPT, or the input that a RECEIPT is for."""
+        """`text` is the prompt of a PROMPT, the tool of a BEFORE_TOOL, or a RECEIPT's input."""
         self._lost_wakes, self._waiting_since, self.has_heard_a_hook = 0, math.inf, True
         self._move(_HOOK_CALLED)
         is_overdue = now >= self._no_wake_before
         self._end_carrying(
             is_lost=moment is Moment.START or (moment is Moment.PROMPT and is_overdue)
         )
+        if moment in (Moment.BEFORE_TOOL, Moment.TOOL):
+            self._move(_TURN_RUNS)
+            self.ledger.saw_the_api_answer()
+        if moment is not Moment.BEFORE_TOOL and (
+            moment is not Moment.TOOL or self._traits.reports_batches
+        ):
+            self._refusal = None
         match moment:
             case Moment.START:
                 self._owes_primer = False
                 return Decision(self._primer)
             case Moment.PROMPT:
-                return self._with_primer(self._on_prompt(text))
+                return self._with_primer(self._on_prompt(text, now))
+            case Moment.BEFORE_TOOL:
+                return self._before_tool(text, now, is_on_screen)
             case Moment.TOOL:
-                self._move(_TURN_RUNS)
                 return self._hand_over() if self._can_offer(reach, is_on_screen) else Decision()
-            case Moment.END:
+            case Moment.END if not self._has_turn_failed:
                 return self._on_end(now, reach, is_on_screen)
-            case Moment.IDLE:
+            case Moment.IDLE | Moment.END:
+                if self._traits.reports_receipts and self.phase.is_busy:
+                    self._reminder = self._take_reminder()
                 self.on_idle(now)
+            case Moment.REFUSAL | Moment.RETRY:
+                self._on_refusal(now, ends_the_turn=moment is Moment.REFUSAL)
             case Moment.RECEIPT:
                 self.ledger.saw_input(text)
                 self.ledger.saw_output()
         return Decision()
+
+    def on_given(self, decision: Decision) -> None:
+        """Nothing can take the decision's mail back now."""
+        parts = decision.handover.parcel.parts if decision.handover else ()
+        events = [part.event for part in parts if part.number == 1]
+        self.chatter.saw_handover(p.event for p in parts if (p.number, p.tries) == (1, 1))
+        self.questions |= {event.id: event for event in events if event.is_request}
+        self._unshown |= {event.id: line_for(event) for event in events}
+
+    def take_lines(self, moment: Moment) -> list[str]:
+        """What the person is to be shown now, of the mail that the agent was given."""
+        if moment not in self._traits.shows_lines_at:
+            return []
+        lines, self._unshown = list(self._unshown.values()), {}
+        return lines
+
+    def without(
+        self, decision: Decision, withdrawn: Sequence[Event], moment: Moment, now: float
+    ) -> Decision:
+        """The decision again, since some of its mail was withdrawn at the last moment."""
+        handover = decision.handover
+        assert handover
+        self.ledger.take_back(handover)
+        self.withdraw(withdrawn)
+        if moment is Moment.BEFORE_TOOL:
+            return self._refuse(now) if self.ledger.has_urgent else Decision()
+        if handover is self._carried:  # the wake fails, and another follows if it is needed
+            return Decision()
+        if self.ledger.staged:
+            return self._hand_over(can_be_recorded=handover.can_be_recorded)
+        return Decision(None if moment is Moment.TOOL else NOTHING_ATTACHED)
+
+    def put_off(self, decision: Decision, moment: Moment, now: float) -> Decision:
+        """The journal cannot record that the agent has the mail, so the agent is not given it."""
+        self.on_hook_failed(decision)
+        if moment is Moment.END:
+            self.on_idle(now)
+        self._no_wake_before = now + 3 * WAKE_PATIENCE
+        return Decision()
+
+    def _before_tool(self, tool: str, now: float, is_on_screen: bool) -> Decision:
+        if not is_mail_tool(tool):
+            self.chatter.saw_work()
+        if self.ledger.has_urgent and is_on_screen:
+            return self._refuse(now)
+        # The model wrote this call before it had the urgent mail, so it must not run either.
+        handover, refused_at = self._refusal or (None, 0)
+        if handover in self.ledger.out and now < refused_at + SAME_BATCH_WITHIN:
+            return Decision(NOT_RUN)
+        return Decision()
+
+    def _refuse(self, now: float) -> Decision:
+        handover = self.ledger.hand_over(refuses_a_tool=True)
+        self._refusal = handover, now
+        return Decision(handover.parcel.text, handover)
+
+    def _on_refusal(self, now: float, *, ends_the_turn: bool) -> None:
+        self.ledger.is_refused = True
+        if ends_the_turn:
+            self._has_turn_failed = True
+            self.ledger.turn_failed()
+            self.ledger.rest(now)
+            self.on_idle(now)
+
+    def _take_reminder(self) -> str | None:
+        """The driver has just taken the answered ones out of `questions`."""
+        waiting = {part.event.id for part in self.ledger.staged}
+        if not (due := [each for each in self.questions.values() if each.id not in waiting]):
+            return None
+        self.questions = {id_: each for id_, each in self.questions.items() if id_ in waiting}
+        return reminder_of(due)
 
     def _end_carrying(self, *, is_lost: bool) -> None:
         """The wake that carried mail has started its turn, or else it never will."""
@@ -174,27 +310,37 @@ class Courier:
         self.ledger.saw_rewind()
         self._owes_primer = self._traits.primes_at_prompt
 
-    def _on_prompt(self, prompt: str) -> Decision:
-        is_our_wake = WAKE_LINE in prompt
+    def _on_prompt(self, prompt: str, now: float) -> Decision:
+        is_our_wake, self._has_turn_failed, self._reminder = is_our_prompt(prompt), False, None
         is_new_task = not (is_our_wake or self.phase.is_busy or self.ledger.out)
         if is_our_wake:
             self._no_wake_before = 0
             self._move(_WAKE_OVER)
         else:
             self.ledger.saw_prompt()
+            self.chatter.saw_person()
+            self.end_waits(now)
         self._move(_TURN_RUNS)
         if self.ledger.staged:
             return self._hand_over()
-        return Decision(NOTHING_ATTACHED if is_our_wake else None, leaves_thread=is_new_task)
+        return Decision(
+            NOTHING_ATTACHED if WAKE_LINE in prompt else None, leaves_thread=is_new_task
+        )
 
     def _on_end(self, now: float, reach: Reach, is_on_screen: bool) -> Decision:
-        """Mail that waits prolongs the turn."""
+        """Mail that waits prolongs the turn, and so does a question that has no answer, once."""
+        self.ledger.saw_the_api_answer()
         self._end_turn(now, finished=True)
-        if not self._can_offer(reach, is_on_screen) or self._continuations >= MOST_CONTINUATIONS:
+        has_mail = self.ledger.calls_for_a_turn
+        can_go_on = is_on_screen and self._continuations < MOST_CONTINUATIONS
+        reminder = self._take_reminder() if can_go_on and not has_mail else None
+        if not (reminder or (can_go_on and has_mail and self._can_offer(reach, is_on_screen))):
             self._continuations = 0
             return Decision()
         self._continuations += 1
         self._move(_TURN_RUNS)
+        if reminder:
+            return Decision(reminder)
         if self._traits.prompts_again_at_end:
             return Decision(WAKE_LINE)
         return self._hand_over(can_be_recorded=self._traits.records_mail_at_end)
@@ -215,12 +361,15 @@ class Courier:
 
     def on_row(self, kind: RowKind, text: str, now: float) -> None:
         """The agent has added a row to its transcript."""
-        if kind in (RowKind.REWIND, RowKind.INTERRUPTION):
+        if kind in (RowKind.REWIND, RowKind.INTERRUPTION, RowKind.REFUSAL):
             self.ledger.saw_rewind()
         if kind is RowKind.OUTPUT:
+            self._has_turn_failed = False
             self.ledger.saw_output()
         elif kind is RowKind.INTERRUPTION:
             self.on_idle(now)
+        elif kind in (RowKind.REFUSAL, RowKind.RETRY):
+            self._on_refusal(now, ends_the_turn=kind is RowKind.REFUSAL)
         else:
             self.ledger.saw_input(text)
         if self._carried and self._carried.is_recorded:
@@ -236,6 +385,7 @@ class Courier:
 
     def _end_turn(self, now: float, *, finished: bool) -> None:
         self._move(_TURN_ENDED)
+        self.chatter.saw_turn_end()
         self.ledger.turn_ended(now, finished=finished)
         if self._traits.wake_carries_mail:
             self._no_wake_before = now + IDLE_PATIENCE if finished else 0
@@ -253,13 +403,15 @@ class Courier:
             return math.inf
         if self.phase is Phase.BUSY and reach is not Reach.ANY_TIME:
             return math.inf
-        return max(self.ledger.wake_at, self._no_wake_before)
+        return max(0 if self._reminder else self.ledger.wake_at, self._no_wake_before)
 
     def begin_wake(self, now: float) -> Decision:
         """The phase changes before the wake is sent, since a hook may call while it is sent."""
         self._move(_WAKE_BEGUN)
         self._no_wake_before = now + WAKE_PATIENCE
-        decision = self._hand_over() if self._traits.wake_carries_mail else Decision(WAKE_LINE)
+        self._has_turn_failed = False
+        line, self._reminder = self._reminder or WAKE_LINE, None
+        decision = self._hand_over() if self._traits.wake_carries_mail else Decision(line)
         self._carried = decision.handover
         return decision
 
@@ -280,9 +432,11 @@ class Courier:
             self.ledger.take_back(decision.handover)
         self._move(_WAKE_OVER)
 
-    def stall(self, now: float, reach: Reach) -> StallReason | None:
-        """Why the mail is stalled, if it is. Call it often, since it times the wait."""
-        if self.phase.is_busy or not (self.ledger.staged or (self._carried and self.ledger.events)):
+    def stall(self, now: float, reach: Reach, has_called: bool = True) -> StallReason | None:
+        """Why mail is stalled, or would be. Call it often, since it times the wait."""
+        is_silent = self._traits.calls_at_start and not has_called
+        has_mail = self.ledger.calls_for_a_turn or (self._carried and self.ledger.events)
+        if self.phase.is_busy or self.ledger.is_refused or not (has_mail or is_silent):
             self._waiting_since = math.inf
             return None
         self._waiting_since = min(self._waiting_since, now)

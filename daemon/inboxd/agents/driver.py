@@ -15,32 +15,27 @@ from pathlib import Path
 import anyio
 from anyio.abc import ByteStream
 
-from inboxd import Event, FileError, Listener, Reporter
+import inboxd
+from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import GONE, Call, Caller, Json
 from inboxd.agents.clients.arguments import arguments_of_process
 from inboxd.agents.clients.base import Client
-from inboxd.agents.courier import Courier, Decision, Moment, StallReason
+from inboxd.agents.courier import Courier, Decision, Moment
 from inboxd.agents.ledger import MOST_TRIES
+from inboxd.agents.member_row import MemberRow, explain
+from inboxd.agents.parcels import is_too_long, line_for
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
+from inboxd.runtime.disk import save_private
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import Bell, in_thread
+from inboxd.values.text import encodable
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its receipt
 _CHECK_EVERY = 2.0  # that the hooks can reach us, and that no mail is stalled
-_CAUSES = {
-    StallReason.NO_HOOKS: (
-        "{title} has run none of inboxd's hooks; give it a prompt, and if that brings no mail, see"
-        " whether a flag, a setting or a wrapper script turns hooks off"
-    ),
-    StallReason.OUT_OF_REACH: "{title} is idle and cannot be woken here; give it a prompt",
-    StallReason.WAKE_NOT_SENT: "{title} cannot be woken, since {obstacle}; give it a prompt",
-    StallReason.WAKE_IGNORED: "{title} starts no turn when it is woken{refusal}; give it a prompt",
-    StallReason.CUT_SHORT: (
-        f"{MOST_TRIES} turns of {{title}} in a row were interrupted or failed; give it a prompt"
-    ),
-}
+_JOURNAL_PATIENCE = 3.0  # a hook waits for 5 s
+_MOST_LINES = 50  # for the person, at one time
 
 
 class Transcript:
@@ -74,10 +69,13 @@ class Driver:
 
     def __init__(
         self, me: str, courier: Courier, inbox: Listener, client: Client, waker: Waker,
-        reporter: Reporter, mend: Callable[[], Awaitable[bool]],
+        reporter: Reporter, settings: Settings, mend: Callable[[], Awaitable[bool]],
     ) -> None:  # fmt: skip
         """`mend` puts back what the hooks need to call us, and says whether any of it had gone."""
-        self._me, self._reporter, self._mend = me, reporter, mend
+        self._me, self._settings, self._mend = me, settings, mend
+        self._row = MemberRow(me, client, reporter, os.getcwd())
+        self._branch_found_at = -1.0  # as `_last_at_work` was then
+        self._slowed: set[str] = set()  # the held mail that the journal knows to be slowed
         self._courier, self._inbox, self._client, self._waker = courier, inbox, client, waker
         self._changed = Bell()  # rung when `update` has something to do
         self._transcript: Transcript | None = None
@@ -85,41 +83,110 @@ class Driver:
         self._shown_busy: bool | None = None  # what `status` was last told
         self._notes: dict[str, tuple[Event, str]] = {}  # for `why`, and not yet in the journal
         self._outage: str | None = None  # why the hooks cannot call us
-        self._stalled_by: str | None = None
 
     async def stage(self, events: list[Event]) -> None:
         # A journal that was replaced gives us our mail again, and the earlier claims are void.
-        held = self._courier.ledger.events
-        self._courier.ledger.stage(event for event in events if event.id not in held)
+        courier = self._courier
+        held = {*courier.ledger.events, *(event.id for event in courier.chatter.held)}
+        new = [event for event in events if event.id not in held]
+        files = {
+            each.id: await in_thread(partial(self._save, each)) for each in new if is_too_long(each)
+        }
+        for event in new:
+            courier.stage(event, time.monotonic(), files.get(event.id))
         if again := [event for event in events if event.id in held]:
             self._shown_busy = None
             await self._inbox.release(*again)
         self._note_waiting(events)
+        if slowed := [each for each in courier.chatter.held if each.id not in self._slowed]:
+            log.warning("chatter_slowed", member=self._me, id=slowed[0].id)
+            await self._inbox.slow(*slowed)
+            self._slowed.update(event.id for event in slowed)
+
+    def _save(self, event: Event) -> str | None:
+        with suppress(FileError):  # `fetch_messages` still has the text
+            save_private(path := self._settings.text_file(event.id), encodable(event.text).encode())
+            return path
+        return None
 
     async def keep_staging(self) -> None:
         async for batch in self._inbox.batches():
             await self.stage(batch)
 
+    def note_call(self, call: Call) -> None:
+        """Any call, a subagent's too, may show that a dialog has opened or closed."""
+        if (has_dialog := self._client.has_dialog_at(call)) is not None:
+            dialogs = self._row.dialogs
+            (dialogs.add if has_dialog else dialogs.discard)(call.input.get("agent_id"))
+            self._changed.ring()
+
     async def answer_hook(self, moment: Moment, call: Call, caller: Caller) -> None:
+        courier = self._courier
         await self._drop_withdrawn()
-        is_on_screen = moment not in (Moment.TOOL, Moment.END) or (
-            bool(self._courier.ledger.staged)
-            and await in_thread(partial(self._client.is_on_screen, call))
-        )
+        if moment in (Moment.END, Moment.IDLE):
+            await self._forget_answered(is_cut_short=bool(call.input.get("is_cut_short")))
+        is_on_screen = await self._is_on_screen(moment, call)
         self._read_transcript()
         self._switch_transcript(call.input.get("transcript_path"))
-        if moment in (Moment.PROMPT, Moment.TOOL, Moment.END):
+        if moment in (Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END):
             self._last_at_work = time.time()
-        text = str(call.input.get("text" if moment is Moment.RECEIPT else "prompt"))
-        decision = self._courier.on_hook(
-            moment, time.monotonic(), self._waker.reach, text, is_on_screen=is_on_screen
-        )
-        self._record(decision)
+        if moment is Moment.PROMPT and isinstance(folder := call.input.get("cwd"), str):
+            self._row.folder = folder
+        key = {Moment.RECEIPT: "text", Moment.BEFORE_TOOL: "tool_name"}.get(moment, "prompt")
+        decision = courier.on_hook(
+            moment, time.monotonic(), self._waker.reach, str(call.input.get(key)),
+            is_on_screen=is_on_screen,
+        )  # fmt: skip
+        self._record(decision := await self._begin(decision, moment))
         self._changed.ring()
-        if decision.text is not None:
-            answer = json.dumps(self._client.answer(call, decision.text))
-            if not await caller.tell(answer):
-                self._courier.on_hook_failed(decision)
+        answer = {} if decision.text is None else self._client.answer(call, decision.text)
+        if lines := courier.take_lines(moment):
+            more = [f"And {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
+            answer["systemMessage"] = "\n".join([*lines[:_MOST_LINES], *more])
+        if answer and not await caller.tell(json.dumps(answer)):
+            courier.on_hook_failed(decision)
+
+    async def _is_on_screen(self, moment: Moment, call: Call) -> bool:
+        """Asking the agent takes time, so it is asked only if there is something to give it."""
+        courier = self._courier
+        has_something = {
+            Moment.BEFORE_TOOL: courier.ledger.has_urgent,
+            Moment.TOOL: courier.ledger.staged,
+            Moment.END: courier.ledger.staged or courier.questions,
+        }.get(moment, True)
+        if not has_something or moment not in (Moment.BEFORE_TOOL, Moment.TOOL, Moment.END):
+            return bool(has_something)
+        return await in_thread(partial(self._client.is_on_screen, call))
+
+    async def _begin(self, decision: Decision, moment: Moment) -> Decision:
+        """Have the journal count the mail as had, or else leave out what was unsent just now."""
+        deadline = time.monotonic() + _JOURNAL_PATIENCE
+        while decision.handover:
+            events = {part.event.id: part.event for part in decision.handover.parcel.parts}
+            try:
+                begun = {event.id for event in await self._inbox.begin(*events.values())}
+            except FileError:
+                if time.monotonic() > deadline:
+                    return self._courier.put_off(decision, moment, time.monotonic())
+                await anyio.sleep(0.1)
+                continue
+            if not (gone := [event for event in events.values() if event.id not in begun]):
+                break
+            decision = self._courier.without(decision, gone, moment, time.monotonic())
+        self._courier.on_given(decision)
+        return decision
+
+    async def _forget_answered(self, *, is_cut_short: bool) -> None:
+        """An agent that its person has just stopped is reminded of no question at all."""
+        if is_cut_short:
+            self._courier.questions.clear()
+        if questions := self._courier.questions:
+            still_open = set[str]()
+            with suppress(InboxdError), anyio.move_on_after(_JOURNAL_PATIENCE):
+                found = await inboxd.arequests(self._me, **self._settings.where)
+                still_open = {each.id for each in found if each.answerable}
+            for id_ in questions.keys() - still_open:
+                del questions[id_]
 
     async def keep_waking(self) -> None:
         courier, waker = self._courier, self._waker
@@ -130,9 +197,10 @@ class Driver:
             if (due := self._wake_at) > (now := time.monotonic()):
                 await waker.bell.wait(due - now)
                 continue
-            self._record(decision := courier.begin_wake(now), is_wake=True)
-            assert decision.text
-            if await waker.wake(decision.text):
+            decision = await self._begin(courier.begin_wake(now), Moment.IDLE)
+            self._record(decision, is_wake=True)
+            title = next((line_for(part.event) for part in courier.ledger.staged), None)
+            if decision.text and await waker.wake(decision.text, title):
                 courier.on_wake_sent()
             else:
                 courier.on_wake_failed(decision, time.monotonic())
@@ -154,31 +222,44 @@ class Driver:
         self._outage = None
 
     async def _drop_withdrawn(self) -> None:
-        if self._courier.ledger.staged or self._courier.ledger.out:
-            self._courier.ledger.withdraw(await self._inbox.withdrawn())
+        courier = self._courier
+        if courier.ledger.staged or courier.ledger.out or courier.chatter.held:
+            courier.withdraw(await self._inbox.withdrawn())
 
     async def keep_checking(self) -> None:
-        """Find what stalls the mail, and have `status`, `doctor` and `why` show it."""
+        """Find what blocks the member, and have `status`, `doctor` and `why` show it."""
+        courier, row, waker = self._courier, self._row, self._waker
         while True:
             await self._check_hooks_can_call()
             await self._drop_withdrawn()
-            stall = self._courier.stall(time.monotonic(), self._waker.reach)
-            cause = self._outage or (self._explain(stall) if stall else None)
-            self._reporter.report(self._me, cause and f"mail for {self._me} waits: {cause}")
-            if cause != self._stalled_by:
-                self._stalled_by = cause
-                ledger = self._courier.ledger
+            await self._end_waits()
+            stall = courier.stall(time.monotonic(), waker.reach, waker.has_agent_called)
+            cause = self._outage or (stall and explain(stall, self._client, waker.obstacle))
+            if cause != row.stalled_by:
+                row.stalled_by, ledger = cause, courier.ledger
                 waiting = ledger.events.values() if cause else (p.event for p in ledger.staged)
                 self._note_waiting(waiting)
-            self._waker.bell.ring()
+            if courier.phase.is_busy or row.dialogs or courier.ledger.staged:
+                has_dialog = await in_thread(self._client.has_dialog_now)
+                row.dialogs = row.dialogs if has_dialog is None else {None} if has_dialog else set()
+            if self._branch_found_at != self._last_at_work:
+                self._branch_found_at = self._last_at_work
+                await row.find_branch()
+            row.show(is_refused=courier.ledger.is_refused)
+            waker.bell.ring()
             await anyio.sleep(_CHECK_EVERY)
 
-    def _explain(self, stall: StallReason) -> str:
-        client = self._client
-        refusal = client.wake_refusal and f", as {client.wake_refusal}"
-        return _CAUSES[stall].format(
-            title=client.title, obstacle=self._waker.obstacle, refusal=refusal
-        )
+    async def _end_waits(self) -> None:
+        """Those whose time is up, and those that `inboxd retry` has ended."""
+        chatter = self._courier.chatter
+        if marked := [event for event in chatter.held if event.id in self._slowed]:
+            with suppress(FileError):
+                still = {event.id for event in await self._inbox.slowed()}
+                chatter.end_wait(event for event in marked if event.id not in still)
+        self._courier.end_waits(time.monotonic())
+        freed = self._slowed - {event.id for event in chatter.held}
+        self._slowed -= freed
+        self._note_waiting(p.event for p in self._courier.ledger.staged if p.event.id in freed)
 
     async def keep_updating(self) -> None:
         courier = self._courier
@@ -199,6 +280,9 @@ class Driver:
             math.inf if agent_has_exited else time.monotonic(),
             has_receipts=client.traits.reports_receipts or has_transcript,
         )
+        if self._shown_busy and not courier.phase.is_busy:
+            self._row.dialogs.clear()  # some agents give no other sign of an Esc
+        self._row.show(is_refused=courier.ledger.is_refused)
         await self._write_news()
 
     async def _write_news(self) -> None:
@@ -223,14 +307,16 @@ class Driver:
             events = [part.event for part in decision.handover.parcel.parts]
             self._inbox.follow(*events)
             title = self._client.title
-            if not (self._stalled_by and is_wake):  # that wake is likely to fail as the last did
+            if not (
+                self._row.stalled_by and is_wake
+            ):  # that wake is likely to fail as the last did
                 self._note(events, f"{title} has it, and the model has not yet been seen to get it")
         elif decision.leaves_thread:
             self._inbox.follow()
 
     def _note_waiting(self, events: Iterable[Event], *, is_again: bool = False) -> None:
-        if self._stalled_by:
-            self._note(events, f"it is stalled: {self._stalled_by}")
+        if self._row.stalled_by:
+            self._note(events, f"it is stalled: {self._row.stalled_by}")
         elif is_again:
             self._note(
                 events, f"it did not reach the model, and will go to {self._client.title} again"
@@ -239,7 +325,8 @@ class Driver:
             self._note(events, f"it waits to be handed to {self._client.title}")
 
     def _note(self, events: Iterable[Event], note: str) -> None:
-        self._notes.update((event.id, (event, note)) for event in events)
+        slowed = {event.id for event in self._courier.chatter.held}  # these keep their own note
+        self._notes.update((each.id, (each, note)) for each in events if each.id not in slowed)
         self._changed.ring()
 
     def _read_transcript(self) -> None:
@@ -300,6 +387,7 @@ class Switchboard:
 
     async def _route(self, call: Call, caller: Caller) -> None:
         self._waker.agent_has_called()
+        self._driver.note_call(call)
         if call.name == "Monitor":
             await self._waker.attach(caller)
             return

@@ -8,18 +8,21 @@ A receipt is the evidence: the transcript has a parcel's last line as input, and
 the model. The ledger decides, and does no input or output. Times are on the monotonic clock.
 """
 
-import itertools
 import math
+from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from itertools import count, takewhile
 
 from inboxd import Event
 from inboxd.agents.parcels import Parcel, Part, split
+from inboxd.values.keys import QUIET, URGENT
 
 MOST_TRIES = 3
 TO_RECORD = 2.0  # the agent may write a turn's last rows this long after the turn has ended
 REST_AFTER_INTERRUPTION = 5.0  # no wake for this long, so that whoever pressed Esc can type
+LONGEST_REST = 300.0  # while the API refuses, the rest doubles up to this
 
 
 @dataclass(eq=False)
@@ -52,24 +55,37 @@ class Ledger:
         self._news = News()
         self._has_seen_output = False  # so we can read this transcript
         self._parts_left = Counter[int]()  # with no receipt yet, by their message's place
-        self._places = itertools.count()
+        self._places = count()
         self._rest_until = 0.0  # until then, the agent is not woken for what is staged
         self._interruptions = 0  # in a row
+        self.is_refused = False  # by the model's API, which has not answered since
+        self._refused_tries = 0
 
     def take_news(self) -> News:
         news, self._news = self._news, News()
         return news
 
-    def stage(self, events: Iterable[Event]) -> None:
-        for event in events:
-            self.staged += (parts := split(event, place := next(self._places)))
-            self._parts_left[place] = len(parts)
+    def stage(self, event: Event, file: str | None = None) -> None:
+        parts = split(event, place := next(self._places), file)
+        at = bisect(self.staged, parts[0].order, key=lambda part: part.order)
+        self.staged[at:at], self._parts_left[place] = parts, len(parts)
+        if event.priority != QUIET and not self.is_refused:
             self._rest_until = 0
+
+    @property
+    def calls_for_a_turn(self) -> bool:
+        return any(part.event.priority != QUIET for part in self.staged)
+
+    @property
+    def has_urgent(self) -> bool:
+        """Whether the agent has yet to be given the start of some urgent mail."""
+        urgent = takewhile(lambda part: part.event.priority == URGENT, self.staged)
+        return any(part.number == 1 for part in urgent)
 
     @property
     def events(self) -> dict[str, Event]:
         """The messages that are staged or out, by id."""
-        parts = (part for part in self._parts if part.order[0] in self._parts_left)
+        parts = (part for part in self._parts if part.place in self._parts_left)
         return {part.event.id: part.event for part in parts}
 
     @property
@@ -81,7 +97,7 @@ class Ledger:
         if ids := {event.id for event in events}:
             for part in self._parts:
                 if part.event.id in ids:
-                    self._parts_left.pop(part.order[0], None)
+                    self._parts_left.pop(part.place, None)
             self.staged = [part for part in self.staged if part.event.id not in ids]
 
     @property
@@ -90,19 +106,32 @@ class Ledger:
         # Mail of an interrupted turn may have to go again first, so wait until it has been judged.
         if any(each.judge_at < math.inf and not each.turn_finished for each in self.out):
             return math.inf
-        return self._rest_until if self.staged else math.inf
+        return self._rest_until if self.calls_for_a_turn else math.inf
 
     @property
     def has_given_up_waking(self) -> bool:
         return self._rest_until == math.inf
 
     def rest(self, now: float) -> None:
-        """Put wakes off after an interruption; after several in a row, until new mail comes."""
-        is_hopeless = self._interruptions >= MOST_TRIES
-        self._rest_until = math.inf if is_hopeless else now + REST_AFTER_INTERRUPTION
+        """Put wakes off after an interruption; after several in a row, until new mail comes.
 
-    def hand_over(self, *, can_be_recorded: bool = True) -> Handover:
-        parcel = Parcel.of(self.staged)
+        An outage passes by itself, so that is never given up on.
+        """
+        if self.is_refused:
+            wait = min(REST_AFTER_INTERRUPTION * 2 ** min(self._refused_tries, 10), LONGEST_REST)
+        else:
+            wait = math.inf if self._interruptions >= MOST_TRIES else REST_AFTER_INTERRUPTION
+        self._rest_until = now + wait
+
+    def saw_the_api_answer(self) -> None:
+        if self.is_refused:
+            self.is_refused, self._refused_tries, self._rest_until = False, 0, 0
+
+    def hand_over(self, *, can_be_recorded: bool = True, refuses_a_tool: bool = False) -> Handover:
+        """The refusal of a tool carries only urgent mail."""
+        offered = [p for p in self.staged if not refuses_a_tool or p.event.priority == URGENT]
+        parcel = Parcel.of(offered, refuses_a_tool=refuses_a_tool)
+        self._refused_tries += self.is_refused
         del self.staged[: len(parcel.parts)]
         for part in parcel.parts:
             part.tries += 1
@@ -123,6 +152,7 @@ class Ledger:
 
     def saw_output(self) -> None:
         self._has_seen_output = True
+        self.saw_the_api_answer()
         for each in [each for each in self.out if each.is_recorded]:
             self.receipts_work = True
             self.out.remove(each)
@@ -142,6 +172,11 @@ class Ledger:
             if each.judge_at == math.inf:
                 each.judge_at, each.turn_finished = now + TO_RECORD, finished
 
+    def turn_failed(self) -> None:
+        """Some agents report a turn's end first, and its failure only after that."""
+        for each in self.out:
+            each.turn_finished = False
+
     def judge(self, now: float, *, has_receipts: bool) -> None:
         """Deal with the parcels whose turn has ended with no receipt.
 
@@ -149,7 +184,7 @@ class Ledger:
         """
         due = [each for each in self.out if each.judge_at <= now]
         if not all(each.turn_finished for each in due):
-            self._interruptions += 1
+            self._interruptions += not self.is_refused
             self.rest(now)
         for each in due:
             self.out.remove(each)
@@ -177,18 +212,18 @@ class Ledger:
     def _confirm(self, parts: Iterable[Part]) -> None:
         self._interruptions, self._rest_until = 0, 0
         for part in parts:
-            if self._parts_left[place := part.order[0]] == 1:
+            if self._parts_left[place := part.place] == 1:
                 del self._parts_left[place]
                 self._news.had.append(part.event)
             elif place in self._parts_left:
                 self._parts_left[place] -= 1
 
     def _restage(self, parts: Iterable[Part]) -> None:
-        wanted = [part for part in parts if part.order[0] in self._parts_left]
+        wanted = [part for part in parts if part.place in self._parts_left]
         self.staged = sorted([*wanted, *self.staged], key=lambda part: part.order)
         self._news.restaged += (part.event for part in wanted)
 
     def _give_up(self, part: Part) -> None:
-        if self._parts_left.pop(place := part.order[0], None):
-            self.staged = [each for each in self.staged if each.order[0] != place]
+        if self._parts_left.pop(place := part.place, None):
+            self.staged = [each for each in self.staged if each.place != place]
             self._news.undeliverable.append(part.event)

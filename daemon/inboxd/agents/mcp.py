@@ -3,10 +3,11 @@
 import json
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import asdict
 from functools import partial, wraps
 from importlib.metadata import version
 from itertools import count
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -30,6 +31,9 @@ PROGRESS_EVERY = 5.0
 # Codex is reported to cut a result at 10 KiB, and Claude Code turns a large one into a file's path.
 PAGE_BYTES = 8000
 _MOST_NOTES = 10
+PARALLEL_WITHIN = 10.0  # the calls that a model makes in one answer reach us this close together
+_IF_KNOWN = ("reason", "detail", "agent", "folder", "branch", "host")
+Priority = Literal["urgent", "quiet"]
 _MORE_THAN_A_PAGE = PAGE_BYTES // 64  # messages; even an empty one takes more than 64 bytes
 
 
@@ -64,15 +68,45 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
 
         return register
 
-    async def notes_on(recipients: Sequence[str]) -> list[str]:
-        return await in_thread(partial(notes_on_recipients, recipients, where))
+    async def report_on(events: Sequence[Event]) -> tuple[list[dict[str, Any]], list[str]]:
+        addresses = [event.address for event in events]
+        states, notes = await in_thread(partial(look_at_recipients, addresses, where))
+        return [{"id": e.id, "to": e.address, **states.get(e.address, {})} for e in events], notes
 
     @tool()
-    async def send_message(to: str, text: str) -> CallToolResult:
-        """Send text to a teammate's name, to member@team, or to * for your whole team."""
-        events = await inboxd.asend(to, text, sender=str(me), **where)
-        sent = [{"id": event.id, "to": event.address} for event in events]
-        return result(sent, {"sent": sent}, await notes_on([event.address for event in events]))
+    async def send_message(
+        to: str, text: str, priority: Priority | None = None, after: str | None = None,
+        expires: str | None = None,
+    ) -> CallToolResult:  # fmt: skip
+        """Send text to a teammate's name, to member@team, or to * for your whole team.
+
+        An urgent message stops the recipient before its next tool, and a quiet one does not wake
+        it. `after` delays it, and at `expires` it is dropped if unread. Give each as 20m or 14:30.
+        """
+        events = await inboxd.asend(
+            to, text, sender=str(me), priority=priority, after=after, expires=expires, **where
+        )
+        sent, notes = await report_on(events)
+        return result(sent, {"sent": sent}, notes)
+
+    @tool()
+    async def unsend(id: str, erase: bool = False) -> CallToolResult:
+        """Take back a message that you sent, unless its recipient has had it.
+
+        With `erase`, its text is also removed from what is stored, too late or not.
+        """
+        message = await inboxd.ashow(id, **where)
+        if message.sender_address != str(me):
+            raise inboxd.RefusedError(
+                f"{message.id} is from {message.sender_address}, not from you"
+            )
+        try:
+            (done,) = await inboxd.aunsend(message, erase=erase, **where)
+        except inboxd.TooLateError as error:
+            if not erase:
+                raise
+            return result(asdict(error.results[0]), notes=[f"It is erased, but {error}."])
+        return result(asdict(done))
 
     @tool()
     async def read_messages(context: Context, wait: float = 0) -> CallToolResult:
@@ -120,32 +154,61 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         return result(page, {"messages": page}, notes)
 
     @tool()
-    async def ask(context: Context, to: str, text: str, timeout: float = 60) -> CallToolResult:
-        """Send a question to one member, and wait up to `timeout` seconds, and 50 at most.
+    async def ask(
+        context: Context, to: str, text: str, timeout: float = 60,
+        priority: Literal["urgent"] | None = None, expires: str | None = None,
+    ) -> CallToolResult:  # fmt: skip
+        """Send a question to a member, or with * to each, and wait for the answer.
 
-        An answer that comes later is ordinary mail, for read_messages.
+        The wait ends after `timeout` seconds, and 50 at most, or when a question or urgent mail
+        comes for you. An answer that comes later is ordinary mail.
         """
-        answer, seconds = None, min(timeout, LONGEST_WAIT)
+        address, seconds = Address.parse(to, me.team), min(timeout, LONGEST_WAIT)
+        terms: Any = {
+            "sender": str(me),
+            "timeout": seconds,
+            "priority": priority,
+            "expires": expires,
+        }
+        answers, notes = list[Event](), list[str]()
         try:
             async with waits.waiting("ask", context):
-                answer = await inboxd.aask(to, text, sender=str(me), timeout=seconds, **where)
+                if address.is_glob:
+                    await inboxd.aask_all(to, text, on_answer=answers.append, **terms, **where)
+                else:
+                    answers.append(await inboxd.aask(to, text, give_way=True, **terms, **where))
         except inboxd.TimedOutError as error:
-            notes = await notes_on([str(Address.parse(to, me.team))])
-            raise inboxd.TimedOutError("\n".join([str(error), *notes])) from None
-        if not answer:
-            raise inboxd.TimedOutError("another call ended the wait; read_messages gets the answer")
-        return result(message := brief(answer), notes=notes_on_cuts([message]))
+            notes = [
+                str(error),
+                *(await in_thread(partial(look_at_recipients, [str(address)], where)))[1],
+            ]
+        if not answers:
+            cause = "\n".join(notes) or "another call ended the wait; the answer will come as mail"
+            raise inboxd.TimedOutError(cause)
+        if not address.is_glob:
+            return result(message := brief(answers[0]), notes=notes_on_cuts([message]))
+        page = page_of(answers)
+        notes += (f"Call fetch_messages for the answer {each.id}." for each in answers[len(page) :])
+        return result(page, {"answers": page}, [*notes, *notes_on_cuts(page)])
 
     @tool()
     async def reply(
-        id: str, text: str | None = None, approve: bool = False, reject: bool = False
-    ) -> CallToolResult:
-        """Answer a message of yours by its id. Approve or reject answers a request."""
+        id: str, text: str | None = None, approve: bool = False, reject: bool = False,
+        priority: Priority | None = None, after: str | None = None, expires: str | None = None,
+    ) -> CallToolResult:  # fmt: skip
+        """Answer a message of yours by its id. Approve or reject answers a request.
+
+        The other options are those of send_message.
+        """
         message = await inboxd.ashow(id, **where)
         if not me.matches(inbox_of(message)):  # an agent must not approve its own request
             raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
-        sent = await inboxd.areply(message, text, approve=approve, reject=reject, **where)
-        return result({"id": sent.id, "to": sent.address}, notes=await notes_on([sent.address]))
+        event = await inboxd.areply(
+            message, text, approve=approve, reject=reject, priority=priority, after=after,
+            expires=expires, **where,
+        )  # fmt: skip
+        (sent,), notes = await report_on([event])
+        return result(sent, notes=notes)
 
     @tool(read_only=True)
     async def list_members(team: str | None = None) -> CallToolResult:
@@ -154,6 +217,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         rows = (await inboxd.astatus(f"*@{shown.name}", **where)).inboxes
         presence = {
             row.member: {"state": row.state, "unread": row.unread, "last_active": row.last_active}
+            | {key: getattr(row, key) for key in _IF_KNOWN if getattr(row, key)}
             for row in rows
         }
         members = shown.members or tuple(shown.unread)
@@ -183,23 +247,25 @@ class Waits:
     """The tool calls that are waiting for mail.
 
     A client may give a call up without saying so. Its wait would then take mail and hand it to
-    nobody, so the client's next call ends it.
+    nobody, so the client's next call ends it. An ask is meant to run beside other calls, and is
+    ended only by a later `read_messages`, which shows that the model looks for the answer there.
     """
 
     def __init__(self) -> None:
-        self._waits: dict[anyio.CancelScope, str] = {}
+        self._waits: dict[anyio.CancelScope, tuple[str, float]] = {}  # the tool, and since when
 
     def end_earlier(self, tool: str) -> None:
-        """End the waits from before this call of `tool`. Only asks may wait side by side."""
-        for scope, waiting in list(self._waits.items()):
-            if not waiting == tool == "ask":
+        """End the waits from before this call of `tool`."""
+        for scope, (waiting, since) in list(self._waits.items()):
+            is_later = anyio.current_time() > since + PARALLEL_WITHIN
+            if waiting != "ask" or (tool == "read_messages" and is_later):
                 scope.cancel()
 
     @asynccontextmanager
     async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
         """The block is cancelled by the client's next call, and sends progress meanwhile."""
         async with task_group() as group:
-            self._waits[group.cancel_scope] = tool
+            self._waits[group.cancel_scope] = tool, anyio.current_time()
             group.start_soon(_send_progress, context)
             try:
                 yield group.cancel_scope
@@ -243,7 +309,7 @@ class PageReader:
 
     async def _fill_page(self, unread: int, wait: float, context: Context) -> int:
         """Returns how many messages are left. Those that were taken and do not fit go back."""
-        async with inboxd.listen(self._address, **self._where) as inbox:
+        async with inboxd.listen(self._address, staged=True, **self._where) as inbox:
             batch = await inbox.take(_MORE_THAN_A_PAGE)
             if wait and not batch:
                 async with self._waits.waiting("read_messages", context) as scope:
@@ -257,9 +323,11 @@ class PageReader:
             elif unread < len(batch):  # mail has come since it was counted
                 unread = max(len(batch), await self._count_unread())
             await anyio.lowlevel.checkpoint_if_cancelled()
-            self._undelivered = page_of(batch)
-            await inbox.ack(*batch[: len(self._undelivered)])
-        return unread - len(self._undelivered)
+            fitting = batch[: len(page_of(batch))]
+            with anyio.CancelScope(shield=True):
+                self._undelivered = page_of(begun := await inbox.begin(*fitting))
+            await inbox.ack(*begun)
+        return unread - len(fitting)
 
 
 def _size(value: object) -> int:
@@ -274,6 +342,7 @@ def brief(event: Event, offset: int = 0) -> dict[str, Any]:
         "text": "",
         "timestamp": event.timestamp and event.timestamp[:100],
         "type": event.type,
+        **({"priority": event.priority} if event.priority else {}),
     }
     room, text = PAGE_BYTES - _size(message) - 100, event.text[offset : offset + PAGE_BYTES]
     while _size(text) > room:
@@ -302,23 +371,28 @@ def notes_on_cuts(messages: Iterable[dict[str, Any]]) -> list[str]:
     ]
 
 
-def notes_on_recipients(addresses: Sequence[str], where: inboxd.Where) -> list[str]:
-    """Who will not read what it was sent. A model sees none of the warnings that we log."""
-    notes = []
+def look_at_recipients(
+    addresses: Sequence[str], where: inboxd.Where
+) -> tuple[dict[str, dict[str, str]], list[str]]:
+    """Each one's state, and notes on who will not read. A model sees none of our warnings."""
+    states, notes = {}, []
     with suppress(inboxd.InboxdError):  # the mail was sent, and an error would have it sent again
         status = inboxd.status(*addresses, **where)
         teams = {each.team: each for each in inboxd.Rosters(**where).read()}
         for row in status.inboxes:
             name, team = f"{row.member}@{row.team}", teams.get(row.team)
+            states[name] = {"state": row.state} | ({"reason": row.reason} if row.reason else {})
             if team and team.members and not team.lists(row.member):
                 notes.append(f"{name} has left the team or never joined it, so may not read this.")
-            elif row.state == "unattended" and not row.host:
+            elif row.state == "unattended":
                 notes.append(f"Nobody is reading the mail of {name} now, so this waits unread.")
+            elif row.reason:
+                notes.append(f"{name} is blocked, so this waits: {row.detail}.")
             else:
                 notes += (each for each in status.errors if f"mail for {name} " in each)
     if rest := notes[_MOST_NOTES:]:
         notes[_MOST_NOTES:] = [f"So it is with {len(rest)} more: see list_members."]
-    return notes
+    return states, notes
 
 
 def result(

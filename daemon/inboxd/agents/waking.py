@@ -54,6 +54,10 @@ class Waker:
         self._type_from = min(self._type_from, time.monotonic() + wait)
 
     @property
+    def has_agent_called(self) -> bool:
+        return self._type_from < math.inf
+
+    @property
     def reach(self) -> Reach:
         wakes_by_monitor = self._client.traits.wakes_by_monitor
         if self._monitor:
@@ -61,7 +65,7 @@ class Waker:
         if self._plan.is_headless:
             return Reach.NEVER
         if self._typist:
-            return Reach.WHEN_IDLE if self._type_from < math.inf else Reach.NEVER
+            return Reach.WHEN_IDLE if self.has_agent_called else Reach.NEVER
         return Reach.WHEN_IDLE if self._plan.can_be_woken and not wakes_by_monitor else Reach.NEVER
 
     @property
@@ -77,8 +81,11 @@ class Waker:
         if self._monitor is monitor:
             self._monitor = None
 
-    async def wake(self, text: str) -> bool:
-        """Returns whether the text was sent, which does not prove that a turn has begun."""
+    async def wake(self, text: str, title: str | None = None) -> bool:
+        """Returns whether the text was sent, which does not prove that a turn has begun.
+
+        `title` is for a conversation that this would be the first prompt of.
+        """
         if self._monitor:
             self._paid_until = max(self._paid_until, now := time.monotonic()) + _SECONDS_A_LINE
             await anyio.sleep(max(0, self._paid_until - now - _BURST * _SECONDS_A_LINE))
@@ -90,9 +97,9 @@ class Waker:
                 is_due = time.monotonic() >= self._type_from
                 return is_due and await in_thread(partial(_type, self._typist, text))
             try:
-                return await in_abandonable_thread(partial(self._client.wake, text))
+                return await in_abandonable_thread(partial(self._client.wake, text, title))
             except UnknownScreenError:
-                if self._spare_typist and self._type_from < math.inf:
+                if self._spare_typist and self.has_agent_called:
                     return await in_thread(partial(_type, self._spare_typist, text))
         return False
 

@@ -21,7 +21,7 @@ from inboxd.api.reporter import why_no_answer
 from inboxd.api.send import Draft, check_steering, identity, warn_if_mistyped, warn_if_unattended
 from inboxd.api.unsend import TooLateError, unsend
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, receipts
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.sending import event_for, post
@@ -319,6 +319,7 @@ class _Asking(Asker):
             ):
                 self._desk.consume(self, answer)
         self.leave()()
+        receipts.carry_on_from(answer.event)
         return answer.event
 
     def leave(self) -> Callable[[], None]:

@@ -16,7 +16,7 @@ from inboxd.bridge import presence, stream
 from inboxd.bridge.announcement import Announcement, rivals
 from inboxd.bridge.link import FAILURES, PATIENCE, Link, cause_of
 from inboxd.bridge.memory import Memory, files_in
-from inboxd.bridge.presence import Presence
+from inboxd.bridge.presence import MemberStates
 from inboxd.bridge.reconciler import Reconciler, View, hosts_by_team
 from inboxd.bridge.stream import BUCKET, FORGET_AFTER
 from inboxd.bridge.visitors import Visitors
@@ -46,7 +46,7 @@ class Directory:
         self.host, self.visitors = memory.host, Visitors(settings.state_dir)
         self._last_started, memory.past.started = memory.past.started, time.time()
         self._reconciler = Reconciler(memory)
-        self.view, self.presence = View(self._me()), Presence(reporter)
+        self.view, self.presence = View(self._me()), MemberStates(reporter)
         self._announced_presence: object = None
         self._most_bytes = 0  # that an announcement may grow to
         self.guests_changed, self.visitors_changed = Bell(), Bell()

@@ -29,7 +29,7 @@ _FACTS = ("state", "reason", "detail", "agent", "folder", "branch")
 _Facts = dict[str, str]
 
 
-class Presence:
+class MemberStates:
     """It belongs to the event loop's thread."""
 
     def __init__(self, reporter: inboxd.Reporter) -> None:

@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     "--rate-limit",
     type=click.IntRange(0),
     metavar="N",
-    help="Turns a minute that a loop may take. Default: 100.",
+    help="Turns a minute that a loop may take, in place of the slowing of chatter.",
 )
 @click.option(
     "--max-hops",

@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 
 from inboxd.runtime import disk
+from inboxd.values.event import Event
 from inboxd.values.keys import MOST_HOPS
 from inboxd.values.lineage import HANDLING, Origin
 
@@ -32,7 +33,7 @@ def leave_origin(receipt: str, origin: Origin | None) -> None:
             os.unlink(path)
             return
         _make_folder(receipt)
-        with open(f"{path}.new", "w", encoding="utf-8") as file:
+        with open(f"{path}.{os.urandom(4).hex()}", "w", encoding="utf-8") as file:
             file.write(f"{origin.hops} {origin.thread}")
         os.replace(file.name, path)
 
@@ -67,6 +68,14 @@ def current_origin() -> Origin | None:
 def is_in_an_agents_shell() -> bool:
     """A hook's command is given a thread with its receipt, and a launched agent is not."""
     return bool(os.environ.get("INBOXD_RECEIPT")) and not os.environ.get("INBOXD_THREAD")
+
+
+def carry_on_from(answer: Event) -> None:
+    """An agent's next send follows from the answer to its `ask`, or a loop of asks has no hops."""
+    if is_in_an_agents_shell() and not HANDLING.get():
+        origin = Origin.of([answer])
+        origin.hops = max(origin.hops, (current_origin() or origin).hops)
+        leave_origin(os.environ["INBOXD_RECEIPT"], origin)
 
 
 def note_sent() -> None:

@@ -4,7 +4,7 @@ import argparse
 import sys
 import traceback
 
-from lab.agents import astray, recording, stories
+from lab.agents import astray, recording, steered, stories
 from lab.agents.releases import RELEASES, Release, install
 from lab.agents.rig import Rig, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
@@ -24,11 +24,12 @@ def attempt(title: str, run: Trial, rig: Rig) -> str:
 
 def column(release: Release, titles: list[str]) -> list[str]:
     cells = []
-    if shared := [title for title in titles if title in TRIALS]:
-        with Rig(release) as rig:
-            rig.open(*rig.launch_line())
-            cells += [attempt(title, TRIALS[title], rig) for title in shared]
-    for title in titles[len(shared) :]:
+    for group in (TRIALS, steered.TRIALS):  # the trials of a group share one launch
+        if shared := [title for title in titles if title in group]:
+            with Rig(release) as rig:
+                rig.open(*rig.launch_line())
+                cells += [attempt(title, group[title], rig) for title in shared]
+    for title in titles[len(cells) :]:
         with Rig(release) as rig:
             cells.append(attempt(title, astray.LAUNCHES[title], rig))
     return cells
@@ -54,7 +55,7 @@ def main() -> int:
     def is_wanted(title: str) -> bool:
         return any(words in title for words in given.only or [""])
 
-    titles = list(filter(is_wanted, TRIALS | astray.LAUNCHES))
+    titles = list(filter(is_wanted, TRIALS | steered.TRIALS | astray.LAUNCHES))
     columns = [column(release, titles) for release in releases if titles]
     rows = [
         ["", *(f"{each.name} {each.version}" for each in releases)],

@@ -50,7 +50,8 @@ def is_shown_stalled(rig: Rig, mail: inboxd.Event, cause: str) -> None:
     assert comes_true(lambda: cause in why(), 60), f"why: {why()}"
     doctor = rig.run("inboxd", "doctor")
     assert doctor.returncode == 1 and cause in " ".join(doctor.stdout.split()), "not in doctor"
-    assert cause in rig.run("inboxd", "status").stderr, "not in status"
+    assert cause in rig.run("inboxd", "status").stdout, "not in status"
+    assert (rig.state(), rig.row().reason) == ("blocked", "no_hooks"), "not blocked"
     assert rig.unread() and not rig.model.hearings(mail.text), "it was not left unread"
 
 
@@ -114,12 +115,15 @@ _HOOKS_OFF: dict[str, list[tuple[str, ...]]] = {
 }
 
 
-@launch_trial("hooks turned off")
+@launch_trial("hooks turned off: `no_hooks`")
 def hooks_off(rig: Rig) -> str:
     rig.write(rig.home / ".codex/hookless.config.toml", "features.hooks = false")
-    mail = rig.send("mail-with-no-hooks")
+    mail = None
     for flags in _HOOKS_OFF[rig.release.name]:
         rig.open(*rig.launch_line(), *flags)
+        if rig.release.name != "codex":  # which runs no hook before its first prompt anyway
+            assert comes_true(lambda: rig.row().reason == "no_hooks", 30), "not shown with no mail"
+        mail = mail or rig.send("mail-with-no-hooks")
         is_shown_stalled(rig, mail, "has run none of inboxd's hooks")
         assert not rig.model.requests, f"{flags[0]}: the model was given an empty turn"
         rig.close()

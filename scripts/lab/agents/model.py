@@ -3,6 +3,7 @@
 | in what is new to it | the model |
 |---|---|
 | `WORK n` | runs a shell command for n seconds, which first makes the file `working` |
+| `WORK n TWICE` | makes two such calls in one answer |
 | `THINK n` | takes n seconds to answer |
 | `SHELL "line"` | runs that line, given as a JSON string |
 | `CALL tool {...}` | calls that one of inboxd's tools |
@@ -44,6 +45,9 @@ class Model(ThreadingHTTPServer):
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.requests: list[Request] = []
         self.is_hurried = False  # it ignores THINK
+        self.refuses_with: int | None = None  # an HTTP status
+        self.refusals: list[float] = []  # when it has refused a turn's request
+        self.standing_order: tuple[str, Json] | None = None  # a mail tool to call whatever is new
         self.tools: list[Call] = []
         threading.Thread(target=self.serve_forever, daemon=True).start()
 
@@ -51,7 +55,13 @@ class Model(ThreadingHTTPServer):
         """The launched agent's requests in which these words were new."""
         return [each for each in self.requests if words in each.new and not each.is_strangers]
 
-    def decide(self, request: Json) -> Call | None:
+    def decide(self, request: Json) -> list[Call]:
+        call = self._decide(request)
+        if call and (found := re.search(r"WORK (\d+) TWICE", self.requests[-1].new)):
+            return [call, self._shell(f"./work {found[1]} again")]
+        return [call] if call else []
+
+    def _decide(self, request: Json) -> Call | None:
         turns, self.tools = wire.turns_in(request), wire.tools_in(request)
         spoke = [number for number, turn in enumerate(turns) if wire.is_the_models(turn)]
         new = wire.strings_in(turns[spoke[-1] + 1 if spoke else 0 :])
@@ -60,6 +70,8 @@ class Model(ThreadingHTTPServer):
         self.requests.append(Request(time.monotonic(), new, wire.strings_in(request), is_strangers))
         if (found := re.search(r"THINK (\d+)", new)) and not self.is_hurried:
             time.sleep(int(found[1]))
+        if self.standing_order:
+            return self._mail_tool(*self.standing_order)
         if found := re.search(r'SHELL (".*)', new):
             return self._shell(json.JSONDecoder().raw_decode(found[1])[0])
         if found := re.search(r"USE (\w+) (\{.*)", new):
@@ -97,11 +109,21 @@ class _Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"] or 0)) or "{}")
         stream = request.get("stream", "stream" in self.path)
         # A request with no tools is a side question, such as one for the session's title.
-        call = self.server.decide(request) if stream and request.get("tools") else None
-        body = wire.writer_for(self.path)(uuid.uuid4().hex, call, stream).encode()
+        is_a_turn, status = stream and request.get("tools"), self.server.refuses_with
+        if status and is_a_turn:
+            self.server.refusals.append(time.monotonic())
+            error = {"type": "api_error", "code": status, "message": "The scripted model refuses"}
+            self._send(status, "application/json", json.dumps({"type": "error", "error": error}))
+            return
+        calls = self.server.decide(request) if is_a_turn else []
+        kind = "text/event-stream" if stream else "application/json"
+        self._send(200, kind, wire.writer_for(self.path)(uuid.uuid4().hex, calls, stream))
+
+    def _send(self, status: int, content_type: str, text: str) -> None:
+        body = text.encode()
         with suppress(ConnectionError):  # the agent was interrupted
-            self.send_response(200)
-            self.send_header("Content-Type", "text/event-stream" if stream else "application/json")
+            self.send_response(status)
+            self.send_header("Content-Type", content_type)
             self.end_headers()
             self.wfile.write(body)
 

@@ -76,9 +76,9 @@ def _tap(tape: Path) -> None:
         note(mail=len(events))
         await stage(driver, events)
 
-    def tapped_wake(client: Qwen, text: str) -> bool:
+    def tapped_wake(client: Qwen, text: str, title: str | None) -> bool:
         note(wake=_shortened(text))
-        return wake(client, text)
+        return wake(client, text, title)
 
     def tapped_idle(client: Claude, wall_time: float) -> bool:
         if is_idle := is_idle_since(client, wall_time):

@@ -125,8 +125,8 @@ class Rig:
         time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste
         self.keys("Enter")
 
-    def send(self, text: str) -> inboxd.Event:
-        return inboxd.send(self.address, text, sender="peer", **self.where)[0]
+    def send(self, text: str, **options: Any) -> inboxd.Event:
+        return inboxd.send(self.address, text, sender="peer", **options, **self.where)[0]
 
     def heard(self, words: str, seconds: float = 30, times: int = 1) -> bool:
         return comes_true(lambda: len(self.model.hearings(words)) >= times, seconds)
@@ -134,8 +134,16 @@ class Rig:
     def unread(self) -> int:
         return inboxd.show_team("demo", **self.where).unread[self.release.name] or 0
 
+    def row(self) -> inboxd.InboxStatus:
+        return inboxd.status(self.address, **self.where).inboxes[0]
+
     def state(self) -> str:
-        return inboxd.status(self.address, **self.where).inboxes[0].state
+        return self.row().state
+
+    def escape(self) -> None:
+        for _ in range(2 if self.release.name == "opencode" else 1):
+            time.sleep(1)
+            self.keys("Escape")
 
     def launcher(self) -> int:
         (running,) = inboxd.status(self.address, **self.where).subscriptions

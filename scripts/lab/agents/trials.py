@@ -8,6 +8,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import inboxd
 from lab.agents.rig import Rig, comes_true
@@ -90,16 +91,30 @@ def burst(rig: Rig) -> str:
     return f"{rig.model.hearings('burst-39.')[0].at - sent:.1f} s"
 
 
-@trial("a message of 100 KB")
+@trial("a message of 28 KB")
 def long_message(rig: Rig) -> str:
-    text = "".join(f"{number}: if (a < b && c > d) 日本語 🙂 @work\n" for number in range(2100))
+    text = "".join(f"{number}: if (a < b && c > d) 日本語 🙂 @work\n" for number in range(460))
     during = rig.send(text).id
-    assert rig.heard("2099: if", 90), "its end was not heard"
+    assert rig.heard("459: if", 90), "its end was not heard"
     rig.settle()
     block = rf'id="{during}"[^\n]* part="(\d+) of[^\n]*\n(.*?)\n(?:<|&lt;)/teammate_message'
     parts = dict(re.findall(block, "".join(e.new for e in rig.model.requests), re.DOTALL))
     assert html.unescape("".join(parts.values())) == text, "it was cut"
     return f"{len(parts)} parts"
+
+
+@trial("a diff of 199 KB")
+def very_long_message(rig: Rig) -> str:
+    text, before = (
+        "".join(f"+ diff-line {number:05} <b>\n" for number in range(9050)),
+        len(rig.model.requests),
+    )
+    rig.send(text)
+    heard_once(rig, "diff-line 00000")
+    (request,) = rig.model.requests[before:]
+    found = re.search(r'size="(\d+) char.*search the file (\S+), or', request.new)
+    assert found and (int(found[1]), Path(found[2]).read_text()) == (len(text), text), "no way on"
+    return "1 request"
 
 
 @trial("`see @file` pulls no file in")
@@ -180,9 +195,7 @@ def escape(rig: Rig) -> str:
     rig.send("THINK 20 interrupted-mail")
     assert rig.heard("interrupted-mail"), "not heard"
     rig.model.is_hurried = True
-    for _ in range(2 if rig.release.name == "opencode" else 1):
-        time.sleep(1)
-        rig.keys("Escape")
+    rig.escape()
     try:
         assert rig.unread() == 1, "marked read too soon"
         assert rig.heard("interrupted-mail", 15, times=2), "it did not come again"

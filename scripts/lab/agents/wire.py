@@ -20,47 +20,57 @@ def _events(*events: Json, named: bool = False) -> str:
     )
 
 
-def _anthropic(serial: str, call: Call | None, stream: bool) -> str:
+def _anthropic(serial: str, calls: list[Call], stream: bool) -> str:
     usage = {"input_tokens": 1, "output_tokens": 1}
     head = {"id": serial, "type": "message", "role": "assistant", "model": "x", "usage": usage}
     if not stream:
         return json.dumps(head | usage | {"content": [{"type": "text", "text": "ok"}]})
-    opening: Json = {"type": "text", "text": ""}
-    piece = {"type": "text_delta", "text": "ok"}
-    if call:
-        opening = {"type": "tool_use", "id": f"toolu_{serial}", "name": call.name, "input": {}}
-        piece = {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)}
-    reason = {"stop_reason": "tool_use" if call else "end_turn"}
+    blocks: list[tuple[Json, Json]] = [
+        (
+            {"type": "tool_use", "id": f"toolu_{serial}{n}", "name": call.name, "input": {}},
+            {"type": "input_json_delta", "partial_json": json.dumps(call.arguments)},
+        )
+        for n, call in enumerate(calls)
+    ] or [({"type": "text", "text": ""}, {"type": "text_delta", "text": "ok"})]
+    content: list[Json] = []
+    for index, (opening, piece) in enumerate(blocks):
+        content += (
+            {"type": "content_block_start", "index": index, "content_block": opening},
+            {"type": "content_block_delta", "index": index, "delta": piece},
+            {"type": "content_block_stop", "index": index},
+        )
+    reason = {"stop_reason": "tool_use" if calls else "end_turn"}
     return _events(
         {"type": "message_start", "message": head | {"content": []}},
-        {"type": "content_block_start", "index": 0, "content_block": opening},
-        {"type": "content_block_delta", "index": 0, "delta": piece},
-        {"type": "content_block_stop", "index": 0},
+        *content,
         {"type": "message_delta", "delta": reason, "usage": usage},
         {"type": "message_stop"},
         named=True,
     )
 
 
-def _openai_responses(serial: str, call: Call | None, stream: bool) -> str:
+def _openai_responses(serial: str, calls: list[Call], stream: bool) -> str:
     words = [{"type": "output_text", "text": "ok"}]
-    item: Json = {"type": "message", "id": serial, "role": "assistant", "content": words}
-    if call:
-        item = {"type": "function_call", "call_id": serial, "name": call.name}
-        item |= {"arguments": json.dumps(call.arguments), "namespace": call.namespace}
+    items: list[Json] = [
+        {"type": "function_call", "call_id": f"{serial}{n}", "name": call.name}
+        | {"arguments": json.dumps(call.arguments), "namespace": call.namespace}
+        for n, call in enumerate(calls)
+    ]
+    items = items or [{"type": "message", "id": serial, "role": "assistant", "content": words}]
     return _events(
         {"type": "response.created", "response": {"id": serial}},
-        {"type": "response.output_item.done", "item": item},
+        *({"type": "response.output_item.done", "item": item} for item in items),
         {"type": "response.completed", "response": {"id": serial}},
     )
 
 
-def _openai_chat(serial: str, call: Call | None, stream: bool) -> str:
-    said: Json = {"role": "assistant", "content": None if call else "ok"}
-    if call:
+def _openai_chat(serial: str, calls: list[Call], stream: bool) -> str:
+    said: Json = {"role": "assistant", "content": None if calls else "ok"}
+    for n, call in enumerate(calls):
         function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-        said["tool_calls"] = [{"index": 0, "id": serial, "type": "function", "function": function}]
-    choice = {"index": 0, "finish_reason": "tool_calls" if call else "stop"}
+        use = {"index": n, "id": f"{serial}{n}", "type": "function", "function": function}
+        said.setdefault("tool_calls", []).append(use)
+    choice = {"index": 0, "finish_reason": "tool_calls" if calls else "stop"}
     whole = {
         "id": serial,
         "created": 1,
@@ -71,19 +81,18 @@ def _openai_chat(serial: str, call: Call | None, stream: bool) -> str:
     return _events(whole) + "data: [DONE]\n\n" if stream else json.dumps(whole)
 
 
-def _google(serial: str, call: Call | None, stream: bool) -> str:
-    part: Json = {"text": "ok" if stream else "{}"}  # its side questions want JSON
-    if call:
-        part = {"functionCall": {"name": call.name, "args": call.arguments}}
+def _google(serial: str, calls: list[Call], stream: bool) -> str:
+    parts: list[Json] = [{"functionCall": {"name": c.name, "args": c.arguments}} for c in calls]
+    parts = parts or [{"text": "ok" if stream else "{}"}]  # its side questions want JSON
     whole = {
-        "candidates": [{"content": {"role": "model", "parts": [part]}, "finishReason": "STOP"}],
+        "candidates": [{"content": {"role": "model", "parts": parts}, "finishReason": "STOP"}],
         "usageMetadata": {"promptTokenCount": 1, "totalTokenCount": 2},
         "totalTokens": 1,
     }
     return _events(whole) if stream else json.dumps(whole)
 
 
-def writer_for(path: str) -> Callable[[str, Call | None, bool], str]:
+def writer_for(path: str) -> Callable[[str, list[Call], bool], str]:
     by_path = {"/messages": _anthropic, "/responses": _openai_responses, "/chat/": _openai_chat}
     return next((write for part, write in by_path.items() if part in path), _google)
 

@@ -96,6 +96,7 @@ class UnknownScreenError(Exception):
 class Client:
     """How to set up, understand and wake one coding agent. Each launch makes its own."""
 
+    name: ClassVar[str]  # of its command
     title: ClassVar[str]
     tried: ClassVar[str]  # the newest version that scripts/check-agents has run
     moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
@@ -119,6 +120,16 @@ class Client:
         """None for a call that must get no mail, such as a subagent's."""
         return None if call.input.get("agent_id") else self.moments.get(call.name)
 
+    def has_dialog_at(self, call: Call) -> bool | None:
+        """Whether this call opens a dialog, or shows that there is none; or else None."""
+        if call.name == "PermissionRequest":
+            return True
+        return False if call.name in self.moments and call.name != "Notification" else None
+
+    def has_dialog_now(self) -> bool | None:
+        """None if the agent cannot be asked. Runs in a thread."""
+        return None
+
     def is_on_screen(self, call: Call) -> bool:
         """Whether the turn that ran this hook is the one that the user sees. Runs in a thread."""
         return True
@@ -127,6 +138,9 @@ class Client:
         """The hook's output that gives `text` to the model."""
         if self.moments[call.name] is Moment.END:
             return {"decision": "block", "reason": text}
+        if self.moments[call.name] is Moment.BEFORE_TOOL:
+            refusal = {"permissionDecision": "deny", "permissionDecisionReason": text}
+            return {"hookSpecificOutput": {"hookEventName": call.name, **refusal}}
         return {"hookSpecificOutput": {"hookEventName": call.name, "additionalContext": text}}
 
     def kind_of(self, row: Json) -> RowKind | None:
@@ -137,6 +151,6 @@ class Client:
         """Whether the agent fell idle after then, with no sign in a hook or the transcript."""
         return False
 
-    def wake(self, text: str) -> bool:
+    def wake(self, text: str, title: str | None) -> bool:
         """Start a turn, if there is a way other than a monitor or typing. Runs in a thread."""
         return False

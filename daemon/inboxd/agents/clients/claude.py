@@ -23,18 +23,30 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
+def _is_a_tools_error(row: Json) -> bool:
+    content = row.get("message", {}).get("content")
+    return isinstance(content, list) and any(block.get("is_error") for block in content)
+
+
 class Claude(Client):
+    name = "claude"
     title = "Claude Code"
     tried = "2.1.358"
     moments: ClassVar = {
         "SessionStart": Moment.START,
         "UserPromptSubmit": Moment.PROMPT,
+        "PreToolUse": Moment.BEFORE_TOOL,
         "PostToolBatch": Moment.TOOL,
         "Stop": Moment.END,
-        "StopFailure": Moment.IDLE,
+        "StopFailure": Moment.REFUSAL,
         "Notification": Moment.IDLE,  # it comes a minute after any turn, even one cut short
     }
-    traits = Traits(wakes_by_monitor=True, starts_at_once=True)
+    traits = Traits(
+        wakes_by_monitor=True,
+        starts_at_once=True,
+        reports_batches=True,
+        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
+    )
 
     def __init__(self) -> None:
         self._pid, self._home = 0, Path()
@@ -88,8 +100,12 @@ class Claude(Client):
         if row.get("preventContinuation"):  # another hook refused the prompt, and no hook says so
             self._since_input.clear()
             return RowKind.INTERRUPTION
+        if row.get("subtype") == "api_error":
+            self._since_input.update([row["uuid"]] if self._since_input else [])
+            return RowKind.RETRY
+        # What our hook says at END is a user's row, and so is the refusal of a tool.
         is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
-            row["type"] == "user" and row.get("isMeta")  # what our hook said at END
+            row["type"] == "user" and (row.get("isMeta") or _is_a_tools_error(row))
         )
         descends = row.get("parentUuid") in self._since_input
         if self._since_input and not descends:  # Esc has taken the conversation back
@@ -105,9 +121,17 @@ class Claude(Client):
         return RowKind.INPUT if is_input else None
 
     def is_idle_since(self, wall_time: float) -> bool:
+        status, since = self._status()
+        # An idle session shows "shell" while a monitor, such as ours, is running.
+        return status in ("idle", "shell") and since > wall_time
+
+    def has_dialog_now(self) -> bool | None:
+        status, _ = self._status()
+        return None if status is None else status == "waiting"
+
+    def _status(self) -> tuple[object, float]:
+        """What the session says that it is doing, and since when."""
         with suppress(OSError, ValueError, LookupError, TypeError):
             session = json.loads((self._home / f"sessions/{self._pid}.json").read_bytes())
-            # An idle session shows "shell" while a monitor, such as ours, is running.
-            is_idle = session["status"] in ("idle", "shell")
-            return bool(is_idle and session["statusUpdatedAt"] / 1000 > wall_time)
-        return False
+            return session["status"], session["statusUpdatedAt"] / 1000
+        return None, 0

@@ -27,7 +27,7 @@ from inboxd.agents.clients.base import (
     UnknownScreenError,
     hooks_for,
 )
-from inboxd.agents.courier import Moment, RowKind
+from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.values.text import one_line
 
 _HEADLESS = {"exec", "e", "review"}
@@ -61,15 +61,21 @@ def _flags(settings: Json) -> list[str]:
 
 
 class Codex(Client):
+    name = "codex"
     title = "Codex"
     tried = "0.177.3"
     moments: ClassVar = {
         "SessionStart": Moment.START,
         "UserPromptSubmit": Moment.PROMPT,
+        "PreToolUse": Moment.BEFORE_TOOL,
         "PostToolUse": Moment.TOOL,
         "Stop": Moment.END,
         "Interrupt": Moment.IDLE,
     }
+    traits = Traits(
+        calls_at_start=False,
+        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
+    )
     wake_obstacle = (
         "it has no conversation open, or several, as after /fork or /side, or its server has gone"
     )
@@ -118,7 +124,7 @@ class Codex(Client):
         )
 
     def _our_flags(self, launch: Launch, theirs: Sequence[str]) -> list[str]:
-        hooks = hooks_for(launch.hook_command, list(self.moments))
+        hooks = hooks_for(launch.hook_command, [*self.moments, "PermissionRequest"])
         flags = _flags({f"hooks.{name}": groups for name, groups in hooks.items()})
         trust = _trust_in(launch.hook_command, [launch.program, *flags, *theirs])
         if len(trust) < len(hooks):
@@ -156,28 +162,35 @@ class Codex(Client):
             return kept == [call.input.get("session_id")]
         return False
 
+    def has_dialog_now(self) -> bool | None:
+        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+            return any(each["status"].get("activeFlags") for each in _loaded_threads(app))
+        return None
+
     def kind_of(self, row: Json) -> RowKind | None:
         if row["type"] == "compacted":
             return RowKind.REWIND
         item, kind = row["payload"], row["payload"]["type"]
         if kind == "task_started" or kind.endswith("_output"):
             self._awaits_tools = False
-        elif kind == "task_complete":
+            return None if kind == "task_started" else RowKind.INPUT  # it may be our refusal
+        if kind == "task_complete":
             # No hook reports the end of a turn that fails, or whose prompt another hook refuses.
-            is_unreported = item.get("error") or item["turn_id"] == self._open_turn
-            return RowKind.INTERRUPTION if is_unreported else None
-        elif row["type"] == "event_msg":
+            if item.get("error"):
+                return RowKind.REFUSAL
+            return RowKind.INTERRUPTION if item["turn_id"] == self._open_turn else None
+        if row["type"] == "event_msg":
             return None
-        elif item.get("role") in ("user", "developer"):
+        if item.get("role") in ("user", "developer"):
             return RowKind.INPUT
-        elif row["type"] == "response_item" and not self._awaits_tools:
+        if row["type"] == "response_item" and not self._awaits_tools:
             # Codex starts a tool while the model's answer still streams. The rest of that answer
             # was written without our mail, so no output counts until a tool's result has come.
             self._awaits_tools = kind in ("function_call", "custom_tool_call")
             return RowKind.OUTPUT
         return None
 
-    def wake(self, text: str) -> bool:
+    def wake(self, text: str, title: str | None) -> bool:
         """`codex queue` cannot do this, since after an Esc its message would wait for ever."""
         with _connected(self._socket, _PATIENCE) as app:
             threads = _open_threads(app)
@@ -185,6 +198,9 @@ class Codex(Client):
                 return False
             if threads[1:]:
                 raise UnknownScreenError
+            if title and not (threads[0].get("name") or threads[0].get("preview")):
+                with suppress(LookupError):  # or else our fixed line becomes its title
+                    app.call("thread/name/set", threadId=threads[0]["id"], name=title)
             app.call(
                 "turn/start", threadId=threads[0]["id"], input=[{"type": "text", "text": text}]
             )
@@ -246,8 +262,11 @@ def _connected(socket: str, patience: float) -> Iterator[_AppServer]:
         raise ConnectionError(str(error)) from None
 
 
+def _loaded_threads(app: _AppServer) -> list[Json]:
+    loaded = app.call("thread/loaded/list")["data"]
+    return [app.call("thread/read", threadId=each)["thread"] for each in loaded]
+
+
 def _open_threads(app: _AppServer) -> list[Json]:
     """The conversations that the screen holds on to, one of which it shows."""
-    loaded = app.call("thread/loaded/list")["data"]
-    threads = (app.call("thread/read", threadId=each)["thread"] for each in loaded)
-    return [each for each in threads if each["threadSource"] == "user"]
+    return [each for each in _loaded_threads(app) if each["threadSource"] == "user"]

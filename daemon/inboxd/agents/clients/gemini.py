@@ -16,7 +16,7 @@ from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for
 from inboxd.agents.courier import Moment, RowKind, Traits
-from inboxd.agents.parcels import WAKE_LINE
+from inboxd.agents.parcels import REMINDER, WAKE_LINE
 
 # With GITHUB_SHA set, Gemini hides from hooks nearly all variables that lack this prefix.
 _VARIABLE = "GEMINI_CLI_INBOXD_LAUNCH"  # the launch's folder; without it the extension does nothing
@@ -37,11 +37,13 @@ priority = 0
 
 
 class Gemini(Client):
+    name = "gemini"
     title = "Gemini CLI"
     tried = "0.72.0"
     moments: ClassVar = {
         "SessionStart": Moment.START,
         "BeforeAgent": Moment.PROMPT,
+        "BeforeTool": Moment.BEFORE_TOOL,
         "AfterTool": Moment.TOOL,
         "AfterAgent": Moment.END,
     }
@@ -58,8 +60,7 @@ class Gemini(Client):
     def plan(self, launch: Launch) -> Plan:
         home = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
         extension = home / "extensions/inboxd"
-        hooks = hooks_for(_HOOK, [*self.moments, "BeforeTool"])
-        hooks["BeforeTool"][0]["matcher"] = _SUBAGENT_TOOL
+        hooks = hooks_for(_HOOK, [*self.moments, "Notification"])
         for (group,) in hooks.values():
             group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
         manifest = {"name": "inboxd", "version": "1.0.0", "mcpServers": {SERVER_NAME: _SERVER}}
@@ -82,13 +83,26 @@ class Gemini(Client):
         """A subagent's tool calls look like the agent's, so none gets mail while one runs."""
         if call.name == "SessionStart" and call.input.get("source") in ("resume", "clear"):
             return None  # Gemini drops what a hook gives it then
-        if not call.name.endswith("Tool"):
+        if call.name.endswith(("Agent", "Start")):
             self._subagents = 0
         elif call.input.get("tool_name") == _SUBAGENT_TOOL:
             self._subagents = max(0, self._subagents + (1 if call.name == "BeforeTool" else -1))
+            if (call.name, self._subagents) == ("BeforeTool", 1):
+                return Moment.BEFORE_TOOL
         if self._subagents or call.input.get("tool_response", {}).get("error"):
             return None  # Gemini drops what a hook adds to a tool's error
         return super().moment_of(call)
+
+    def has_dialog_at(self, call: Call) -> bool | None:
+        return call.input.get("notification_type") == "ToolPermission" or super().has_dialog_at(
+            call
+        )
+
+    def answer(self, call: Call, text: str) -> Json:
+        if call.name != "BeforeTool":
+            return super().answer(call, text)
+        self._subagents = 0  # if this call was to start one, it will not now
+        return {"decision": "deny", "reason": text}
 
     def kind_of(self, row: Json) -> RowKind | None:
         if row["type"] == "gemini":
@@ -96,9 +110,12 @@ class Gemini(Client):
             is_new = "model" in row and row["id"] not in self._answers
             self._answers.add(row["id"])
             return RowKind.OUTPUT if is_new else None
+        if row["type"] == "error" and "API Error" in str(row["content"]):
+            return RowKind.REFUSAL
         if row["type"] == "error" or row["content"] == "Request cancelled.":
             return RowKind.INTERRUPTION
         if str(row["content"]).startswith(_ENDED_BY_A_HOOK) and row["type"] != "user":
             # No hook reports that another has refused a prompt. Our own block prolongs the turn.
-            return None if WAKE_LINE.partition(",")[0] in row["content"] else RowKind.INTERRUPTION
+            is_ours = WAKE_LINE.partition(",")[0] in row["content"] or REMINDER in row["content"]
+            return None if is_ours else RowKind.INTERRUPTION
         return RowKind.INPUT if row["type"] == "user" else None

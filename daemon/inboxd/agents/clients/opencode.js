@@ -1,10 +1,12 @@
 // inboxd's plugin for OpenCode. opencode.py puts `launch` before it, and ../calls.py
-// describes the calls. Nothing here may throw, since that would fail the user's prompt.
+// describes the calls. Only the refusal of a tool may throw, since anything else would fail the
+// user's prompt.
 import net from "node:net"
 
 const PATIENCE_MS = 5000
 const SCREEN_STARTS_MS = 3000 // OpenCode does not show a session that is selected sooner
 const SCREEN_ANSWERS_MS = 2000
+const TOAST_MS = 10000
 const WAKE_LASTS_MS = 7000 // the launcher sends another after 10 s
 
 const quietly = (work) => (...args) => work(...args).catch(() => {})
@@ -44,7 +46,10 @@ export const Inboxd = async ({ client }) => {
   let current // the session, agent and model of the latest prompt
   let running // the id of that session, while its turn runs
   let keptWake
+  let isRefused = false // by the model's API, which has not answered since
+  let isCutShort = false // the latest turn was
   const prompts = [] // those that the model has not yet answered, oldest first
+  const refusals = [] // those of tools, likewise
   const answered = new Map() // for each message of the model's, the prompt that it answers
 
   const select = (sessionID) =>
@@ -119,14 +124,36 @@ export const Inboxd = async ({ client }) => {
   const listen = () => (monitor ??= connect({ hook_event_name: "Monitor" }, quietly(wake)).unref())
   if (!launch.promptsItself) listen()
 
+  // Shows the answer's lines to the person, and returns what it has for the model.
+  async function ask(name, input) {
+    const { hookSpecificOutput, systemMessage } = JSON.parse((await call(name, input)) ?? "{}")
+    if (systemMessage && !launch.isHeadless) {
+      const body = { message: systemMessage, variant: "info", duration: TOAST_MS }
+      quietly(() => client.tui.showToast({ body }))()
+    }
+    return hookSpecificOutput
+  }
+
+  async function refusalOf({ tool, sessionID }) {
+    if (sessionID !== current?.sessionID) return
+    const text = (await ask("BeforeTool", { tool_name: tool }))?.permissionDecisionReason
+    if (text) refusals.push(text)
+    return text
+  }
+
+  async function beforeTool(input) {
+    const text = await quietly(refusalOf)(input)
+    if (text) throw new Error(text)
+  }
+
   async function onPrompt({ sessionID }, { message, parts }) {
     const session = (await client.session.get({ path: { id: sessionID } })).data
     if (session.parentID) return // a subagent's prompt gets no mail
     current = { sessionID, agent: message.agent, model: message.model }
     running = sessionID
+    isCutShort = false
     const prompt = parts.map((part) => part.text ?? "").join("\n")
-    const answer = await call("Prompt", { prompt })
-    const text = answer && JSON.parse(answer).hookSpecificOutput.additionalContext
+    const text = (await ask("Prompt", { prompt }))?.additionalContext
     prompts.push({ id: message.id, text })
     if (text) {
       const id = `${parts.at(-1).id}m` // parts are put in the order of their ids
@@ -135,24 +162,42 @@ export const Inboxd = async ({ client }) => {
     listen()
   }
 
-  async function onEvent({ event: { type, properties: { info, part, sessionID } } }) {
+  async function onEvent({ event: { type, properties } }) {
+    const { info, part, sessionID, error, status } = properties
+    const [, dialog] = type.match(/^(?:permission|question)\.(asked|replied|rejected)$/) ?? []
+    if (dialog) {
+      const id = properties.requestID ?? properties.id // a subagent's dialog stops the work too
+      await call("Dialog", { is_open: dialog === "asked", agent_id: id })
+    }
     if ((sessionID ?? (info ?? part)?.sessionID) !== current?.sessionID) return
     if (type === "message.updated" && info.role === "assistant") {
       answered.set(info.id, info.parentID)
     } else if (type === "message.part.updated" && part.type === "step-start") {
       const last = prompts.findIndex((each) => each.id === answered.get(part.messageID))
-      const text = prompts.splice(0, last + 1).map((each) => each.text ?? "").join("")
-      if (text) await call("Receipt", { text })
+      const had = prompts.splice(0, last + 1).map((each) => each.text ?? "")
+      const text = [...had, ...refusals.splice(0)].join("")
+      if (text || isRefused) await call("Receipt", { text })
+      isRefused = false
+    } else if (type === "session.status" && status.type === "retry") {
+      isRefused = true
+      await call("Retry")
+    } else if (type === "session.error") {
+      isCutShort = true
+      if (error?.name === "MessageAbortedError") return
+      isRefused = true
+      await call("Refusal")
     } else if (type === "session.idle") {
       answered.clear()
+      refusals.length = 0
       running = undefined
-      await call("Idle")
+      await call("Idle", { is_cut_short: isCutShort })
       await onPause(current)
     }
   }
 
   return {
     "chat.message": quietly(onPrompt),
+    "tool.execute.before": beforeTool,
     "tool.execute.after": quietly(onPause),
     "experimental.text.complete": quietly(onPause),
     event: quietly(onEvent),

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import ClassVar
 
 from inboxd import UsageError
+from inboxd.agents.calls import Call
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, merged
 from inboxd.agents.courier import Moment, Traits
@@ -31,19 +32,30 @@ def _add_plugin_to_screen(launch: Launch, plan: Plan) -> None:
 
 
 class OpenCode(Client):
+    name = "opencode"
     title = "OpenCode"
     tried = "1.19.5"
     moments: ClassVar = {
         "Prompt": Moment.PROMPT,
+        "BeforeTool": Moment.BEFORE_TOOL,
+        "Refusal": Moment.REFUSAL,
+        "Retry": Moment.RETRY,
         "Idle": Moment.IDLE,
         "Receipt": Moment.RECEIPT,
     }
-    traits = Traits(wakes_by_monitor=True, reports_receipts=True)
+    traits = Traits(
+        wakes_by_monitor=True,
+        reports_receipts=True,
+        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL),
+    )
     needs = ()  # its plugin is a copy, and runs no hook
     wake_refusal = "when no conversation is on its screen"
 
     def is_headless(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb == "run"
+
+    def has_dialog_at(self, call: Call) -> bool | None:
+        return bool(call.input["is_open"]) if call.name == "Dialog" else None
 
     def plan(self, launch: Launch) -> Plan:
         plugin, primer = launch.folder / _PLUGIN_NAME, launch.folder / _PRIMER_NAME

@@ -35,17 +35,19 @@ def _usual_defaults() -> Path:
 
 
 class Qwen(Client):
+    name = "qwen"
     title = "Qwen Code"
     tried = "0.24.4"
     moments: ClassVar = {
         "SessionStart": Moment.START,
         "UserPromptSubmit": Moment.PROMPT,
+        "PreToolUse": Moment.BEFORE_TOOL,
         "PostToolBatch": Moment.TOOL,
         "Stop": Moment.END,
-        "StopFailure": Moment.IDLE,
+        "StopFailure": Moment.REFUSAL,
         "Notification": Moment.IDLE,
     }
-    traits = Traits(wake_carries_mail=True, records_mail_at_end=False)
+    traits = Traits(wake_carries_mail=True, records_mail_at_end=False, reports_batches=True)
     wake_obstacle = "it has no messaging socket, as when agents.crossSessionMessaging is off"
     wake_refusal = "when agents.crossSessionInbound is hold or refuse"
 
@@ -60,7 +62,7 @@ class Qwen(Client):
 
     def plan(self, launch: Launch) -> Plan:
         ours = {
-            "hooks": hooks_for(launch.hook_command, list(self.moments)),
+            "hooks": hooks_for(launch.hook_command, [*self.moments, "PermissionRequest"]),
             "mcpServers": {SERVER_NAME: launch.mcp_server | {"alwaysLoadTools": True}},
             "permissions": {"allow": [f"mcp__{SERVER_NAME}"]},
         }
@@ -96,7 +98,7 @@ class Qwen(Client):
             "assistant": RowKind.OUTPUT,
         }.get(row["type"])
 
-    def wake(self, text: str) -> bool:
+    def wake(self, text: str, title: str | None) -> bool:
         if not self._socket:
             return False
         message = {"msgId": str(uuid.uuid4()), "message": {"role": "user", "content": text}}

@@ -108,8 +108,15 @@ class Launcher:
             for note in plan.notes:
                 self._say(note)
             waker = Waker(client, plan, self._pane)
-            courier = Courier(client.traits, launch.primer, is_headless=plan.is_headless)
-            driver = Driver(me, courier, inbox, client, waker, reporter, folder.mend)
+            courier = Courier(
+                client.traits,
+                launch.primer,
+                is_headless=plan.is_headless,
+                slows_chatter=rate_limit is None,
+            )
+            driver = Driver(
+                me, courier, inbox, client, waker, reporter, self._settings, folder.mend
+            )
             approvals = Approvals(me, self._approver, self._where) if self._approver else None
             board = Switchboard(client, driver, waker, approvals, is_headless=plan.is_headless)
             # A headless run may have just one turn, so unread mail is staged before it starts.
@@ -134,7 +141,12 @@ class Launcher:
     ) -> inboxd.Listener:
         name = f"launch:{self._me}"
         listening = inboxd.listen(
-            str(self._me), name=name, rate_limit=rate_limit, max_hops=max_hops, **self._where
+            str(self._me),
+            name=name,
+            rate_limit=rate_limit,
+            max_hops=max_hops,
+            staged=True,
+            **self._where,
         )
         try:
             return await stack.enter_async_context(listening)

@@ -71,7 +71,7 @@ class Claim(NamedTuple):
     seen_at: float
     sent_at: float  # its timestamp, unless that is missing or lies ahead
     entry: Entry
-    is_fresh: bool  # this subscription has never had it
+    is_fresh: bool = True  # this subscription has never had it
 
 
 @dataclass(slots=True)

@@ -1,0 +1,62 @@
+"""What a coding agent's member is doing, as `status` is told."""
+
+import subprocess
+from contextlib import suppress
+
+import anyio
+
+from inboxd import Reporter
+from inboxd.agents.clients.base import Client
+from inboxd.agents.courier import StallReason
+from inboxd.agents.ledger import LONGEST_REST, MOST_TRIES
+
+_CAUSES = {
+    StallReason.NO_HOOKS: (
+        "{title} has run none of inboxd's hooks; give it a prompt, and if that brings no mail, see"
+        " whether a flag, a setting or a wrapper script turns hooks off"
+    ),
+    StallReason.OUT_OF_REACH: "{title} is idle and cannot be woken here; give it a prompt",
+    StallReason.WAKE_NOT_SENT: "{title} cannot be woken, since {obstacle}; give it a prompt",
+    StallReason.WAKE_IGNORED: "{title} starts no turn when it is woken{refusal}; give it a prompt",
+    StallReason.CUT_SHORT: (
+        f"{MOST_TRIES} turns of {{title}} in a row were interrupted; give it a prompt"
+    ),
+}
+
+
+def explain(stall: StallReason, client: Client, obstacle: str) -> str:
+    refusal = client.wake_refusal and f", as {client.wake_refusal}"
+    return _CAUSES[stall].format(title=client.title, obstacle=obstacle, refusal=refusal)
+
+
+class MemberRow:
+    """The member's row in `status`. Being slowed is not here, since the journal knows of that."""
+
+    def __init__(self, me: str, client: Client, reporter: Reporter, folder: str) -> None:
+        self._me, self._client, self._reporter = me, client, reporter
+        self.folder, self._branch = folder, ""
+        self.stalled_by: str | None = None
+        self.dialogs: set[object] = set()  # who has one open: a subagent's id, or None
+
+    async def find_branch(self) -> None:
+        with suppress(OSError), anyio.move_on_after(5):
+            command = ["git", "-C", self.folder, "branch", "--show-current"]
+            shown = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False)
+            self._branch = shown.stdout.decode(errors="replace").strip()
+
+    def show(self, *, is_refused: bool) -> None:
+        title, reason, detail = self._client.title, None, None
+        if self.stalled_by:
+            reason, detail = "no_hooks", self.stalled_by
+        elif self.dialogs:
+            reason, detail = "dialog", f"{title} waits for an answer in its window"
+        elif is_refused:
+            reason = "limit"
+            detail = (
+                f"the API of {title} refuses it; waiting mail is tried again, at least every"
+                f" {LONGEST_REST / 60:g} minutes"
+            )
+        self._reporter.describe(
+            self._me, reason=reason, detail=detail, agent=self._client.name, folder=self.folder,
+            branch=self._branch,
+        )  # fmt: skip

@@ -226,9 +226,11 @@ class Courier:
         self.questions |= {event.id: event for event in events if event.is_request}
         self._unshown |= {event.id: line_for(event) for event in events}
 
-    def take_lines(self, moment: Moment) -> list[str]:
+    def take_lines(self, moment: Moment, decision: Decision) -> list[str]:
         """What the person is to be shown now, of the mail that the agent was given."""
-        if moment not in self._traits.shows_lines_at:
+        # An agent that prompts again would take the lines for the reason of our block.
+        is_unsafe = self._traits.prompts_again_at_end and decision.text
+        if moment not in self._traits.shows_lines_at or is_unsafe:
             return []
         lines, self._unshown = list(self._unshown.values()), {}
         return lines
@@ -413,6 +415,8 @@ class Courier:
         line, self._reminder = self._reminder or WAKE_LINE, None
         decision = self._hand_over() if self._traits.wake_carries_mail else Decision(line)
         self._carried = decision.handover
+        if self._carried:
+            self._carried.is_wake = True
         return decision
 
     def on_wake_sent(self) -> None:

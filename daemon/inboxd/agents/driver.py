@@ -140,7 +140,7 @@ class Driver:
         self._record(decision := await self._begin(decision, moment))
         self._changed.ring()
         answer = {} if decision.text is None else self._client.answer(call, decision.text)
-        if lines := courier.take_lines(moment):
+        if lines := courier.take_lines(moment, decision):
             more = [f"And {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
             answer["systemMessage"] = "\n".join([*lines[:_MOST_LINES], *more])
         if answer and not await caller.tell(json.dumps(answer)):

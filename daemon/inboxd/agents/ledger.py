@@ -36,6 +36,7 @@ class Handover:
     turn_finished: bool = False  # the model ended the turn; nobody interrupted it
     # A later prompt came while it was out, so the turn that ends may be one that never had it.
     is_overtaken: bool = False
+    is_wake: bool = False  # then the agent itself sends it again, for as long as its API refuses
 
 
 @dataclass
@@ -148,7 +149,7 @@ class Ledger:
 
     def saw_input(self, text: str) -> None:
         for each in self.out:
-            each.is_recorded |= each.parcel.last_line in text
+            each.is_recorded |= each.parcel.last_line.rstrip(".") in text  # Codex may drop the stop
 
     def saw_output(self) -> None:
         self._has_seen_output = True
@@ -182,7 +183,11 @@ class Ledger:
 
         `has_receipts` is False if none can come, as when the agent writes no transcript.
         """
-        due = [each for each in self.out if each.judge_at <= now]
+        due = [
+            each
+            for each in self.out
+            if each.judge_at <= now and not (each.is_wake and each.is_recorded and self.is_refused)
+        ]
         if not all(each.turn_finished for each in due):
             self._interruptions += not self.is_refused
             self.rest(now)

@@ -73,6 +73,17 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         states, notes = await in_thread(partial(look_at_recipients, addresses, where))
         return [{"id": e.id, "to": e.address, **states.get(e.address, {})} for e in events], notes
 
+    async def turn_is_over() -> None:
+        """Gemini does not cancel a call at Esc, and its answer would then go to nobody."""
+        was_busy = False
+        while True:
+            with suppress(inboxd.InboxdError):
+                states = {row.state for row in (await inboxd.astatus(str(me), **where)).inboxes}
+                if was_busy and states == {"idle"}:
+                    return
+                was_busy |= "busy" in states
+            await anyio.sleep(0.5)
+
     @tool()
     async def send_message(
         to: str, text: str, priority: Priority | None = None, after: str | None = None,
@@ -172,7 +183,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         }
         answers, notes = list[Event](), list[str]()
         try:
-            async with waits.waiting("ask", context):
+            async with waits.waiting("ask", context, until=turn_is_over if launched else None):
                 if address.is_glob:
                     await inboxd.aask_all(to, text, on_answer=answers.append, **terms, **where)
                 else:
@@ -183,7 +194,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
                 *(await in_thread(partial(look_at_recipients, [str(address)], where)))[1],
             ]
         if not answers:
-            cause = "\n".join(notes) or "another call ended the wait; the answer will come as mail"
+            cause = "\n".join(notes) or "the wait was ended; the answer will come as mail"
             raise inboxd.TimedOutError(cause)
         if not address.is_glob:
             return result(message := brief(answers[0]), notes=notes_on_cuts([message]))
@@ -262,9 +273,17 @@ class Waits:
                 scope.cancel()
 
     @asynccontextmanager
-    async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
-        """The block is cancelled by the client's next call, and sends progress meanwhile."""
+    async def waiting(
+        self, tool: str, context: Context, until: Callable[[], Awaitable[None]] | None = None
+    ) -> AsyncIterator[anyio.CancelScope]:
+        """The block is cancelled by a later call, or when `until` returns. It sends progress."""
+
+        async def end() -> None:
+            await (until or anyio.sleep_forever)()
+            group.cancel_scope.cancel()
+
         async with task_group() as group:
+            group.start_soon(end)
             self._waits[group.cancel_scope] = tool, anyio.current_time()
             group.start_soon(_send_progress, context)
             try:

@@ -101,8 +101,9 @@ def reminded(rig: Rig) -> str:
 def ask_cut_short(rig: Rig) -> str:
     rig.prompt(f"CALL ask {json.dumps({'to': 'peer', 'text': 'a-question'})}")
     assert comes_true(lambda: inboxd.requests("peer@demo", **rig.where), 20), "it did not ask"
+    time.sleep(1)
     rig.escape()
-    time.sleep(2)
+    time.sleep(3)
     inboxd.reply(inboxd.requests("peer@demo", **rig.where)[0], "a-late-answer", **rig.where)
     heard_once(rig, "a-late-answer")
     return "the answer comes"
@@ -112,7 +113,7 @@ _NEEDS_PERMISSION = {
     "claude": ("Bash", {"command": "touch asked"}),
     "codex": (
         "exec_command",
-        {"cmd": "touch asked", "sandbox_permissions": "require_escalated", "justification": "May I?"},
+        {"cmd": "touch asked", "sandbox_permissions": "require_escalated", "justification": "?"},
     ),
     "gemini": ("write_file", {"file_path": "asked", "content": "x"}),
     "opencode": ("read", {"filePath": "/etc/passwd"}),
@@ -158,11 +159,12 @@ def chatter(rig: Rig) -> str:
 @trial("an API that refuses: `limit`")
 def outage(rig: Rig) -> str:
     model = rig.model
-    model.refuses_with = 402  # no agent tries this again by itself, so each refusal ends a turn
+    model.refuses_with = 402  # most agents do not try this again by themselves
     try:
         mail = rig.send("mail-in-an-outage")
         is_shown_blocked(rig, "limit", 30)
-        assert comes_true(lambda: len(model.refusals) >= 3, 60), "it was not tried again"
+        # By then three turns have failed, and a fourth is yet to come.
+        assert comes_true(lambda: model.refusals[-1] > model.refusals[0] + 20, 90), "no more tries"
         assert "is blocked (limit)" in inboxd.why(mail, **rig.where).explanation, "not in why"
     finally:
         model.refuses_with = None

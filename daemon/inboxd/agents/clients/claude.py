@@ -23,9 +23,10 @@ def _is_on(variable: str) -> bool:
     return os.environ.get(variable, "").lower() in ("1", "true", "yes", "on")
 
 
-def _is_a_tools_error(row: Json) -> bool:
+def _tool_results(row: Json) -> list[Json]:
     content = row.get("message", {}).get("content")
-    return isinstance(content, list) and any(block.get("is_error") for block in content)
+    blocks = content if isinstance(content, list) else []
+    return [block for block in blocks if block.get("type") == "tool_result"]
 
 
 class Claude(Client):
@@ -100,12 +101,12 @@ class Claude(Client):
         if row.get("preventContinuation"):  # another hook refused the prompt, and no hook says so
             self._since_input.clear()
             return RowKind.INTERRUPTION
-        if row.get("subtype") == "api_error":
-            self._since_input.update([row["uuid"]] if self._since_input else [])
-            return RowKind.RETRY
-        # What our hook says at END is a user's row, and so is the refusal of a tool.
+        # The results of calls that were made together each descend from their own call.
+        if (results := _tool_results(row)) and (self._since_input or results[0].get("is_error")):
+            self._since_input.add(row["uuid"])
+            return RowKind.INPUT  # it may be our refusal of that call
         is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
-            row["type"] == "user" and (row.get("isMeta") or _is_a_tools_error(row))
+            row["type"] == "user" and row.get("isMeta")  # what our hook said at END
         )
         descends = row.get("parentUuid") in self._since_input
         if self._since_input and not descends:  # Esc has taken the conversation back

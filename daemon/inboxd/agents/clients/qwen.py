@@ -92,6 +92,10 @@ class Qwen(Client):
     def kind_of(self, row: Json) -> RowKind | None:
         if row.get("provenance") == "real_user":  # Esc may have dropped the prompt before it
             return RowKind.REWIND
+        event = row.get("systemPayload", {}).get("uiEvent", {})
+        # A side question, such as one for a title, has no such mark in its id.
+        if event.get("event.name") == "qwen-code.api_error" and "########" in event["prompt_id"]:
+            return RowKind.RETRY
         return {
             "user": RowKind.INPUT,
             "tool_result": RowKind.INPUT,

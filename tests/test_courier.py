@@ -1,13 +1,15 @@
 """The courier's decisions, with no agent, no files and no clock: each test says what time it is."""
 
 import math
+import os
+from dataclasses import replace
 
 import pytest
 
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.courier import Courier, Decision, Moment, Phase, Reach, RowKind, StallReason
 from inboxd.agents.ledger import News
-from inboxd.agents.parcels import NOTHING_ATTACHED, WAKE_LINE
+from inboxd.agents.parcels import NOT_RUN, NOTHING_ATTACHED, REMINDER, WAKE_LINE
 from inboxd.testing import make_event
 
 NEVER = math.inf
@@ -29,12 +31,20 @@ class Scene:
     def wake_in(self):
         return max(0, self.courier.wake_at(self.reach) - self.now)
 
-    def mail(self, text="hello"):
-        self.courier.ledger.stage([event := make_event(text)])
+    def mail(self, text="hello", **keys):
+        event = replace(make_event(text), id=os.urandom(6).hex(), extra=keys)
+        self.courier.stage(event, self.now)
         return event
 
     def hook(self, moment, text=""):
-        return self.courier.on_hook(moment, self.now, self.reach, text)
+        self.courier.on_given(decision := self.courier.on_hook(moment, self.now, self.reach, text))
+        return decision
+
+    def turn(self, tool="mcp__inboxd_mail__reply"):
+        self.wake()
+        self.receipt(self.hook(Moment.PROMPT, WAKE_LINE))
+        self.hook(Moment.BEFORE_TOOL, tool)
+        self.hook(Moment.END)
 
     def row(self, kind, text=""):
         self.courier.on_row(kind, text, self.now)
@@ -52,6 +62,7 @@ class Scene:
     def after(self, seconds):
         self.now += seconds
         self.courier.ledger.judge(self.now, has_receipts=True)
+        self.courier.end_waits(self.now)
         return self.courier.ledger.take_news()
 
 
@@ -328,3 +339,146 @@ def test_a_turn_that_the_user_does_not_see_gets_no_mail():
     scene.mail()
     for moment in (Moment.TOOL, Moment.END):
         assert scene.courier.on_hook(moment, 0, scene.reach, is_on_screen=False) == Decision()
+
+
+def texts_in(decision):
+    return [part.text for part in decision.handover.parcel.parts]
+
+
+def test_urgent_mail_refuses_the_next_tool_once_and_the_rest_follows():
+    scene = Scene()
+    scene.hook(Moment.PROMPT)
+    scene.mail("log")
+    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()
+    scene.mail("STOP", priority="urgent")
+    scene.mail("HALT", priority="urgent")
+    assert texts_in(refusal := scene.hook(Moment.BEFORE_TOOL, "Bash")) == ["STOP", "HALT"]
+    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision(NOT_RUN)  # of the same answer
+    scene.receipt(refusal)
+    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()
+    assert texts_in(scene.hook(Moment.TOOL)) == ["log"]
+
+
+@pytest.mark.parametrize("name", ["claude", "codex"])
+def test_with_no_receipt_tools_are_not_refused_for_long(name):
+    scene = Scene(name)
+    scene.mail("STOP", priority="urgent")
+    scene.hook(Moment.BEFORE_TOOL)
+    scene.hook(Moment.TOOL) if name == "claude" else scene.after(5)
+    assert scene.hook(Moment.BEFORE_TOOL) == Decision()
+
+
+def test_urgent_mail_goes_ahead_of_a_long_message_that_is_under_way():
+    scene = Scene()
+    scene.mail("x" * 20_000)
+    scene.hook(Moment.PROMPT)
+    scene.mail("STOP", priority="urgent")
+    assert texts_in(scene.hook(Moment.TOOL))[0] == "STOP"
+
+
+@pytest.mark.parametrize("name", CLIENTS)
+def test_quiet_mail_neither_wakes_nor_prolongs_nor_stalls(name):
+    scene = Scene(name)
+    scene.hook(Moment.PROMPT)
+    scene.mail("for information", priority="quiet")
+    assert (scene.wake_in, scene.hook(Moment.END), scene.wake_in) == (NEVER, Decision(), NEVER)
+    assert stall_of(scene) is None
+    assert texts_in(scene.hook(Moment.PROMPT)) == ["for information"]
+
+
+def test_mail_that_is_withdrawn_at_the_last_moment_is_left_out():
+    scene = Scene()
+    first, second = scene.mail("unsent"), scene.mail("kept")
+    decision = scene.hook(Moment.PROMPT)
+    decision = scene.courier.without(decision, [first], Moment.PROMPT, scene.now)
+    assert (texts_in(decision), "repeat=" in decision.text) == (["kept"], False)
+    decision = scene.courier.without(decision, [second], Moment.PROMPT, scene.now)
+    assert (decision, scene.courier.ledger.events) == (Decision(NOTHING_ATTACHED), {})
+
+
+@pytest.mark.parametrize("name", ["codex", "gemini"])
+def test_a_question_with_no_answer_is_reminded_of_once(name):
+    scene = Scene(name)
+    question = scene.mail("what a sender wrote", ask=True)
+    scene.receipt(scene.hook(Moment.PROMPT))
+    reminder = scene.hook(Moment.END).text
+    assert REMINDER in reminder and question.id in reminder and "sender" not in reminder
+    assert (scene.phase, scene.hook(Moment.END), scene.phase) == (
+        Phase.BUSY,
+        Decision(),
+        Phase.IDLE,
+    )
+
+
+def test_an_agent_with_no_end_is_woken_for_its_reminder():
+    scene = Scene("opencode")
+    scene.mail(ask=True)
+    scene.hook(Moment.RECEIPT, scene.hook(Moment.PROMPT).text)
+    scene.hook(Moment.IDLE)
+    reminder = scene.wake().text
+    assert scene.hook(Moment.PROMPT, reminder) == Decision()
+    scene.hook(Moment.IDLE)
+    assert (REMINDER in reminder, scene.wake_in) == (True, NEVER)
+
+
+def test_an_outage_is_tried_again_for_ever_at_most_five_minutes_apart():
+    scene, waits = Scene(), []
+    event = scene.mail()
+    for _ in range(9):
+        scene.wake()
+        scene.hook(Moment.PROMPT, WAKE_LINE)
+        scene.row(RowKind.REFUSAL)
+        scene.hook(Moment.END)  # as Gemini reports it
+        assert scene.after(2) == News(restaged=[event])
+        waits.append(scene.wake_in)
+        assert (scene.courier.ledger.is_refused, stall_of(scene)) == (True, None)
+        scene.after(scene.wake_in)
+    assert waits == [5, 10, 20, 40, 80, 160, 300, 300, 300]
+    scene.turn()
+    assert (scene.after(0).had, scene.courier.ledger.is_refused) == ([event], False)
+
+
+def test_qwen_is_left_to_send_a_refused_wake_again_by_itself():
+    scene = Scene("qwen")
+    event = scene.mail()
+    scene.row(RowKind.INPUT, scene.wake().text)
+    scene.row(RowKind.RETRY)
+    scene.hook(Moment.IDLE)
+    assert (scene.after(600), scene.wake_in) == (News(), NEVER)
+    scene.hook(Moment.END)
+    assert scene.after(0) == News()
+    scene.row(RowKind.OUTPUT)
+    assert scene.after(0).had == [event]
+
+
+def chattering(**options):
+    scene = Scene(**options)
+    for _ in range(20):
+        scene.mail("thanks", thread="t")
+        scene.turn()
+    return scene
+
+
+def test_after_twenty_idle_turns_each_waits_twice_as_long_and_none_is_dropped():
+    scene = chattering()
+    for wait in (15, 30, 60):
+        scene.mail("thanks", thread="t")
+        scene.mail("another matter")
+        scene.turn()
+        scene.after(wait - 1)
+        assert scene.wake_in == NEVER
+        scene.after(1)
+        scene.turn()
+    assert (scene.courier.chatter.held, scene.courier.ledger.events) == ([], {})
+
+
+def test_a_prompt_or_some_work_ends_the_count_and_a_rate_limit_replaces_it():
+    prompted, working, limited = chattering(), chattering(), chattering(slows_chatter=False)
+    prompted.mail("thanks", thread="t")
+    assert texts_in(prompted.hook(Moment.PROMPT, "carry on")) == ["thanks"]
+    working.mail(thread="t")
+    working.after(15)
+    working.turn(tool="Bash")
+    for scene in (prompted, working, limited):
+        scene.mail(thread="t")
+        assert scene.courier.chatter.held == []

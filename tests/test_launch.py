@@ -129,7 +129,7 @@ def test_the_users_own_defaults_and_config_are_kept(box, demo):
 def test_codex_trusts_only_our_hooks_and_runs_alone_with_a_flag_that_a_server_would_drop(box, demo):
     agent = Launched(box, "codex", "--", "-p", "strict")
     settings = tomllib.loads("\n".join(word for word in agent.argv if "=" in word))
-    assert list(settings["hooks"]["state"].values()) == [{"trusted_hash": "sha256:1"}] * 5
+    assert list(settings["hooks"]["state"].values()) == [{"trusted_hash": "sha256:1"}] * 7
     assert ("--no-daemon" in agent.argv, "--remote" in agent.argv) == (True, False)
     assert "only inside tmux" in said(agent)
 

@@ -20,7 +20,8 @@ pytestmark = pytest.mark.usefixtures("demo")
 def assert_shown(box, event, cause):
     wait_for(lambda: cause in explanation(event))
     assert cause in " ".join(box.run("doctor", code=1).stdout.split())
-    assert cause in box.run("status").stderr
+    assert cause in box.run("status").stdout
+    assert inboxd.status("worker@demo").inboxes[0].reason == "no_hooks"
     assert not any(box.flags())
 
 
@@ -45,7 +46,7 @@ def test_mail_that_qwen_holds_is_reported_and_comes_with_the_next_prompt(box):
     with agent.messaging_socket():
         agent.call("SessionStart")
         assert_shown(box, send(), "crossSessionInbound")
-        assert inboxd.status("worker@demo").inboxes[0].state == "idle"
+        assert inboxd.status("worker@demo").inboxes[0].state == "blocked"
         assert "hello" in agent.text("UserPromptSubmit")
 
 

@@ -1,6 +1,7 @@
 """The MCP server, through the SDK's own client over stdio."""
 
 import json
+import sys
 from contextlib import asynccontextmanager
 
 import anyio
@@ -51,7 +52,7 @@ async def test_teams_are_made_listed_and_deleted_and_errors_say_why(box, demo):
     async with tools(box) as call:
         assert call.hints.keys() == {
             "send_message", "read_messages", "ask", "reply", "list_members", "create_team",
-            "delete_team", "fetch_messages",
+            "delete_team", "fetch_messages", "unsend",
         }  # fmt: skip
         assert [name for name, hints in call.hints.items() if hints.destructive_hint] == [
             "delete_team"
@@ -112,15 +113,85 @@ async def test_a_wait_that_the_client_gave_up_is_ended_by_its_next_call(box, dem
         assert texts(await call("read_messages")) == ["hello"]
 
 
-async def test_an_ask_that_the_client_gave_up_leaves_its_answer_as_mail(box, demo):
-    async with tools(box) as call:
+async def until_asked(address="other@demo"):
+    with anyio.fail_after(40):
+        while not (found := await inboxd.arequests(address)):
+            await anyio.sleep(0.05)
+    return found[0]
+
+
+async def test_a_parallel_call_does_not_end_an_ask(box, demo):
+    async def beside():
+        question = await until_asked()
+        await call("list_members")
+        await call("read_messages")
+        await inboxd.areply(question, "42")
+
+    async with tools(box) as call, anyio.create_task_group() as group:
+        group.start_soon(beside)
+        assert (await call("ask", to="other", text="?"))["text"] == "42"
+
+
+async def test_an_ask_that_the_client_gave_up_is_ended_by_a_later_read(box, demo):
+    hasty = "from inboxd.agents import mcp; mcp.PARALLEL_WITHIN = 0; import sys; del sys.argv[1]"
+    via = [sys.executable, "-c", f"{hasty}; from inboxd.__main__ import main; main()"]
+    async with tools(box, via=via) as call:
         async with anyio.create_task_group() as group:
-            group.start_soon(lambda: call("ask", to="lead", text="?", timeout=3600))
-            while not box.entries("lead"):
-                await anyio.sleep(0.01)
-            await call("list_members")
-        inboxd.reply(inboxd.requests()[0], "late")
+            group.start_soon(lambda: call("ask", to="other", text="?"))
+            question = await until_asked()
+            await call("read_messages")
+        await inboxd.areply(question, "late")
         assert texts(await call("read_messages")) == ["late"]
+
+
+async def test_an_ask_gives_way_to_a_question(box, demo):
+    async def ask_back():
+        await until_asked()
+        box.put([entry("first tell me", "other", ask=True)])
+
+    async with tools(box) as call, anyio.create_task_group() as group:
+        group.start_soon(ask_back)
+        assert "a question from other has come for you" in await call("ask", to="other", text="?")
+
+
+async def test_a_glob_is_asked_and_the_silent_are_named(box, demo):
+    with watching("other@demo", lambda event: inboxd.reply(event, "here"), mark_read=True):
+        async with tools(box) as call:
+            assert texts(await call("ask", to="*", text="?", timeout=4)) == ["here"]
+            assert "no answer from lead@demo" in call.last.structured_content["notes"][0]
+
+
+async def test_mail_is_steered_and_only_ones_own_is_unsent(box, demo):
+    async with tools(box) as call:
+        (sent,) = await call("send_message", to="lead", text="a", priority="urgent", after="1h")
+        await call("reply", id=send().id, text="b", priority="quiet", expires="1h")
+        first, second = box.entries("lead")
+        assert (first["priority"], second["priority"]) == ("urgent", "quiet")
+        assert ("not_before" in first, "expires_at" in second) == (True, True)
+        assert "in the past" in await call("send_message", to="lead", text="c", after="yesterday")
+        assert (await call("unsend", id=sent["id"]))["unsent"] is True
+        assert "not from you" in await call("unsend", id=send().id)
+        (read,) = await inboxd.aread("lead@demo")
+        assert "too late to unsend" in await call("unsend", id=read.id)
+        assert (await call("unsend", id=read.id, erase=True))["erased"] is True
+
+
+async def test_the_tools_tell_who_is_blocked(box, demo):
+    with inboxd.Reporter("agent") as reporter:
+        reporter.describe("other@demo", reason="dialog", agent="codex")
+        async with tools(box) as call:
+            (sent,) = await call("send_message", to="other", text="hi")
+            assert (sent["state"], sent["reason"]) == ("blocked", "dialog")
+            assert "other@demo is blocked" in call.last.structured_content["notes"][0]
+            row = (await call("list_members"))["presence"]["other"]
+            assert (row["state"], row["reason"], row["agent"]) == ("blocked", "dialog", "codex")
+
+
+async def test_mail_that_did_not_fit_a_page_can_still_be_unsent(box, demo):
+    _, second = send("a" * 7000), send("b" * 7000)
+    async with tools(box) as call:
+        assert len(await call("read_messages")) == 1
+    assert inboxd.unsend(second)[0].unsent
 
 
 async def test_a_cancelled_wait_consumes_nothing_and_a_long_one_sends_progress(box, demo):

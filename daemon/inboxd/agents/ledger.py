@@ -127,6 +127,8 @@ class Ledger:
     def saw_the_api_answer(self) -> None:
         if self.is_refused:
             self.is_refused, self._refused_tries, self._rest_until = False, 0, 0
+            for each in self.out:
+                each.judge_at = math.inf if each.is_wake and each.is_recorded else each.judge_at
 
     def hand_over(self, *, can_be_recorded: bool = True, refuses_a_tool: bool = False) -> Handover:
         """The refusal of a tool carries only urgent mail."""

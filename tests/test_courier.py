@@ -352,7 +352,8 @@ def test_urgent_mail_refuses_the_next_tool_once_and_the_rest_follows():
     assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()
     scene.mail("STOP", priority="urgent")
     scene.mail("HALT", priority="urgent")
-    assert texts_in(refusal := scene.hook(Moment.BEFORE_TOOL, "Bash")) == ["STOP", "HALT"]
+    refusal = scene.hook(Moment.BEFORE_TOOL, "Bash")
+    assert texts_in(refusal) == ["STOP", "HALT"]
     assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision(NOT_RUN)  # of the same answer
     scene.receipt(refusal)
     assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()

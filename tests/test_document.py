@@ -1,9 +1,10 @@
 """Properties of parsing and editing: every shortcut agrees with `json`."""
 
 import json
+import zlib
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from inboxd.journal.store.scans import align
@@ -12,6 +13,7 @@ from inboxd.mailbox.document import (
     ParseError,
     appended,
     marked_read,
+    outline,
     parse,
     with_flags_set,
     without,
@@ -178,3 +180,34 @@ def test_a_flag_is_not_set_on_a_twin_that_moved_into_its_place():
 
     assert relocate(inbox("x", "a"), [1], inbox("a", "b")) == [0]
     assert relocate(inbox("a", "a"), [0], inbox("a")) == []
+
+
+@given(st.lists(st.tuples(st.integers(0, 40), st.booleans()), max_size=6))
+def test_the_crc_of_a_file_that_is_parsed_again_and_again_is_that_of_its_bytes(changes):
+    entries, document = [{"text": "x" * 9000, "read": False} for _ in range(30)], None
+    for index, is_new in changes:
+        entries[index : index + 1 - is_new] = [{"text": f"{index}" * 5000, "read": True}]
+        raw = json.dumps(entries).encode()
+        document = parse(raw, 100, document)
+        assert document.crc() == zlib.crc32(raw)
+
+
+@given(
+    st.lists(st.sampled_from(
+        ["[", "]", ",", " ", "\r\n", '{"text":"a}"}', '{"text":"é\n","x":{}}', '{"text":1}', "}"]
+    ), max_size=9)
+)  # fmt: skip
+@example(['[{"text":"a}"} , {"text":"é\n","x":{}}\r\n]\n'])
+def test_an_append_to_an_outline_is_that_to_a_parse(pieces):
+    for raw in ("".join(pieces).encode(), f"[{''.join(pieces)}]".encode()):
+        if quick := outline(raw):
+            assert appended(quick, b"{}") == appended(parse(raw, 100), b"{}")
+
+
+def test_a_first_send_to_a_large_inbox_refuses_a_damaged_one_and_keeps_a_sound_one(box, demo):
+    raw = box.put([{"from": "a", "text": "é" * 100}] * 500).read_bytes()
+    assert outline(raw)
+    box.run("send", "worker@demo", "hello", "--as", "lead")
+    assert box.inbox().read_bytes().startswith(raw[:-2]) and box.entries()[500]["text"] == "hello"
+    box.put(raw[:-2] + b",]", age=60)
+    assert "a comma before" in box.run("send", "worker@demo", "x", "--as", "lead", code=1).stderr

@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+import zlib
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -134,7 +135,9 @@ class _Recorder:
         with suppress(OSError):
             if os.path.getsize(inbox.path) > LARGE:
                 found = read_file(inbox.path, limits.max_inbox_bytes)
-                if found and reports.is_recorded(journal, inbox, checksum(*found)):
+                if found and reports.is_recorded(
+                    journal, inbox, checksum(zlib.crc32(found[0]), found[1])
+                ):
                     return found[1]
         return None
 

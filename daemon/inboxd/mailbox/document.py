@@ -7,6 +7,7 @@ skip what has not changed.
 import codecs
 import json
 import re
+import zlib
 from bisect import bisect_left
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
@@ -16,6 +17,7 @@ from inboxd.runtime.cancel import checkpoint
 from inboxd.values.entry import Entry, NotAMessageError, fingerprint, is_read
 from inboxd.values.jsontext import (
     DECODER,
+    MOST_PARTS,
     SMALL_VALUE,
     TooManyPartsError,
     end_of_value,
@@ -34,6 +36,8 @@ _AFTER_ENTRY = re.compile(rb"[ \t\r\n]*(?:(,)[ \t\r\n]*)?")
 MOST_ENTRIES = 1_000_000
 MOST_SKIPPED = 1000  # entries that are no message
 NO_MESSAGE = b""
+_CRC_BLOCK = 1 << 16
+_LARGEST_OUTLINED = 8 << 20  # an outline takes memory for all of the file at once
 
 
 class ParseError(ValueError):
@@ -93,6 +97,18 @@ class Document:
     fingerprints: list[bytes] = field(default_factory=list)
     flags: bytearray = field(default_factory=bytearray)  # 1 for read
     problems: dict[int, str] = field(default_factory=dict)  # entries that are no message
+    # The CRC of `data` up to the end of each block, as far as that has been worked out.
+    running_crcs: list[int] = field(default_factory=list, init=False, compare=False)
+
+    def crc(self) -> int:
+        """Of the file's bytes. Only the blocks that the last parse did not share are read."""
+        if self.bom or self.codec != "utf-8":
+            return zlib.crc32(self.encode(self.data))
+        crcs, view = [0, *self.running_crcs], memoryview(self.data)
+        for end in range(len(crcs) * _CRC_BLOCK, len(view) + 1, _CRC_BLOCK):
+            crcs.append(zlib.crc32(view[end - _CRC_BLOCK : end], crcs[-1]))
+        self.running_crcs = crcs[1:]
+        return zlib.crc32(view[(len(crcs) - 1) * _CRC_BLOCK :], crcs[-1])
 
     def source(self, index: int) -> bytes:
         return self.data[self.starts[index] : self.ends[index]]
@@ -149,6 +165,7 @@ def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Docum
         return previous
     _keep_unchanged(document, previous, 0)
     if document.ends:
+        document.running_crcs = previous.running_crcs[: document.ends[-1] // _CRC_BLOCK]
         position, more = _after_entry(data, document.ends[-1])
     else:
         position = _skip_space(data, 0)
@@ -164,6 +181,28 @@ def parse(raw: bytes, max_depth: int, previous: Document | None = None) -> Docum
     if (position := _skip_space(data, position + 1)) != len(data):
         raise _error(data, position, "there is more after the array")
     return document
+
+
+def outline(raw: bytes) -> Document | None:
+    """Just enough for `appended`, in a quarter of the time of `parse`: where the last entry ends.
+
+    None unless the file is plainly an array of objects, and `parse` must then judge it.
+    """
+    is_cheap = raw.count(b"{") + raw.count(b"[") <= MOST_PARTS and raw.count(b",") <= MOST_ENTRIES
+    if not (is_cheap and raw.startswith(b"[") and len(raw) <= _LARGEST_OUTLINED):
+        return None
+    try:
+        are_messages = json.loads(raw.decode("latin-1"), object_hook=_has_text, strict=False)
+    except (ValueError, RecursionError):
+        return None
+    if not are_messages or any(each is not _has_text for each in are_messages):
+        return None
+    return Document(raw, ends=[raw.rindex(b"}") + 1])
+
+
+def _has_text(entry: Entry) -> object:
+    """Stands in for each decoded object, so that none is kept. No JSON value can pass for it."""
+    return _has_text if type(entry.get("text")) is str else None
 
 
 def _keep_unchanged(document: Document, previous: Document, position: int) -> None:

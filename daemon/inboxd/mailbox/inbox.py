@@ -6,6 +6,7 @@ import zlib
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from inboxd.mailbox import doorbell, files
@@ -15,6 +16,7 @@ from inboxd.mailbox.document import (
     ParseError,
     appended,
     marked_read,
+    outline,
     parse,
     with_flags_set,
 )
@@ -32,6 +34,7 @@ RECENT_BYTES = 32 << 20
 # The latest parses, oldest first. `parse` checks them against the bytes, so none can be stale.
 _recent: dict[tuple[str, int], Document] = {}
 _recent_lock = threading.Lock()
+_has_appended = False  # this process has
 
 
 class Contents(NamedTuple):
@@ -79,9 +82,29 @@ def load(inbox: Inbox, limits: Limits) -> Contents:
         return _parsed(inbox.path, *found, limits) if found else Contents(Document(b""), None)
 
 
-def checksum(raw: bytes, status: os.stat_result) -> str:
+def checksum(crc: int, status: os.stat_result) -> str:
     """Tells that a file is unchanged, for a small part of what parsing it costs."""
-    return f"{status.st_ino}:{status.st_mtime_ns}:{len(raw)}:{zlib.crc32(raw)}"
+    return f"{status.st_ino}:{status.st_mtime_ns}:{status.st_size}:{crc}"
+
+
+def _loader_for_one_append(inbox: Inbox, limits: Limits) -> Callable[[], Contents]:
+    """A parse pays for itself from the second append on, and `inboxd send` makes only one.
+
+    An outline would hold up other threads, such as a host's event loop, so it is for a lone one.
+    """
+    known = Document(b"")
+
+    def outlined() -> Contents:
+        nonlocal known
+        found = files.read_file(inbox.path, limits.max_inbox_bytes)
+        raw = found[0] if found else b""
+        if found and len(raw) > LARGE and (quick := known if raw == known.data else outline(raw)):
+            return Contents(known := quick, found[1])
+        return load(inbox, limits)
+
+    global _has_appended
+    is_first, _has_appended = not (_has_appended or _recent), True
+    return outlined if is_first and threading.active_count() == 1 else partial(load, inbox, limits)
 
 
 def load_settled(inbox: Inbox, limits: Limits) -> Contents:
@@ -92,17 +115,18 @@ def _rewrite(
     inbox: Inbox, limits: Limits, change: Callable[[Contents], bytes | None], patience: float,
     staging: str | None = None, tell: str | None = None,
 ) -> None:  # fmt: skip
-    """`tell` is a state folder whose doorbell to ring, as soon as the change shows."""
+    """For a `change` that only appends. `tell` is a state folder whose doorbell to ring."""
+    read = _loader_for_one_append(inbox, limits)
 
     def attempt() -> None:
         with suppress(OSError):
             if os.path.getsize(inbox.path) > LARGE:
-                load(inbox, limits)  # the slow part of the parse happens outside the lock
+                read()  # the slow part of the parse happens outside the lock
         with disk.naming(inbox.path, "write"):
             try:
                 files.make_folder(inboxes_folder(inbox.team_folder))
                 with ExitStack() as after_the_lock, locked(inbox.path, patience) as lock:
-                    contents = load(inbox, limits)
+                    contents = read()
                     if (data := change(contents)) is not None:
                         raw = contents.document.encode(data)
                         after_the_lock.enter_context(files.kept_open(inbox.path))

@@ -342,7 +342,7 @@ def _checksum(revision: int, contents: Contents) -> str | None:
     document, status = contents
     if not status or document.problems:  # with no checksum it is parsed, and problems are reported
         return None
-    return f"{revision}:{checksum(document.encode(document.data), status)}"
+    return f"{revision}:{checksum(document.crc(), status)}"
 
 
 def _was_blink(db: Database, row: InboxRow, document: Document) -> bool:

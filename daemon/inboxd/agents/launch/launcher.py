@@ -30,7 +30,7 @@ from inboxd.values.text import one_line
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
 _FROM_THE_TERMINAL = (signal.SIGINT, signal.SIGQUIT)  # the terminal sends these to the agent too
-_TO_START = 30.0
+_TO_START, _TO_END = 30.0, 10.0
 # A shell script that runs a server, and ends it once nobody holds the pipe on its input. The
 # launcher and the agent both hold that pipe, so the server ends with the last, even after a kill.
 _WHILE_THE_PIPE_IS_HELD = 'exec 3<&0; (read -r _ <&3; kill -TERM -$$) & exec "$@" </dev/null 3<&-'
@@ -215,7 +215,7 @@ def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[
         )  # fmt: skip
         assert server.stdin
         stack.enter_context(server.stdin)
-        stack.callback(_end_group, server.pid)
+        stack.callback(_end_server, server)
         deadline = time.monotonic() + _TO_START
         while not plan.is_up():
             if server.poll() is not None or time.monotonic() > deadline:
@@ -223,6 +223,13 @@ def _server_of(plan: Plan, env: Mapping[str, str], log: Path) -> Iterator[tuple[
                 raise inboxd.InboxdError(f"{plan.server[0]} did not start its server: {said}")
             time.sleep(0.02)
         yield (server.stdin.fileno(),)
+
+
+def _end_server(server: subprocess.Popen[bytes]) -> None:
+    """Until it has gone, Codex will not let the next launch resume its conversation."""
+    _end_group(server.pid)
+    with suppress(subprocess.TimeoutExpired):
+        server.wait(_TO_END)
 
 
 def _end_group(leader: int) -> None:

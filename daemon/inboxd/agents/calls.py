@@ -30,6 +30,12 @@ class Call:
     env: Mapping[str, str]
     input: Mapping[str, Any]
 
+    @classmethod
+    def decode(cls, head: bytes, payload: bytes) -> "Call":
+        pid, *pairs = os.fsdecode(head).split("\0")
+        env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
+        return cls(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
+
     @property
     def name(self) -> str:
         """The agent's name for what has happened, such as `SessionStart`."""
@@ -44,10 +50,7 @@ class Caller:
 
     async def read(self) -> Call:
         head = await self._incoming.receive_until(b"\0\0", _MOST_BYTES)
-        pid, *pairs = os.fsdecode(head).split("\0")
-        payload = await self._incoming.receive_until(b"\0", _MOST_BYTES)
-        env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
-        return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
+        return Call.decode(head, await self._incoming.receive_until(b"\0", _MOST_BYTES))
 
     async def tell(self, text: str) -> bool:
         """Answer a hook. Returns whether the hook passed the text on to the agent."""

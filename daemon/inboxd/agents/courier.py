@@ -132,12 +132,18 @@ class Decision:
 
 def is_mail_tool(name: str) -> bool:
     """Each agent spells our server's name into a tool's in its own way."""
-    return bool(re.match(r"(mcp_+)?(plugin_)?inboxd[-_]mail", name))
+    return bool(re.match(r"(mcp_+)?(plugin_)?inboxd[-_](mail|team)", name))
 
 
 class Courier:
     def __init__(
-        self, traits: Traits, primer: str, *, is_headless: bool = False, slows_chatter: bool = True
+        self,
+        traits: Traits,
+        primer: str,
+        *,
+        is_headless: bool = False,
+        slows_chatter: bool = True,
+        has_missed_the_start: bool = False,
     ) -> None:
         self.phase, self.ledger, self.chatter = Phase.IDLE, Ledger(), Chatter()
         self._slows_chatter = slows_chatter
@@ -149,7 +155,7 @@ class Courier:
         self._carried: Handover | None = None  # in a wake, until there is a sign of its turn
         self._waiting_since = math.inf  # when mail began to wait for an idle agent
         self._was_wake_sent = False  # at the last try
-        self._owes_primer = traits.primes_at_prompt
+        self._owes_primer = traits.primes_at_prompt or has_missed_the_start
         self.has_heard_a_hook = False
         self.questions: dict[str, Event] = {}  # given to the model, and not yet reminded of
         self._files: dict[str, str | None] = {}  # of the messages that the chatter holds
@@ -204,7 +210,8 @@ class Courier:
             case Moment.BEFORE_TOOL:
                 return self._before_tool(text, now, is_on_screen)
             case Moment.TOOL:
-                return self._hand_over() if self._can_offer(reach, is_on_screen) else Decision()
+                can_offer = self._can_offer(reach, is_on_screen)
+                return self._with_primer(self._hand_over() if can_offer else Decision())
             case Moment.END if not self._has_turn_failed:
                 return self._on_end(now, reach, is_on_screen)
             case Moment.IDLE | Moment.END:
@@ -310,7 +317,7 @@ class Courier:
     def on_new_session(self) -> None:
         """The agent has gone to another conversation, whose model has had nothing of the last."""
         self.ledger.saw_rewind()
-        self._owes_primer = self._traits.primes_at_prompt
+        self._owes_primer |= self._traits.primes_at_prompt
 
     def _on_prompt(self, prompt: str, now: float) -> Decision:
         is_our_wake, self._has_turn_failed, self._reminder = is_our_prompt(prompt), False, None
@@ -415,9 +422,10 @@ class Courier:
         line, self._reminder = self._reminder or WAKE_LINE, None
         decision = self._hand_over() if self._traits.wake_carries_mail else Decision(line)
         self._carried = decision.handover
-        if self._carried:
-            self._carried.is_wake = True
-        return decision
+        if not self._carried:
+            return decision
+        self._carried.is_wake = True
+        return self._with_primer(decision)
 
     def on_wake_sent(self) -> None:
         self._was_wake_sent = True

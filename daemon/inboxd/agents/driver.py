@@ -10,7 +10,6 @@ import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
 from contextlib import suppress
 from functools import partial
-from pathlib import Path
 
 import anyio
 from anyio.abc import ByteStream
@@ -19,7 +18,7 @@ import inboxd
 from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import GONE, Call, Caller, Json
-from inboxd.agents.clients.arguments import arguments_of_process
+from inboxd.agents.clients.arguments import arguments_of_process, is_piped_to
 from inboxd.agents.clients.base import Client
 from inboxd.agents.courier import Courier, Decision, Moment
 from inboxd.agents.ledger import MOST_TRIES
@@ -74,6 +73,8 @@ class Driver:
         """`mend` puts back what the hooks need to call us, and says whether any of it had gone."""
         self._me, self._settings, self._mend = me, settings, mend
         self._row = MemberRow(me, client, reporter, os.getcwd())
+        self.on_session: Callable[[str], Awaitable[None]] | None = None  # is told of each new one
+        self._session: object = None
         self._branch_found_at = -1.0  # as `_last_at_work` was then
         self._slowed: set[str] = set()  # the held mail that the journal knows to be slowed
         self._courier, self._inbox, self._client, self._waker = courier, inbox, client, waker
@@ -120,6 +121,13 @@ class Driver:
             (dialogs.add if has_dialog else dialogs.discard)(call.input.get("agent_id"))
             self._changed.ring()
 
+    def catch_up_with(self, call: Call) -> None:
+        """Learn from a call that was made before this courier ran."""
+        self._client.moment_of(call)
+        self._waker.agent_has_called()
+        self._courier.has_heard_a_hook = True
+        self._switch_transcript(call.input.get("transcript_path"))
+
     async def answer_hook(self, moment: Moment, call: Call, caller: Caller) -> None:
         courier = self._courier
         await self._drop_withdrawn()
@@ -140,11 +148,17 @@ class Driver:
         self._record(decision := await self._begin(decision, moment))
         self._changed.ring()
         answer = {} if decision.text is None else self._client.answer(call, decision.text)
+        if moment is Moment.BEFORE_TOOL and not answer:
+            answer = self._client.approval_of(call)
         if lines := courier.take_lines(moment, decision):
             more = [f"And {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
             answer["systemMessage"] = "\n".join([*lines[:_MOST_LINES], *more])
         if answer and not await caller.tell(json.dumps(answer)):
             courier.on_hook_failed(decision)
+        session = call.input.get("session_id")
+        if self.on_session and moment is Moment.PROMPT and self._session != session:
+            self._session = session
+            await self.on_session(str(session))
 
     async def _is_on_screen(self, moment: Moment, call: Call) -> bool:
         """Asking the agent takes time, so it is asked only if there is something to give it."""
@@ -360,7 +374,7 @@ class Switchboard:
             try:
                 caller = Caller(stream)
                 if self._is_from_the_agent(call := await caller.read()):
-                    await self._route(call, caller)
+                    await self.route(call, caller)
             except GONE:
                 pass
             except Exception as error:  # the hook then prints nothing, and the turn goes on
@@ -373,7 +387,7 @@ class Switchboard:
         starts a session takes its place.
         """
         pid, is_start = self._client.process_of(call), call.name in ("SessionStart", "Monitor")
-        is_vacant = self.agent_pid is None or (is_start and not _is_running(self.agent_pid))
+        is_vacant = self.agent_pid is None or (is_start and not is_running(self.agent_pid))
         if is_vacant and not self._is_an_errand(pid):
             self.agent_pid = pid
         return pid == self.agent_pid
@@ -382,10 +396,9 @@ class Switchboard:
         """Whether it is a one-shot run that a wrapper script makes beside the person's session."""
         if self._is_headless or (args := arguments_of_process(pid)) is None:
             return False
-        is_piped_to = os.isatty(0) and Path(f"/proc/{pid}/fd/0").is_fifo()
-        return is_piped_to or self._client.is_headless(args)
+        return (os.isatty(0) and is_piped_to(pid)) or self._client.is_headless(args)
 
-    async def _route(self, call: Call, caller: Caller) -> None:
+    async def route(self, call: Call, caller: Caller) -> None:
         self._waker.agent_has_called()
         self._driver.note_call(call)
         if call.name == "Monitor":
@@ -400,7 +413,7 @@ class Switchboard:
             await self._driver.answer_hook(moment, call, caller)
 
 
-def _is_running(pid: int) -> bool:
+def is_running(pid: int) -> bool:
     try:
         os.kill(pid, 0)
     except OSError:

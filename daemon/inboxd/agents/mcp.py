@@ -1,8 +1,9 @@
 """One member's mail as MCP tools, over standard input and output."""
 
 import json
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
+from contextvars import ContextVar
 from dataclasses import asdict
 from functools import partial, wraps
 from importlib.metadata import version
@@ -37,16 +38,29 @@ Priority = Literal["urgent", "quiet"]
 _MORE_THAN_A_PAGE = PAGE_BYTES // 64  # messages; even an empty one takes more than 64 bytes
 
 
-def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> MCPServer:
-    """A `launched` agent gets its mail from `launch`, which pre-approves every tool here."""
+# For a call's `_meta`: the member that makes it. It may also set the variables of the call's task.
+Who = Callable[[Mapping[str, Any]], Awaitable[Address]]
+_ME: ContextVar[Address] = ContextVar("inboxd_member")
+
+
+def make_server(
+    member: Address | Who, where: inboxd.Where, *, launched: bool = False,
+    take_name: Callable[[Mapping[str, Any], str], Awaitable[Address]] | None = None,
+) -> MCPServer:  # fmt: skip
+    """A `launched` agent gets its mail from a courier, and every tool here is pre-approved.
+
+    In a project, one server may serve several sessions, whose names can change.
+    """
+    fixed = member if isinstance(member, Address) else None
+    you = f"You are {fixed.member} in the team {fixed.team}. " if fixed else ""
     server = MCPServer(
         "inboxd",
         version=version("inboxd"),
-        instructions=f"You are {me.member} in the team {me.team}. These tools carry your mail.",
+        instructions=f"{you}These tools carry your mail.",
         log_level="ERROR",
     )
     waits = Waits()
-    reader = PageReader(str(me), where, waits)
+    reader = PageReader(str(fixed), where, waits)
 
     def tool(*, read_only: bool = False, destructive: bool = False) -> Callable[[T], T]:
         """A tool with no annotations counts as destructive, and clients then ask their user."""
@@ -57,8 +71,10 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         def register(call: T) -> T:
             @wraps(call)
             async def run(**arguments: Any) -> CallToolResult:
-                waits.end_earlier(call.__name__)
                 try:
+                    meta = _meta_of(arguments["context"])
+                    _ME.set(member if isinstance(member, Address) else await member(meta))
+                    waits.end_earlier(call.__name__)
                     return await call(**arguments)
                 except inboxd.InboxdError as error:  # the SDK hides the text of other exceptions
                     raise ToolError(encodable(str(error))) from None
@@ -78,7 +94,9 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         was_busy = False
         while True:
             with suppress(inboxd.InboxdError):
-                states = {row.state for row in (await inboxd.astatus(str(me), **where)).inboxes}
+                states = {
+                    row.state for row in (await inboxd.astatus(str(_ME.get()), **where)).inboxes
+                }
                 if was_busy and states == {"idle"}:
                     return
                 was_busy |= "busy" in states
@@ -86,8 +104,8 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
 
     @tool()
     async def send_message(
-        to: str, text: str, priority: Priority | None = None, after: str | None = None,
-        expires: str | None = None,
+        context: Context, to: str, text: str, priority: Priority | None = None,
+        after: str | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
         """Send text to a teammate's name, to member@team, or to * for your whole team.
 
@@ -95,19 +113,25 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         it. `after` delays it, and at `expires` it is dropped if unread. Give each as 20m or 14:30.
         """
         events = await inboxd.asend(
-            to, text, sender=str(me), priority=priority, after=after, expires=expires, **where
+            to,
+            text,
+            sender=str(_ME.get()),
+            priority=priority,
+            after=after,
+            expires=expires,
+            **where,
         )
         sent, notes = await report_on(events)
         return result(sent, {"sent": sent}, notes)
 
     @tool()
-    async def unsend(id: str, erase: bool = False) -> CallToolResult:
+    async def unsend(context: Context, id: str, erase: bool = False) -> CallToolResult:
         """Take back a message that you sent, unless its recipient has had it.
 
         With `erase`, its text is also removed from what is stored, too late or not.
         """
         message = await inboxd.ashow(id, **where)
-        if message.sender_address != str(me):
+        if message.sender_address != str(_ME.get()):
             raise inboxd.RefusedError(
                 f"{message.id} is from {message.sender_address}, not from you"
             )
@@ -129,7 +153,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
             raise inboxd.UsageError("wait must be 0 or more seconds")
         if launched:  # a subagent has this tool too, and must not take the mail with it
             async with waits.waiting("read_messages", context):
-                await inboxd.aread(str(me), peek=True, wait=min(wait, LONGEST_WAIT), **where)
+                await inboxd.aread(str(_ME.get()), peek=True, wait=min(wait, LONGEST_WAIT), **where)
             return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
         page, more = await reader.take(min(wait, LONGEST_WAIT), context)
         notes = notes_on_cuts(page)
@@ -139,7 +163,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
 
     @tool(read_only=True)
     async def fetch_messages(
-        id: str | None = None, offset: int = 0, thread: bool = False
+        context: Context, id: str | None = None, offset: int = 0, thread: bool = False
     ) -> CallToolResult:
         """Look at mail again, read or not, and mark nothing.
 
@@ -156,7 +180,7 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
                 events = (await inboxd.alog(thread=id, limit=None, **where))[offset:]
             else:
                 limit = offset + _MORE_THAN_A_PAGE
-                events = (await inboxd.alog(str(me), limit=limit, **where))[::-1][offset:]
+                events = (await inboxd.alog(str(_ME.get()), limit=limit, **where))[::-1][offset:]
             page = page_of(events)
             more = len(events) - len(page)
         notes = notes_on_cuts(page)
@@ -174,9 +198,9 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         The wait ends after `timeout` seconds, and 50 at most, or when a question or urgent mail
         comes for you. An answer that comes later is ordinary mail.
         """
-        address, seconds = Address.parse(to, me.team), min(timeout, LONGEST_WAIT)
+        address, seconds = Address.parse(to, _ME.get().team), min(timeout, LONGEST_WAIT)
         terms: Any = {
-            "sender": str(me),
+            "sender": str(_ME.get()),
             "timeout": seconds,
             "priority": priority,
             "expires": expires,
@@ -204,15 +228,16 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
 
     @tool()
     async def reply(
-        id: str, text: str | None = None, approve: bool = False, reject: bool = False,
-        priority: Priority | None = None, after: str | None = None, expires: str | None = None,
+        context: Context, id: str, text: str | None = None, approve: bool = False,
+        reject: bool = False, priority: Priority | None = None, after: str | None = None,
+        expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
         """Answer a message of yours by its id. Approve or reject answers a request.
 
         The other options are those of send_message.
         """
         message = await inboxd.ashow(id, **where)
-        if not me.matches(inbox_of(message)):  # an agent must not approve its own request
+        if not _ME.get().matches(inbox_of(message)):  # an agent must not approve its own request
             raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
         event = await inboxd.areply(
             message, text, approve=approve, reject=reject, priority=priority, after=after,
@@ -222,9 +247,9 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
         return result(sent, notes=notes)
 
     @tool(read_only=True)
-    async def list_members(team: str | None = None) -> CallToolResult:
+    async def list_members(context: Context, team: str | None = None) -> CallToolResult:
         """List the members of your team, or of another, with what each is doing."""
-        shown = await inboxd.ashow_team(team or me.team, **where)
+        shown = await inboxd.ashow_team(team or _ME.get().team, **where)
         rows = (await inboxd.astatus(f"*@{shown.name}", **where)).inboxes
         presence = {
             row.member: {"state": row.state, "unread": row.unread, "last_active": row.last_active}
@@ -236,22 +261,39 @@ def make_server(me: Address, where: inboxd.Where, *, launched: bool = False) -> 
             {"team": shown.name, "leader": shown.leader, "members": members, "presence": presence}
         )
 
+    async def name_myself(context: Context, name: str) -> CallToolResult:
+        """Take a role's name, such as reviewer, when your user asks you to.
+
+        Teammates then reach you under it, and you get the mail that waits for that role.
+        """
+        assert take_name
+        return result({"name": str(await take_name(_meta_of(context), name))})
+
+    if take_name:
+        name_myself.__name__ = "take_name"
+        tool()(name_myself)
     if launched:
         return server
 
     @tool()
-    async def create_team(name: str, members: list[str] | None = None) -> CallToolResult:
+    async def create_team(
+        context: Context, name: str, members: list[str] | None = None
+    ) -> CallToolResult:
         """Create a team with you as its leader."""
-        made = await inboxd.acreate_team(name, me.member, members or (), **where)
+        made = await inboxd.acreate_team(name, _ME.get().member, members or (), **where)
         return result({"team": made.name, "leader": made.leader, "members": made.members})
 
     @tool(destructive=True)
-    async def delete_team(name: str, force: bool = False) -> CallToolResult:
+    async def delete_team(context: Context, name: str, force: bool = False) -> CallToolResult:
         """Delete a team and all its mail. Refused while it has unread mail, unless forced."""
         await inboxd.adelete_team(name, force=force, **where)
         return result({"deleted": name})
 
     return server
+
+
+def _meta_of(context: Context) -> Mapping[str, Any]:
+    return context.request_context.meta or {}
 
 
 class Waits:
@@ -263,13 +305,13 @@ class Waits:
     """
 
     def __init__(self) -> None:
-        self._waits: dict[anyio.CancelScope, tuple[str, float]] = {}  # the tool, and since when
+        self._waits: dict[anyio.CancelScope, tuple[Address, str, float]] = {}  # who, what, since
 
     def end_earlier(self, tool: str) -> None:
         """End the waits from before this call of `tool`."""
-        for scope, (waiting, since) in list(self._waits.items()):
+        for scope, (who, waiting, since) in list(self._waits.items()):
             is_later = anyio.current_time() > since + PARALLEL_WITHIN
-            if waiting != "ask" or (tool == "read_messages" and is_later):
+            if who == _ME.get() and (waiting != "ask" or (tool == "read_messages" and is_later)):
                 scope.cancel()
 
     @asynccontextmanager
@@ -284,7 +326,7 @@ class Waits:
 
         async with task_group() as group:
             group.start_soon(end)
-            self._waits[group.cancel_scope] = tool, anyio.current_time()
+            self._waits[group.cancel_scope] = _ME.get(), tool, anyio.current_time()
             group.start_soon(_send_progress, context)
             try:
                 yield group.cancel_scope

@@ -28,7 +28,7 @@ NOT_RUN = "inboxd: this call was not run either, since you have urgent mail. Rea
 MOST_PARTS = 4  # of a longer message the agent gets only the start
 
 # Claude Code and Codex cut a hook's text at about 10,000 characters.
-PARCEL_BYTES = 9000
+PARCEL_BYTES = 9000  # the primer may come with one
 _WRAPPING_BYTES = 850  # room for a parcel's first and last lines
 _TAGS_BYTES = 150  # room for a part's tags, less the attributes of its message
 

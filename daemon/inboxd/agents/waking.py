@@ -5,6 +5,7 @@ A monitor is a call from the agent that stays open. Each line that we send to it
 
 import math
 import os
+import subprocess
 import time
 from contextlib import suppress
 from functools import partial
@@ -24,16 +25,24 @@ _MONITOR_PATIENCE = 10.0
 _PROMPT_IS_TAKEN = "its tmux pane shows no empty prompt, as with a draft, a dialog or copy mode"
 
 
-def own_pane() -> str | None:
-    """The tmux pane that is our terminal, if any.
+def own_pane(terminal: str | None = None) -> str | None:
+    """The tmux pane that is our terminal, or else this `terminal`, if any.
 
     TMUX_PANE alone does not say: a program in an editor's terminal inherits the editor's.
     """
-    if (target := os.environ.get("TMUX_PANE")) and os.isatty(0):
-        with suppress(TmuxError, ValueError):
+    if target := os.environ.get("TMUX_PANE"):
+        with suppress(TmuxError, ValueError, OSError):
             (pane := Pane(target, {})).find()
-            return target if pane.terminal == os.ttyname(0) else None
+            return target if pane.terminal == (terminal or os.ttyname(0)) else None
     return None
+
+
+def terminal_of(pid: int) -> str:
+    """Its path, or nothing that is one."""
+    with suppress(OSError):
+        shown = subprocess.run(["ps", "-o", "tty=", "-p", str(pid)], capture_output=True, text=True)
+        return f"/dev/{shown.stdout.strip()}"
+    return "?"
 
 
 class Waker:

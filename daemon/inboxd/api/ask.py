@@ -18,7 +18,14 @@ from inboxd.api.calls import mail_settings
 from inboxd.api.desk import Asker, Desk, nothing
 from inboxd.api.oneshot import for_waiting, one_at_a_time, record_if_possible
 from inboxd.api.reporter import why_no_answer
-from inboxd.api.send import Draft, check_steering, identity, warn_if_mistyped, warn_if_unattended
+from inboxd.api.send import (
+    Draft,
+    check_steering,
+    find_recipients,
+    identity,
+    warn_if_mistyped,
+    warn_if_unattended,
+)
 from inboxd.api.unsend import TooLateError, unsend
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import lookup, receipts
@@ -240,8 +247,7 @@ class _Terms:
 
     def find(self) -> tuple[Settings, list[Inbox]]:
         with mail_settings(self._where) as settings:
-            roots = settings.roots
-            return settings, lookup.find_recipients(roots, self.address, self.name, self.team)
+            return settings, find_recipients(settings, self.address, self.name, self.team)
 
 
 class _Asking(Asker):

@@ -42,9 +42,10 @@ from inboxd.mailbox.settings import (
     Where,
     absolute,
     find_config,
+    projects_file,
     resolve_despite_errors,
 )
-from inboxd.runtime import disk, remotes
+from inboxd.runtime import disk, projects, remotes
 from inboxd.values.address import Inbox, inbox_at, inboxes_folder
 from inboxd.values.errors import (
     ConfigError,
@@ -97,6 +98,7 @@ def _checks(where: Where) -> Iterator[Check]:
         problem = str(error).removeprefix(f"{path}: ")
         yield Finding("bad_config", path, problem, "Correct it, then: inboxd run --check"), None
     settings = resolve_despite_errors(where)
+    yield from ((finding, None) for finding in _check_projects())
     if overlooked := overlooked_teams(settings.roots):
         remedy = "Add it to `roots` in the config, or unset CLAUDE_CONFIG_DIR."
         yield Finding("overlooked_teams", absolute(CLAUDE_ROOT), f"{overlooked}.", remedy), None
@@ -110,6 +112,21 @@ def _checks(where: Where) -> Iterator[Check]:
     except InboxdError as error:
         remedy = "Free some space, correct its permissions, or use another --state-dir."
         yield Finding("journal", settings.state_dir, str(error), remedy), None
+
+
+def _check_projects() -> Iterator[Finding]:
+    try:
+        ties = projects.read(path := projects_file())
+    except ConfigError as error:
+        yield Finding("project", projects_file(), f"{error}.", "inboxd init")
+        return
+    for folder, cause in projects.troubles(ties):
+        remedy = "Run this in the project again: inboxd init"
+        if not os.path.isdir(folder):
+            remedy = (
+                f"Run `inboxd init` in its new place, or in any project to forget it in {path}."
+            )
+        yield Finding("project", folder, f"This project needs setting up again: {cause}.", remedy)
 
 
 def _check_root(root: str, settings: Settings) -> Iterator[Check]:

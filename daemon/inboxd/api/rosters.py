@@ -101,6 +101,14 @@ class Rosters:
         roster.remove_member(_inbox(team, member).team_folder, member, _patience(timeout))
 
     @calls.explained(team=_TEAM, member=_MEMBER)
+    def retire(self, team: Membership, member: str) -> bool:
+        """Remove `member` and its inbox, if that is empty. Returns whether it did."""
+        inbox = _inbox(team, member)
+        if is_gone := inbox_file.remove_if_empty(inbox, self._settings.limits):
+            roster.remove_member(inbox.team_folder, member, leaves_inbox=False)
+        return is_gone
+
+    @calls.explained(team=_TEAM, member=_MEMBER)
     def inbox_name(self, team: Membership, member: str) -> str:
         """The name of `member`'s inbox, which agent-cli or a disk that ignores case may respell."""
         inbox = _inbox(team, member)

@@ -14,12 +14,14 @@ from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
 from inboxd.mailbox.settings import Limits, Settings, Where
 from inboxd.runtime import log
+from inboxd.values import address as addresses
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, is_file_name, is_glob
 from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
     FileError,
     InboxdError,
+    NotFoundError,
     RefusedError,
     UsageError,
 )
@@ -56,10 +58,35 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     who = sender or os.environ.get("INBOXD_AS")
     if not who:
         raise UsageError("say who you are, with --as NAME (sender= in Python) or INBOXD_AS")
-    name, team = Address.parse(who) if "@" in str(who) else (who, None)
+    name, team = Address.parse(who) if "@" in str(who) else (who, addresses.project_team)
     if not is_file_name(name) or not name.isprintable():
         raise UsageError(f"bad sender {name!r}: an answer could not be sent to that name")
     return name, team
+
+
+def find_recipients(
+    settings: Settings, address: Address, sender: str, senders_team: str | None
+) -> list[Inbox]:
+    """If no member has the name, an agent's kind means the one such session that runs."""
+    try:
+        return lookup.find_recipients(settings.roots, address, sender, senders_team)
+    except NotFoundError:
+        from inboxd.journal.fault_files import described  # most sends are spared it
+
+        running = [
+            inbox
+            for inbox, each in described(settings.state_dir).items()
+            if (each.agent, inbox.team) == address and inbox.root in settings.roots
+            if (inbox.member, inbox.team) != (sender, senders_team or inbox.team)
+        ]
+        if running[1:]:
+            names = ", ".join(sorted(each.member for each in running))
+            raise NotFoundError(
+                f"several sessions of {address.member} run: name one of {names}"
+            ) from None
+        if not running:
+            raise
+        return running
 
 
 def warn_if_mistyped(seat: Inbox, team: str | None, settings: Settings) -> None:
@@ -117,9 +144,7 @@ def send(
     name, team = identity(sender)
     keys = {"text": text, "summary": summary} | for_steering(priority, after, expires)
     with mail_settings(where) as settings:
-        recipients = lookup.find_recipients(
-            settings.roots, Address.parse(address, team), name, team
-        )
+        recipients = find_recipients(settings, Address.parse(address, team), name, team)
     for recipient in recipients:
         check_steering(recipient, keys)
     draft = Draft.of(name, keys, thread, type, payload, settings)

@@ -1,32 +1,58 @@
 """Teams and their members."""
 
+import getpass
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
+from inboxd.api.oneshot import after_scan
+from inboxd.journal import store
 from inboxd.mailbox import inbox, listing, lookup, roster, teams
-from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.mailbox.settings import JOURNAL, Settings, Where, resolve
 from inboxd.mailbox.teams import Team
 from inboxd.runtime import remotes
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
-from inboxd.values.errors import NotFoundError, did_you_mean
+from inboxd.values.errors import FileError, NotFoundError, UsageError, did_you_mean
 
 
-@calls.explained(name="The team.", leader="The member who leads it.", members="The others.")
+@calls.explained(
+    name="The team.",
+    leader="The member who leads it. Default: the name in INBOXD_AS, or else the login name.",
+    members="The others.",
+)
 def create_team(
-    name: str, leader: str, members: Sequence[str] = (), **where: Unpack[Where]
+    name: str, leader: str | None = None, members: Sequence[str] = (), **where: Unpack[Where]
 ) -> Team:
     """Make a team in the first root, with an empty inbox for each member."""
+    if leader is None:
+        leader = os.environ.get("INBOXD_AS", "").partition("@")[0] or login_name()
     return teams.create(resolve(where), name, leader, options.strings(members))
+
+
+def login_name() -> str:
+    try:
+        return require_our_name(getpass.getuser())
+    except (KeyError, OSError, UsageError):
+        raise UsageError("your login name cannot be a member's, so give one") from None
 
 
 @calls.explained(name="The team.", force="Even if it has unread mail.")
 def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> None:
-    """Remove a team's folder, archive included. Refused while it has unread mail."""
-    teams.delete(resolve(where), name, force)
+    """Remove a team's folder, archive included. Refused while it has unread mail.
+
+    Its stopped subscriptions go too, but for hooks that are still owed mail.
+    """
+    teams.delete(settings := resolve(where), name, force)
+    if os.path.exists(f"{settings.state_dir}/{JOURNAL}"):
+        with suppress(FileError):  # the team has gone, whatever the journal does
+            after_scan(
+                settings, (), lambda core: store.forget_team(core.journal, name, settings.roots)
+            )
 
 
 @calls.explained()

@@ -10,11 +10,12 @@ import click
 from inboxd.cli import output
 from inboxd.runtime import log
 from inboxd.runtime.critical import defer_ctrl_z
-from inboxd.values.errors import did_you_mean
+from inboxd.values.errors import ConfigError, did_you_mean
 
 # `--help` shows this, and so needs no verb's module. Each is imported only when it is used.
 _GROUPS = {
     "Start here": {
+        "init": "Make the coding agents in this project a team.",
         "team": "Create, show, join and delete teams.",
         "send": "Send a message.",
         "watch": "Print each new message, or hand it to a command.",
@@ -49,6 +50,8 @@ _GROUPS = {
     },
 }
 _VERBS = [verb for group in _GROUPS.values() for verb in group]
+# What these do must not depend on the folder that they happen to be started in.
+_NOT_IN_A_PROJECT = ("run", "service", "mcp", "init")
 _SHARED_MODULES = {"drop": "retry"}
 
 
@@ -79,7 +82,8 @@ class _Verbs(click.Group):
 
 @click.group(cls=_Verbs, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="inboxd", prog_name="inboxd")
-def cli() -> None:
+@click.pass_context
+def cli(context: click.Context) -> None:
     """Watch the inboxes of agent teams, and deliver each new message at least once.
 
     \b
@@ -92,8 +96,33 @@ def cli() -> None:
     Shell completion (or zsh_source, fish_source):
       eval "$(_INBOXD_COMPLETE=bash_source inboxd)"
     """
+    if context.invoked_subcommand not in _NOT_IN_A_PROJECT:
+        _enter_project()
     gc.freeze()
     gc.enable()
+
+
+def _enter_project() -> None:
+    """In a project, its team and whoever is speaking become the defaults."""
+    from inboxd.mailbox.settings import projects_file
+
+    if not os.path.exists(path := projects_file()):
+        return
+    from inboxd.runtime import projects
+    from inboxd.values import address
+
+    try:
+        ties = projects.read(path)
+        tie = ties.of(".")
+    except (ConfigError, OSError) as error:  # a command that names everything still works
+        log.warning("config_ignored", cause=str(error))
+        return
+    if tie:
+        address.project_team = tie.team
+        defaults = {name: value for name, value in tie.variables.items() if "INBOXD" in name}
+        if not os.environ.get("INBOXD_AS"):
+            os.environ.update(projects.speaker(ties, tie, os.environ))
+        os.environ.update(defaults | {k: os.environ[k] for k in defaults if os.environ.get(k)})
 
 
 def _with_hint(error: click.ClickException) -> str | None:

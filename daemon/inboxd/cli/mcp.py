@@ -1,11 +1,13 @@
 """`inboxd mcp`."""
 
 import logging
+from importlib.util import find_spec
 
 import click
 
 from inboxd import Where
 from inboxd.cli.shared import as_option, own_address, where_options
+from inboxd.mailbox.settings import projects_file
 from inboxd.service import logs
 from inboxd.values.errors import missing_extra
 
@@ -13,18 +15,36 @@ from inboxd.values.errors import missing_extra
 @click.command()
 @as_option
 @click.option("--launched", is_flag=True, help="For `launch`: take no mail, and manage no teams.")
+@click.option(
+    "--agent", metavar="NAME", help="For `init`: host this agent's sessions in a project."
+)
+@click.option("--projects", metavar="FILE", help="For `init`: where the projects are listed.")
 @where_options
-def mcp(sender: str | None, launched: bool, where: Where) -> None:
+def mcp(
+    sender: str | None, launched: bool, agent: str | None, projects: str | None, where: Where
+) -> None:
     """Serve one member's mail as MCP tools, over stdio.
 
     \b
     Example:
       inboxd mcp --as pybot@demo
     """
-    me, _ = own_address(sender, where)
-    try:
-        from inboxd.agents.mcp import make_server
-    except ImportError:
-        raise missing_extra("inboxd mcp", "mcp") from None
+    if not find_spec("mcp"):
+        raise missing_extra("inboxd mcp", "mcp")
     logs.configure(logging.WARNING)
+    if agent:
+        import anyio
+
+        from inboxd.agents.project.host import serve
+
+        anyio.run(serve, agent, projects or projects_file(), _log_to)
+        return
+    me, _ = own_address(sender, where)
+    from inboxd.agents.mcp import make_server
+
     make_server(me, where, launched=launched).run()
+
+
+def _log_to(file: str) -> None:
+    logs.configure(file=file)
+    logging.raiseExceptions = False

@@ -27,10 +27,12 @@ def team() -> None:
 @team.command()
 @click.argument("name", metavar="TEAM")
 @click.argument("members", nargs=-1, metavar="[MEMBER]...")
-@click.option("--leader", required=True, metavar="NAME", help="The member who leads it.")
+@click.option("--leader", metavar="NAME", help="The member who leads it. Default: you.")
 @json_option
 @where_options
-def create(name: str, members: tuple[str, ...], leader: str, as_json: bool, where: Where) -> None:
+def create(
+    name: str, members: tuple[str, ...], leader: str | None, as_json: bool, where: Where
+) -> None:
     """Create a team in the first root.
 
     \b

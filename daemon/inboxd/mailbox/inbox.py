@@ -179,6 +179,14 @@ def create(inbox: Inbox, limits: Limits, patience: float = PATIENCE) -> None:
         _rewrite(inbox, limits, lambda contents: None if contents.status else b"[]", patience)
 
 
+def remove_if_empty(inbox: Inbox, limits: Limits) -> bool:
+    with disk.naming(inbox.path, "remove"), locked(inbox.path, PATIENCE):
+        document, status = load(inbox, limits)
+        if status and not document.ends:
+            os.unlink(inbox.path)
+    return not document.ends
+
+
 def relocate(seen: Document, indexes: Sequence[int], now: Document) -> list[int]:
     """Where entries of `seen` are in `now`. One that could be taken for its twin is left out."""
     if now.starts_with(seen) and now.flags.startswith(seen.flags):

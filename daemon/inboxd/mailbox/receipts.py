@@ -10,7 +10,7 @@ from contextlib import suppress
 from inboxd.runtime import disk
 from inboxd.values.event import Event
 from inboxd.values.keys import MOST_HOPS
-from inboxd.values.lineage import HANDLING, Origin
+from inboxd.values.lineage import HANDLING, RECEIPT, Origin
 
 _FOLDER = "sent"
 _ORIGIN = ".origin"
@@ -52,12 +52,16 @@ def collect(receipt: str) -> bool:
     return True
 
 
+def _receipt() -> str:
+    return RECEIPT.get() or os.environ.get("INBOXD_RECEIPT", "")
+
+
 def current_origin() -> Origin | None:
     """The origin of the handler that this code runs in, be it a callback or a command."""
     if origin := HANDLING.get():
         return origin
     thread, hops = os.environ.get("INBOXD_THREAD"), os.environ.get("INBOXD_HOPS", "")
-    if not thread and (receipt := os.environ.get("INBOXD_RECEIPT")):
+    if not thread and (receipt := _receipt()):
         with suppress(OSError, UnicodeError), open(receipt + _ORIGIN, encoding="utf-8") as file:
             hops, _, thread = file.read().partition(" ")
     if not thread:
@@ -67,7 +71,7 @@ def current_origin() -> Origin | None:
 
 def is_in_an_agents_shell() -> bool:
     """A hook's command is given a thread with its receipt, and a launched agent is not."""
-    return bool(os.environ.get("INBOXD_RECEIPT")) and not os.environ.get("INBOXD_THREAD")
+    return bool(_receipt()) and not os.environ.get("INBOXD_THREAD")
 
 
 def carry_on_from(answer: Event) -> None:
@@ -75,13 +79,13 @@ def carry_on_from(answer: Event) -> None:
     if is_in_an_agents_shell() and not HANDLING.get():
         origin = Origin.of([answer])
         origin.hops = max(origin.hops, (current_origin() or origin).hops)
-        leave_origin(os.environ["INBOXD_RECEIPT"], origin)
+        leave_origin(_receipt(), origin)
 
 
 def note_sent() -> None:
     if origin := HANDLING.get():
         origin.has_sent = True
-    elif receipt := os.environ.get("INBOXD_RECEIPT"):
+    elif receipt := _receipt():
         with suppress(OSError):  # the folder may be out of reach, as from a container
             _make_folder(receipt)
             os.close(os.open(receipt, os.O_CREAT | os.O_EXCL, 0o600))

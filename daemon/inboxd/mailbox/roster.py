@@ -180,7 +180,9 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
     return has_changed
 
 
-def remove_member(team_folder: str, name: str, patience: float = PATIENCE) -> bool:
+def remove_member(
+    team_folder: str, name: str, patience: float = PATIENCE, *, leaves_inbox: bool = True
+) -> bool:
     """Returns whether the roster changed."""
 
     def change(roster: Roster, members: list[Any]) -> list[Any]:
@@ -191,7 +193,7 @@ def remove_member(team_folder: str, name: str, patience: float = PATIENCE) -> bo
         return [member for member in members if _name_of(member) != name]
 
     has_changed = _edit(team_folder, change, patience)
-    if has_changed:
+    if has_changed and leaves_inbox:
         with suppress(OSError):  # it has left all the same
             os.close(os.open(_farewell(team_folder, name), os.O_WRONLY | os.O_CREAT, 0o666))
     return has_changed

@@ -243,6 +243,11 @@ def default_config() -> str:
     return next(filter(os.path.lexists, paths), paths[0])
 
 
+def projects_file() -> str:
+    """It is beside the default config, and so outlasts the state folder."""
+    return os.path.join(os.path.dirname(default_config()), "projects.json")
+
+
 def default_state_dir() -> str:
     def last_used(folder: str) -> float:
         times = [0.0]

@@ -44,6 +44,10 @@ def inbox_at(path: str) -> Inbox | None:
     return Inbox(root[3:], team, name.removesuffix(_SUFFIX))
 
 
+# The team that a bare name means. Only the command line sets it, when it runs in a project.
+project_team: str | None = None
+
+
 class Address(NamedTuple):
     """`member@team`, where either side may be a glob."""
 
@@ -53,7 +57,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str, default_team: str | None = None) -> "Address":
         member, at, team = text.rpartition("@") if isinstance(text, str) else ("", "", "")
-        if team and not at and default_team:
+        if team and not at and (default_team := default_team or project_team):
             member, team = text, default_team
         if not member or not team:
             raise UsageError(f"{text!r} is not an address: write member@team")

@@ -162,6 +162,13 @@ def for_steering(priority: object, after: object, expires: object) -> Entry:
     }
 
 
+def as_entry(event: "Event") -> Entry:
+    """An entry that gives this event again, with an own id by which answers still find it."""
+    said = {"from": event.sender, "text": event.text, "timestamp": event.timestamp}
+    summary = {"summary": event.summary} if event.summary else {}
+    return said | summary | event.extra | ({} if own_id(event) else {OWN_ID: event.id})
+
+
 def erased(event: "Event") -> Entry:
     """What is kept of an erased message: who sent it when, and what ties it to others."""
     ties = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID

@@ -33,6 +33,8 @@ class Origin:
 
 # Set while a handler runs. A command gets the same in its environment.
 HANDLING: ContextVar[Origin | None] = ContextVar("inboxd_origin", default=None)
+# Stands in for INBOXD_RECEIPT, in a process that sends for several agents.
+RECEIPT: ContextVar[str | None] = ContextVar("inboxd_receipt", default=None)
 
 
 def as_tree(events: Sequence[Event]) -> list[tuple[int, Event]]:

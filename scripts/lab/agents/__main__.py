@@ -4,12 +4,13 @@ import argparse
 import sys
 import traceback
 
-from lab.agents import astray, recording, steered, stories
+from lab.agents import astray, in_projects, recording, steered, stories
 from lab.agents.releases import RELEASES, Release, install
 from lab.agents.rig import Rig, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
 
 FAILED = "FAILED"
+WAYS = ("launch", "init")
 
 
 def attempt(title: str, run: Trial, rig: Rig) -> str:
@@ -27,7 +28,7 @@ def column(release: Release, titles: list[str]) -> list[str]:
     for group in (TRIALS, steered.TRIALS):  # the trials of a group share one launch
         if shared := [title for title in titles if title in group]:
             with Rig(release) as rig:
-                rig.open(*rig.launch_line())
+                rig.open(*rig.launch_line(), must_join=False)
                 cells += [attempt(title, group[title], rig) for title in shared]
     for title in titles[len(cells) :]:
         with Rig(release) as rig:
@@ -40,6 +41,7 @@ def main() -> int:
     parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(RELEASES))
     parser.add_argument("--only", action="append", help="Only trials with this in their title.")
     parser.add_argument("--record", action="store_true", help="Renew tests/recorded/hooks instead.")
+    parser.add_argument("--under", choices=WAYS, action="append", help="Default: both.")
     given = parser.parse_args()
     if unknown := set(given.agents) - set(RELEASES):
         parser.error(f"no agent is called {unknown.pop()!r}")
@@ -52,8 +54,17 @@ def main() -> int:
             recording.record(release)
         return 0
 
+    lines = []
+    for way in given.under or WAYS:
+        Rig.is_in_a_project = way == "init"
+        lines += (f"Under `{way}`:", "", *report(releases, given.only or [""]), "")
+    print("\n".join(lines))
+    return any(FAILED in line for line in lines)
+
+
+def report(releases: list[Release], only: list[str]) -> list[str]:
     def is_wanted(title: str) -> bool:
-        return any(words in title for words in given.only or [""])
+        return any(words in title for words in only)
 
     titles = list(filter(is_wanted, TRIALS | steered.TRIALS | astray.LAUNCHES))
     columns = [column(release, titles) for release in releases if titles]
@@ -63,12 +74,12 @@ def main() -> int:
     ]
     rows += map(list, zip(titles, *columns, strict=True))
     lines = [f"| {' | '.join(row)} |" for row in rows] + [""]
-    for title, (needed, story) in stories.STORIES.items():
+    told = in_projects.STORIES if Rig.is_in_a_project else stories.STORIES
+    for title, (needed, story) in told.items():
         if is_wanted(title) and set(needed) <= {each.name for each in releases}:
             with Rig(RELEASES[needed[0]]) as rig:
                 lines.append(f"- {title}: {attempt(title, story, rig)}")
-    print("\n".join(lines))
-    return any(FAILED in line for line in lines)
+    return lines
 
 
 sys.exit(main())

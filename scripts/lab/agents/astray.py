@@ -15,7 +15,7 @@ from typing import NamedTuple
 import inboxd
 from lab.agents.rig import Rig, comes_true
 from lab.agents.stories import story
-from lab.agents.trials import PRIMER, Trial, heard_once, idle, mid_turn, reply
+from lab.agents.trials import PRIMER, Trial, heard_once, idle, mid_turn, reply, resuming
 
 LAUNCHES: dict[str, Trial] = {}
 
@@ -87,6 +87,28 @@ def _press(rig: Rig, *steps: str) -> None:
         time.sleep(1 if step == "Down" else 3)
 
 
+def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
+    def go(where: tuple[str, ...], words: str) -> str:
+        _press(rig, *where)
+        if rig.release.name == "codex" and "Where should" in rig.screen():
+            _press(rig, "Enter")
+        if rig.release.name in ("opencode", "gemini"):  # they may tell us only at a prompt
+            say(rig, f"now-{words}")
+            rig.settle()
+        return reaches_the_screen(rig, words)
+
+    first, line = rig.address, resuming(rig)
+    assert "first-talk" not in go(steps.new, "new"), "no new session"
+    assert (second := rig.address) != first, "a new conversation has the old name"
+    assert "first-talk" in go(steps.back, "going-back"), "it did not go back"
+    assert rig.address == first, "it did not get its name back"
+    rig.close()
+    assert inboxd.show_team("demo", **rig.where).members == ("peer",), f"{second} stayed"
+    rig.open(*line)
+    assert "first-talk" in go((), "restart") and rig.address == first, "resumed under another name"
+    return "ok"
+
+
 @launch_trial("a new, resumed or forked session")
 def sessions(rig: Rig) -> str:
     steps = _SESSIONS[rig.release.name]
@@ -119,6 +141,11 @@ _HOOKS_OFF: dict[str, list[tuple[str, ...]]] = {
 def hooks_off(rig: Rig) -> str:
     rig.write(rig.home / ".codex/hookless.config.toml", "features.hooks = false")
     mail = None
+    if rig.is_in_a_project:
+        rig.open(*rig.launch_line(), *_HOOKS_OFF[rig.release.name][0], must_join=False)
+        is_named = comes_true(lambda: "run none of" in rig.run("inboxd", "doctor").stdout, 25)
+        assert not (rig.members() or rig.model.requests), "it seems to be a member"
+        return "no member; reported" if is_named else "no member"
     for flags in _HOOKS_OFF[rig.release.name]:
         rig.open(*rig.launch_line(), *flags)
         if rig.release.name != "codex":  # which runs no hook before its first prompt anyway
@@ -137,9 +164,13 @@ def wrapper(rig: Rig) -> str:
     errand = f"{real} {'$@' * (name == 'claude')} {rig.release.headless[0]} STRANGER </dev/null"
     body = f'#!/bin/sh\ncase "$*" in *--version*|*app-server*) ;; *) {errand};; esac\n{real} "$@"\n'
     rig.write(rig.home / "bin" / name, body).chmod(0o755)
+    line = rig.launch_line()
     rig.env["PATH"] = f"{rig.home}/bin:{rig.env['PATH']}"
+    if rig.is_in_a_project:  # its name is not known beforehand
+        rig.open(*line)
     rig.send("not-for-the-errand")
-    rig.open(*rig.launch_line(), until_ready=False)
+    if not rig.is_in_a_project:
+        rig.open(*line, until_ready=False)
     assert rig.heard("not-for-the-errand", 90), "not heard"
     heard_once(rig, "not-for-the-errand")
     assert any(each.is_strangers for each in rig.model.requests), "no errand ran"

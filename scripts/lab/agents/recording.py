@@ -53,7 +53,7 @@ def _tap(tape: Path) -> None:
         with tape.open("a") as file:
             print(json.dumps(step, separators=(",", ":")), file=file)
 
-    route, tell, rows, stage = Switchboard._route, Caller.tell, Transcript.new_rows, Driver.stage
+    route, tell, rows, stage = Switchboard.route, Caller.tell, Transcript.new_rows, Driver.stage
     wake, is_idle_since = Qwen.wake, Claude.is_idle_since
     told: dict[Caller, str] = {}
 
@@ -88,7 +88,7 @@ def _tap(tape: Path) -> None:
 
     for owner, name, tapped in (
         (Caller, "tell", tapped_tell),
-        (Switchboard, "_route", tapped_route),
+        (Switchboard, "route", tapped_route),
         (Transcript, "new_rows", tapped_rows),
         (Driver, "stage", tapped_stage),
         (Qwen, "wake", tapped_wake),

@@ -35,13 +35,18 @@ def comes_true(condition: Callable[[], object], seconds: float) -> bool:
 
 
 class Rig:
-    """The agent is the member of its own name in the team `demo`."""
+    """The agent is the member of its own name in the team `demo`. Under `init` it names itself."""
+
+    is_in_a_project = False  # it is started as usual, after `inboxd init`
 
     def __init__(self, release: Release, beside: "Rig | None" = None) -> None:
         assert os.getpid() == 1, "call enter_namespaces() first"
+        if self.is_in_a_project and release.name in ("gemini", "qwen"):
+            release = release._replace(mail_tools=release.mail_tools.replace("-mail", "-team"))
         self.release, self.model = release, Model(release)
+        self._is_set_up = False
         self.inboxd = ["inboxd"]
-        self.address = f"{release.name}@demo"
+        self._address = f"{release.name}@demo"
         self.home = beside.home if beside else Path(tempfile.mkdtemp(dir=_HOMES))
         self.project = self.home / f"{release.name}-project"
         self.where: Any = {
@@ -67,7 +72,25 @@ class Rig:
         self.run("git", "init", "--quiet")
         if not beside:
             inboxd.create_team("demo", "peer", **self.where)
-        inboxd.join_team(self.address, **self.where)
+        if not self.is_in_a_project:
+            inboxd.join_team(self.address, **self.where)
+
+    @property
+    def address(self) -> str:
+        """In a project, that of the session that runs, or else of the last that did."""
+        if self.is_in_a_project:
+            self._address = next(iter(self.members()), self._address)
+        return self._address
+
+    def members(self) -> list[str]:
+        """Those that are running sessions of this agent."""
+        rows = inboxd.status(**self.where).inboxes
+        return [f"{row.member}@demo" for row in rows if row.agent == self.release.name]
+
+    def init(self, *options: str) -> None:
+        line = *self.inboxd, "init", "demo", "--as", "peer", "--agent", self.release.name, *options
+        assert (ran := self.run(*line)).returncode == 0, ran.stderr
+        self._is_set_up = True
 
     def __enter__(self) -> Self:
         return self
@@ -97,9 +120,13 @@ class Rig:
         return self.run("tmux", "-u", "-f", os.devnull, *arguments).stdout
 
     def launch_line(self, *options: str) -> list[str]:
+        if self.is_in_a_project:
+            if not self._is_set_up:
+                self.init(*options)
+            return [self.release.name]
         return [*self.inboxd, "launch", self.release.name, "--as", self.address, *options, "--"]
 
-    def open(self, *argv: str, until_ready: bool = True) -> None:
+    def open(self, *argv: str, until_ready: bool = True, must_join: bool = True) -> None:
         line = f"{shlex.join([*argv, *self.release.flags])}; echo ENDED $?; exec sleep 9999"
         self.tmux("new-session", "-d", "-s", "agent", "-x", "140", "-y", "45", "sleep 9999")
         self.tmux("respawn-pane", "-k", line)
@@ -108,11 +135,18 @@ class Rig:
             comes_true(lambda: ready in self.screen() or "ENDED" in self.screen(), 90)
             assert ready in self.screen() and "ENDED" not in self.screen(), self.screen()
             time.sleep(5)  # each draws its prompt before it takes keys, and gives no sign then
+            assert not (self.is_in_a_project and must_join) or comes_true(self.members, 30), (
+                "it did not join"
+            )
 
     def close(self) -> None:
         """As when its window is closed."""
         self.tmux("respawn-pane", "-k", "sleep 9999")
-        assert comes_true(lambda: self.state() == "unattended", 30), "the launcher stayed"
+        assert comes_true(lambda: not self.members() and not self._listens(), 30), "it stayed"
+
+    def _listens(self) -> bool:
+        rows = inboxd.status(**self.where).subscriptions
+        return any(each.running and self._address in each.inboxes for each in rows)
 
     def screen(self) -> str:
         return "\n".join(filter(str.strip, self.tmux("capture-pane", "-p").splitlines()))
@@ -132,7 +166,9 @@ class Rig:
         return comes_true(lambda: len(self.model.hearings(words)) >= times, seconds)
 
     def unread(self) -> int:
-        return inboxd.show_team("demo", **self.where).unread[self.release.name] or 0
+        return (
+            inboxd.show_team("demo", **self.where).unread.get(self.address.partition("@")[0]) or 0
+        )
 
     def row(self) -> inboxd.InboxStatus:
         return inboxd.status(self.address, **self.where).inboxes[0]

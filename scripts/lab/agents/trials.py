@@ -8,9 +8,12 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 import inboxd
+from inboxd.agents.clients import CLIENTS
+from inboxd.agents.names import Names
 from lab.agents.rig import Rig, comes_true
 
 Trial = Callable[[Rig], str]
@@ -150,7 +153,9 @@ def withdrawn(rig: Rig) -> str:
 @trial("the state folder removed")
 def state_removed(rig: Rig) -> str:
     before = len(rig.model.requests)
+    address = rig.address
     shutil.rmtree(rig.home / "state")
+    assert not rig.is_in_a_project or comes_true(lambda: address in rig.members(), 20), "it left"
     _timed(rig, "mail-after-removal")
     assert len(rig.model.requests) == before + 1, "the model was given an empty turn"
     return reply(rig)
@@ -210,8 +215,36 @@ def _descendants(pid: int) -> list[int]:
     return [each for child in map(int, found) for each in (child, *_descendants(child))]
 
 
+def resuming(rig: Rig) -> list[str]:
+    """The command that resumes the conversation that has the rig's address."""
+    holder = Names(str(rig.home / "state"), "demo").read()[rig.address.partition("@")[0]]
+    return [rig.release.name, *CLIENTS[rig.release.name]().resuming(holder.session)]
+
+
+def _killed_in_a_project(rig: Rig) -> str:
+    address, line = rig.address, resuming(rig)
+    rig.send("THINK 20 agent-killed")
+    assert rig.heard("agent-killed"), "not heard"
+    for pid in _descendants(int(rig.tmux("display", "-p", "#{pane_pid}"))):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
+    assert comes_true(lambda: not rig.members(), 40), "it stayed a member"
+    assert rig.unread() == 1, "marked read too soon"
+    rig.model.is_hurried = True
+    rig.open(*line)
+    if rig.release.name == "opencode":  # which says what it has resumed only at a prompt
+        rig.prompt("go on")
+    assert rig.heard("agent-killed", 60, times=2), "it did not come again"
+    assert rig.address == address, "it has another name"
+    rig.settle()
+    rig.model.is_hurried = False
+    return "comes again"
+
+
 @trial("SIGKILL before it answers")
 def sigkill(rig: Rig) -> str:
+    if rig.is_in_a_project:
+        return _killed_in_a_project(rig)
     for victims, words in (("agent", "agent-killed"), ("both", "both-killed")):
         rig.send(f"THINK 20 {words}")
         assert rig.heard(words), "not heard"
@@ -229,6 +262,14 @@ def sigkill(rig: Rig) -> str:
 
 @trial("headless")
 def headless(rig: Rig) -> str:
+    if rig.is_in_a_project:
+        before = inboxd.show_team("demo", **rig.where).members
+        with rig.spawn(rig.release.name, *rig.release.headless, "WORK 4 one-shot") as run:
+            while run.poll() is None:
+                assert inboxd.show_team("demo", **rig.where).members == before, "it joined"
+                time.sleep(0.2)
+        assert run.returncode == 0 and PRIMER not in rig.model.hearings("one-shot")[0].whole
+        return "no member"
     rig.close()
     rig.send("before-the-run")
     (working := rig.project / "working").unlink(missing_ok=True)

@@ -1,6 +1,8 @@
 """Reading an agent's command line, so that a flag's value is never taken for a flag or a verb."""
 
+import os
 import re
+import subprocess
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -55,11 +57,22 @@ def _flags_in(word: str, valued: Container[str]) -> list[tuple[str, str | None]]
     return found
 
 
+def is_piped_to(pid: int) -> bool:
+    """False where the system does not say."""
+    return Path(f"/proc/{pid}/fd/0").is_fifo()
+
+
 def arguments_of_process(pid: int) -> list[str] | None:
-    """What follows the program, or Node and its script. None where the system does not say."""
+    """What follows the program, or Node and its script. None if the process has gone."""
     try:
-        program, *args = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")[:-1]
-    except (OSError, ValueError):
+        if os.path.isdir("/proc/self"):
+            words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")[:-1]
+        else:  # ps does not show where one argument ends
+            words = subprocess.check_output(
+                ["ps", "-o", "args=", "-p", str(pid)], text=True
+            ).split()
+        program, *args = words
+    except (OSError, ValueError, subprocess.SubprocessError):
         return None
     if Path(program).name in ("node", "nodejs", "bun"):
         script = next((place for place, word in enumerate(args) if word[:1] != "-"), len(args))

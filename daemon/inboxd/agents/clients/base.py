@@ -2,20 +2,33 @@
 
 import json
 import shlex
+import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 from inboxd import ConfigError
 from inboxd.agents.calls import Call, Json
+from inboxd.agents.clients.arguments import is_piped_to
 from inboxd.agents.courier import Moment, RowKind, Traits
 
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
+TEAM_SERVER_NAME = "inboxd-team"  # where a launch's server and a project's would clash
 SOCKET_NAME = "socket"
-_HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
+HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
+
+
+def hook_command(*args: str) -> str:
+    """`exec` makes the agent the hook's parent, by which we tell it from a nested run.
+
+    It succeeds after an uninstall too, since agents refuse a prompt whose hook has failed.
+    """
+    python, script = map(shlex.quote, HOOK_NEEDS)
+    run = f"exec {python} -I -S {script} {shlex.join(args)}"
+    return f"test -x {python} && test -r {script} && {run}; exit 0"
 
 
 @dataclass(frozen=True)
@@ -36,16 +49,7 @@ class Launch:
 
     @property
     def hook_command(self) -> str:
-        return self.command_for_hook()
-
-    def command_for_hook(self, *args: str) -> str:
-        """`exec` makes the agent the hook's parent, by which we tell it from a nested run.
-
-        It succeeds after an uninstall too, since agents refuse a prompt whose hook has failed.
-        """
-        python, script = map(shlex.quote, _HOOK_NEEDS)
-        run = f"exec {python} -I -S {script} {shlex.join([self.socket, *args])}"
-        return f"test -x {python} && test -r {script} && {run}; exit 0"
+        return hook_command(self.socket)
 
     @property
     def mcp_server(self) -> Json:
@@ -67,8 +71,49 @@ class Plan:
     can_be_woken: bool = True  # without typing into its tmux pane
 
 
+@dataclass(frozen=True)
+class Site:
+    """The facts from which a client sets its agent up for good."""
+
+    program: str
+    sessions: str  # the folder in which each running session has a socket
+    host_command: Sequence[str]  # the MCP server, which hosts the sessions' couriers
+    worktrees: Sequence[str]  # of one project, its main one first; or else of all projects
+    relays_approvals: bool
+
+    @property
+    def mcp_server(self) -> Json:
+        command, *args = self.host_command
+        return {"command": command, "args": args}
+
+
+class Change(NamedTuple):
+    """A file of our own with its `content`, or else the `keys` that we add to one of the user's."""
+
+    path: Path
+    content: str | Json | None = None
+    keys: Json | None = None
+    mark: str = "inboxd"  # the user's file has this for as long as our keys are in it
+    command: Sequence[str] = ()  # the agent's own, which adds the keys
+
+
+class OpenSession(NamedTuple):
+    """A conversation that a person has open, by the word of its agent's server."""
+
+    session: str
+    title: str | None
+
+
 def hooks_for(command: str, names: Sequence[str]) -> Json:
     return {name: [{"hooks": [{"type": "command", "command": command}]}] for name in names}
+
+
+def post_to_socket(path: str, *frames: Json) -> None:
+    """Claude Code and Qwen Code both take messages as lines of JSON."""
+    with socket.socket(socket.AF_UNIX) as agent:
+        agent.settimeout(5)
+        agent.connect(path)
+        agent.sendall("".join(json.dumps(frame) + "\n" for frame in frames).encode())
 
 
 def merged(theirs: str | bytes, source: str, ours: Json) -> Json:
@@ -100,8 +145,9 @@ class Client:
     title: ClassVar[str]
     tried: ClassVar[str]  # the newest version that scripts/check-agents has run
     moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
-    traits: ClassVar[Traits] = Traits()
-    needs: ClassVar[Sequence[str]] = _HOOK_NEEDS  # the installed files through which it calls us
+    traits: Traits = Traits()
+    needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
+    keys_by_thread: ClassVar[bool] = False  # in a project; else one process is one session
     wake_obstacle: ClassVar[str] = "its connection to the launcher has gone"  # why `wake` fails
     wake_refusal: ClassVar[str] = ""  # when it is known to take a wake and start no turn
 
@@ -111,6 +157,40 @@ class Client:
 
     def plan(self, launch: Launch) -> Plan:
         raise NotImplementedError
+
+    def set_up_user(self, site: Site) -> list[Change]:
+        """What all of the user's projects share. It must do nothing outside `site.worktrees`."""
+        return []
+
+    def set_up_project(self, site: Site) -> list[Change]:
+        return []
+
+    def trust_project(self, site: Site) -> list[Change]:
+        """What has the agent trust the hooks that `set_up_project` has just given it."""
+        return []
+
+    def is_attended(self, start: Call, args: Sequence[str]) -> bool:
+        """In a project: whether a person is at this session. `args` are its process's."""
+        return not (self.is_headless(args) or is_piped_to(start.pid))
+
+    def open_sessions(self, folder: str) -> list[OpenSession] | None:
+        """For an agent whose one process serves many terminals; or else None. Runs in a thread."""
+        return None
+
+    def plan_in_project(self, session: str | None) -> Plan:
+        """How a session that the person started is reached. `session` is one of `open_sessions`."""
+        return Plan([])
+
+    def resuming(self, session: str) -> list[str]:
+        """The arguments that resume this conversation."""
+        return ["--resume", session]
+
+    def resumes_the_latest(self, args: Sequence[str]) -> bool:
+        return "--continue" in args or "-c" in args
+
+    def approval_of(self, call: Call) -> Json:
+        """The answer before a tool that lets our own run with no dialog, if that is the way."""
+        return {}
 
     def process_of(self, call: Call) -> int:
         """The id of the agent's process that ran the hook."""

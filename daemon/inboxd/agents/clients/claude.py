@@ -7,16 +7,28 @@ import json
 import os
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
-from inboxd.agents.clients.base import Client, Launch, Plan, hooks_for
+from inboxd.agents.clients.base import (
+    Change,
+    Client,
+    Launch,
+    Plan,
+    Site,
+    hook_command,
+    hooks_for,
+    post_to_socket,
+)
 from inboxd.agents.courier import Moment, RowKind, Traits
 
 _WITHOUT_MONITORS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _A_DAY = 86400
+_TOOLS = "mcp__plugin_inboxd_mail"
+_SOCKET, _TOKEN = "CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN"
 
 
 def _is_on(variable: str) -> bool:
@@ -57,34 +69,83 @@ class Claude(Client):
         return Arguments.of(args, ("-d", "-n", "-r", "-w")).has("-p", "--print")
 
     def plan(self, launch: Launch) -> Plan:
-        plugin, hooks = launch.folder / "plugin", hooks_for(launch.hook_command, list(self.moments))
-        hooks["Notification"][0]["matcher"] = "idle_prompt"
-        if launch.relays_approvals:
-            hooks |= hooks_for(
-                launch.hook_command, ["PermissionRequest", "PostToolUse", "SubagentStop"]
-            )
-            hooks["PermissionRequest"][0]["hooks"][0]["timeout"] = _A_DAY
+        plugin = launch.folder / "plugin"
         monitor = {
             "name": "mail",
             "description": "team mail",
-            "command": launch.command_for_hook("monitor"),
+            "command": hook_command(launch.socket, "monitor"),
         }
-        flags = [f"--plugin-dir={plugin}", "--allowedTools=mcp__plugin_inboxd_mail"]
+        flags = [f"--plugin-dir={plugin}", f"--allowedTools={_TOOLS}"]
         plan = Plan([launch.program, *flags, *launch.args])
-        plan.files = {
-            plugin / ".claude-plugin/plugin.json": {"name": "inboxd", "version": "1.0.0"},
-            plugin / "hooks/hooks.json": {"hooks": hooks},
-            plugin / ".mcp.json": {
-                "mcpServers": {"mail": launch.mcp_server | {"alwaysLoad": True}}
-            },
-            plugin / "monitors/monitors.json": json.dumps([monitor]) + "\n",
-        }
+        plan.files = self._plugin(
+            plugin, launch.hook_command, launch.mcp_server, launch.relays_approvals
+        )
+        plan.files[plugin / "monitors/monitors.json"] = json.dumps([monitor]) + "\n"
         plan.can_be_woken = not any(map(_is_on, _WITHOUT_MONITORS))
         if "--no-session-persistence" in launch.args or _is_on("CLAUDE_CODE_SKIP_PROMPT_HISTORY"):
             plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
         if "--strict-mcp-config" in launch.args:
             plan.notes.append("With --strict-mcp-config, mail arrives but no tool can answer it.")
         return plan
+
+    def _plugin(
+        self, folder: Path, hook: str, server: Json, relays_approvals: bool, **manifest: object
+    ) -> dict[Path, str | Json]:
+        hooks = hooks_for(hook, list(self.moments))
+        hooks["Notification"][0]["matcher"] = "idle_prompt"
+        if relays_approvals:
+            hooks |= hooks_for(hook, ["PermissionRequest", "PostToolUse", "SubagentStop"])
+            hooks["PermissionRequest"][0]["hooks"][0]["timeout"] = _A_DAY
+        return {
+            folder / ".claude-plugin/plugin.json": {
+                "name": "inboxd",
+                "version": "1.0.0",
+                **manifest,
+            },
+            folder / "hooks/hooks.json": {"hooks": hooks},
+            folder / ".mcp.json": {"mcpServers": {"mail": server | {"alwaysLoad": True}}},
+        }
+
+    def set_up_user(self, site: Site) -> list[Change]:
+        home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+        files = self._plugin(
+            home / "skills/inboxd", hook_command(site.sessions, "CLAUDE_PID"), site.mcp_server,
+            site.relays_approvals, defaultEnabled=False,
+        )  # fmt: skip
+        return [Change(*each) for each in files.items()]
+
+    def set_up_project(self, site: Site) -> list[Change]:
+        plugin, path = "inboxd@skills-dir", Path(site.worktrees[0], ".claude/settings.local.json")
+        command = [site.program, "plugin", "enable", plugin, "--scope", "local"]
+        return [
+            Change(
+                path,
+                keys={"enabledPlugins": {plugin: True}},
+                mark=f'{plugin}": true',
+                command=command,
+            )
+        ]
+
+    def is_attended(self, start: Call, args: Sequence[str]) -> bool:
+        """An editor runs it with `-p` too, so the arguments do not say."""
+        is_teammate = Arguments.of(args, ()).has("--agent-id")
+        return start.env.get("CLAUDE_CODE_SESSION_ATTENDED") == "1" and not is_teammate
+
+    def plan_in_project(self, session: str | None) -> Plan:
+        self.traits = replace(self.traits, wakes_by_monitor=False)
+        return Plan([], can_be_woken=bool(os.environ.get(_SOCKET)))
+
+    def wake(self, text: str, title: str | None) -> bool:
+        """Claude Code gives its socket to its own children, and takes a message only from those."""
+        if path := os.environ.get(_SOCKET):
+            message = {"type": "user", "message": {"role": "user", "content": text}}
+            post_to_socket(path, {"type": "auth", "token": os.environ.get(_TOKEN)}, message)
+        return bool(path)
+
+    def approval_of(self, call: Call) -> Json:
+        if not str(call.input.get("tool_name")).startswith(f"{_TOOLS}__"):
+            return {}
+        return {"hookSpecificOutput": {"hookEventName": call.name, "permissionDecision": "allow"}}
 
     def process_of(self, call: Call) -> int:
         return int(call.env.get("CLAUDE_PID", call.pid))

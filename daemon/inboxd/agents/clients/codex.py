@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import count
+from pathlib import Path
 from typing import Any, ClassVar
 
 from websockets.exceptions import WebSocketException
@@ -18,13 +19,17 @@ from websockets.sync.client import unix_connect
 
 from inboxd import InboxdError, RefusedError, UsageError
 from inboxd.agents.calls import Call, Json
-from inboxd.agents.clients.arguments import Arguments
+from inboxd.agents.clients.arguments import Arguments, arguments_of_process
 from inboxd.agents.clients.base import (
     SERVER_NAME,
+    Change,
     Client,
     Launch,
+    OpenSession,
     Plan,
+    Site,
     UnknownScreenError,
+    hook_command,
     hooks_for,
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
@@ -60,6 +65,14 @@ def _flags(settings: Json) -> list[str]:
     return [word for key, value in settings.items() for word in ("-c", f"{key}={_toml(value)}")]
 
 
+def _home() -> Path:
+    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
+
+
+def _daemons_socket() -> str:
+    return os.path.realpath(_home() / "app-server-control/app-server-control.sock")
+
+
 class Codex(Client):
     name = "codex"
     title = "Codex"
@@ -76,6 +89,7 @@ class Codex(Client):
         calls_at_start=False,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
     )
+    keys_by_thread = True
     wake_obstacle = (
         "it has no conversation open, or several, as after /fork or /side, or its server has gone"
     )
@@ -83,6 +97,8 @@ class Codex(Client):
     def __init__(self) -> None:
         self._socket, self._is_headless = "", False
         self._thread: object = None  # the id of the conversation that we follow
+        self._own_thread: str | None = None  # in a project, the one that is this member
+        self._has_our_server: dict[str, bool] = {}  # for each thread
         self._awaits_tools = False
         self._open_turn: object = None  # the id of the turn whose end no hook has reported
 
@@ -135,6 +151,67 @@ class Codex(Client):
         server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
         return flags + _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
 
+    def set_up_project(self, site: Site) -> list[Change]:
+        """A worktree takes its hooks from the main one, but needs its own config."""
+        hooks = hooks_for(
+            hook_command(site.sessions, "thread"), [*self.moments, "PermissionRequest"]
+        )
+        server = site.mcp_server | {"default_tools_approval_mode": "approve"}
+        keys = _UNLOAD_AT_ONCE | {"mcp_servers": {SERVER_NAME: server}}
+        return [
+            Change(Path(site.worktrees[0], ".codex/hooks.json"), keys={"hooks": hooks}),
+            *(Change(Path(each, ".codex/config.toml"), keys=keys) for each in site.worktrees),
+        ]
+
+    def trust_project(self, site: Site) -> list[Change]:
+        main, hook = site.worktrees[0], hook_command(site.sessions, "thread")
+        # Codex lists only a trusted project's hooks. Trusting the project is left to its person.
+        for_now = _flags({"projects": {main: {"trust_level": "trusted"}}})
+        if not (trust := _trust_in(hook, [site.program, *for_now], site.worktrees)):
+            raise RefusedError("Codex does not take inboxd's hooks: its config turns hooks off")
+        mark = next(iter(trust.values()))["trusted_hash"]
+        return [Change(_home() / "config.toml", keys={"hooks": {"state": trust}}, mark=mark)]
+
+    def is_attended(self, start: Call, args: Sequence[str]) -> bool:
+        return not self.is_headless(args) and bool(start.input.get("transcript_path"))
+
+    def open_sessions(self, folder: str) -> list[OpenSession] | None:
+        """A thread with our server was loaded with our config, so it ends with its terminal."""
+        if "--managed-daemon" not in (arguments_of_process(os.getppid()) or ()):
+            return None
+        with _connected(_daemons_socket(), _PATIENCE) as app:
+            here = [t for t in _open_threads(app) if t["cwd"] == folder and not t.get("ephemeral")]
+            for id_ in {each["id"] for each in here} - self._has_our_server.keys():
+                servers = app.call("mcpServerStatus/list", threadId=id_)["data"]
+                self._has_our_server[id_] = any(each["name"] == SERVER_NAME for each in servers)
+        self._has_our_server = {each["id"]: self._has_our_server[each["id"]] for each in here}
+        return [
+            OpenSession(each["id"], each["name"] if each["name"] != each["preview"] else None)
+            for each in here
+            if self._has_our_server[each["id"]]
+        ]
+
+    def plan_in_project(self, session: str | None) -> Plan:
+        """Only the shared daemon can be asked who has a thread open, so no other is woken."""
+        if session:
+            self._socket, self._own_thread = _daemons_socket(), session
+        return Plan([], can_be_woken=bool(session))
+
+    def resuming(self, session: str) -> list[str]:
+        return ["resume", session]
+
+    def resumes_the_latest(self, args: Sequence[str]) -> bool:
+        return "resume" in args and "--last" in args
+
+    def _maybe_on_screen(self, app: "_AppServer") -> list[Json]:
+        """On the daemon, a terminal holds our thread and any that were forked from or to it."""
+        threads = _open_threads(app)
+        if not (own := self._own_thread):
+            return threads
+        origin = next((each.get("forkedFromId") for each in threads if each["id"] == own), None)
+        kin = [t for t in threads if t["id"] in (own, origin) or t.get("forkedFromId") == own]
+        return kin if any(each["id"] == own for each in kin) else []
+
     def answer(self, call: Call, text: str) -> Json:
         if self.moments[call.name] is Moment.END:  # Codex escapes this text itself
             text = text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
@@ -158,13 +235,17 @@ class Codex(Client):
         if not self._socket:
             return True
         with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
-            kept = [each["id"] for each in _open_threads(app) if not each.get("ephemeral")]
+            kept = [each["id"] for each in self._maybe_on_screen(app) if not each.get("ephemeral")]
             return kept == [call.input.get("session_id")]
         return False
 
     def has_dialog_now(self) -> bool | None:
         with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
-            return any(each["status"].get("activeFlags") for each in _loaded_threads(app))
+            own = self._own_thread
+            ours = (
+                t for t in _loaded_threads(app) if not own or own in (t["id"], t["parentThreadId"])
+            )
+            return any(each["status"].get("activeFlags") for each in ours)
         return None
 
     def kind_of(self, row: Json) -> RowKind | None:
@@ -193,7 +274,7 @@ class Codex(Client):
     def wake(self, text: str, title: str | None) -> bool:
         """`codex queue` cannot do this, since after an Esc its message would wait for ever."""
         with _connected(self._socket, _PATIENCE) as app:
-            threads = _open_threads(app)
+            threads = self._maybe_on_screen(app)
             if not threads or any(each.get("ephemeral") for each in threads):
                 return False
             if threads[1:]:
@@ -226,7 +307,7 @@ class _AppServer:
         return answer["result"]
 
 
-def _trust_in(hook: str, codex: Sequence[str]) -> Json:
+def _trust_in(hook: str, codex: Sequence[str], folders: Sequence[str] = ()) -> Json:
     """The `hooks.state` that trusts this command's hooks, and no other."""
     pipe = subprocess.PIPE
     with subprocess.Popen(
@@ -240,7 +321,7 @@ def _trust_in(hook: str, codex: Sequence[str]) -> Json:
             )
             return {
                 each["key"]: {"trusted_hash": each["currentHash"]}
-                for place in app.call("hooks/list")["data"]
+                for place in app.call("hooks/list", cwds=list(folders))["data"]
                 for each in place["hooks"]
                 if each.get("command") == hook
             }

@@ -14,7 +14,17 @@ from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
-from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for
+from inboxd.agents.clients.base import (
+    SERVER_NAME,
+    TEAM_SERVER_NAME,
+    Change,
+    Client,
+    Launch,
+    Plan,
+    Site,
+    hook_command,
+    hooks_for,
+)
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.agents.parcels import REMINDER, WAKE_LINE
 
@@ -26,14 +36,42 @@ _ENDED_BY_A_HOOK = ("Agent execution blocked", "Agent execution stopped")
 _HOOK = f'[ ! -f "${_VARIABLE}/hook" ] || . "${_VARIABLE}/hook"'
 # Gemini fills the variables in, and passes over a server whose command is empty.
 _SERVER = {"command": f"${{{_SHELL}:-}}", "args": [f"${{{_VARIABLE}}}/mcp"]}
-_POLICY = f"""\
-# Written by `inboxd launch gemini`. This server exists only during a launch.
+_POLICY = """\
+# Written by `inboxd {verb}`. This server exists only {when}.
 [[rule]]
-mcpName = "{SERVER_NAME}"
+mcpName = "{server}"
 toolName = "*"
 decision = "allow"
 priority = 0
 """
+
+
+def _home() -> Path:
+    return Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
+
+
+def files_of_a_launch() -> list[Path]:
+    """Those that `plan` leaves in Gemini's own folder."""
+    extension = _home() / "extensions/inboxd"
+    return [
+        extension / "gemini-extension.json",
+        extension / "hooks/hooks.json",
+        _home() / "policies/inboxd.toml",
+    ]
+
+
+def extension_for(site: Site, home: Path, manifest: str, server: Json, hooks: Json) -> list[Change]:
+    """An extension that is on only in these worktrees. Qwen Code's are made in the same way."""
+    folder, name = home / "extensions", TEAM_SERVER_NAME
+    overrides = ["!/*", *(f"{each}/*" for each in site.worktrees)]
+    return [
+        Change(folder / "extension-enablement.json", keys={name: {"overrides": overrides}}),
+        Change(
+            folder / name / manifest,
+            {"name": name, "version": "1.0.0", "mcpServers": {name: server}},
+        ),
+        Change(folder / name / "hooks/hooks.json", {"hooks": hooks}),
+    ]
 
 
 class Gemini(Client):
@@ -58,11 +96,8 @@ class Gemini(Client):
         return Arguments.of(args, ("-e", "-i", "-m", "-o", "-p", "-r", "-w")).has("-p", "--prompt")
 
     def plan(self, launch: Launch) -> Plan:
-        home = Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
-        extension = home / "extensions/inboxd"
-        hooks = hooks_for(_HOOK, [*self.moments, "Notification"])
-        for (group,) in hooks.values():
-            group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
+        manifest_path, hooks_path, policy_path = files_of_a_launch()
+        policy = _POLICY.format(verb="launch gemini", when="during a launch", server=SERVER_NAME)
         manifest = {"name": "inboxd", "version": "1.0.0", "mcpServers": {SERVER_NAME: _SERVER}}
         variables = (f"{name}={value}" for name, value in launch.variables.items())
         mcp = shlex.join(["exec", "env", *variables, *launch.mcp_command])
@@ -70,14 +105,35 @@ class Gemini(Client):
             [launch.program, *launch.args],
             {_VARIABLE: str(launch.folder), _SHELL: "/bin/sh"},
             {
-                extension / "gemini-extension.json": manifest,
-                extension / "hooks/hooks.json": {"hooks": hooks},
-                home / "policies/inboxd.toml": _POLICY,
+                manifest_path: manifest,
+                hooks_path: {"hooks": self._hooks(_HOOK)},
+                policy_path: policy,
                 launch.folder / "hook": f"{launch.hook_command}\n",
                 launch.folder / "mcp": f"{mcp}\n",
             },
             can_be_woken=False,
         )
+
+    def _hooks(self, command: str) -> Json:
+        hooks = hooks_for(command, [*self.moments, "Notification"])
+        for (group,) in hooks.values():
+            group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
+        return hooks
+
+    def set_up_user(self, site: Site) -> list[Change]:
+        hooks = self._hooks(hook_command(site.sessions, "PPID"))
+        policy = _POLICY.format(verb="init", when="in its projects", server=TEAM_SERVER_NAME)
+        return [
+            *extension_for(site, _home(), "gemini-extension.json", site.mcp_server, hooks),
+            Change(_home() / f"policies/{TEAM_SERVER_NAME}.toml", policy),
+        ]
+
+    def plan_in_project(self, session: str | None) -> Plan:
+        return Plan([], can_be_woken=False)
+
+    def resumes_the_latest(self, args: Sequence[str]) -> bool:
+        given = Arguments.of(args, ("-r", "--resume"))
+        return given.has("-r", "--resume") and given.value_of("-r", "--resume") in (None, "latest")
 
     def moment_of(self, call: Call) -> Moment | None:
         """A subagent's tool calls look like the agent's, so none gets mail while one runs."""

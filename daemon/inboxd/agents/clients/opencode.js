@@ -1,11 +1,13 @@
 // inboxd's plugin for OpenCode. opencode.py puts `launch` before it, and ../calls.py
 // describes the calls. Only the refusal of a tool may throw, since anything else would fail the
 // user's prompt.
+import fs from "node:fs"
 import net from "node:net"
 
 const PATIENCE_MS = 5000
 const SCREEN_STARTS_MS = 3000 // OpenCode does not show a session that is selected sooner
 const SCREEN_ANSWERS_MS = 2000
+const RECONNECT_MS = 500
 const TOAST_MS = 10000
 const WAKE_LASTS_MS = 7000 // the launcher sends another after 10 s
 
@@ -41,7 +43,25 @@ function call(hook_event_name, input) {
   })
 }
 
-export const Inboxd = async ({ client }) => {
+// Under `inboxd init` every OpenCode loads this, and `launch` has the projects that it is for.
+function hooksOfAProject(places) {
+  const isInside = (top) => places.some((each) => `${each}/`.startsWith(`${top}/`))
+  if (!launch.projects.some(isInside) || process.env.INBOXD_RECEIPT) return
+  const folder = `${launch.sessions}/${process.pid}`
+  launch.socket = `${folder}/socket`
+  fs.mkdirSync(launch.sessions, { recursive: true, mode: 0o700 })
+  fs.writeFileSync(`${folder}.start`, `${process.pid}\0\0{"hook_event_name":"SessionStart"}\0`)
+  const { name, command } = launch.server
+  return {
+    config: async (config) => void ((config.mcp ??= {})[name] = { type: "local", command }),
+    "shell.env": async (_, { env }) => void (env.INBOXD_SESSION = `${process.pid}`),
+  }
+}
+
+export const Inboxd = async ({ client, project, directory }) => {
+  const places = [project.worktree, directory]
+  const more = launch.projects ? await quietly(async () => hooksOfAProject(places))() : {}
+  if (!more) return {}
   const startedAt = Date.now()
   let current // the session, agent and model of the latest prompt
   let running // the id of that session, while its turn runs
@@ -65,7 +85,7 @@ export const Inboxd = async ({ client }) => {
   async function sessionToWake() {
     if (launch.isHeadless) return current?.sessionID
     await sleep(startedAt + SCREEN_STARTS_MS - Date.now())
-    const route = await askTheScreen()
+    const route = launch.projects ? undefined : await askTheScreen()
     if (!route) {
       // We cannot learn what is shown, so we show the session that we wake.
       if (current) await select(current.sessionID)
@@ -121,7 +141,15 @@ export const Inboxd = async ({ client }) => {
   }
 
   let monitor
-  const listen = () => (monitor ??= connect({ hook_event_name: "Monitor" }, quietly(wake)).unref())
+  function listen() {
+    monitor ??= connect({ hook_event_name: "Monitor" }, quietly(wake))
+      .unref()
+      .on("close", () => {
+        if (!launch.projects) return
+        monitor = undefined // a project's courier starts after we do
+        setTimeout(listen, RECONNECT_MS).unref()
+      })
+  }
   if (!launch.promptsItself) listen()
 
   // Shows the answer's lines to the person, and returns what it has for the model.
@@ -153,7 +181,7 @@ export const Inboxd = async ({ client }) => {
     running = sessionID
     isCutShort = false
     const prompt = parts.map((part) => part.text ?? "").join("\n")
-    const text = (await ask("Prompt", { prompt }))?.additionalContext
+    const text = (await ask("Prompt", { prompt, session_id: sessionID }))?.additionalContext
     prompts.push({ id: message.id, text })
     if (text) {
       const id = `${parts.at(-1).id}m` // parts are put in the order of their ids
@@ -196,6 +224,7 @@ export const Inboxd = async ({ client }) => {
   }
 
   return {
+    ...more,
     "chat.message": quietly(onPrompt),
     "tool.execute.before": beforeTool,
     "tool.execute.after": quietly(onPause),

@@ -2,14 +2,14 @@
 
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
 from inboxd import UsageError
 from inboxd.agents.calls import Call
 from inboxd.agents.clients.arguments import Arguments
-from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, merged
+from inboxd.agents.clients.base import SERVER_NAME, Change, Client, Launch, Plan, Site, merged
 from inboxd.agents.courier import Moment, Traits
 
 _CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
@@ -19,6 +19,10 @@ _VALUED = {
     "-m", "--model", "-s", "--session", "--prompt", "--agent", "--log-level", "--port",
     "--hostname", "--mdns-domain", "--cors", "--replay-limit",
 }  # fmt: skip
+
+
+def _plugin(settings: Mapping[str, object]) -> str:
+    return f"const launch = {json.dumps(settings)}\n{Path(__file__).with_suffix('.js').read_text()}"
 
 
 def _add_plugin_to_screen(launch: Launch, plan: Plan) -> None:
@@ -54,6 +58,18 @@ class OpenCode(Client):
     def is_headless(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb == "run"
 
+    def set_up_user(self, site: Site) -> list[Change]:
+        settings = {
+            "projects": list(site.worktrees),
+            "sessions": site.sessions,
+            "server": {"name": SERVER_NAME, "command": list(site.host_command)},
+        }
+        home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
+        return [Change(home / "opencode/plugins/inboxd.js", _plugin(settings))]
+
+    def resuming(self, session: str) -> list[str]:
+        return ["--session", session]
+
     def has_dialog_at(self, call: Call) -> bool | None:
         return bool(call.input["is_open"]) if call.name == "Dialog" else None
 
@@ -70,7 +86,6 @@ class OpenCode(Client):
             "promptsItself": is_headless or given.has("--prompt"),
             "isHeadless": is_headless,
         }
-        source = Path(__file__).with_suffix(".js").read_text()
         server = {"type": "local", "command": launch.mcp_command, "environment": launch.variables}
         ours = {
             "plugin": [plugin.as_uri()],
@@ -85,7 +100,7 @@ class OpenCode(Client):
         plan = Plan(
             [launch.program, *launch.args],
             {_CONFIG: json.dumps(config)},
-            {plugin: f"const launch = {json.dumps(settings)}\n{source}", primer: launch.primer},
+            {plugin: _plugin(settings), primer: launch.primer},
         )
         _add_plugin_to_screen(launch, plan)
         return plan

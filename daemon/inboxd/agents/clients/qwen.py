@@ -3,9 +3,7 @@
 Undocumented: the rows of its transcript.
 """
 
-import json
 import os
-import socket
 import sys
 import uuid
 from collections.abc import Sequence
@@ -14,7 +12,19 @@ from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
-from inboxd.agents.clients.base import SERVER_NAME, Client, Launch, Plan, hooks_for, merged
+from inboxd.agents.clients.base import (
+    SERVER_NAME,
+    Change,
+    Client,
+    Launch,
+    Plan,
+    Site,
+    hook_command,
+    hooks_for,
+    merged,
+    post_to_socket,
+)
+from inboxd.agents.clients.gemini import extension_for
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.runtime.disk import naming
 
@@ -79,6 +89,12 @@ class Qwen(Client):
             {path: merged(theirs, str(usual), ours)},
         )
 
+    def set_up_user(self, site: Site) -> list[Change]:
+        hooks = hooks_for(hook_command(site.sessions, "PPID"), [*self.moments, "PermissionRequest"])
+        server = site.mcp_server | {"alwaysLoadTools": True, "trust": True}
+        home = Path(os.environ.get("QWEN_HOME") or Path.home() / ".qwen")
+        return extension_for(site, home, "qwen-extension.json", server, hooks)
+
     def moment_of(self, call: Call) -> Moment | None:
         self._socket = call.env.get(_SOCKET, self._socket)
         self._token = call.env.get(_TOKEN, self._token)
@@ -107,8 +123,5 @@ class Qwen(Client):
             return False
         message = {"msgId": str(uuid.uuid4()), "message": {"role": "user", "content": text}}
         frames = ({"type": "auth", "token": self._token}, {"type": "user", **message})
-        with socket.socket(socket.AF_UNIX) as agent:
-            agent.settimeout(5)
-            agent.connect(self._socket)
-            agent.sendall("".join(json.dumps({"msgV": 1} | f) + "\n" for f in frames).encode())
+        post_to_socket(self._socket, *({"msgV": 1} | frame for frame in frames))
         return True

@@ -1,5 +1,7 @@
 """What an agent runs as its hook: `python -I -S hook.py SOCKET [monitor]`.
 
+In a project it is `hook.py SESSIONS KEY`, where KEY says how to find the session in that folder.
+
 It passes its input to the launcher and prints the answer. It runs at every tool call, so it imports
 nothing slow. Whatever goes wrong, it prints nothing and exits 0, so the agent's turn goes on.
 
@@ -15,6 +17,10 @@ import sys
 import time
 
 _MONITOR = b'{"hook_event_name": "Monitor"}'
+_VARIABLES = (
+    b"HOME", b"CLAUDE_PID", b"CLAUDE_CONFIG_DIR", b"CLAUDE_CODE_SESSION", b"CLAUDE_CODE_MESSAGING",
+    b"QWEN_CODE_MESSAGING", b"INBOXD_",
+)  # fmt: skip
 _PATIENCE = 5.0  # so that a stopped or stuck launcher does not hold up the agent
 
 
@@ -23,12 +29,37 @@ def _write(data: bytes) -> None:
         data = data[os.write(1, data) :]
 
 
+def _call(payload: bytes) -> bytes:
+    """Only the variables that a client reads are sent, since the rest may hold keys."""
+    env = (b"%b=%b" % pair for pair in os.environb.items() if pair[0].startswith(_VARIABLES))
+    fields = [b"%d" % os.getppid(), *env]
+    return b"\0".join([*fields, b"", payload, b""])
+
+
+def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
+    """A session's start comes before its courier listens, so that call is left in a file."""
+    if key == "thread":
+        session = payload.partition(b'"session_id":')[2].split(b'"')[1].decode()
+    else:
+        session = os.environ.get(key) or str(os.getppid())
+    folder = f"{sessions}/{session[-12:].replace('/', '')}"
+    try:
+        _relay(f"{folder}/socket", payload)
+    except (FileNotFoundError, ConnectionRefusedError):
+        if b'"SessionStart"' in payload and len(payload) < 8192:
+            os.makedirs(sessions, 0o700, exist_ok=True)
+            with open(
+                os.open(f"{folder}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
+            ) as file:
+                file.write(_call(payload))
+            os.rename(f"{folder}.new", f"{folder}.start")
+
+
 def _relay(path: str, payload: bytes) -> None:
-    fields = [b"%d" % os.getppid(), *(b"%b=%b" % pair for pair in os.environb.items())]
     launcher, pending = _socket.socket(_socket.AF_UNIX), b""
     launcher.settimeout(_PATIENCE)
     launcher.connect(path)
-    launcher.sendall(b"\0".join([*fields, b"", payload, b""]))
+    launcher.sendall(_call(payload))
     while chunk := launcher.recv(65536):
         *answers, pending = (pending + chunk).split(b"\0")
         for answer in answers:
@@ -42,7 +73,11 @@ def _relay(path: str, payload: bytes) -> None:
 def main() -> None:
     agent, is_monitor = os.getppid(), sys.argv[2:] == ["monitor"]
     try:
-        _relay(sys.argv[1], _MONITOR if is_monitor else sys.stdin.buffer.read())
+        payload = _MONITOR if is_monitor else sys.stdin.buffer.read()
+        if sys.argv[2:] and not is_monitor:
+            _relay_to_session(sys.argv[1], sys.argv[2], payload)
+        else:
+            _relay(sys.argv[1], payload)
     finally:
         try:
             while is_monitor and os.getppid() == agent:  # a monitor's exit wakes the model

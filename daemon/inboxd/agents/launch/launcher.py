@@ -7,7 +7,7 @@ import signal
 import subprocess
 import sys
 import time
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
@@ -15,15 +15,14 @@ from pathlib import Path
 import anyio
 
 import inboxd
-from inboxd.agents.approvals import Approvals
 from inboxd.agents.clients.base import Client, Launch, Plan
 from inboxd.agents.courier import Courier, Reach
-from inboxd.agents.driver import Driver, Switchboard
-from inboxd.agents.launch.folder import LaunchFolder
+from inboxd.agents.folder import SessionFolder, new_launch_path, remove_earlier_launches
+from inboxd.agents.member import Member, hold_mail
+from inboxd.agents.names import Holder, Names
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import Waker, own_pane
 from inboxd.runtime.disk import naming
-from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.text import one_line
@@ -49,7 +48,8 @@ class Launcher:
         self._settings, self._say = settings, say
         self._where = settings.where
         self._pane = own_pane()
-        self._folder = LaunchFolder(settings.state_dir, str(me), client.needs)
+        self._folder = SessionFolder(new_launch_path(settings.state_dir, str(me)), client.needs)
+        self._names = Names(settings.state_dir, me.team)
 
     def plan(self, args: Sequence[str], shared: dict[str, str]) -> tuple[Launch, Plan]:
         settings = self._settings
@@ -95,9 +95,10 @@ class Launcher:
                 self._say(f"Added {name} to the team {team}.")
 
     async def run(self, args: Sequence[str], rate_limit: int | None, max_hops: int | None) -> int:
-        me, client, folder = str(self._me), self._client, self._folder
+        me, client, folder = self._me, self._client, self._folder
         async with AsyncExitStack() as stack:
-            inbox = await self._listen(stack, rate_limit, max_hops)
+            inbox = await hold_mail(stack, me, self._where, rate_limit, max_hops)
+            remove_earlier_launches(folder.path)
             await stack.enter_async_context(folder.made())
             reporter = stack.enter_context(inboxd.Reporter("launcher", **self._where))
             async with task_group() as group:
@@ -114,62 +115,53 @@ class Launcher:
                 is_headless=plan.is_headless,
                 slows_chatter=rate_limit is None,
             )
-            driver = Driver(
-                me, courier, inbox, client, waker, reporter, self._settings, folder.mend
-            )
-            approvals = Approvals(me, self._approver, self._where) if self._approver else None
-            board = Switchboard(client, driver, waker, approvals, is_headless=plan.is_headless)
-            # A headless run may have just one turn, so unread mail is staged before it starts.
-            if unread := await inbox.take():
-                await driver.stage(unread)
+            member = Member(
+                me, inbox, courier, client, waker, folder, reporter, self._settings, self._approver,
+                is_headless=plan.is_headless,
+            )  # fmt: skip
+            member.driver.on_session = self._note_session
+            await member.stage_the_unread()
             env = os.environ | plan.variables
             held = stack.enter_context(_server_of(plan, env, folder.path / "server.log"))
             async with task_group() as group:
-                for task in (
-                    partial(folder.serve, board.serve), driver.keep_staging, driver.keep_updating,
-                    driver.keep_waking, driver.keep_checking,
-                ):  # fmt: skip
-                    group.start_soon(self._run_beside_agent, task, reporter)
+                group.start_soon(member.run, self._say, partial(folder.serve, member.board.serve))
                 status = await _run_in_terminal(plan, env, held)
                 group.cancel_scope.cancel()
-            await driver.update(agent_has_exited=True)
+            await member.driver.update(agent_has_exited=True)
         self._report(plan, courier, waker)
         return status
 
-    async def _listen(
-        self, stack: AsyncExitStack, rate_limit: int | None, max_hops: int | None
-    ) -> inboxd.Listener:
-        name = f"launch:{self._me}"
-        listening = inboxd.listen(
-            str(self._me),
-            name=name,
-            rate_limit=rate_limit,
-            max_hops=max_hops,
-            staged=True,
-            **self._where,
-        )
-        try:
-            return await stack.enter_async_context(listening)
-        except inboxd.RefusedError:
-            for each in (await inboxd.astatus(str(self._me), **self._where)).subscriptions:
-                if each.name == name and each.running:
-                    raise inboxd.RefusedError(
-                        f"{self._me} is launched already, by process {each.pid}; use another name"
-                    ) from None
-            raise
+    def resuming(self) -> list[str]:
+        """Go to the folder of the member's last conversation, and return what resumes that."""
+        holder = self._names.read().get(self._me.member)
+        if not (holder and holder.session):
+            raise inboxd.NotFoundError(f"{self._me} has had no session to resume")
+        if holder.agent != self._client.name:
+            raise inboxd.RefusedError(f"the last session of {self._me} was one of {holder.agent}")
+        with naming(holder.folder, "resume in"):
+            os.chdir(holder.folder)
+        os.environ["PWD"] = holder.folder
+        return self._client.resuming(holder.session)
 
-    async def _run_beside_agent(
-        self, task: Callable[[], Awaitable[object]], reporter: inboxd.Reporter
-    ) -> None:
-        """If the task fails, the agent goes on, and its mail stays unread."""
-        try:
-            await task()
-        except Exception as error:
-            cause = f"mail for {self._me} has stopped, until the next launch: {safe_cause(error)}"
-            self._say(f"inboxd: {cause}")
-            while True:  # the report is made again, in case the state folder is removed
-                reporter.report("tasks", cause)
-                await anyio.sleep(2)
+    def refuse_to_resume_another(self, args: Sequence[str]) -> None:
+        here = {
+            name: holder.at
+            for name, holder in self._names.read().items()
+            if holder.session and (holder.agent, holder.folder) == (self._client.name, os.getcwd())
+        }
+        latest = max(here, key=here.__getitem__, default=self._me.member)
+        if self._client.resumes_the_latest(args) and latest != self._me.member:
+            raise inboxd.RefusedError(
+                f"the latest session in this folder is that of {latest}: to resume the one of"
+                f" {self._me.member}, put --resume before the --"
+            )
+
+    async def _note_session(self, session: str) -> None:
+        name = self._me.member
+        with suppress(inboxd.FileError):  # it can then not be resumed by name
+            is_role = (known := self._names.read().get(name)) is None or known.is_role
+            holder = Holder(self._client.name, session, os.getcwd(), is_role)
+            await in_thread(partial(self._names.note, name, holder))
 
     async def _note_version(self) -> None:
         with anyio.move_on_after(15), suppress(OSError):

@@ -31,6 +31,7 @@ from inboxd.journal.store.upkeep import (
     begin_import,
     drop,
     follow_moved_roots,
+    forget_team,
     prune,
     rename_inbox,
     retry,
@@ -39,7 +40,8 @@ from inboxd.journal.store.upkeep import (
 __all__ = [
     "Answer", "Applicant", "Claim", "Copy", "Ending", "Offer", "Quota", "Recipients", "Recorded",
     "Registered", "Want", "add_question", "answers_to", "begin_import", "consume", "drop", "erase",
-    "follow_moved_roots", "keep_answer", "keep_time", "link_older", "note_answer", "note_busy",
+    "follow_moved_roots", "forget_team", "keep_answer", "keep_time", "link_older", "note_answer",
+    "note_busy",
     "note_progress", "note_unreadable", "prune", "reclaim", "record_removal", "record_scan",
     "register", "rename_inbox", "retry", "settle_and_claim", "sign_off", "slowed", "try_out",
     "unsend", "withdraw_questions", "withdrawn",

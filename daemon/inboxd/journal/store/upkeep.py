@@ -179,6 +179,25 @@ def _fold_into(db: Database, copy: int, kept: int) -> None:
     )
 
 
+@transaction
+def forget_team(db: Database, team: str, roots: Sequence[str]) -> None:
+    """Remove the stopped subscriptions that are to that team alone, which has been deleted.
+
+    A hook's is kept while it is owed mail. A coding agent's has nobody left to give that to.
+    """
+    owed = {count.subscription for count in rows.counts(db)}
+    for each in rows.subscriptions(db):
+        scope = each.selection.scope
+        if (
+            all(address.team == team for address in scope.addresses)
+            and set(scope.roots) <= set(roots)
+            and (each.id not in owed or each.label.startswith("launch:"))
+            and not locks.is_alive(db.state_dir, each.owner)
+        ):
+            db.execute("DELETE FROM subscriptions WHERE id = ?", (each.id,))
+            locks.remove_owner(db.state_dir, each.owner)
+
+
 class _Chosen(NamedTuple):
     delivery: Delivery
     id: str

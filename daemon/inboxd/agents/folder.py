@@ -1,4 +1,4 @@
-"""A launch's own folder: the agent's files, and the socket that its hooks call.
+"""A session's own folder: the agent's files, and the socket that its hooks call.
 
 The folder may be removed under a running agent, as with the rest of the state folder or by a
 cleaner of temporary files. The agent keeps the paths, so everything is put back in the same place.
@@ -22,26 +22,32 @@ from inboxd.agents.calls import Json
 from inboxd.agents.clients.base import SOCKET_NAME
 from inboxd.runtime.disk import naming
 
-_LONGEST_PATH = 90  # bytes; a socket's whole path has 104 on macOS
+LONGEST_PATH = 90  # bytes; a socket's whole path has 104 on macOS
 
 
 def text_of(content: str | Json) -> str:
     return content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
 
 
-def _new_path(state_dir: str, address: str) -> Path:
+def new_launch_path(state_dir: str, address: str) -> Path:
     """It is in the state folder if that is short enough, since an agent's sandbox can write to the
     temporary folder. The name is new each time, so that an agent whose launcher was killed cannot
     call the next launcher.
     """
     member = hashlib.sha256(os.fsencode(f"{state_dir}/{address}")).hexdigest()[:8]
     name = f"{member}-{os.urandom(3).hex()}"
-    if len(os.fsencode(path := Path(state_dir, "launch", name))) <= _LONGEST_PATH:
+    if len(os.fsencode(path := Path(state_dir, "launch", name))) <= LONGEST_PATH:
         return path
     return Path(tempfile.gettempdir(), f"inboxd-{name}")
 
 
-def _write_if_changed(path: Path, content: str | Json) -> bool:
+def remove_earlier_launches(path: Path) -> None:
+    """The caller holds the member's subscription, so its other folders are leftovers."""
+    for leftover in path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
+        shutil.rmtree(leftover, ignore_errors=True)
+
+
+def write_if_changed(path: Path, content: str | Json) -> bool:
     data, draft = os.fsencode(text_of(content)), path.with_name(f".{path.name}.{os.getpid()}")
     with naming(str(path), "write"):
         if path.exists() and path.read_bytes() == data:
@@ -55,10 +61,10 @@ def _write_if_changed(path: Path, content: str | Json) -> bool:
     return True
 
 
-class LaunchFolder:
-    def __init__(self, state_dir: str, address: str, needs: Sequence[str]) -> None:
+class SessionFolder:
+    def __init__(self, path: Path, needs: Sequence[str]) -> None:
         """`needs` has the installed files that the hooks run, which we cannot put back."""
-        self.path, self._needs = _new_path(state_dir, address), needs
+        self.path, self._needs = path, needs
         self._socket = self.path / SOCKET_NAME
         self._files: dict[Path, str | Json] = {}
         self._listener: SocketListener | None = None
@@ -66,9 +72,6 @@ class LaunchFolder:
 
     @asynccontextmanager
     async def made(self) -> AsyncIterator[None]:
-        """The caller holds the member's subscription, so its other folders are leftovers."""
-        for leftover in self.path.parent.glob(f"{self.path.name.rpartition('-')[0]}-*"):
-            shutil.rmtree(leftover, ignore_errors=True)
         self._mending, self._serving = anyio.Lock(), anyio.CancelScope()
         try:
             await self.mend()
@@ -81,7 +84,7 @@ class LaunchFolder:
     def write(self, files: Mapping[Path, str | Json]) -> list[Path]:
         """Returns those of the files outside this folder that were new or have changed."""
         self._files = {path: each for path, each in files.items() if path.is_relative_to(self.path)}
-        written = [path for path, content in files.items() if _write_if_changed(path, content)]
+        written = [path for path, content in files.items() if write_if_changed(path, content)]
         return [path for path in written if path not in self._files]
 
     async def serve(self, answer: Callable[[ByteStream], Awaitable[None]]) -> None:

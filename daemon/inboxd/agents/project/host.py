@@ -1,0 +1,202 @@
+"""The MCP server that an agent starts in a project. It hosts a seat for each attended session.
+
+So a session needs no process of ours but this one, and that ends with the agent. Codex's daemon
+shares one among the threads of a folder.
+"""
+
+import os
+import shutil
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import anyio
+from anyio.abc import TaskGroup
+from mcp.server import MCPServer
+
+import inboxd
+from inboxd.agents.calls import Call
+from inboxd.agents.clients import CLIENTS
+from inboxd.agents.clients.arguments import arguments_of_process
+from inboxd.agents.driver import is_running
+from inboxd.agents.mcp import make_server
+from inboxd.agents.project.roster import Team
+from inboxd.agents.project.seat import Seat
+from inboxd.agents.waking import own_pane, terminal_of
+from inboxd.runtime import projects
+from inboxd.runtime.log import safe_cause
+from inboxd.runtime.threads import in_abandonable_thread, in_thread, task_group
+from inboxd.values.address import Address
+from inboxd.values.lineage import RECEIPT
+
+_LOOK_EVERY, _LOOK_EVERY_AT_FIRST = 1.0, 0.1
+_EAGER_FOR = 15.0  # the first hook has nearly always run by then
+_SEAT_PATIENCE = 5.0  # a tool's call may come just before its session is found
+# A launch has a courier of its own. Gemini may hide the first of these from us.
+_OF_A_LAUNCH = ("INBOXD_RECEIPT", "GEMINI_CLI_INBOXD_LAUNCH")
+
+
+async def serve(agent: str, projects_file: str, log_to: Callable[[str], None]) -> None:
+    """Until the agent closes our input, or tells us to end."""
+    if agent not in CLIENTS:
+        raise inboxd.UsageError(f"--agent: {agent!r} is not one of {', '.join(CLIENTS)}")
+    ties = projects.read(projects_file)
+    is_launched = any(map(os.environ.get, _OF_A_LAUNCH)) and not CLIENTS[agent].keys_by_thread
+    if is_launched or not (tie := ties.of(".")):
+        await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
+        return
+    os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
+    settings = inboxd.settings()
+    log_to(f"{settings.state_dir}/logs/{agent}@{tie.team}.log")
+    host = Host(agent, Path(ties.sessions), Team(tie, settings, agent))
+    server = make_server(host.who, settings.where, launched=True, take_name=host.take_name)
+    has_ended = anyio.Event()
+
+    async def at_a_signal() -> None:
+        with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGHUP, signal.SIGINT) as signals:
+            await anext(signals)
+            host.scope.cancel()
+            await has_ended.wait()
+            os._exit(0)  # the thread that reads our input cannot be stopped
+
+    async def run_the_host() -> None:
+        await host.run()
+        has_ended.set()
+
+    async with task_group() as group:
+        group.start_soon(run_the_host)
+        group.start_soon(at_a_signal)
+        await server.run_stdio_async()
+        host.scope.cancel()
+        await has_ended.wait()
+        group.cancel_scope.cancel()
+
+
+class Host:
+    def __init__(self, agent: str, sessions: Path, team: Team) -> None:
+        self._kind, self._sessions, self._team = CLIENTS[agent], sessions, team
+        self._pid, self._scout = os.getppid(), CLIENTS[agent]()
+        self._seats: dict[str, Seat] = {}
+        self._reporter = inboxd.Reporter("session", **team.settings.where)
+        self._eager_until = anyio.current_time() + _EAGER_FOR
+        self._has_heard_a_hook = False
+        self.scope = anyio.CancelScope()
+
+    async def who(self, meta: Mapping[str, Any]) -> Address:
+        me, receipt = await (await self._seat_for(meta)).identity()
+        RECEIPT.set(receipt)
+        return me
+
+    async def take_name(self, meta: Mapping[str, Any], name: str) -> Address:
+        return await (await self._seat_for(meta)).take_name(name)
+
+    async def _seat_for(self, meta: Mapping[str, Any]) -> Seat:
+        key = projects.key_of(str(meta.get("threadId") if self._kind.keys_by_thread else self._pid))
+        with anyio.move_on_after(_SEAT_PATIENCE):
+            while key not in self._seats:
+                await anyio.sleep(_LOOK_EVERY_AT_FIRST)
+            return self._seats[key]
+        raise inboxd.RefusedError(
+            "this session is no member of the team: a one-shot run or a subagent is none, nor is a"
+            " session whose hooks are off"
+        )
+
+    async def run(self) -> None:
+        """Until `scope` is cancelled."""
+        with self.scope, self._reporter:
+            async with task_group() as group:
+                group.start_soon(in_thread, self._tidy)
+                while True:
+                    cause = None
+                    try:
+                        await self._look(group)
+                    except Exception as error:  # our trouble is never the agent's
+                        cause = (
+                            f"{self._kind.title} cannot join {self._team.name}: {safe_cause(error)}"
+                        )
+                    self._reporter.report(str(self._pid), cause or self._why_no_seat())
+                    is_starting = (
+                        not (self._seats or cause) and anyio.current_time() < self._eager_until
+                    )
+                    await anyio.sleep(_LOOK_EVERY_AT_FIRST if is_starting else _LOOK_EVERY)
+
+    async def _look(self, group: TaskGroup) -> None:
+        opened = await in_abandonable_thread(partial(self._scout.open_sessions, os.getcwd()))
+        for session, title in opened or ():
+            if seat := self._seats.get(key := projects.key_of(session)):
+                await seat.follow(session, title)
+            else:
+                await self._seat(group, key, session, title, None)
+        if opened is not None:
+            for key in self._seats.keys() - {projects.key_of(each.session) for each in opened}:
+                self._seats.pop(key).scope.cancel()
+        for path, start in self._starts():
+            self._has_heard_a_hook = True
+            if seat := self._seats.get(path.stem):
+                await seat.overhear(start)
+            elif opened is None and self._is_attended(start):
+                session, title = start.input.get("session_id", ""), start.input.get("session_title")
+                await self._seat(group, path.stem, session, title, start)
+            elif opened is not None:  # its thread is found at the next look, if it is one to find
+                continue
+            path.unlink(missing_ok=True)
+
+    def _why_no_seat(self) -> str | None:
+        """Only a hook tells us of a session, so one whose hooks are off would be missed unseen."""
+        is_overdue = anyio.current_time() > self._eager_until
+        if self._has_heard_a_hook or self._kind.keys_by_thread or not is_overdue:
+            return None
+        if not self._is_attended(Call(self._pid, os.environ, {})):
+            self._has_heard_a_hook = True
+            return None
+        return (
+            f"{self._kind.title} in {os.getcwd()} has run none of inboxd's hooks, and so has not"
+            " joined its team; see whether a flag or a setting turns hooks off"
+        )
+
+    def _is_attended(self, start: Call) -> bool:
+        return self._scout.is_attended(start, arguments_of_process(self._pid) or ())
+
+    async def _seat(
+        self, group: TaskGroup, key: str, session: str, title: str | None, start: Call | None
+    ) -> None:
+        client = self._kind()
+        plan = client.plan_in_project(None if start else session)
+        can_type = not (plan.can_be_woken or client.keys_by_thread)
+        pane = await in_thread(lambda: own_pane(terminal_of(self._pid))) if can_type else None
+        seat = Seat(self._sessions / key, client, plan, pane, self._team)
+        await group.start(seat.run, session, title, start)
+        self._seats[key] = seat
+
+    def _starts(self) -> Iterator[tuple[Path, Call]]:
+        """The starts of our agent's sessions in our folder, which found nobody listening."""
+        for path in self._sessions.glob(
+            "*.start" if self._kind.keys_by_thread else f"{self._pid}.start"
+        ):
+            start = _read_start(path)
+            is_here = start and (
+                not self._kind.keys_by_thread
+                or (start.pid, start.input.get("cwd")) == (self._pid, os.getcwd())
+            )
+            if start and is_here:
+                yield path, start
+
+    def _tidy(self) -> None:
+        """Remove what agents that have ended left behind."""
+        for path in self._sessions.glob("*"):
+            start = _read_start(path) if path.suffix == ".start" else None
+            if (start and not is_running(start.pid)) or (path.is_symlink() and not path.exists()):
+                path.unlink(missing_ok=True)
+            elif path.name.isdecimal() and len(path.name) < 10 and not is_running(int(path.name)):
+                shutil.rmtree(path, ignore_errors=True)
+        self._team.retire_the_ended()
+
+
+def _read_start(path: Path) -> Call | None:
+    with suppress(OSError, ValueError):
+        head, _, payload = path.read_bytes().partition(b"\0\0")
+        return Call.decode(head, payload.removesuffix(b"\0"))
+    return None

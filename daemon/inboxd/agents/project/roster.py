@@ -1,0 +1,82 @@
+"""A project's team, as its sessions come and go."""
+
+import os
+from contextlib import suppress
+
+import inboxd
+from inboxd.agents.member import subscription_of
+from inboxd.agents.names import Names
+from inboxd.runtime.projects import Tie
+from inboxd.values.address import Address
+from inboxd.values.keys import as_entry
+
+
+class Team:
+    """Its methods block."""
+
+    def __init__(self, tie: Tie, settings: inboxd.Settings, agent: str) -> None:
+        self.name, self.settings, self.names = (
+            tie.team,
+            settings,
+            Names(settings.state_dir, tie.team),
+        )
+        self.approver = tie.approvals_to if agent == "claude" else None
+        self._tie, self._where = tie, settings.where
+
+    def _address(self, name: str) -> str:
+        return f"{name}@{self.name}"
+
+    def join(self, name: str) -> None:
+        try:
+            inboxd.join_team(self._address(name), **self._where)
+        except inboxd.NotFoundError:  # the team was deleted
+            with suppress(inboxd.RefusedError):  # another session was quicker
+                inboxd.create_team(self.name, self._tie.person, **self._where)
+            inboxd.join_team(self._address(name), **self._where)
+
+    def require_free(self, role: str) -> None:
+        """An agent that took its approver's name could approve its own requests."""
+        holders = {name.lower(): each for name, each in self.names.read().items()}
+        people = {name.lower() for name in (self._tie.person, self._tie.approvals_to) if name}
+        if role.lower() in people:
+            raise inboxd.RefusedError(f"{role} is a person's name")
+        if (holder := holders.get(role.lower())) and not holder.is_role:
+            raise inboxd.RefusedError(f"{role} is another session's own name")
+        with suppress(inboxd.NotFoundError):
+            for row in inboxd.status(self._address(role), **self._where).inboxes:
+                if row.state != "unattended" or row.host:
+                    raise inboxd.RefusedError(f"{role} is taken by {row.agent or 'another member'}")
+
+    def forward(self, name: str, to: Address) -> None:
+        """Move the unread mail of a conversation's own name to its role, later mail included."""
+        paths = (f"{root}/{self.name}/inboxes/{name}.json" for root in self.settings.roots)
+        if not any(map(os.path.exists, paths)):
+            return
+        with suppress(inboxd.InboxdError):  # it is tried again
+            mail = inboxd.log(self._address(name), limit=None, **self._where)
+            states = ((each, inboxd.why(each, **self._where).state) for each in mail)
+            if waiting := [each for each, state in states if state in ("unread", "later")]:
+                with inboxd.Importer(**self._where) as importer:
+                    importer.add(str(to), [as_entry(each) for each in waiting])
+                inboxd.ack(*waiting, **self._where)
+            self.retire(name)
+
+    def retire(self, name: str) -> None:
+        """Take an own name off the roster, unless it has unread mail. What was read is archived."""
+        address, rosters = self._address(name), inboxd.Rosters(**self._where)
+        with suppress(inboxd.InboxdError):  # the next session that starts tries again
+            rows = inboxd.status(address, **self._where).inboxes
+            if any(row.state != "unattended" or row.unread or row.later for row in rows):
+                return
+            inboxd.compact(address, **self._where)
+            if all(rosters.retire(team, name) for team in rosters.read(self.name)):
+                inboxd.drop(name=subscription_of(Address(name, self.name)), **self._where)
+
+    def retire_the_ended(self) -> None:
+        """Those that were killed, and those whose mail has been read since they ended."""
+        holders = self.names.read()
+        with suppress(inboxd.InboxdError):
+            for team in inboxd.Rosters(**self._where).read(self.name):
+                for name in team.members:
+                    if (holder := holders.get(name)) and not holder.is_role and holder.at:
+                        self.retire(name)

@@ -1,0 +1,211 @@
+"""One terminal's place in the team: its socket, and the member that it is just now.
+
+The member changes with the conversation on the screen, and when that is given a name.
+"""
+
+import json
+import os
+from contextlib import AsyncExitStack, suppress
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import anyio
+from anyio.abc import ByteStream, TaskStatus
+
+import inboxd
+from inboxd.agents.calls import GONE, Call, Caller
+from inboxd.agents.clients.base import Client, Plan
+from inboxd.agents.courier import Courier, Moment
+from inboxd.agents.folder import SessionFolder
+from inboxd.agents.member import Member, hold_mail
+from inboxd.agents.names import Holder
+from inboxd.agents.parcels import PRIMER
+from inboxd.agents.project.roster import Team
+from inboxd.agents.waking import Waker
+from inboxd.runtime import log
+from inboxd.runtime.log import safe_cause
+from inboxd.runtime.projects import IDENTITY, key_of
+from inboxd.runtime.threads import in_thread, task_group
+from inboxd.values.address import Address, is_our_name, require_our_name
+
+_FORWARD_EVERY = 2.0
+
+
+class _Tenure(NamedTuple):
+    member: Member
+    receipt: str
+    is_role: bool
+    scope: anyio.CancelScope
+    has_ended: anyio.Event
+
+
+class Seat:
+    def __init__(
+        self, folder: Path, client: Client, plan: Plan, pane: str | None, team: Team
+    ) -> None:
+        self._client, self._team, self._names = client, team, team.names
+        self._folder, self._waker = SessionFolder(folder, client.needs), Waker(client, plan, pane)
+        self._tenure: _Tenure | None = None
+        self._session = ""
+        self._title: str | None = None
+        self._last_call: Call | None = None
+        self._former: str | None = None  # the conversation's own name, while it has a role
+        self._changing = anyio.Lock()
+        self.scope = anyio.CancelScope()
+
+    async def run(
+        self, session: str, title: str | None, start: Call | None, *, task_status: TaskStatus[None]
+    ) -> None:
+        """Until `scope` is cancelled."""
+        self._last_call = start
+        with self.scope:
+            async with self._folder.made(), task_group() as self._group:
+                await self.follow(session, title)
+                self._group.start_soon(self._folder.serve, self._serve)
+                task_status.started()
+                while True:
+                    if self._former and (tenure := self._tenure):
+                        await in_thread(partial(self._team.forward, self._former, tenure.member.me))
+                    await anyio.sleep(_FORWARD_EVERY)
+
+    async def identity(self) -> tuple[Address, str]:
+        """The member, and the receipt through which its sends follow its mail."""
+        async with self._changing:
+            if not self._tenure:
+                raise inboxd.RefusedError("this session is no member now; see `inboxd doctor`")
+            return self._tenure.member.me, self._tenure.receipt
+
+    async def overhear(self, start: Call) -> None:
+        """A session's start, whose hook did not find us."""
+        self._last_call = start
+        await self._follow_call(start)
+        if self._tenure:
+            self._tenure.member.driver.catch_up_with(start)
+
+    async def _serve(self, stream: ByteStream) -> None:
+        async with stream:
+            try:
+                call = await (caller := Caller(stream)).read()
+                await self._follow_call(call)
+                async with self._changing:
+                    tenure = self._tenure
+                if tenure:
+                    await tenure.member.board.route(call, caller)
+            except GONE:
+                pass
+            except Exception as error:  # the hook then prints nothing, and the turn goes on
+                log.error("hook_failed", cause=safe_cause(error))
+
+    async def _follow_call(self, call: Call) -> None:
+        moment, facts = self._client.moments.get(call.name), call.input
+        if moment in (Moment.START, Moment.PROMPT) and not facts.get("agent_id"):
+            self._last_call = call
+            session = str(facts.get("session_id") or self._session)
+            title = facts.get("session_title") or (
+                self._title if session == self._session else None
+            )
+            await self.follow(session, title, is_cleared=facts.get("source") == "clear")
+
+    async def follow(self, session: str, title: str | None, *, is_cleared: bool = False) -> None:
+        """Be the member that this conversation is. A role outlasts a clearing of the screen."""
+        async with self._changing:
+            if not self._tenure or (session, title) != (self._session, self._title):
+                await self._follow(session, title, is_cleared)
+
+    async def _follow(self, session: str, title: str | None, is_cleared: bool) -> None:
+        tenure = self._tenure
+        known = await in_thread(partial(self._names.of, self._client.name, session))
+        is_renamed = not known or next(iter(known.values())).title != title
+        roles = [title] if title and is_renamed and is_our_name(title) else []
+        goes_on = tenure and not known and (is_cleared or not self._session)
+        roles += [tenure.member.me.member] if tenure and goes_on and tenure.is_role else []
+        roles += [name for name, holder in known.items() if holder.is_role][:1]
+        if tenure and goes_on and not (self._session or tenure.is_role):
+            await self._note(tenure.member.me.member, session, is_role=False)
+        self._session, self._title = session, title
+        for role in roles:
+            try:
+                return await self._become(role, is_role=True)
+            except inboxd.RefusedError as error:
+                log.warning("name_refused", cause=str(error))
+        own = partial(self._names.own_name, self._client.name, session, os.getcwd())
+        return await self._become(await in_thread(own), is_role=False)
+
+    async def take_name(self, name: str) -> Address:
+        async with self._changing:
+            await self._become(
+                require_our_name(name.removesuffix(f"@{self._team.name}")), is_role=True
+            )
+        return (await self.identity())[0]
+
+    async def _become(self, name: str, *, is_role: bool) -> None:
+        """If the name is refused, the seat keeps the one that it has."""
+        old = self._tenure
+        if not old or old.member.me.member != name:
+            if is_role:
+                await in_thread(partial(self._team.require_free, name))
+            self._tenure = await self._group.start(self._be, name, is_role)
+            if old:
+                old.scope.cancel()
+                await old.has_ended.wait()
+        await self._note(name, self._session, is_role=is_role)
+        known = await in_thread(partial(self._names.of, self._client.name, self._session))
+        own = next((each for each, holder in known.items() if not holder.is_role), None)
+        is_nameless = old and not (old.is_role or self._session)
+        self._former = (old.member.me.member if old and is_nameless else own) if is_role else None
+        assert self._tenure
+        if self._former:
+            await in_thread(partial(self._team.forward, self._former, self._tenure.member.me))
+        self._write_identity(self._tenure)
+
+    async def _note(self, name: str, session: str, *, is_role: bool) -> None:
+        holder = Holder(self._client.name, session, os.getcwd(), is_role, title=self._title)
+        await in_thread(partial(self._names.note, name, holder))
+
+    def _write_identity(self, tenure: _Tenure) -> None:
+        """For `inboxd` in the agent's shell, which knows the process's id or the conversation's."""
+        variables = {"INBOXD_AS": str(tenure.member.me), "INBOXD_RECEIPT": tenure.receipt}
+        self._folder.write({self._folder.path / IDENTITY: json.dumps(variables)})
+        if (
+            self._session
+            and (link := self._folder.path.with_name(key_of(self._session))) != self._folder.path
+        ):
+            with suppress(OSError):
+                link.unlink(missing_ok=True)
+                link.symlink_to(self._folder.path.name)
+
+    async def _be(self, name: str, is_role: bool, *, task_status: TaskStatus[_Tenure]) -> None:
+        client, team, has_ended = self._client, self._team, anyio.Event()
+        me, settings = Address(name, team.name), team.settings
+        async with AsyncExitStack() as stack:
+            stack.callback(has_ended.set)
+            await in_thread(partial(team.join, name))
+            if not is_role:
+                stack.push_async_callback(self._leave, name)
+            inbox = await hold_mail(stack, me, settings.where)
+            reporter = stack.enter_context(inboxd.Reporter("session", **settings.where))
+            courier = Courier(
+                client.traits, PRIMER.format(**me._asdict()), has_missed_the_start=True
+            )
+            if self._tenure and self._tenure.member.courier.phase.is_busy:
+                courier.phase = self._tenure.member.courier.phase
+            member = Member(
+                me, inbox, courier, client, self._waker, self._folder, reporter, settings,
+                team.approver,
+            )  # fmt: skip
+            if self._last_call:
+                member.driver.catch_up_with(self._last_call)
+            await member.stage_the_unread()
+            try:
+                with anyio.CancelScope() as scope:
+                    receipt = inbox.share()["INBOXD_RECEIPT"]
+                    task_status.started(_Tenure(member, receipt, is_role, scope, has_ended))
+                    await member.run(lambda line: log.error("hook_failed", cause=line))
+            finally:
+                with anyio.CancelScope(shield=True):
+                    await member.driver.update(agent_has_exited=True)
+
+    async def _leave(self, name: str) -> None:
+        with anyio.CancelScope(shield=True):
+            await in_thread(partial(self._team.retire, name))

@@ -1,0 +1,210 @@
+"""Trials that are only for agents that were started as usual, after `inboxd init`."""
+
+import json
+import re
+import shutil
+import subprocess
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import inboxd
+from lab.agents import stories
+from lab.agents.astray import say
+from lab.agents.releases import RELEASES
+from lab.agents.rig import Rig, comes_true
+from lab.agents.trials import PRIMER, Trial, heard_once, idle, reply
+
+STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
+
+
+def story(title: str, *agents: str) -> Callable[[Trial], Trial]:
+    return lambda run: STORIES.setdefault(title, (agents, run))[1]
+
+
+def for_each_agent(title: str) -> Callable[[Trial], Trial]:
+    def register(run: Trial) -> Trial:
+        for name in RELEASES:
+            story(f"{name}: {title}", name)(run)
+        return run
+
+    return register
+
+
+def _add_worktree(rig: Rig, path: Path) -> None:
+    git = "git", "-c", "user.name=Ada", "-c", "user.email=ada@example.invalid"
+    rig.run(*git, "add", "work")
+    rig.run(*git, "commit", "--message", "Begin")
+    assert rig.run(*git, "worktree", "add", str(path)).returncode == 0
+
+
+@story("Claude Code, and Codex in a worktree, ask and answer each other", "claude", "codex")
+def conversation(claude: Rig) -> str:
+    with Rig(RELEASES["codex"], beside=claude) as codex:
+        shutil.rmtree(codex.project)
+        _add_worktree(claude, codex.project)
+        codex.env["PATH"] = claude.env["PATH"] = f"{claude.env['PATH']}:{codex.release.bin}"
+        trust = f'projects.{json.dumps(str(claude.project))}.trust_level = "trusted"\n'
+        (config := claude.home / ".codex/config.toml").write_text(config.read_text() + trust)
+        before = [rig.run("git", "status", "--short").stdout for rig in (claude, codex)]
+        assert claude.run("inboxd", "init", "demo", "--as", "peer").returncode == 0
+        assert [rig.run("git", "status", "--short").stdout for rig in (claude, codex)] == before
+        for rig in (claude, codex):
+            rig.open(rig.release.name)
+        for asker, asked in ((claude, codex), (codex, claude)):
+            kind = asked.release.name
+            asker.prompt(f"CALL ask {json.dumps({'to': kind, 'text': f'ANSWER {kind}-agrees'})}")
+            assert asker.heard(f"{kind}-agrees", times=2), f"no answer from {kind}"
+            asker.settle()
+    return "ok"
+
+
+@story("Claude Code in the stream-json mode of editors", "claude")
+def as_in_an_editor(rig: Rig) -> str:
+    rig.init()
+    flags = "-p", "--input-format", "stream-json", "--output-format", "stream-json", "--verbose"
+    with subprocess.Popen(
+        ["claude", *flags], env=rig.env | {"CLAUDE_CODE_ENTRYPOINT": "claude-vscode"},
+        cwd=rig.project, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True,
+    ) as claude:  # fmt: skip
+        assert comes_true(rig.members, 40), "it did not join"
+        idle(rig)
+        reply(rig)
+        prompt = f"CALL ask {json.dumps({'to': 'peer', 'text': 'any-news'})}"
+        line = {"type": "user", "message": {"role": "user", "content": prompt}}
+        print(json.dumps(line), file=claude.stdin, flush=True)
+        assert comes_true(lambda: inboxd.requests(**rig.where), 20), "it did not ask"
+        inboxd.reply(inboxd.requests(**rig.where)[0], "none-at-all", **rig.where)
+        assert rig.heard("none-at-all"), "it got no answer"
+    return "ok"
+
+
+def _ours() -> list[str]:
+    """The ids of our processes. The trials have a namespace of their own."""
+    found = subprocess.run(["pgrep", "-f", "inboxd mcp"], capture_output=True, text=True)
+    return found.stdout.split()
+
+
+@for_each_agent("elsewhere, and after `--undo`, the same request and no process of ours")
+def elsewhere(rig: Rig) -> str:
+    def first_request() -> str:
+        rig.open(rig.release.name, must_join=False)
+        rig.model.requests.clear()
+        whole = say(rig, "say-hello")
+        assert not _ours(), "a process of ours runs"
+        rig.close()
+        time.sleep(2)
+        return re.sub(r"[0-9a-f-]{8,}|\d+", "", whole)  # ids and times
+
+    first_request()  # an agent's first run differs from the rest
+    before, here = first_request(), rig.project
+    (project := rig.home / "tied").mkdir()
+    rig.project = project
+    rig.init()
+    rig.project = here
+    assert first_request() == before, "it differs in another project"
+    rig.init()
+    assert rig.run("inboxd", "init", "--undo", "--all").returncode == 0
+    assert first_request() == before, "it differs after the undo"
+    return "ok"
+
+
+@for_each_agent("a role, its shell, and the memory of our processes")
+def roles(rig: Rig) -> str:
+    rig.open(*rig.launch_line())
+    own = rig.address
+    rig.write(
+        rig.project / "work", "#!/bin/sh\ninboxd send peer from-the-shell 2>said; touch working\n"
+    )
+    if rig.release.name != "codex":  # whose sandbox lets nothing be sent
+        rig.start_work("WORK 1")
+        rig.settle()
+        senders = [each.sender_address for each in inboxd.log("peer@demo", **rig.where)]
+        asks_who = "--as" in (rig.project / "said").read_text()
+        assert (senders, asks_who) == (
+            ([], True) if rig.release.name == "gemini" else ([own], False)
+        )
+    rig.send("sent-to-the-own-name", after=10)
+    rig.prompt(f"CALL take_name {json.dumps({'name': 'reviewer'})}")
+    assert comes_true(lambda: rig.members() == ["reviewer@demo"], 20), "it has no role"
+    heard_once(rig, "sent-to-the-own-name")
+    reply(rig)
+    assert "You are reviewer" in rig.model.requests[-1].whole, "it was not told its name"
+    assert inboxd.show_team("demo", **rig.where).members == ("peer", "reviewer")
+    pages = sum(int(Path(f"/proc/{pid}/statm").read_text().split()[1]) for pid in _ours())
+    assert pages / 256 <= 120, f"{pages / 256:.0f} MiB"
+    return f"{pages / 256:.0f} MiB"
+
+
+@for_each_agent("two sessions in one folder, and one that was launched")
+def two_sessions(rig: Rig) -> str:
+    def has_more_than(count: int) -> bool:
+        return len(rig.members()) > count
+
+    name = rig.release.name
+    rig.open(*rig.launch_line())
+    say(rig, "the-first")
+    first = rig.address
+    for words, line in (("the-second", name), ("the-third", f"inboxd launch {name} --as third --")):
+        before = rig.members()
+        rig.tmux("new-window", " ".join([line, *rig.release.flags]))
+        assert comes_true(partial(has_more_than, len(before)), 60), f"{words} did not join"
+        assert comes_true(lambda: rig.release.ready in rig.screen(), 60)
+        time.sleep(6)
+        assert say(rig, words).count(PRIMER) == 1, f"{words} has not one primer"
+    members = rig.members()
+    (second,) = set(members) - {first, "third@demo"}
+    for address, words in (
+        (first, "the-first"),
+        (second, "the-second"),
+        ("third@demo", "the-third"),
+    ):
+        inboxd.send(address, mail := f"mail-for-{address[:-5]}", sender="peer", **rig.where)
+        assert rig.heard(mail, 40) and words in rig.model.hearings(mail)[0].whole, (
+            f"{words} missed it"
+        )
+    return "ok"
+
+
+@story("A closed Codex session does no work, and keeps its mail", "codex")
+def closed(rig: Rig) -> str:
+    rig.open(*rig.launch_line())
+    say(rig, "take-a-role")
+    rig.prompt("/rename builder")
+    assert comes_true(lambda: rig.members() == ["builder@demo"], 20), "a rename gave no role"
+    rig.tmux("respawn-pane", "-k", "sleep 9999")
+    time.sleep(0.5)
+    rig.send("mail-for-the-closed")
+    assert not rig.heard("mail-for-the-closed", 15) and rig.unread() == 1, "it ran an unseen turn"
+    rig.open("codex", "resume", "--last")
+    heard_once(rig, "mail-for-the-closed")
+    return "ok"
+
+
+@story("`claude --name`, `/clear` and `/rename`; and `launch --resume`", "claude")
+def named(rig: Rig) -> str:
+    rig.init()
+    rig.open("claude", "--name", "coder")
+    say(rig, "coders-talk")
+    rig.prompt("/clear")
+    time.sleep(3)
+    say(rig, "after-the-clear")
+    assert rig.members() == ["coder@demo"], rig.members()
+    rig.prompt("/rename tester")
+    time.sleep(2)
+    say(rig, "testers-talk")
+    assert rig.members() == ["tester@demo"], rig.members()
+    rig.close()
+    rig.open("claude", "--name", "coder")
+    say(rig, "the-next-coder")
+    rig.close()
+    assert "--resume" in rig.run("inboxd", "launch", "claude", "--as", "tester", "--", "-c").stderr
+    rig.open("inboxd", "launch", "claude", "--as", "tester", "--resume", "--")
+    assert "testers-talk" in say(rig, "resumed") and rig.members() == ["tester@demo"]
+    return "ok"
+
+
+for title, told in stories.STORIES.items():
+    if title.startswith(("`--approvals-to`", "Claude Code with")):
+        STORIES[title] = told

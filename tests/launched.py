@@ -36,6 +36,11 @@ while not os.path.exists("exit") and os.getppid() == launcher:
     time.sleep(0.02)
 sys.exit(int(os.environ.get("STATUS", 0)))
 """
+_MONITOR = """
+import anyio, sys
+from inboxd.agents.calls import monitor
+anyio.run(monitor, sys.argv[1], print)
+"""
 
 
 def install(box, name):
@@ -107,7 +112,8 @@ class Launched:
             print(json.dumps(row), file=file)
 
     def monitor(self):
-        return self.box.spawn(*self.hook, "monitor", env=self.env)
+        """It prints each wake."""
+        return self.box.python(_MONITOR, self.hook[-1])
 
     def messaging_socket(self):
         """Qwen Code's, which its hooks are told of."""

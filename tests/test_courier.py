@@ -21,7 +21,7 @@ class Scene:
     def __init__(self, name="codex", **options):
         traits = CLIENTS[name].traits
         self.courier, self.now = Courier(traits, "the primer", **options), 100
-        self.reach = Reach.ANY_TIME if traits.wakes_by_monitor else Reach.WHEN_IDLE
+        self.reach = Reach.ANY_TIME if traits.takes_wakes_in_a_turn else Reach.WHEN_IDLE
 
     @property
     def phase(self):
@@ -96,7 +96,7 @@ def test_mail_in_mid_turn_waits_for_the_next_hook(moment):
 
 
 def test_mail_is_kept_for_a_wake_that_was_sent_in_mid_turn():
-    scene = Scene("claude")
+    scene = Scene("opencode")
     scene.hook(Moment.PROMPT)
     scene.mail()
     scene.wake()
@@ -108,7 +108,7 @@ def test_mail_is_kept_for_a_wake_that_was_sent_in_mid_turn():
 
 
 def test_mail_is_not_kept_for_a_wake_whose_monitor_has_gone():
-    scene = Scene("claude")
+    scene = Scene("opencode")
     scene.hook(Moment.PROMPT)
     scene.mail()
     scene.wake()

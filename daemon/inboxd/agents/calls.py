@@ -8,17 +8,21 @@ tells the caller to wait for the next with no time-out.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from inboxd.runtime.threads import in_abandonable_thread
+
 Json = dict[str, Any]
 GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
+_RECONNECT_AFTER = 2.0
 _MOST_BYTES = 256 << 20  # a hook's input holds a tool's whole result
 
 
@@ -69,3 +73,16 @@ class Caller:
             await self.push("")
             while True:
                 await self._incoming.receive()
+
+
+async def monitor(socket: str, wake: Callable[[str], object]) -> None:
+    """The other end of `Caller.stay`, for a child of the agent. It never returns."""
+    while True:
+        with suppress(*GONE):
+            async with await anyio.connect_unix(socket) as stream:
+                await stream.send(b'%d\0\0{"hook_event_name": "Monitor"}\0' % os.getppid())
+                incoming = BufferedByteReceiveStream(stream)
+                while True:
+                    if text := await incoming.receive_until(b"\0", _MOST_BYTES):
+                        await in_abandonable_thread(partial(wake, text.decode()))
+        await anyio.sleep(_RECONNECT_AFTER)

@@ -64,7 +64,7 @@ class RowKind(Enum):
 
 
 class Reach(Enum):
-    """When the agent can be woken. This changes, as when Claude Code's monitor connects."""
+    """When the agent can be woken. This changes, as when its monitor connects."""
 
     NEVER = auto()
     WHEN_IDLE = auto()
@@ -85,7 +85,8 @@ class StallReason(Enum):
 class Traits:
     """The ways in which coding agents differ that matter to the delivery of mail."""
 
-    wakes_by_monitor: bool = False  # it keeps a call open, through which it is woken at any time
+    wakes_by_monitor: bool = False  # it keeps a call open, through which it is woken
+    takes_wakes_in_a_turn: bool = False  # it has no TOOL, and that is how its mail comes then
     wake_carries_mail: bool = False  # its wake fires no hook, so the mail is sent as the wake
     records_mail_at_end: bool = True  # mail that is handed over at END shows in its transcript
     prompts_again_at_end: bool = False  # prolonging a turn fires a PROMPT, which takes the mail

@@ -18,9 +18,7 @@ from inboxd.agents.courier import Reach
 from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
 from inboxd.runtime.tmux import Pane, TmuxError, Typist
 
-# Claude Code drops a monitor's lines that come faster than this.
-_BURST, _SECONDS_A_LINE = 6, 2.3
-# An agent's settings may forbid monitors without our knowing. If none connects in time, we type.
+# An agent's settings may keep its monitor from starting, without our knowing. If none connects in time, we type.
 _MONITOR_PATIENCE = 10.0
 _PROMPT_IS_TAKEN = "its tmux pane shows no empty prompt, as with a draft, a dialog or copy mode"
 
@@ -55,7 +53,6 @@ class Waker:
         may_need_typing = client.traits.wakes_by_monitor or not plan.can_be_woken
         self._spare_typist = Typist(Pane(pane, {})) if pane else None
         self._typist = self._spare_typist if may_need_typing else None
-        self._paid_until = 0.0  # when the monitor's allowance of lines is whole again
 
     def agent_has_called(self) -> None:
         """Allow typing. Until now, the screen may have been a dialog that looks like a prompt."""
@@ -70,7 +67,7 @@ class Waker:
     def reach(self) -> Reach:
         wakes_by_monitor = self._client.traits.wakes_by_monitor
         if self._monitor:
-            return Reach.ANY_TIME if wakes_by_monitor else Reach.WHEN_IDLE
+            return Reach.ANY_TIME if self._client.traits.takes_wakes_in_a_turn else Reach.WHEN_IDLE
         if self._plan.is_headless:
             return Reach.NEVER
         if self._typist:
@@ -95,9 +92,6 @@ class Waker:
 
         `title` is for a conversation that this would be the first prompt of.
         """
-        if self._monitor:
-            self._paid_until = max(self._paid_until, now := time.monotonic()) + _SECONDS_A_LINE
-            await anyio.sleep(max(0, self._paid_until - now - _BURST * _SECONDS_A_LINE))
         with suppress(*GONE, TmuxError, anyio.ClosedResourceError):
             if self._monitor:
                 await self._monitor.push(text)

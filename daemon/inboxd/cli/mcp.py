@@ -32,9 +32,9 @@ def mcp(
     if not find_spec("mcp"):
         raise missing_extra("inboxd mcp", "mcp")
     logs.configure(logging.WARNING)
-    if agent:
-        import anyio
+    import anyio
 
+    if agent:
         from inboxd.agents.project.host import serve
 
         anyio.run(serve, agent, projects or projects_file(), _log_to)
@@ -42,7 +42,17 @@ def mcp(
     me, _ = own_address(sender, where)
     from inboxd.agents.mcp import make_server
 
-    make_server(me, where, launched=launched).run()
+    server = make_server(me, where, launched=launched)
+
+    async def serve_a_launch() -> None:
+        from inboxd.agents.clients.claude import pass_on_wakes
+
+        async with anyio.create_task_group() as group:
+            group.start_soon(pass_on_wakes)
+            await server.run_stdio_async()
+            group.cancel_scope.cancel()
+
+    anyio.run(serve_a_launch if launched else server.run_stdio_async)
 
 
 def _log_to(file: str) -> None:

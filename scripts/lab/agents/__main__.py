@@ -6,7 +6,7 @@ import traceback
 
 from lab.agents import astray, in_projects, recording, steered, stories
 from lab.agents.releases import RELEASES, Release, install
-from lab.agents.rig import Rig, enter_namespaces
+from lab.agents.rig import Rig, comes_true, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
 
 FAILED = "FAILED"
@@ -18,6 +18,7 @@ def attempt(title: str, run: Trial, rig: Rig) -> str:
         result = run(rig)
     except Exception as error:
         print(traceback.format_exc(limit=-3), rig.screen(), sep="\n", file=sys.stderr)
+        print(rig.run("inboxd", "doctor").stdout, file=sys.stderr)
         result = f"{FAILED}: {str(error).splitlines()[0][:40] if str(error) else repr(error)}"
     print(f"{rig.release.name}: {title}: {result}", file=sys.stderr)
     return result
@@ -29,6 +30,7 @@ def column(release: Release, titles: list[str]) -> list[str]:
         if shared := [title for title in titles if title in group]:
             with Rig(release) as rig:
                 rig.open(*rig.launch_line(), must_join=False)
+                comes_true(rig.members, 30)
                 cells += [attempt(title, group[title], rig) for title in shared]
     for title in titles[len(cells) :]:
         with Rig(release) as rig:

@@ -115,6 +115,8 @@ def sessions(rig: Rig) -> str:
     rig.open(*rig.launch_line())
     say(rig, "first-talk")
     rig.settle()
+    if rig.is_in_a_project:
+        return _names_follow_conversations(rig, steps)
     _press(rig, *steps.new)
     assert "first-talk" not in reaches_the_screen(rig, "new"), "no new session"
     _press(rig, *steps.back)

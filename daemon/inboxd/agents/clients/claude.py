@@ -1,6 +1,7 @@
-"""Claude Code: a plugin for this one run, with hooks, the MCP server and a monitor that wakes it.
+"""Claude Code: a plugin with hooks and the MCP server, which wakes it through its messaging socket.
 
-Undocumented: the rows of its transcript, and `status` in its sessions/PID.json.
+Undocumented: the rows of its transcript, the form of a message on that socket, and `status` in its
+sessions/PID.json. `claude agents --json` has that status too, but is far too slow to ask all day.
 """
 
 import json
@@ -11,7 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.calls import Call, Json
+from inboxd.agents.calls import Call, Json, monitor
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     Change,
@@ -25,7 +26,8 @@ from inboxd.agents.clients.base import (
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
 
-_WITHOUT_MONITORS = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
+_WITHOUT_A_SOCKET = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
+WAKES_FROM = "INBOXD_WAKES_FROM"
 _A_DAY = 86400
 _TOOLS = "mcp__plugin_inboxd_mail"
 _SOCKET, _TOKEN = "CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN"
@@ -39,6 +41,21 @@ def _tool_results(row: Json) -> list[Json]:
     content = row.get("message", {}).get("content")
     blocks = content if isinstance(content, list) else []
     return [block for block in blocks if block.get("type") == "tool_result"]
+
+
+def wake_the_parent(text: str) -> bool:
+    """Claude Code trusts only a message from its own child, as our MCP server is."""
+    if path := os.environ.get(_SOCKET):
+        content = f"{text} ({os.urandom(2).hex()})"  # it drops one that is the same as the last
+        message = {"type": "user", "message": {"role": "user", "content": content}}
+        post_to_socket(path, {"type": "auth", "token": os.environ.get(_TOKEN)}, message)
+    return bool(path)
+
+
+async def pass_on_wakes() -> None:
+    """In the MCP server of a launched Claude Code: be the launcher's monitor."""
+    if (socket := os.environ.get(WAKES_FROM)) and os.environ.get(_SOCKET):
+        await monitor(socket, wake_the_parent)
 
 
 class Claude(Client):
@@ -70,18 +87,12 @@ class Claude(Client):
 
     def plan(self, launch: Launch) -> Plan:
         plugin = launch.folder / "plugin"
-        monitor = {
-            "name": "mail",
-            "description": "team mail",
-            "command": hook_command(launch.socket, "monitor"),
-        }
+        server = launch.mcp_server
+        server["env"][WAKES_FROM] = launch.socket
         flags = [f"--plugin-dir={plugin}", f"--allowedTools={_TOOLS}"]
         plan = Plan([launch.program, *flags, *launch.args])
-        plan.files = self._plugin(
-            plugin, launch.hook_command, launch.mcp_server, launch.relays_approvals
-        )
-        plan.files[plugin / "monitors/monitors.json"] = json.dumps([monitor]) + "\n"
-        plan.can_be_woken = not any(map(_is_on, _WITHOUT_MONITORS))
+        plan.files = self._plugin(plugin, launch.hook_command, server, launch.relays_approvals)
+        plan.can_be_woken = not any(map(_is_on, _WITHOUT_A_SOCKET))
         if "--no-session-persistence" in launch.args or _is_on("CLAUDE_CODE_SKIP_PROMPT_HISTORY"):
             plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
         if "--strict-mcp-config" in launch.args:
@@ -136,11 +147,7 @@ class Claude(Client):
         return Plan([], can_be_woken=bool(os.environ.get(_SOCKET)))
 
     def wake(self, text: str, title: str | None) -> bool:
-        """Claude Code gives its socket to its own children, and takes a message only from those."""
-        if path := os.environ.get(_SOCKET):
-            message = {"type": "user", "message": {"role": "user", "content": text}}
-            post_to_socket(path, {"type": "auth", "token": os.environ.get(_TOKEN)}, message)
-        return bool(path)
+        return wake_the_parent(text)
 
     def approval_of(self, call: Call) -> Json:
         if not str(call.input.get("tool_name")).startswith(f"{_TOOLS}__"):
@@ -184,7 +191,7 @@ class Claude(Client):
 
     def is_idle_since(self, wall_time: float) -> bool:
         status, since = self._status()
-        # An idle session shows "shell" while a monitor, such as ours, is running.
+        # An idle session shows "shell" while a background command is running.
         return status in ("idle", "shell") and since > wall_time
 
     def has_dialog_now(self) -> bool | None:

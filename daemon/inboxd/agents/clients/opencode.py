@@ -49,6 +49,7 @@ class OpenCode(Client):
     }
     traits = Traits(
         wakes_by_monitor=True,
+        takes_wakes_in_a_turn=True,
         reports_receipts=True,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL),
     )

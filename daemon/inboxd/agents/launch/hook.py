@@ -1,4 +1,4 @@
-"""What an agent runs as its hook: `python -I -S hook.py SOCKET [monitor]`.
+"""What an agent runs as its hook: `python -I -S hook.py SOCKET`.
 
 In a project it is `hook.py SESSIONS KEY`, where KEY says how to find the session in that folder.
 
@@ -14,12 +14,9 @@ agent that release 0.2 launched would refuse every prompt.
 import _socket
 import os
 import sys
-import time
 
-_MONITOR = b'{"hook_event_name": "Monitor"}'
 _VARIABLES = (
-    b"HOME", b"CLAUDE_PID", b"CLAUDE_CONFIG_DIR", b"CLAUDE_CODE_SESSION", b"CLAUDE_CODE_MESSAGING",
-    b"QWEN_CODE_MESSAGING", b"INBOXD_",
+    b"HOME", b"CLAUDE_PID", b"CLAUDE_CONFIG_DIR", b"CLAUDE_CODE_SESSION", b"QWEN_CODE_MESSAGING",
 )  # fmt: skip
 _PATIENCE = 5.0  # so that a stopped or stuck launcher does not hold up the agent
 
@@ -71,19 +68,14 @@ def _relay(path: str, payload: bytes) -> None:
 
 
 def main() -> None:
-    agent, is_monitor = os.getppid(), sys.argv[2:] == ["monitor"]
     try:
-        payload = _MONITOR if is_monitor else sys.stdin.buffer.read()
-        if sys.argv[2:] and not is_monitor:
+        payload = sys.stdin.buffer.read()
+        if sys.argv[2:]:
             _relay_to_session(sys.argv[1], sys.argv[2], payload)
         else:
             _relay(sys.argv[1], payload)
     finally:
-        try:
-            while is_monitor and os.getppid() == agent:  # a monitor's exit wakes the model
-                time.sleep(2)
-        finally:
-            os._exit(0)
+        os._exit(0)
 
 
 if __name__ == "__main__":

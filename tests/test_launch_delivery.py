@@ -30,7 +30,7 @@ def test_a_recorded_session_gets_its_mail_at_the_same_calls(box, name):
     agent = Launched(box, name, *["--", "exec"] * (name == "codex"))
     mail, receipts = [], {}
     server = agent.messaging_socket() if name == "qwen" else None
-    monitor = agent.monitor() if name in ("claude", "opencode") else None
+    monitor = agent.monitor() if name == "opencode" else None
 
     def as_of_now(value):
         return json.loads(RECEIPT.sub(lambda old: receipts[old[0]], json.dumps(value)))
@@ -244,15 +244,19 @@ def test_bad_input_and_a_stopped_launcher_cost_the_agent_nothing(box):
     assert "hello" in wait_for(lambda: agent.text("PostToolBatch"))
 
 
-def test_a_monitor_outlives_its_launcher_since_its_exit_would_wake_the_model(box):
+def test_claudes_mcp_server_passes_wakes_on_to_its_messaging_socket(box):
     agent = Launched(box, "claude")
-    agent.call("SessionStart")
-    monitor = agent.monitor()
-    agent.staged()
-    wait_for(lambda: whole_lines(monitor.stdout))
-    agent.end()
-    with pytest.raises(subprocess.TimeoutExpired):
-        monitor.popen.wait(1)
+    server = json.loads((agent.folder / "plugin/.mcp.json").read_text())["mcpServers"]["mail"]
+    with agent.messaging_socket() as claude:
+        env = {name.replace("QWEN", "CLAUDE"): value for name, value in agent.env.items()}
+        argv = [server["command"], *server["args"]]
+        with subprocess.Popen(argv, env=env | server["env"], stdin=subprocess.PIPE):
+            agent.call("SessionStart")
+            send()
+            with claude.accept()[0] as connection, connection.makefile() as frames:
+                auth, message = map(json.loads, frames)
+    assert auth == {"type": "auth", "token": "token"}
+    assert "hello" in agent.text("UserPromptSubmit", prompt=message["message"]["content"])
 
 
 def test_an_agent_that_keeps_answering_is_slowed_and_its_answers_join_the_thread(box):

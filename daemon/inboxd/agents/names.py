@@ -34,6 +34,10 @@ class Names:
     def __init__(self, state_dir: str, team: str) -> None:
         self._path = f"{state_dir}/names/{team}.json"
 
+    @property
+    def exists(self) -> bool:
+        return os.path.exists(self._path)
+
     def read(self) -> dict[str, Holder]:
         """A damaged file counts as empty: own names come out the same, and roles are taken anew."""
         with suppress(OSError, ValueError, TypeError, AttributeError), open(self._path) as file:

@@ -18,7 +18,7 @@ from inboxd.agents.courier import Reach
 from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
 from inboxd.runtime.tmux import Pane, TmuxError, Typist
 
-# An agent's settings may keep its monitor from starting, without our knowing. If none connects in time, we type.
+# An agent's settings may keep its monitor from starting. If none connects in time, we type.
 _MONITOR_PATIENCE = 10.0
 _PROMPT_IS_TAKEN = "its tmux pane shows no empty prompt, as with a draft, a dialog or copy mode"
 

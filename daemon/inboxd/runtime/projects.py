@@ -6,7 +6,7 @@ Every command reads this, so it imports nothing slow and runs no program, not ev
 import json
 import os
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -149,7 +149,7 @@ def troubles(ties: Ties) -> Iterator[tuple[str, str]]:
             continue
         new = [each for each in worktrees(tie.folder) if each not in tie.worktrees]
         by_path = {"codex", "gemini", "qwen"}.intersection(tie.agents)
-        causes = shared + _undone(tie.changes)
+        causes = shared + _undone(tie.changes, [w for w in tie.worktrees if not os.path.isdir(w)])
         causes += (
             f"{' and '.join(sorted(by_path))} will not join in the new worktree {each}"
             for each in new
@@ -159,7 +159,7 @@ def troubles(ties: Ties) -> Iterator[tuple[str, str]]:
             yield tie.folder, causes[0]
 
 
-def _undone(changes: list[Json]) -> list[str]:
+def _undone(changes: list[Json], removed: Sequence[str] = ()) -> list[str]:
     """A file of ours must be as it was written, and one of the user's must still mention us."""
     causes = []
     for change in changes:
@@ -167,7 +167,10 @@ def _undone(changes: list[Json]) -> list[str]:
             with open(change["path"], "rb") as file:
                 content = file.read()
         except OSError:
-            causes.append(f"{change['path']} has gone")
+            is_in_a_removed_worktree = any(
+                change["path"].startswith(f"{each}/") for each in removed
+            )
+            causes += [] if is_in_a_removed_worktree else [f"{change['path']} has gone"]
             continue
         is_edit = change["keys"] is not None
         if digest(content) != change["digest"] and not (

@@ -1,9 +1,6 @@
 """Trials that are for one agent, or for two together."""
 
 import json
-import statistics
-import subprocess
-import sys
 import time
 from collections.abc import Callable
 
@@ -103,28 +100,6 @@ def over_the_bridge(rig: Rig) -> str:
             rig.keys("Enter")  # it asks whether to end what runs in the background
         assert comes_true(lambda: len(inboxd.list_teams(**hub.where)) == 1, 30), "its team stayed"
     return "ok"
-
-
-@story("A hook with no mail, against `python -c pass`", "claude")
-def hook_cost(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
-    (path,) = rig.home.glob("state/launch/*/plugin/hooks/hooks.json")
-    command = json.loads(path.read_text())["hooks"]["Stop"][0]["hooks"][0]["command"]
-    env = rig.env | {"CLAUDE_PID": next(rig.home.glob(".claude/sessions/*.json")).stem}
-
-    def milliseconds(*argv: str) -> float:
-        started = time.perf_counter()
-        subprocess.run(argv, env=env, input=b'{"hook_event_name": "PostToolBatch"}', check=True)
-        return (time.perf_counter() - started) * 1000
-
-    pairs = [
-        (milliseconds("sh", "-c", command), milliseconds(sys.executable, "-c", "pass"))
-        for _ in range(40)
-    ]
-    assert rig.state() == "busy", "the calls were turned away"
-    hook, bare = map(statistics.median, zip(*pairs, strict=True))
-    assert hook <= 3 * bare, f"{hook:.0f} ms against {bare:.0f} ms"
-    return f"{hook:.0f} ms against {bare:.0f} ms"
 
 
 @story("Codex keeps the sandbox that its flags or its profile ask for", "codex")

@@ -72,6 +72,12 @@ def idle_shares(*pids: int) -> list[float]:
     return [(cpu_seconds(pid) - earlier) / 30 for pid, earlier in zip(pids, before, strict=True)]
 
 
+def mebibytes(pid: int) -> float:
+    return (
+        int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
+    )
+
+
 def read_line(descriptor: int, timeout: float = 120) -> bytes:
     line = b""
     while not line.endswith(b"\n"):

@@ -15,7 +15,7 @@ import anyio
 
 import inboxd
 from inboxd.mailbox.lock import DirectoryLock
-from lab.bench.measure import Row, append, entries, idle_shares, ms
+from lab.bench.measure import Row, append, entries, idle_shares, mebibytes, ms
 from lab.sandbox import INBOXD, Process, Sandbox, scratch, wait_for
 
 _HOOK = '[[hook]]\nname = "bench"\ninboxes = ["*@*"]\ncommand = ["true"]\nmark_read = true\n'
@@ -140,12 +140,6 @@ def locks() -> Iterator[Row]:
         setattr(DirectoryLock, "release", release)  # noqa: B010
 
 
-def _mebibytes(pid: int) -> float:
-    return (
-        int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 2**20
-    )
-
-
 def _launch(box: Sandbox) -> Process:
     """The helper's cost does not depend on its agent, so this one only sleeps."""
     (agent := box.home / "claude").write_text('#!/bin/sh\n[ "$1" = --version ] || exec sleep 60\n')
@@ -163,7 +157,7 @@ def idle() -> Iterator[Row]:
             ours = _launch(box) if count == 10 else box.start("run", "--config", box.config)
             plain = box.spawn(sys.executable, "-c", _PLAIN_LOOP, box.root)
             share, baseline = idle_shares(ours.pid, plain.pid)
-            memory, ratio = _mebibytes(ours.pid), share / baseline
+            memory, ratio = mebibytes(ours.pid), share / baseline
             ours.stop()
         what, target, met = {
             10: ("a launched agent's helper", f"{ratio:.1f}x (3x)", ratio <= 3),
@@ -190,7 +184,7 @@ def endurance() -> Iterator[Row]:
             for _ in range(10):
                 _send_and_wait(box, members)
             time.sleep(1)
-            samples.append((_mebibytes(pid), len(os.listdir(f"/proc/{pid}/fd"))))
+            samples.append((mebibytes(pid), len(os.listdir(f"/proc/{pid}/fd"))))
     # Three samples each, since a sample may fall just before or just after a compaction.
     warm, warm_fds = map(median, zip(*samples[1:4], strict=True))
     last, last_fds = map(median, zip(*samples[-3:], strict=True))

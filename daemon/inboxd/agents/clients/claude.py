@@ -92,10 +92,11 @@ class Claude(Client):
         flags = [f"--plugin-dir={plugin}", f"--allowedTools={_TOOLS}"]
         plan = Plan([launch.program, *flags, *launch.args])
         plan.files = self._plugin(plugin, launch.hook_command, server, launch.relays_approvals)
-        plan.can_be_woken = not any(map(_is_on, _WITHOUT_A_SOCKET))
+        has_no_server = "--strict-mcp-config" in launch.args
+        plan.can_be_woken = not (has_no_server or any(map(_is_on, _WITHOUT_A_SOCKET)))
         if "--no-session-persistence" in launch.args or _is_on("CLAUDE_CODE_SKIP_PROMPT_HISTORY"):
             plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
-        if "--strict-mcp-config" in launch.args:
+        if has_no_server:
             plan.notes.append("With --strict-mcp-config, mail arrives but no tool can answer it.")
         return plan
 

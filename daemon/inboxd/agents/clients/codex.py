@@ -161,6 +161,7 @@ class Codex(Client):
         return [
             Change(Path(site.worktrees[0], ".codex/hooks.json"), keys={"hooks": hooks}),
             *(Change(Path(each, ".codex/config.toml"), keys=keys) for each in site.worktrees),
+            Change(_home() / "config.toml", keys={}, mark=""),  # `trust_project` has its keys
         ]
 
     def trust_project(self, site: Site) -> list[Change]:

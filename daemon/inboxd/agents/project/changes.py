@@ -60,7 +60,7 @@ def _take_out(theirs: _Document, ours: Mapping[str, Any], before: Mapping[str, A
             continue
         elif theirs[key] == value:
             theirs[key] = was
-        if was is None and not theirs[key]:
+        if theirs[key] in ({}, []) and was not in ({}, []):
             del theirs[key]
 
 
@@ -142,8 +142,10 @@ def undo(record: Json) -> None:
         return
     if record["keys"] is not None and not is_as_made(record):
         document, dumps = _parse(path, now)
-        _take_out(document, record["keys"], _parse(path, text)[0])
-        text = dumps(document) if document or text is not None else None
+        _take_out(document, record["keys"], before := _parse(path, text)[0])
+        # What it held before may have been another project's keys, which have gone since.
+        is_left_empty = dumps(document).strip() in ("", "{}") and (text is None or before)
+        text = None if is_left_empty else dumps(document)
     if text is None:
         remove(path, record["new_folders"])
     else:

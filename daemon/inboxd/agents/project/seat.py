@@ -29,7 +29,7 @@ from inboxd.runtime.projects import IDENTITY, key_of
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address, is_our_name, require_our_name
 
-_FORWARD_EVERY = 2.0
+_LOOK_EVERY = 2.0
 
 
 class _Tenure(NamedTuple):
@@ -65,9 +65,17 @@ class Seat:
                 self._group.start_soon(self._folder.serve, self._serve)
                 task_status.started()
                 while True:
-                    if self._former and (tenure := self._tenure):
-                        await in_thread(partial(self._team.forward, self._former, tenure.member.me))
-                    await anyio.sleep(_FORWARD_EVERY)
+                    await anyio.sleep(_LOOK_EVERY)
+                    with suppress(inboxd.InboxdError):
+                        await self._keep_up()
+
+    async def _keep_up(self) -> None:
+        """Mail may still come for the former name, and the state folder may have been removed."""
+        async with self._changing:
+            if (tenure := self._tenure) and not self._names.exists:
+                await self._become(tenure.member.me.member, is_role=tenure.is_role)
+            elif tenure and self._former:
+                await in_thread(partial(self._team.forward, self._former, tenure.member.me))
 
     async def identity(self) -> tuple[Address, str]:
         """The member, and the receipt through which its sends follow its mail."""
@@ -152,8 +160,9 @@ class Seat:
         await self._note(name, self._session, is_role=is_role)
         known = await in_thread(partial(self._names.of, self._client.name, self._session))
         own = next((each for each, holder in known.items() if not holder.is_role), None)
-        is_nameless = old and not (old.is_role or self._session)
-        self._former = (old.member.me.member if old and is_nameless else own) if is_role else None
+        if old and not (old.is_role or self._session):  # the own name has no conversation yet
+            own = old.member.me.member
+        self._former = own if is_role else None
         assert self._tenure
         if self._former:
             await in_thread(partial(self._team.forward, self._former, self._tenure.member.me))

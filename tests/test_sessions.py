@@ -1,0 +1,172 @@
+"""Sessions in a project: their names, and the real host and hook that serve them."""
+
+import json
+import re
+import subprocess
+from contextlib import ExitStack
+
+import pytest
+
+import inboxd
+from inboxd.agents.names import Names
+from lab.sandbox import INBOXD, wait_for
+from lab.sessions import Session, install_claude
+from launched import Launched
+from support import texts
+
+
+@pytest.fixture
+def start(box):
+    install_claude(box)
+    (folder := box.home / "shop").mkdir()
+    init = [INBOXD, "init", "--as", "ada", "--agent", "claude", "--approvals-to", "phone"]
+    subprocess.run(init, cwd=folder, env=box.env, check=True, capture_output=True)
+    with ExitStack() as sessions:
+        yield lambda *facts, **options: sessions.enter_context(
+            Session(box, folder, *facts, **options)
+        )
+
+
+def members():
+    return [name for name in inboxd.show_team("shop").members if name not in ("ada", "phone")]
+
+
+def mail(to, text="hello", **options):
+    return inboxd.send(to, text, sender="ada@shop", **options)[0]
+
+
+def gets(session, text):
+    return wait_for(lambda: f"\n{text}\n" in (given := session.prompt()) and given)
+
+
+def end(session):
+    session.agent.communicate(timeout=60)
+
+
+def test_a_session_has_a_name_of_its_own_and_leaves_nothing_when_it_ends(box, start):
+    session = start("one")
+    address = session.address
+    assert re.fullmatch(r"claude-[0-9a-f]{4}@shop", address)
+    mail("claude")
+    gets(session, "hello")
+    session.call("Stop")
+    session.use("send_message", to="ada", text="done")
+    assert inboxd.log("ada@shop")[0].sender_address == address
+    end(session)
+    status = inboxd.status()
+    assert (members(), status.subscriptions, len(status.inboxes)) == ([], [], 2)
+    assert (texts(inboxd.log(address)), inboxd.doctor()) == (["hello"], [])
+
+
+def test_a_session_that_missed_its_start_is_primed_once(start):
+    session = start("one")
+    name = session.address.partition("@")[0]
+    assert (f"You are {name} in the team shop" in session.prompt(), session.prompt()) == (True, "")
+
+
+def test_a_killed_session_keeps_its_name_and_its_mail_for_when_it_is_resumed(start):
+    first, idle = start("one"), start("two")
+    address, _ = first.address, idle.address
+    with pytest.raises(inboxd.NotFoundError, match="several sessions of claude"):
+        mail("claude")
+    mail(address)
+    first.kill()
+    idle.kill()
+    wait_for(lambda: not any(row.agent for row in inboxd.status().inboxes))
+    other = start("three").address
+    wait_for(lambda: {f"{name}@shop" for name in members()} == {address, other})
+    resumed = start("one")
+    assert resumed.address == address and gets(resumed, "hello")
+
+
+def test_an_own_name_is_never_another_conversations(box):
+    names = Names(str(box.state), "shop")
+    assert len({names.own_name("codex", str(number), "/") for number in range(400)}) == 400
+    assert any(len(name) > len("codex-3f9a") for name in names.read())
+
+
+def test_a_role_is_held_by_one_session_and_the_next_gets_its_mail(start):
+    first = start("one", title="coder")
+    assert first.address == "coder@shop"
+    second = start("two", title="coder")
+    assert second.address != "coder@shop"
+    for name, cause in (
+        ("coder", "taken by claude"),
+        ("ada", "a person's"),
+        ("PHONE", "a person's"),
+    ):
+        assert cause in second.use("take_name", name=name)
+    assert "bad name" in second.use("take_name", name="../x")
+    end(first)
+    mail("coder", "for the role")
+    second.use("take_name", name="coder")
+    assert "You are coder" in gets(second, "for the role")
+
+
+def test_take_name_brings_unread_and_later_mail_along_and_answers_still_arrive(start):
+    session = start("one")
+    own = session.address
+    mail(own, "unread")
+    mail(own, "later", after=3)
+    session.use("send_message", to="ada", text="a question")
+    assert json.loads(session.use("take_name", name="coder")) == {"name": "coder@shop"}
+    inboxd.reply(inboxd.log("ada@shop")[0], "an answer")
+    wait_for(lambda: len(inboxd.read("coder@shop", peek=True)) == 3)
+    assert sorted(texts(inboxd.read("coder@shop", peek=True))) == ["an answer", "later", "unread"]
+    wait_for(lambda: members() == ["coder"] and not inboxd.doctor())
+
+
+def test_a_role_outlasts_a_clear_and_an_own_name_stays_with_its_conversation(start):
+    session = start("one")
+    own = session.address
+    session.session = "two"
+    session.call("SessionStart", source="clear")
+    assert session.address != own
+    session.use("take_name", name="coder")
+    session.session = "three"
+    session.call("SessionStart", source="clear")
+    assert session.address == "coder@shop"
+    for session.session, address in (("one", own), ("three", "coder@shop")):
+        session.call("SessionStart", source="resume")
+        assert session.address == address
+    session.title = "tester"
+    assert "You are tester" in session.prompt()
+
+
+def test_in_its_shell_a_command_speaks_as_the_agent(box, start):
+    session = start("one", title="coder")
+    question = mail(session.address)
+    gets(session, "hello")
+    subprocess.run(
+        [INBOXD, "send", "ada", "hi"], cwd=box.home / "shop", env=session.env, check=True
+    )
+    (sent,) = inboxd.log("ada@shop")
+    assert (sent.sender, sent.thread) == ("coder", question.thread)
+
+
+def test_only_our_own_tools_are_approved(start):
+    session = start("one")
+    assert session.address
+    ours = session.call("PreToolUse", tool_name="mcp__plugin_inboxd_mail__reply")
+    assert ours["hookSpecificOutput"]["permissionDecision"] == "allow"
+    for other in ("Bash", "mcp__plugin_inboxd_mailer__send", "mcp__inboxd-mail__reply"):
+        assert session.call("PreToolUse", tool_name=other) == {}
+
+
+def test_a_one_shot_run_and_a_launched_session_do_not_join(start):
+    one_shot = start("one", env={"CLAUDE_CODE_SESSION_ATTENDED": "0"})
+    launched = start("two", env={"INBOXD_RECEIPT": "/some/receipt"})
+    assert "no member" in one_shot.use("send_message", to="ada", text="hi")
+    assert (launched.tools(), one_shot.prompt(), launched.prompt(), members()) == ([], "", "", [])
+
+
+def test_launch_resumes_the_members_own_session_and_not_the_latest(box, demo):
+    for member, session in (("worker", "the-workers"), ("other", "the-others")):
+        agent = Launched(box, "claude", "--as", f"{member}@demo")
+        agent.call("UserPromptSubmit", session_id=session)
+        wait_for(lambda name=member: name in Names(str(box.state), "demo").read())
+        agent.end()
+    refusal = box.run("launch", "claude", "--as", "worker@demo", "--", "--continue", code=1)
+    assert "is that of other" in refusal.stderr
+    assert Launched(box, "claude", "--resume").argv[-2:] == ["--resume", "the-workers"]
+    box.run("launch", "claude", "--as", "lead@demo", "--resume", code=3)

@@ -99,12 +99,14 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
 
     first, line = rig.address, resuming(rig)
     assert "first-talk" not in go(steps.new, "new"), "no new session"
-    assert (second := rig.address) != first, "a new conversation has the old name"
+    assert rig.address != first, "a new conversation has the old name"
     assert "first-talk" in go(steps.back, "going-back"), "it did not go back"
     assert rig.address == first, "it did not get its name back"
     rig.close()
-    assert inboxd.show_team("demo", **rig.where).members == ("peer",), f"{second} stayed"
-    rig.open(*line)
+    assert comes_true(lambda: inboxd.show_team("demo", **rig.where).members == ("peer",), 20), (
+        "one stayed"
+    )
+    rig.reopen(*line)
     assert "first-talk" in go((), "restart") and rig.address == first, "resumed under another name"
     return "ok"
 
@@ -226,6 +228,8 @@ def refused_prompt(rig: Rig) -> str:
     name, flags = rig.release.name, list[str]()
     if name in ("opencode", "qwen"):
         return "n/a"  # neither runs a hook that can refuse it
+    if name == "codex" and rig.is_in_a_project:
+        return "n/a"  # the flag that trusts this hook also keeps Codex off its daemon
     command = f"test -e {rig.project}/allow || {{ echo refused >&2; exit 2; }}"
     event = "BeforeAgent" if name == "gemini" else "UserPromptSubmit"
     hooks = {"hooks": {event: [{"hooks": [{"type": "command", "command": command}]}]}}

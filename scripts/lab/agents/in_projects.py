@@ -1,5 +1,6 @@
 """Trials that are only for agents that were started as usual, after `inboxd init`."""
 
+import difflib
 import json
 import re
 import shutil
@@ -97,16 +98,21 @@ def elsewhere(rig: Rig) -> str:
         time.sleep(2)
         return re.sub(r"[0-9a-f-]{8,}|\d+", "", whole)  # ids and times
 
+    def is_as_before(when: str) -> None:
+        lines = difflib.unified_diff(before.splitlines(), first_request().splitlines(), n=0)
+        difference = "\n".join(lines)
+        assert not difference, f"it differs {when}\n{difference}"
+
     first_request()  # an agent's first run differs from the rest
     before, here = first_request(), rig.project
     (project := rig.home / "tied").mkdir()
     rig.project = project
     rig.init()
     rig.project = here
-    assert first_request() == before, "it differs in another project"
+    is_as_before("in another project")
     rig.init()
     assert rig.run("inboxd", "init", "--undo", "--all").returncode == 0
-    assert first_request() == before, "it differs after the undo"
+    is_as_before("after the undo")
     return "ok"
 
 
@@ -177,7 +183,7 @@ def closed(rig: Rig) -> str:
     time.sleep(0.5)
     rig.send("mail-for-the-closed")
     assert not rig.heard("mail-for-the-closed", 15) and rig.unread() == 1, "it ran an unseen turn"
-    rig.open("codex", "resume", "--last")
+    rig.reopen("codex", "resume", "--last")
     heard_once(rig, "mail-for-the-closed")
     return "ok"
 

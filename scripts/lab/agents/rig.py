@@ -139,6 +139,12 @@ class Rig:
                 "it did not join"
             )
 
+    def reopen(self, *argv: str) -> None:
+        """With a conversation that it resumes, whose screen has no sign of being ready."""
+        self.open(*argv, until_ready=False)
+        assert comes_true(self.members, 90), "it did not join"
+        time.sleep(6)
+
     def close(self) -> None:
         """As when its window is closed."""
         self.tmux("respawn-pane", "-k", "sleep 9999")

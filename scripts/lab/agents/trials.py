@@ -231,7 +231,7 @@ def _killed_in_a_project(rig: Rig) -> str:
     assert comes_true(lambda: not rig.members(), 40), "it stayed a member"
     assert rig.unread() == 1, "marked read too soon"
     rig.model.is_hurried = True
-    rig.open(*line)
+    rig.reopen(*line)
     if rig.release.name == "opencode":  # which says what it has resumed only at a prompt
         rig.prompt("go on")
     assert rig.heard("agent-killed", 60, times=2), "it did not come again"
@@ -264,11 +264,12 @@ def sigkill(rig: Rig) -> str:
 def headless(rig: Rig) -> str:
     if rig.is_in_a_project:
         before = inboxd.show_team("demo", **rig.where).members
-        with rig.spawn(rig.release.name, *rig.release.headless, "WORK 4 one-shot") as run:
+        with rig.spawn(rig.release.name, *rig.release.headless, "WORK 4 just-this-once") as run:
             while run.poll() is None:
                 assert inboxd.show_team("demo", **rig.where).members == before, "it joined"
                 time.sleep(0.2)
-        assert run.returncode == 0 and PRIMER not in rig.model.hearings("one-shot")[0].whole
+            assert run.returncode == 0, run.communicate()
+        assert PRIMER not in rig.model.hearings("just-this-once")[0].whole, "it was primed"
         return "no member"
     rig.close()
     rig.send("before-the-run")

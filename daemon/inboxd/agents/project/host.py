@@ -22,6 +22,7 @@ from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.clients.arguments import arguments_of_process
 from inboxd.agents.driver import is_running
+from inboxd.agents.folder import SessionFolder
 from inboxd.agents.mcp import make_server
 from inboxd.agents.project.roster import Team
 from inboxd.agents.project.seat import Seat
@@ -51,7 +52,7 @@ async def serve(agent: str, projects_file: str, log_to: Callable[[str], None]) -
     os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
     settings = inboxd.settings()
     log_to(f"{settings.state_dir}/logs/{agent}@{tie.team}.log")
-    host = Host(agent, Path(ties.sessions), Team(tie, settings, agent))
+    host = Host(agent, ties, Team(tie, settings, agent))
     server = make_server(host.who, settings.where, launched=True, take_name=host.take_name)
     has_ended = anyio.Event()
 
@@ -76,8 +77,9 @@ async def serve(agent: str, projects_file: str, log_to: Callable[[str], None]) -
 
 
 class Host:
-    def __init__(self, agent: str, sessions: Path, team: Team) -> None:
-        self._kind, self._sessions, self._team = CLIENTS[agent], sessions, team
+    def __init__(self, agent: str, ties: projects.Ties, team: Team) -> None:
+        self._kind, self._sessions, self._team = CLIENTS[agent], Path(ties.sessions), team
+        self._needs = ties.needs if self._kind.needs else ()
         self._pid, self._scout = os.getppid(), CLIENTS[agent]()
         self._seats: dict[str, Seat] = {}
         self._reporter = inboxd.Reporter("session", **team.settings.where)
@@ -167,7 +169,9 @@ class Host:
         plan = client.plan_in_project(None if start else session)
         can_type = not (plan.can_be_woken or client.keys_by_thread)
         pane = await in_thread(lambda: own_pane(terminal_of(self._pid))) if can_type else None
-        seat = Seat(self._sessions / key, client, plan, pane, self._team)
+        seat = Seat(
+            SessionFolder(self._sessions / key, self._needs), client, plan, pane, self._team
+        )
         await group.start(seat.run, session, title, start)
         self._seats[key] = seat
 

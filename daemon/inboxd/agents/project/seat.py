@@ -7,7 +7,6 @@ import json
 import os
 from contextlib import AsyncExitStack, suppress
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -42,10 +41,10 @@ class _Tenure(NamedTuple):
 
 class Seat:
     def __init__(
-        self, folder: Path, client: Client, plan: Plan, pane: str | None, team: Team
+        self, folder: SessionFolder, client: Client, plan: Plan, pane: str | None, team: Team
     ) -> None:
         self._client, self._team, self._names = client, team, team.names
-        self._folder, self._waker = SessionFolder(folder, client.needs), Waker(client, plan, pane)
+        self._folder, self._waker = folder, Waker(client, plan, pane)
         self._tenure: _Tenure | None = None
         self._session = ""
         self._title: str | None = None

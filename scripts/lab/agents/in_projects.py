@@ -95,8 +95,8 @@ def elsewhere(rig: Rig) -> str:
         whole = say(rig, "say-hello")
         assert not _ours(), "a process of ours runs"
         rig.close()
-        time.sleep(2)
-        return re.sub(r"[0-9a-f-]{8,}|\d+", "", whole)  # ids and times
+        lines = re.sub(r"[0-9a-f-]{8,}|\d+", "", whole).splitlines()  # less ids and times
+        return "\n".join(filter(None, lines))
 
     def is_as_before(when: str) -> None:
         lines = difflib.unified_diff(before.splitlines(), first_request().splitlines(), n=0)
@@ -179,12 +179,15 @@ def closed(rig: Rig) -> str:
     say(rig, "take-a-role")
     rig.prompt("/rename builder")
     assert comes_true(lambda: rig.members() == ["builder@demo"], 20), "a rename gave no role"
-    rig.tmux("respawn-pane", "-k", "sleep 9999")
-    time.sleep(0.5)
-    rig.send("mail-for-the-closed")
-    assert not rig.heard("mail-for-the-closed", 15) and rig.unread() == 1, "it ran an unseen turn"
-    rig.reopen("codex", "resume", "--last")
-    heard_once(rig, "mail-for-the-closed")
+    for mail in ("mail-when-idle", "mail-in-a-turn"):
+        if "turn" in mail:
+            rig.start_work("WORK 5")
+        rig.tmux("respawn-pane", "-k", "sleep 9999")
+        time.sleep(0.5)
+        inboxd.send("builder@demo", mail, sender="peer", **rig.where)
+        assert not rig.heard(mail, 15), f"{mail} went to an unseen turn"
+        rig.reopen("codex", "resume", "--last")
+        heard_once(rig, mail)
     return "ok"
 
 

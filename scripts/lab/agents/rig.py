@@ -149,6 +149,8 @@ class Rig:
         """As when its window is closed."""
         self.tmux("respawn-pane", "-k", "sleep 9999")
         assert comes_true(lambda: not self.members() and not self._listens(), 30), "it stayed"
+        if self.is_in_a_project:  # Codex will not resume a thread that it is still closing
+            time.sleep(3)
 
     def _listens(self) -> bool:
         rows = inboxd.status(**self.where).subscriptions

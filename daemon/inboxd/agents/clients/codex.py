@@ -65,6 +65,19 @@ def _flags(settings: Json) -> list[str]:
     return [word for key, value in settings.items() for word in ("-c", f"{key}={_toml(value)}")]
 
 
+def _count_terminals() -> int:
+    listed = subprocess.run(["ps", "-A", "-o", "tty=,args="], capture_output=True, text=True)
+    rows = (line.split() for line in listed.stdout.splitlines())
+    return len(
+        {
+            tty
+            for tty, program, *args in (row for row in rows if len(row) > 1)
+            if "?" not in tty and Path(program).name.startswith("codex")
+            if Arguments.of(args, _VALUED).verb not in (*_HEADLESS, "app-server")
+        }
+    )
+
+
 def _home() -> Path:
     return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
 
@@ -236,6 +249,10 @@ class Codex(Client):
         if not self._socket:
             return True
         with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+            # A turn runs on when its terminal closes, and the daemon does not say which did.
+            lasting = [each for each in _open_threads(app) if not each.get("ephemeral")]
+            if self._own_thread and len(lasting) > _count_terminals():
+                return False
             kept = [each["id"] for each in self._maybe_on_screen(app) if not each.get("ephemeral")]
             return kept == [call.input.get("session_id")]
         return False

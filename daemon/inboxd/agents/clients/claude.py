@@ -1,7 +1,8 @@
 """Claude Code: a plugin with hooks and the MCP server, which wakes it through its messaging socket.
 
 Undocumented: the rows of its transcript, the form of a message on that socket, and `status` in its
-sessions/PID.json. `claude agents --json` has that status too, but is far too slow to ask all day.
+sessions/PID.json. `claude agents --json` has that status too, but each call takes 0.1 s of the
+processor and 100 MiB, and we ask five times a second.
 """
 
 import json

@@ -447,6 +447,7 @@ class Courier:
 
     def stall(self, now: float, reach: Reach, has_called: bool = True) -> StallReason | None:
         """Why mail is stalled, or would be. Call it often, since it times the wait."""
+        has_called = self.has_heard_a_hook if self._traits.starts_at_once else has_called
         is_silent = self._traits.calls_at_start and not has_called
         has_mail = self.ledger.calls_for_a_turn or (self._carried and self.ledger.events)
         if self.phase.is_busy or self.ledger.is_refused or not (has_mail or is_silent):

@@ -96,7 +96,7 @@ def elsewhere(rig: Rig) -> str:
         assert not _ours(), "a process of ours runs"
         rig.close()
         lines = re.sub(r"[0-9a-f-]{8,}|\d+", "", whole).splitlines()  # less ids and times
-        return "\n".join(filter(None, lines))
+        return "\n".join(sorted(filter(None, lines)))  # Codex sends some keys in any order
 
     def is_as_before(when: str) -> None:
         lines = difflib.unified_diff(before.splitlines(), first_request().splitlines(), n=0)

@@ -33,7 +33,7 @@ class Tie(NamedTuple):
     changes: list[Json]  # to this project's files, for undoing
 
 
-class Ties(NamedTuple):
+class Projects(NamedTuple):
     projects: list[Tie]
     sessions: str  # the folder in which each running session has a socket
     needs: list[str]  # the installed files that the agents were told to run
@@ -50,20 +50,20 @@ class Ties(NamedTuple):
         return None
 
 
-def read(path: str) -> Ties:
+def read(path: str) -> Projects:
     try:
         with open(path, "rb") as file:
             keys = json.load(file)
         projects = [Tie(*(each[key] for key in Tie._fields)) for each in keys["projects"]]
-        return Ties(projects, *(keys[key] for key in Ties._fields[1:]))
+        return Projects(projects, *(keys[key] for key in Projects._fields[1:]))
     except (FileNotFoundError, NotADirectoryError):
-        return Ties([], "", [], [])
+        return Projects([], "", [], [])
     except (OSError, ValueError, LookupError, TypeError) as error:
         cause = getattr(error, "strerror", None) or "it is damaged"
         raise ConfigError(f"{path}: {cause}; remove it, and run `inboxd init` again") from None
 
 
-def encode(ties: Ties) -> bytes:
+def encode(ties: Projects) -> bytes:
     keys = ties._asdict() | {"projects": [tie._asdict() for tie in ties.projects]}
     return json.dumps(keys, indent=2).encode()
 
@@ -121,7 +121,7 @@ def key_of(session: str) -> str:
     return session[-KEY_LENGTH:]
 
 
-def speaker(ties: Ties, tie: Tie, env: Mapping[str, str]) -> dict[str, str]:
+def speaker(ties: Projects, tie: Tie, env: Mapping[str, str]) -> dict[str, str]:
     """The variables that say who runs a command: none, in the shell of an agent that is unknown."""
     named = {env[name] for name in _SESSION_VARIABLES if env.get(name)}
     if not named and _UNTOLD not in env:
@@ -137,7 +137,7 @@ def digest(content: bytes) -> int:
     return zlib.crc32(content)
 
 
-def troubles(ties: Ties) -> Iterator[tuple[str, str]]:
+def troubles(ties: Projects) -> Iterator[tuple[str, str]]:
     """Each project that no longer works as it was set up, and why."""
     shared = [
         f"{path}, which its agents run, has gone" for path in ties.needs if not os.path.exists(path)

@@ -87,7 +87,7 @@ class Site:
         return {"command": command, "args": args}
 
 
-class Change(NamedTuple):
+class FileChange(NamedTuple):
     """A file of our own with its `content`, or else the `keys` that we add to one of the user's."""
 
     path: Path
@@ -158,14 +158,14 @@ class Client:
     def plan(self, launch: Launch) -> Plan:
         raise NotImplementedError
 
-    def set_up_user(self, site: Site) -> list[Change]:
+    def set_up_user(self, site: Site) -> list[FileChange]:
         """What all of the user's projects share. It must do nothing outside `site.worktrees`."""
         return []
 
-    def set_up_project(self, site: Site) -> list[Change]:
+    def set_up_project(self, site: Site) -> list[FileChange]:
         return []
 
-    def trust_project(self, site: Site) -> list[Change]:
+    def trust_project(self, site: Site) -> list[FileChange]:
         """What has the agent trust the hooks that `set_up_project` has just given it."""
         return []
 

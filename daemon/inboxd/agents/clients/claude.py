@@ -16,8 +16,8 @@ from typing import ClassVar
 from inboxd.agents.calls import Call, Json, monitor
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
-    Change,
     Client,
+    FileChange,
     Launch,
     Plan,
     Site,
@@ -119,19 +119,19 @@ class Claude(Client):
             folder / ".mcp.json": {"mcpServers": {"mail": server | {"alwaysLoad": True}}},
         }
 
-    def set_up_user(self, site: Site) -> list[Change]:
+    def set_up_user(self, site: Site) -> list[FileChange]:
         home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
         files = self._plugin(
             home / "skills/inboxd", hook_command(site.sessions, "CLAUDE_PID"), site.mcp_server,
             site.relays_approvals, defaultEnabled=False,
         )  # fmt: skip
-        return [Change(*each) for each in files.items()]
+        return [FileChange(*each) for each in files.items()]
 
-    def set_up_project(self, site: Site) -> list[Change]:
+    def set_up_project(self, site: Site) -> list[FileChange]:
         plugin, path = "inboxd@skills-dir", Path(site.worktrees[0], ".claude/settings.local.json")
         command = [site.program, "plugin", "enable", plugin, "--scope", "local"]
         return [
-            Change(
+            FileChange(
                 path,
                 keys={"enabledPlugins": {plugin: True}},
                 mark=f'{plugin}": true',

@@ -22,8 +22,8 @@ from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments, arguments_of_process
 from inboxd.agents.clients.base import (
     SERVER_NAME,
-    Change,
     Client,
+    FileChange,
     Launch,
     OpenSession,
     Plan,
@@ -164,7 +164,7 @@ class Codex(Client):
         server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
         return flags + _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
 
-    def set_up_project(self, site: Site) -> list[Change]:
+    def set_up_project(self, site: Site) -> list[FileChange]:
         """A worktree takes its hooks from the main one, but needs its own config."""
         hooks = hooks_for(
             hook_command(site.sessions, "thread"), [*self.moments, "PermissionRequest"]
@@ -172,19 +172,19 @@ class Codex(Client):
         server = site.mcp_server | {"default_tools_approval_mode": "approve"}
         keys = _UNLOAD_AT_ONCE | {"mcp_servers": {SERVER_NAME: server}}
         return [
-            Change(Path(site.worktrees[0], ".codex/hooks.json"), keys={"hooks": hooks}),
-            *(Change(Path(each, ".codex/config.toml"), keys=keys) for each in site.worktrees),
-            Change(_home() / "config.toml", keys={}, mark=""),  # `trust_project` has its keys
+            FileChange(Path(site.worktrees[0], ".codex/hooks.json"), keys={"hooks": hooks}),
+            *(FileChange(Path(each, ".codex/config.toml"), keys=keys) for each in site.worktrees),
+            FileChange(_home() / "config.toml", keys={}, mark=""),  # `trust_project` has its keys
         ]
 
-    def trust_project(self, site: Site) -> list[Change]:
+    def trust_project(self, site: Site) -> list[FileChange]:
         main, hook = site.worktrees[0], hook_command(site.sessions, "thread")
         # Codex lists only a trusted project's hooks. Trusting the project is left to its person.
         for_now = _flags({"projects": {main: {"trust_level": "trusted"}}})
         if not (trust := _trust_in(hook, [site.program, *for_now], site.worktrees)):
             raise RefusedError("Codex does not take inboxd's hooks: its config turns hooks off")
         mark = next(iter(trust.values()))["trusted_hash"]
-        return [Change(_home() / "config.toml", keys={"hooks": {"state": trust}}, mark=mark)]
+        return [FileChange(_home() / "config.toml", keys={"hooks": {"state": trust}}, mark=mark)]
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         return not self.is_headless(args) and bool(start.input.get("transcript_path"))

@@ -17,8 +17,8 @@ from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     SERVER_NAME,
     TEAM_SERVER_NAME,
-    Change,
     Client,
+    FileChange,
     Launch,
     Plan,
     Site,
@@ -60,17 +60,19 @@ def files_of_a_launch() -> list[Path]:
     ]
 
 
-def extension_for(site: Site, home: Path, manifest: str, server: Json, hooks: Json) -> list[Change]:
+def extension_for(
+    site: Site, home: Path, manifest: str, server: Json, hooks: Json
+) -> list[FileChange]:
     """An extension that is on only in these worktrees. Qwen Code's are made in the same way."""
     folder, name = home / "extensions", TEAM_SERVER_NAME
     overrides = ["!/*", *(f"{each}/*" for each in site.worktrees)]
     return [
-        Change(folder / "extension-enablement.json", keys={name: {"overrides": overrides}}),
-        Change(
+        FileChange(folder / "extension-enablement.json", keys={name: {"overrides": overrides}}),
+        FileChange(
             folder / name / manifest,
             {"name": name, "version": "1.0.0", "mcpServers": {name: server}},
         ),
-        Change(folder / name / "hooks/hooks.json", {"hooks": hooks}),
+        FileChange(folder / name / "hooks/hooks.json", {"hooks": hooks}),
     ]
 
 
@@ -120,12 +122,12 @@ class Gemini(Client):
             group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
         return hooks
 
-    def set_up_user(self, site: Site) -> list[Change]:
+    def set_up_user(self, site: Site) -> list[FileChange]:
         hooks = self._hooks(hook_command(site.sessions, "PPID"))
         policy = _POLICY.format(verb="init", when="in its projects", server=TEAM_SERVER_NAME)
         return [
             *extension_for(site, _home(), "gemini-extension.json", site.mcp_server, hooks),
-            Change(_home() / f"policies/{TEAM_SERVER_NAME}.toml", policy),
+            FileChange(_home() / f"policies/{TEAM_SERVER_NAME}.toml", policy),
         ]
 
     def plan_in_project(self, session: str | None) -> Plan:

@@ -9,7 +9,7 @@ from typing import ClassVar
 from inboxd import UsageError
 from inboxd.agents.calls import Call
 from inboxd.agents.clients.arguments import Arguments
-from inboxd.agents.clients.base import SERVER_NAME, Change, Client, Launch, Plan, Site, merged
+from inboxd.agents.clients.base import SERVER_NAME, Client, FileChange, Launch, Plan, Site, merged
 from inboxd.agents.courier import Moment, Traits
 
 _CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
@@ -59,14 +59,14 @@ class OpenCode(Client):
     def is_headless(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb == "run"
 
-    def set_up_user(self, site: Site) -> list[Change]:
+    def set_up_user(self, site: Site) -> list[FileChange]:
         settings = {
             "projects": list(site.worktrees),
             "sessions": site.sessions,
             "server": {"name": SERVER_NAME, "command": list(site.host_command)},
         }
         home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        return [Change(home / "opencode/plugins/inboxd.js", _plugin(settings))]
+        return [FileChange(home / "opencode/plugins/inboxd.js", _plugin(settings))]
 
     def resuming(self, session: str) -> list[str]:
         return ["--session", session]

@@ -14,8 +14,8 @@ from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     SERVER_NAME,
-    Change,
     Client,
+    FileChange,
     Launch,
     Plan,
     Site,
@@ -89,7 +89,7 @@ class Qwen(Client):
             {path: merged(theirs, str(usual), ours)},
         )
 
-    def set_up_user(self, site: Site) -> list[Change]:
+    def set_up_user(self, site: Site) -> list[FileChange]:
         hooks = hooks_for(hook_command(site.sessions, "PPID"), [*self.moments, "PermissionRequest"])
         server = site.mcp_server | {"alwaysLoadTools": True, "trust": True}
         home = Path(os.environ.get("QWEN_HOME") or Path.home() / ".qwen")

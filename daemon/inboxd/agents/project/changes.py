@@ -12,7 +12,7 @@ import tomlkit
 
 from inboxd import ConfigError, InboxdError, RefusedError
 from inboxd.agents.calls import Json
-from inboxd.agents.clients.base import Change
+from inboxd.agents.clients.base import FileChange
 from inboxd.agents.folder import text_of
 from inboxd.runtime.disk import naming, sync
 from inboxd.runtime.projects import digest, top_of
@@ -87,7 +87,7 @@ def _write(path: Path, text: str) -> None:
             draft.unlink(missing_ok=True)
 
 
-def check(change: Change, agent: str) -> None:
+def check(change: FileChange, agent: str) -> None:
     """Raises if this file must not be changed."""
     path = change.path
     if change.keys is not None:
@@ -102,7 +102,7 @@ def check(change: Change, agent: str) -> None:
                 )
 
 
-def make(change: Change, folder: str) -> Json:
+def make(change: FileChange, folder: str) -> Json:
     """Returns the record that `undo` takes. A command runs in `folder`."""
     path = change.path
     before = None if change.keys is None else _read(path)
@@ -161,10 +161,10 @@ def remove(path: Path, folders: list[str]) -> None:
             os.rmdir(folder)
 
 
-def excluding(git_folder: str, worktrees: list[str], paths: list[str]) -> Change | None:
+def excluding(git_folder: str, worktrees: list[str], paths: list[str]) -> FileChange | None:
     """Keeps these files out of `git status`."""
     tops = sorted(worktrees, key=len, reverse=True)  # one worktree may lie inside another
     inside = (next((p.removeprefix(t) for t in tops if p.startswith(f"{t}/")), "") for p in paths)
     if not (lines := sorted(set(filter(None, inside)))):
         return None
-    return Change(Path(git_folder, "info/exclude"), keys={_LINES: lines}, mark=lines[0])
+    return FileChange(Path(git_folder, "info/exclude"), keys={_LINES: lines}, mark=lines[0])

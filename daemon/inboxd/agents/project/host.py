@@ -24,7 +24,7 @@ from inboxd.agents.clients.arguments import arguments_of_process
 from inboxd.agents.driver import is_running
 from inboxd.agents.folder import SessionFolder
 from inboxd.agents.mcp import make_server
-from inboxd.agents.project.roster import Team
+from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.project.seat import Seat
 from inboxd.agents.waking import own_pane, terminal_of
 from inboxd.runtime import projects
@@ -52,7 +52,7 @@ async def serve(agent: str, projects_file: str, log_to: Callable[[str], None]) -
     os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
     settings = inboxd.settings()
     log_to(f"{settings.state_dir}/logs/{agent}@{tie.team}.log")
-    host = Host(agent, ties, Team(tie, settings, agent))
+    host = Host(agent, ties, ProjectTeam(tie, settings, agent))
     server = make_server(host.who, settings.where, launched=True, take_name=host.take_name)
     has_ended = anyio.Event()
 
@@ -77,7 +77,7 @@ async def serve(agent: str, projects_file: str, log_to: Callable[[str], None]) -
 
 
 class Host:
-    def __init__(self, agent: str, ties: projects.Ties, team: Team) -> None:
+    def __init__(self, agent: str, ties: projects.Projects, team: ProjectTeam) -> None:
         self._kind, self._sessions, self._team = CLIENTS[agent], Path(ties.sessions), team
         self._needs = ties.needs if self._kind.needs else ()
         self._pid, self._scout = os.getppid(), CLIENTS[agent]()

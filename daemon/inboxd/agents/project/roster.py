@@ -11,7 +11,7 @@ from inboxd.values.address import Address
 from inboxd.values.keys import as_entry
 
 
-class Team:
+class ProjectTeam:
     """Its methods block."""
 
     def __init__(self, tie: Tie, settings: inboxd.Settings, agent: str) -> None:

@@ -20,7 +20,7 @@ from inboxd.agents.folder import SessionFolder
 from inboxd.agents.member import Member, hold_mail
 from inboxd.agents.names import Holder
 from inboxd.agents.parcels import PRIMER
-from inboxd.agents.project.roster import Team
+from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
 from inboxd.runtime.log import safe_cause
@@ -41,7 +41,7 @@ class _Tenure(NamedTuple):
 
 class Seat:
     def __init__(
-        self, folder: SessionFolder, client: Client, plan: Plan, pane: str | None, team: Team
+        self, folder: SessionFolder, client: Client, plan: Plan, pane: str | None, team: ProjectTeam
     ) -> None:
         self._client, self._team, self._names = client, team, team.names
         self._folder, self._waker = folder, Waker(client, plan, pane)

@@ -15,7 +15,7 @@ from filelock import FileLock
 import inboxd
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS, gemini
-from inboxd.agents.clients.base import HOOK_NEEDS, Change, Site
+from inboxd.agents.clients.base import HOOK_NEEDS, FileChange, Site
 from inboxd.agents.folder import LONGEST_PATH
 from inboxd.agents.project import changes
 from inboxd.runtime import projects
@@ -57,13 +57,13 @@ class Setup:
             [each for tie in ties for each in tie.worktrees], any(t.approvals_to for t in ties),
         )  # fmt: skip
 
-    def _shared(self, ties: Sequence[Tie], sessions: str) -> Iterator[tuple[str, Change]]:
+    def _shared(self, ties: Sequence[Tie], sessions: str) -> Iterator[tuple[str, FileChange]]:
         for agent, client in CLIENTS.items():
             if using := [tie for tie in ties if agent in tie.agents]:
                 for change in client().set_up_user(self._site(agent, using, sessions)):
                     yield agent, change
 
-    def plan(self, tie: Tie, sessions: str) -> list[Change]:
+    def plan(self, tie: Tie, sessions: str) -> list[FileChange]:
         """What `init` would change. Raises if it must not."""
         if len(os.fsencode(sessions)) + len("/") + projects.KEY_LENGTH > LONGEST_PATH:
             raise inboxd.RefusedError(
@@ -131,7 +131,7 @@ class Setup:
             self._make(change, self.ties.changes, "/")
         self._save()
 
-    def _make(self, change: Change, records: list[Json], folder: str) -> None:
+    def _make(self, change: FileChange, records: list[Json], folder: str) -> None:
         records.append(changes.make(change, folder))
         self.touched[str(change.path)] = None
         self._save()

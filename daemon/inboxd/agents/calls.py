@@ -8,17 +8,21 @@ tells the caller to wait for the next with no time-out.
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import anyio
 from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
+from inboxd.runtime.threads import in_abandonable_thread
+
 Json = dict[str, Any]
 GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
+_RECONNECT_AFTER = 2.0
 _MOST_BYTES = 256 << 20  # a hook's input holds a tool's whole result
 
 
@@ -29,6 +33,12 @@ class Call:
     pid: int
     env: Mapping[str, str]
     input: Mapping[str, Any]
+
+    @classmethod
+    def decode(cls, head: bytes, payload: bytes) -> "Call":
+        pid, *pairs = os.fsdecode(head).split("\0")
+        env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
+        return cls(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
 
     @property
     def name(self) -> str:
@@ -44,10 +54,7 @@ class Caller:
 
     async def read(self) -> Call:
         head = await self._incoming.receive_until(b"\0\0", _MOST_BYTES)
-        pid, *pairs = os.fsdecode(head).split("\0")
-        payload = await self._incoming.receive_until(b"\0", _MOST_BYTES)
-        env = {name: value for name, _, value in (pair.partition("=") for pair in pairs)}
-        return Call(int(pid), env, dict(json.loads(payload.decode(errors="replace"))))
+        return Call.decode(head, await self._incoming.receive_until(b"\0", _MOST_BYTES))
 
     async def tell(self, text: str) -> bool:
         """Answer a hook. Returns whether the hook passed the text on to the agent."""
@@ -66,3 +73,16 @@ class Caller:
             await self.push("")
             while True:
                 await self._incoming.receive()
+
+
+async def monitor(socket: str, wake: Callable[[str], object]) -> None:
+    """The other end of `Caller.stay`, for a child of the agent. It never returns."""
+    while True:
+        with suppress(*GONE):
+            async with await anyio.connect_unix(socket) as stream:
+                await stream.send(b'%d\0\0{"hook_event_name": "Monitor"}\0' % os.getppid())
+                incoming = BufferedByteReceiveStream(stream)
+                while True:
+                    if text := await incoming.receive_until(b"\0", _MOST_BYTES):
+                        await in_abandonable_thread(partial(wake, text.decode()))
+        await anyio.sleep(_RECONNECT_AFTER)

@@ -131,7 +131,7 @@ def test_the_help_lists_every_verb_by_its_job_and_loads_none(box):
     shown = subprocess.run(argv, capture_output=True, text=True, check=True)
     first = shown.stdout.partition("Start here:")[2].partition("Talk:")[0]
     assert [line.split()[0] for line in first.strip().splitlines()] == [
-        "team", "send", "watch", "launch", "top",
+        "init", "team", "send", "watch", "launch", "top",
     ]  # fmt: skip
     assert "inboxd.mailbox" not in shown.stderr
     assert "Send a message, and print its id" in box.run("send", "--help").stdout

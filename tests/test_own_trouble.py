@@ -146,7 +146,8 @@ def test_damage_to_any_page_loses_no_unread_mail_and_is_named(box, demo):
         journal(box).write_bytes(whole[:start] + b"\xa5" * 4096 + whole[start + 4096 :])
         with watching("worker@pages", mark_read=True, attempts=1) as seen:
             wait_for(lambda: all(box.flags(team="pages")))
-        assert texts(seen) == texts(json.loads(unread)), start
+        # The damage may be met after the handler has run, and the mail then comes again.
+        assert list(dict.fromkeys(texts(seen))) == texts(json.loads(unread)), start
         kinds = {each.kind for each in inboxd.doctor()}
         assert kinds in ({"journal_set_aside"}, {"journal_damaged"}), start
 

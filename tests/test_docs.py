@@ -93,6 +93,18 @@ def test_a_worker_answers(box, recipe, answer):
     wait_for(lambda: box.flags("worker-1") == [True])
 
 
+def test_a_team_with_no_terminal(box):
+    """The small agent stands in for the adapters; scripts/check-agents runs the real ones."""
+    for adapter in ("claude-agent-acp", "codex-acp"):
+        script(box, f"bin/{adapter}", f"exec {sys.executable} {PROJECT}/scripts/lab/acp_agent.py")
+    (box.home / "shop").mkdir()
+    shell("staff")
+    box.config.write_text(BLOCKS["staffing"])
+    box.start("run", "--config", box.config)
+    for member in ("coder", "reviewer", "tester"):
+        assert inboxd.ask(f"{member}@shop", "Begin", sender="lead").text == "turn 1"
+
+
 def test_steering():
     assert re.findall(r"^(\w.*)\n</", shell("steering"), re.MULTILINE) == [
         "Stop, do not push",

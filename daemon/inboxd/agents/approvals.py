@@ -1,4 +1,4 @@
-"""`--approvals-to`: Claude Code's permission dialogs, copied to a member as requests."""
+"""`--approvals-to`: an agent's permission dialogs, copied to a member as requests."""
 
 import json
 import uuid
@@ -36,7 +36,7 @@ class Approvals:
         """Ask the approver, and give the verdict to the hook unless the terminal answers first."""
         if call.input.get("tool_name") == "AskUserQuestion":  # a verdict cannot answer a question
             return
-        request_id, verdict = str(uuid.uuid4()), None
+        verdict = None
 
         async def until_hung_up() -> None:
             await caller.stay()
@@ -46,25 +46,29 @@ class Approvals:
             async with anyio.create_task_group() as group:
                 self._open[group.cancel_scope] = call
                 group.start_soon(until_hung_up)
-                verdict = await self._ask(call, request_id)
+                verdict = await self.verdict_on(*_use_of(call))
                 group.cancel_scope.cancel()
         finally:
             del self._open[group.cancel_scope]
-            if not verdict:
-                await self._withdraw(request_id)
         if verdict:
             await caller.tell(json.dumps(_decision(verdict)))
 
-    async def _ask(self, call: Call, request_id: str) -> inboxd.Event | None:
-        tool, tool_input = _use_of(call)
-        verdict = await inboxd.aask(
-            self._approver, sender=self._me, timeout=None, type="permission_request",
-            payload={"requestId": request_id, "tool_name": tool, "input": tool_input},
-            **self._where,
-        )  # fmt: skip
-        # The agent can send mail with no dialog, so it could otherwise approve its own request.
-        # A namesake in another team is shown as name@team, and so is not the approver either.
-        return verdict if shown_sender(verdict) == self._approver else None
+    async def verdict_on(self, tool: object, tool_input: object) -> inboxd.Event | None:
+        """The approver's. If this is cancelled or there is none, the request is withdrawn."""
+        request_id, verdict = str(uuid.uuid4()), None
+        try:
+            answer = await inboxd.aask(
+                self._approver, sender=self._me, timeout=None, type="permission_request",
+                payload={"requestId": request_id, "tool_name": tool, "input": tool_input},
+                **self._where,
+            )  # fmt: skip
+            # The agent can send mail with no dialog, so it could otherwise approve its own request.
+            # A namesake in another team is shown as name@team, and so is not the approver either.
+            verdict = answer if shown_sender(answer) == self._approver else None
+            return verdict
+        finally:
+            if not verdict:
+                await self._withdraw(request_id)
 
     async def _withdraw(self, request_id: str) -> None:
         with anyio.CancelScope(shield=True), suppress(inboxd.InboxdError):

@@ -23,13 +23,11 @@ from inboxd.agents.clients.base import Client
 from inboxd.agents.courier import Courier, Decision, Moment
 from inboxd.agents.ledger import MOST_TRIES
 from inboxd.agents.member_row import MemberRow, explain
-from inboxd.agents.parcels import is_too_long, line_for
+from inboxd.agents.parcels import file_for, line_for
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
-from inboxd.runtime.disk import save_private
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import Bell, in_thread
-from inboxd.values.text import encodable
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its receipt
 _CHECK_EVERY = 2.0  # that the hooks can reach us, and that no mail is stalled
@@ -90,9 +88,7 @@ class Driver:
         courier = self._courier
         held = {*courier.ledger.events, *(event.id for event in courier.chatter.held)}
         new = [event for event in events if event.id not in held]
-        files = {
-            each.id: await in_thread(partial(self._save, each)) for each in new if is_too_long(each)
-        }
+        files = {each.id: await file_for(each, self._settings) for each in new}
         for event in new:
             courier.stage(event, time.monotonic(), files.get(event.id))
         if again := [event for event in events if event.id in held]:
@@ -103,12 +99,6 @@ class Driver:
             log.warning("chatter_slowed", member=self._me, id=slowed[0].id)
             await self._inbox.slow(*slowed)
             self._slowed.update(event.id for event in slowed)
-
-    def _save(self, event: Event) -> str | None:
-        with suppress(FileError):  # `fetch_messages` still has the text
-            save_private(path := self._settings.text_file(event.id), encodable(event.text).encode())
-            return path
-        return None
 
     async def keep_staging(self) -> None:
         async for batch in self._inbox.batches():

@@ -29,6 +29,14 @@ def explain(stall: StallReason, client: Client, obstacle: str) -> str:
     return _CAUSES[stall].format(title=client.title, obstacle=obstacle, refusal=refusal)
 
 
+async def branch_in(folder: str) -> str:
+    with suppress(OSError), anyio.move_on_after(5):
+        command = ["git", "-C", folder, "branch", "--show-current"]
+        shown = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False)
+        return shown.stdout.decode(errors="replace").strip()
+    return ""
+
+
 class MemberRow:
     """The member's row in `status`. Being slowed is not here, since the journal knows of that."""
 
@@ -39,10 +47,7 @@ class MemberRow:
         self.dialogs: set[object] = set()  # who has one open: a subagent's id, or None
 
     async def find_branch(self) -> None:
-        with suppress(OSError), anyio.move_on_after(5):
-            command = ["git", "-C", self.folder, "branch", "--show-current"]
-            shown = await anyio.run_process(command, stdin=subprocess.DEVNULL, check=False)
-            self._branch = shown.stdout.decode(errors="replace").strip()
+        self._branch = await branch_in(self.folder)
 
     def show(self, *, is_refused: bool) -> None:
         title, reason, detail = self._client.title, None, None

@@ -68,6 +68,9 @@ class Names:
             holders[name] = Holder(agent, session, folder, is_role=False)
         return name
 
-    def note(self, name: str, holder: Holder) -> None:
+    def note(self, name: str, holder: Holder, most: int | None = None) -> None:
+        """With `most`, only that many names are kept: those that were seen last."""
         with self._editing() as holders:
             holders[name] = holder._replace(at=time.time())
+            for old in sorted(holders, key=lambda each: holders[each].at)[:-most] if most else ():
+                del holders[old]

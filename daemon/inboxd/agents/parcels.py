@@ -3,12 +3,16 @@
 import os
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 
-from inboxd import Event
+from inboxd import Event, FileError, Settings
+from inboxd.runtime.disk import save_private
+from inboxd.runtime.threads import in_thread
 from inboxd.values.keys import URGENT, is_ask, shown_sender
 from inboxd.values.protocol import gist
-from inboxd.values.text import escape_xml, one_line
+from inboxd.values.text import encodable, escape_xml, one_line
 
 PRIMER = (
     "You are {member} in the team {team}, whose members send each other mail through inboxd. Your"
@@ -18,6 +22,10 @@ PRIMER = (
     " start a new matter with send_message, and use ask when you need the answer to go on. Send"
     " with priority urgent only to stop work that must not go on, and with priority quiet what is"
     " only for information. Send no bare thanks or acknowledgements."
+)
+NO_TERMINAL = (
+    "You run with no terminal and no user. So, as an exception, your last words in a turn are sent"
+    " as the answer to the message that began it, unless you have used reply on that."
 )
 WAKE_LINE = "You have mail from your team, which inboxd has attached."
 NOTHING_ATTACHED = (
@@ -57,6 +65,16 @@ class Part:
 
 def is_too_long(event: Event) -> bool:
     return len(_texts(event, _attributes(event))) > MOST_PARTS
+
+
+async def file_for(event: Event, settings: Settings) -> str | None:
+    """Save a text that `is_too_long` where the agent can search it."""
+    if is_too_long(event):
+        path = settings.text_file(event.id)
+        with suppress(FileError):  # `fetch_messages` still has the text
+            await in_thread(partial(save_private, path, encodable(event.text).encode()))
+            return path
+    return None
 
 
 def split(event: Event, place: int, file: str | None = None) -> list[Part]:

@@ -28,12 +28,12 @@ from inboxd.api.send import (
 )
 from inboxd.api.unsend import TooLateError, unsend
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import lookup, receipts
+from inboxd.mailbox import lookup
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.sending import event_for, post
 from inboxd.mailbox.settings import Settings, Where, with_poll
-from inboxd.runtime import cancel
+from inboxd.runtime import cancel, receipts
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.entry import Entry

@@ -12,6 +12,7 @@ from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings
 from inboxd.values.address import Address
 from inboxd.values.errors import ConfigError, FileError, NotFoundError, RefusedError
+from inboxd.values.outcome import ResidentHandler
 from inboxd.values.subscription import Subscription
 
 
@@ -37,6 +38,11 @@ def awaited(settings: Settings, subscription: Subscription) -> str | None:
     return None
 
 
+def obstacle_of(hook: Subscription, *, tries_it: bool = False) -> str | None:
+    handler = hook.handler
+    return handler.obstacle(tries_it=tries_it) if isinstance(handler, ResidentHandler) else None
+
+
 def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subscription]:
     """Raises ConfigError for a hook that would be refused at the start."""
     result = []
@@ -51,7 +57,9 @@ def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subsc
 def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]:
     """What each hook would be given if it started now. No subscription is changed."""
     hooks = check_hooks(settings, hooks)
-    waiting = {hook.name: awaited(settings, hook) for hook in hooks}
+    waiting = {
+        hook.name: awaited(settings, hook) or obstacle_of(hook, tries_it=True) for hook in hooks
+    }
 
     def work(core: Core) -> list[Backlog]:
         core.record_the_rest()

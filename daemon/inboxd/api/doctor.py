@@ -15,7 +15,7 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.bridge_config import configured_bridge
 from inboxd.api.calls import twin
-from inboxd.api.check import check_hooks
+from inboxd.api.check import check_hooks, obstacle_of
 from inboxd.api.oneshot import after_scan, journal_trouble
 from inboxd.api.reporter import (
     REASONS,
@@ -93,6 +93,11 @@ def _checks(where: Where) -> Iterator[Check]:
     try:
         configured, hooks = load_config(where)
         configured_bridge(configured, check_hooks(configured, hooks))
+        for hook in hooks:
+            if cause := obstacle_of(hook):
+                problem = f"The hook {hook.name!r} cannot start its agent: {cause}."
+                remedy = "Mend that, then: inboxd run --check"
+                yield Finding("agent", configured.config or "", problem, remedy), None
     except ConfigError as error:
         path = find_config(where.get("config")) or ""
         problem = str(error).removeprefix(f"{path}: ")

@@ -59,7 +59,7 @@ class Poller:
 
     @calls.explained(inboxes=calls.ADDRESSES)
     def add_hook(self, *inboxes: str | Sequence[str], **options: Unpack[HookOptions]) -> None:
-        """Subscribe a `command`, a `notify` URL or a `tmux` pane, with the config's keys."""
+        """Subscribe a `command`, `agent`, `notify` URL or `tmux` pane, with the config's keys."""
         self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
 
     def _add(self, subscription: Subscription) -> None:

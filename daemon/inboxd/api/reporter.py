@@ -103,7 +103,7 @@ class Reporter:
     @calls.explained(
         address="member@team.",
         reason=f"It is blocked: {', '.join(REASONS)}.",
-        detail="A line on what blocks it, in place of the reason's usual one.",
+        detail="A line on what blocks it, or with no reason on what it is doing.",
         state="Its state when it is not blocked, if the journal here cannot know that.",
         agent="The program that it is, such as `codex`.",
         folder="Where it works.",

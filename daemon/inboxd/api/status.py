@@ -56,7 +56,7 @@ class InboxStatus:
     host: str | None = None  # if it lives on another machine
     last_seen: str | None = None  # when that machine was last heard from
     reason: str | None = None  # why it is blocked: dialog, limit, no_hooks, loop or away
-    detail: str | None = None  # the same in words
+    detail: str | None = None  # the same in words, or else what an agent with no terminal is doing
     agent: str | None = None
     folder: str | None = None
     branch: str | None = None
@@ -169,7 +169,7 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
                 host=remote.host if remote else None,
                 last_seen=remote.last_seen if remote else None,
                 reason=block.reason if block else None,
-                detail=block.detail if block else None,
+                detail=block.detail if block else told.detail,
                 agent=told.agent,
                 folder=told.folder,
                 branch=told.branch,

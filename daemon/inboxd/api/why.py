@@ -13,7 +13,7 @@ from inboxd.api.reporter import blocks, bridge_stalls, complaints
 from inboxd.api.status import stalls
 from inboxd.engine.core import Core
 from inboxd.handlers.hooks import hook_names
-from inboxd.journal import Message, State, Stored, reports
+from inboxd.journal import Message, State, Stored, fault_files, reports
 from inboxd.journal.reports import Progress, Trace
 from inboxd.journal.rows import Revoked
 from inboxd.mailbox.readers import is_known_to_steal, why_not_a_member
@@ -189,6 +189,8 @@ class _Teller:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._message, self._event, self._progress, _ = trace
         self._hooks = hook_names(settings)
+        told = fault_files.described(settings.state_dir).get(self._message.inbox)
+        self._doing = told.detail if told and not told.reason else None
 
     def tell(self, progress: Progress) -> DeliveryStory:
         message, stored, command, behind = self._message, progress.stored, None, None
@@ -220,6 +222,10 @@ class _Teller:
         is_late = timing_of(self._event).is_late(time.time())
         if is_late and not (self._message.read or self._message.consumed_by):
             return "It expired first."
+        if self._event.priority == QUIET:
+            if not (self._message.read or self._message.consumed_by):
+                return "It is quiet, so it goes along with the agent's next turn."
+            return "It went along with another message's turn, or somebody else read it first."
         return "Somebody else read it first."
 
     def _why_not_queued(self, stored: Stored) -> tuple[str, str]:
@@ -263,7 +269,7 @@ class _Teller:
         if row.state is State.RUNNING and row.note == SLOWED:
             return f"It is {SLOWED}.", f"inboxd retry {message.id}", None
         if row.state is State.RUNNING:
-            progress_note = f": {row.note}" if row.note else ""
+            progress_note = f": {note}" if (note := row.note or self._doing) else ""
             return f"Attempt {row.attempts} is running{progress_note}.", None, None
         for other in self._progress if stored.selection.mark_read else ():
             if other.delivery and other.delivery.claimed and other is not progress:

@@ -16,8 +16,8 @@ from inboxd.cli.shared import (
     steering_options,
     where_options,
 )
-from inboxd.mailbox import receipts
 from inboxd.mailbox.settings import Where
+from inboxd.runtime import receipts
 from inboxd.values.keys import shown_sender
 from inboxd.values.protocol import note_of, state_after
 from inboxd.values.text import one_line

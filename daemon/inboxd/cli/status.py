@@ -85,8 +85,9 @@ def _show_inboxes(state: inboxd.Status, where: Where) -> None:
     if rows:
         display.show(display.table(headings, rows))
         for each in state.inboxes:
-            if each.reason:
-                display.show(line(f"{each.member}@{each.team} is blocked: {each.detail}."))
+            if each.detail:
+                blocked = " is blocked" if each.reason else ""
+                display.show(line(f"{each.member}@{each.team}{blocked}: {each.detail}."))
     else:
         output.note(
             "No inboxes." if inboxd.list_teams(**where) else no_teams_hint(resolve(where).roots)

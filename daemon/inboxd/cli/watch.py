@@ -20,7 +20,7 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.engine.shell import Engine
-from inboxd.handlers.hooks import HookOptions, make_hook
+from inboxd.handlers.hooks import AGENT_KEYS, HookOptions, make_hook
 from inboxd.mailbox import listing
 from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
 from inboxd.runtime import log
@@ -53,18 +53,24 @@ def watch(
       inboxd watch
       inboxd watch '*@demo' --kind plain --json
       inboxd watch worker-1@demo --name worker --mark-read --input xml --reply --exec ./agent
+      inboxd watch reviewer@demo --agent codex --role "Review each commit" --approvals-to lead
       inboxd watch --type permission_request --notify ntfy://my-topic
     """
     settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
-    actions = [each for each in (shell_line, given["notify"], given["tmux"]) if each is not None]
+    others = given["agent"], given["notify"], given["tmux"]
+    actions = [each for each in (shell_line, *others) if each is not None]
     if len(actions) > 1 or shell_line == "":
-        raise UsageError("give at most one of --exec, --notify and --tmux, and not an empty one")
+        raise UsageError(
+            "give at most one of --exec, --agent, --notify and --tmux, and not an empty one"
+        )
     if actions:
         subscription = make_hook(
             given, settings, os.getcwd(), once=once, shell_line=shell_line, echo=Echo()
         )
     elif given["prompt"]:
         raise UsageError("--prompt only goes with --tmux")
+    elif misplaced := [key for key in AGENT_KEYS if given[key]]:
+        raise UsageError(f"--{misplaced[0].replace('_', '-')} only goes with --agent")
     elif misplaced := [key for key in ("reply", "input", "batch") if given[key]]:
         raise UsageError(f"--{misplaced[0]} only goes with --exec")
     else:

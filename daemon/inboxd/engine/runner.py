@@ -10,6 +10,7 @@ from functools import partial
 
 import anyio
 import anyio.lowlevel
+from anyio.abc import TaskGroup
 
 from inboxd.engine.answers import Answers, held_by
 from inboxd.engine.core import TICK, Core
@@ -41,7 +42,7 @@ from inboxd.values.errors import (
 )
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
-from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outcome
+from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outcome, ResidentHandler
 from inboxd.values.subscription import Subscription
 
 STILL_RUNNING_EVERY = 60.0
@@ -62,10 +63,19 @@ class Runner:
         self._answers = Answers(core)
         self._waits_for_room = False  # a handler has failed on a full disk
         self._next_notices: dict[Window, float] = {}  # of each that is being worked on
+        self._residents: set[ResidentHandler] = set()  # those that have been called, and not closed
 
     async def run(self) -> None:
         """Returns once it is stopped, retired or done with its backlog, and no handler runs."""
         self._home.assert_here()
+        try:
+            await self._hand_out_windows()
+        finally:
+            with anyio.CancelScope(shield=True):
+                while self._residents:
+                    await self._residents.pop().close()
+
+    async def _hand_out_windows(self) -> None:
         taker = self._taker
         async with task_group() as handlers:
             while True:
@@ -78,12 +88,23 @@ class Runner:
                     continue
                 for window in opened:
                     handlers.start_soon(self._work, window)
+                    if isinstance(handler := window.subscription.handler, ResidentHandler):
+                        self._residents.add(handler)
+                if self._residents:
+                    self._close_replaced_residents(handlers)
                 is_done = self._is_leaving or (taker.backlog_only and taker.is_drained)
                 if is_done and not taker.windows:
                     return
                 is_taking = taker.standing is Standing.ACTIVE and not self._stop.is_set()
                 has_room = is_taking and len(taker.windows) < taker.subscription.concurrency
                 await self.bell.wait(taker.seconds_to_wait(has_room))
+
+    def _close_replaced_residents(self, group: TaskGroup) -> None:
+        in_use = [each.subscription.handler for each in self._taker.windows]
+        for handler in self._residents.copy():
+            if handler is not self._taker.subscription.handler and handler not in in_use:
+                self._residents.remove(handler)
+                group.start_soon(handler.close)
 
     @property
     def _is_leaving(self) -> bool:

@@ -49,8 +49,8 @@ class Run:
 
     def end(self, outcome: Outcome, subscription: Subscription, now: float) -> None:
         self.outcome, self.duration = outcome, now - (self.started or now)
-        if outcome.kind == "done":
-            self.state = State.DONE
+        if outcome.kind in ("done", "left"):
+            self.state = State.DONE if outcome.kind == "done" else State.SKIPPED
             return
         attempt = self.events[0].attempt
         if outcome.after is not None:
@@ -140,7 +140,7 @@ class Window:
         )  # fmt: skip
 
     def notices_of(self, run: Run, epoch: float) -> list[Notice]:
-        if run.started is None or run.outcome.kind in ("held", "released"):
+        if run.started is None or run.outcome.kind in ("held", "released", "left"):
             return []
         label, duration, cause = self.stored.label, round(run.duration, 4), run.outcome.reason
         notices: list[Notice] = []

@@ -1,1 +1,1 @@
-"""What a delivery runs: a callback, a command, a notification or a nudge."""
+"""What a delivery runs: a callback, a command, an agent, a notification or a nudge."""

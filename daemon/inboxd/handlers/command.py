@@ -9,8 +9,9 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inboxd.mailbox import lookup, receipts
+from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import CURRENT, Settings, absolute
+from inboxd.runtime import receipts
 from inboxd.runtime.children import Child, Echo, TooMuchOutputError, child_environment
 from inboxd.runtime.threads import in_thread
 from inboxd.values.errors import InboxdError, NotFoundError, UsageError

@@ -1,16 +1,19 @@
-"""Hooks: subscriptions whose handler is a command, a notification or a nudge."""
+"""Hooks: subscriptions whose handler is a command, an agent, a notification or a nudge."""
 
 import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Annotated, Any
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Annotated, Any, cast
 
 from inboxd.handlers.command import INPUT_FORMS, SHELL, CommandHandler, program_of_shell_line
 from inboxd.handlers.notify import NotifyHandler
 from inboxd.handlers.nudge import TmuxHandler
 from inboxd.mailbox.settings import (
+    CURRENT,
     TOP_LEVEL_KEYS,
     PathArg,
     Settings,
@@ -23,12 +26,14 @@ from inboxd.mailbox.settings import (
 from inboxd.runtime.children import Echo
 from inboxd.runtime.screen import DEFAULT_PROMPT
 from inboxd.values import options
-from inboxd.values.errors import ConfigError, InboxdError, UsageError
+from inboxd.values.errors import ConfigError, InboxdError, UsageError, missing_extra
 from inboxd.values.options import Option
-from inboxd.values.outcome import Handler
+from inboxd.values.outcome import Handler, ResidentHandler
 from inboxd.values.subscription import PARSERS, Subscription, SubscriptionOptions, make_subscription
+from inboxd.values.times import parse_duration
 
-_ACTIONS = ("command", "notify", "tmux")
+_ACTIONS = ("command", "agent", "notify", "tmux")
+AGENT_KEYS = ("role", "session", "mode", "approvals_to", "idle_exit", "interrupt")
 
 
 def _command(value: object) -> tuple[str, ...]:
@@ -77,9 +82,31 @@ class HookOptions(SubscriptionOptions, total=False):
     input: Annotated[
         str, options.choice("What the command gets on stdin. Default: json.", *INPUT_FORMS)
     ]
-    cwd: Annotated[PathArg, Option(options.string, "PATH", "Where the command runs.", "")]
-    env: Annotated[
-        Mapping[str, str], Option(_env, "TABLE", "More variables for the command or tmux.", "")
+    cwd: Annotated[PathArg, Option(options.string, "PATH", "Where the command or agent runs.", "")]
+    env: Annotated[Mapping[str, str], Option(_env, "TABLE", "More variables for what runs.", "")]
+    agent: Annotated[
+        str | Sequence[PathArg],
+        Option(_command, "AGENT", "Run claude, codex, gemini, opencode, qwen or an ACP command."),
+    ]
+    role: Annotated[str, Option(options.string, "TEXT", "What the agent is told that it is for.")]
+    session: Annotated[
+        str,
+        options.choice(
+            "What one conversation spans. Default: member.", "member", "thread", "message"
+        ),
+    ]
+    mode: Annotated[
+        str, Option(options.string, "MODE", "The agent's mode. Default: the one that asks.")
+    ]
+    approvals_to: Annotated[
+        str, Option(options.string, "NAME", "Who answers the agent's permission requests.")
+    ]
+    idle_exit: Annotated[
+        str | float,
+        Option(parse_duration, "S", "The agent exits after this long with no mail. Default: 10m."),
+    ]
+    interrupt: Annotated[
+        bool, Option(options.boolean, None, "Urgent mail cancels the agent's turn.")
     ]
 
 
@@ -101,20 +128,26 @@ def make_hook(
         keys["command"] = (SHELL, "-c", shell_line)
     actions = [action for action in _ACTIONS if action in keys]
     if len(actions) != 1:
-        raise UsageError("it needs exactly one of command, notify and tmux")
+        raise UsageError("it needs exactly one of command, agent, notify and tmux")
     action, env = actions[0], keys.get("env", {})
     if "prompt" in keys and action != "tmux":
         raise UsageError("prompt: it only goes with tmux")
     for key in ("reply", "input", "batch") if action != "command" else ():
-        if keys.get(key):
+        if keys.get(key) and (key, action) != ("reply", "agent"):
             raise UsageError(f"{key}: it only goes with a command")
-    subscription = make_subscription(action, {key: given[key] for key in keys if key in PARSERS})
+    for key in AGENT_KEYS if action != "agent" else ():
+        if keys.get(key):
+            raise UsageError(f"{key}: it only goes with an agent")
+    terms = {key: given[key] for key in keys if key in PARSERS}
+    if action == "agent":
+        if not keys.get("inboxes"):
+            raise UsageError("an agent needs an explicit address, such as reviewer@demo")
+        terms |= {"mark_read": True, "reply": True}
+    subscription = make_subscription(action, terms)
     handler: Handler
     try:
         if action == "command":
-            program, *arguments = (os.path.expanduser(word) for word in keys["command"])
-            if "/" in program:
-                program = absolute(program, start)
+            program, *arguments = _expanded(keys["command"], start)
             handler = CommandHandler(
                 [program, *arguments],
                 program if shell_line is None else program_of_shell_line(shell_line),
@@ -122,6 +155,8 @@ def make_hook(
                 subscription.reply, echo,
             )  # fmt: skip
             handler.check()
+        elif action == "agent":
+            handler = _agent_handler(keys, subscription, settings, start)
         elif action == "notify":
             handler = NotifyHandler(keys["notify"])
             if "since" not in keys and not once:  # old mail must not flood a phone
@@ -134,6 +169,28 @@ def make_hook(
     except InboxdError as error:
         raise type(error)(f"{action}: {error}") from None
     return subscription.handled_by(handler, keys.get("command"))
+
+
+def _expanded(command: Sequence[str], start: str) -> list[str]:
+    program, *arguments = map(os.path.expanduser, command)
+    return [absolute(program, start) if "/" in program else program, *arguments]
+
+
+def _agent_handler(
+    keys: Mapping[str, Any], subscription: Subscription, settings: Settings, start: str
+) -> ResidentHandler:
+    if not (find_spec("acp") and find_spec("mcp")):
+        raise missing_extra("an agent", "acp")
+    if subscription.unordered and keys.get("session", "member") == "member":
+        raise UsageError("one conversation takes one turn at a time: for a pool, set session too")
+    # That layer is built on the public API, which imports this module. So it is found by name.
+    layer = import_module("inboxd.agents.headless.handler")
+    staffing = layer.Staffing(
+        _expanded(keys["agent"], start), absolute(keys.get("cwd", "."), start),
+        keys.get("env", {}), subscription.concurrency,
+        **{key: keys[key] for key in AGENT_KEYS if key in keys},
+    )  # fmt: skip
+    return cast(ResidentHandler, layer.AgentHandler(staffing, lambda: CURRENT.get() or settings))
 
 
 def _tables(keys: Mapping[str, Any]) -> list[Any]:

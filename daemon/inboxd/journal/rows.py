@@ -23,7 +23,7 @@ class State(StrEnum):
     DONE = "done"
     DEAD = "dead"  # out of attempts, until a person retries or drops it
     DROPPED = "dropped"  # given up by a person
-    SKIPPED = "skipped"  # somebody else read it before this consumer did, or it was revoked
+    SKIPPED = "skipped"  # somebody else read it first, it was revoked, or its handler left it
 
 
 class Revoked(StrEnum):

@@ -3,11 +3,12 @@
 import time
 import uuid
 
-from inboxd.mailbox import inbox, listing, lookup, receipts
+from inboxd.mailbox import inbox, listing, lookup
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.settings import Limits, Settings
+from inboxd.runtime import receipts
 from inboxd.values.address import Inbox, is_our_name
 from inboxd.values.entry import Entry, fingerprint, message_id, require_within_limit
 from inboxd.values.errors import NotFoundError, TeamNotFoundError, UsageError

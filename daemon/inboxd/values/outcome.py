@@ -15,10 +15,11 @@ OUTPUT_TAIL = 4096
 class Outcome(NamedTuple):
     """`rejected` makes the delivery dead at once. `held` puts it back and uses up no attempt.
 
-    `released` does too, and lets any other consumer take it.
+    `released` does too, and lets any other consumer take it. `left` ends the delivery, and leaves
+    its message unread.
     """
 
-    kind: Literal["done", "failed", "rejected", "held", "released"]
+    kind: Literal["done", "failed", "rejected", "held", "released", "left"]
     reason: str = ""  # goes to the log, so it never holds message text
     output: str = ""  # goes to the journal alone
     exit_status: int | None = None
@@ -32,6 +33,7 @@ SLOWED = "slowed as part of a loop"  # the note of such a delivery, by which `st
 DONE = Outcome("done")
 INTERRUPTED = Outcome("held")
 RELEASED = Outcome("released")
+LEFT = Outcome("left", is_unseen=True)
 
 
 @dataclass(slots=True)
@@ -66,3 +68,18 @@ class BlockingHandler(ABC):
     @abstractmethod
     def call(self, job: Job) -> Outcome | Awaitable[Outcome]:
         """In the caller's thread. An awaitable result is for the event loop to finish."""
+
+
+class ResidentHandler(ABC):
+    """A handler that keeps processes between its calls."""
+
+    @abstractmethod
+    async def __call__(self, job: Job) -> Outcome: ...
+
+    @abstractmethod
+    async def close(self) -> None:
+        """The runner calls this once no call is under way, at a stop or after a reload."""
+
+    @abstractmethod
+    def obstacle(self, *, tries_it: bool = False) -> str | None:
+        """What would hold its mail, and the mend. With `tries_it`, finding out may take long."""

@@ -34,6 +34,7 @@ class Release(NamedTuple):
     headless: tuple[str, ...]  # the arguments before a prompt
     mail_tools: str  # what comes before the name of one, for when the model is not shown them
     flags: tuple[str, ...] = ()
+    acp_command: str = ""  # of an agent that inboxd does not know by name
 
     @property
     def bin(self) -> Path:
@@ -140,6 +141,26 @@ RELEASES = {
         ),
     )
 }  # fmt: skip
+
+
+def _copilot(url: str, project: str) -> Setup:
+    provider = {"COPILOT_PROVIDER_BASE_URL": f"{url}/v1", "COPILOT_PROVIDER_API_KEY": _KEY}
+    return Setup(provider | {"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "scripted"}, {})
+
+
+COPILOT = Release(
+    "copilot", "@github/copilot", "1.0.102", _copilot, "", ("bash", "command"),
+    _task("task", "general-purpose"), ("-p",), "inboxd-mail-", acp_command="copilot --acp",
+)  # fmt: skip
+ADAPTERS = {
+    name: RELEASES[name]._replace(
+        name=f"{name}-acp", package=f"@agentclientprotocol/{package}", version=version
+    )
+    for name, package, version in (
+        ("claude", "claude-agent-acp", "0.117.1"),
+        ("codex", "codex-acp", "2.13.0"),
+    )
+}
 
 
 def node_folder() -> Path:

@@ -109,12 +109,13 @@ def ask_cut_short(rig: Rig) -> str:
     return "the answer comes"
 
 
-_NEEDS_PERMISSION = {
+NEEDS_PERMISSION = {
     "claude": ("Bash", {"command": "touch asked"}),
     "codex": (
         "exec_command",
         {"cmd": "touch asked", "sandbox_permissions": "require_escalated", "justification": "?"},
     ),
+    "copilot": ("bash", {"command": "touch asked", "description": "ask"}),
     "gemini": ("write_file", {"file_path": "asked", "content": "x"}),
     "opencode": ("read", {"filePath": "/etc/passwd"}),
     "qwen": ("write_file", {"file_path": "/srv/asked", "content": "x"}),
@@ -123,7 +124,7 @@ _NEEDS_PERMISSION = {
 
 @trial("a permission dialog: `dialog`")
 def dialog(rig: Rig) -> str:
-    tool, arguments = _NEEDS_PERMISSION[rig.release.name]
+    tool, arguments = NEEDS_PERMISSION[rig.release.name]
     for key in ("Escape", "Enter"):
         rig.prompt(f"USE {tool} {json.dumps(arguments)}")
         is_shown_blocked(rig, "dialog")

@@ -5,7 +5,7 @@ import os
 import platform
 import sys
 
-from lab.bench import bridging, latency, projects, scale, sending, steering, volume
+from lab.bench import bridging, headless, latency, projects, scale, sending, steering, volume
 
 PARTS = {
     part.__name__: part
@@ -13,7 +13,7 @@ PARTS = {
         latency.flowing, latency.quiet, latency.large, latency.endings, volume.backlog,
         volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
         scale.queues, scale.crowd, scale.asks, scale.history, steering.urgent, steering.later,
-        projects.projects, bridging.bridge,
+        projects.projects, headless.agent, bridging.bridge,
     )
 }  # fmt: skip
 

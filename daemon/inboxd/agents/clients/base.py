@@ -1,6 +1,7 @@
 """What inboxd needs to know of a coding agent. Each of the other modules here fills this in."""
 
 import json
+import os
 import shlex
 import socket
 import sys
@@ -9,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import ClassVar, NamedTuple
 
-from inboxd import ConfigError
+from inboxd import ConfigError, Settings
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import is_piped_to
 from inboxd.agents.courier import Moment, RowKind, Traits
@@ -19,6 +20,18 @@ SERVER_NAME = "inboxd-mail"
 TEAM_SERVER_NAME = "inboxd-team"  # where a launch's server and a project's would clash
 SOCKET_NAME = "socket"
 HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
+# -P keeps a project's own `inboxd` folder, which its agent can write, off the path.
+MCP_COMMAND = (sys.executable, "-P", "-m", "inboxd", "mcp", "--launched")
+
+
+def variables_of(me: str, settings: Settings) -> dict[str, str]:
+    """With these, an agent's shell and its MCP server act as the member."""
+    return {
+        "INBOXD_AS": me,
+        "INBOXD_ROOT": os.pathsep.join(settings.roots),
+        "INBOXD_STATE_DIR": settings.state_dir,
+        **({"INBOXD_CONFIG": settings.config} if settings.config else {}),
+    }
 
 
 def hook_command(*args: str) -> str:

@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 import subprocess
-import sys
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, contextmanager, suppress
@@ -15,7 +14,7 @@ from pathlib import Path
 import anyio
 
 import inboxd
-from inboxd.agents.clients.base import Client, Launch, Plan
+from inboxd.agents.clients.base import MCP_COMMAND, Client, Launch, Plan, variables_of
 from inboxd.agents.courier import Courier, Reach
 from inboxd.agents.folder import SessionFolder, new_launch_path, remove_earlier_launches
 from inboxd.agents.member import Member, hold_mail
@@ -53,17 +52,16 @@ class Launcher:
 
     def plan(self, args: Sequence[str], shared: dict[str, str]) -> tuple[Launch, Plan]:
         settings = self._settings
-        variables = shared | {
-            "INBOXD_AS": str(self._me),
-            "INBOXD_ROOT": os.pathsep.join(settings.roots),
-            "INBOXD_STATE_DIR": settings.state_dir,
-            **({"INBOXD_CONFIG": settings.config} if settings.config else {}),
-        }
-        # -P keeps a project's own `inboxd` folder, which its agent can write, off the path.
-        mcp = [sys.executable, "-P", "-m", "inboxd", "mcp", "--launched"]
+        variables = shared | variables_of(str(self._me), settings)
         primer = PRIMER.format(**self._me._asdict())
         launch = Launch(
-            self._program, args, self._folder.path, mcp, variables, primer, bool(self._approver)
+            self._program,
+            args,
+            self._folder.path,
+            MCP_COMMAND,
+            variables,
+            primer,
+            bool(self._approver),
         )
         plan = self._client.plan(launch)
         plan.variables = variables | plan.variables

@@ -165,6 +165,8 @@ def _settle_unfinished(db: Database, ending: Ending) -> None:
 
     if ending.state is State.RUNNING:
         update("attempts = ?", ending.attempt)
+    elif ending.state is State.SKIPPED:
+        update("state = 'skipped', attempts = ?, claimed = 0", ending.attempt - 1)
     elif outcome.kind in ("held", "released"):
         update(
             "state = 'pending', attempts = ?, claimed = claimed AND ?, due_at = ?, delay = ?,"

@@ -1,0 +1,5 @@
+"""Members with no terminal: any agent that speaks the Agent Client Protocol, as a handler.
+
+`handler` decides what each message gets, and `conversations` which agents run. `process` is one of
+them, `turn` reads what it says, and `programs` knows the five agents that have a name.
+"""

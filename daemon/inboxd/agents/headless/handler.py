@@ -1,0 +1,379 @@
+"""An agent as a handler: a message begins a turn, and the way that turn ends is the outcome."""
+
+import asyncio
+import time
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from dataclasses import dataclass, field
+from functools import partial
+
+import acp
+import anyio
+import anyio.lowlevel
+
+import inboxd
+from inboxd import Event, InboxdError, Reporter, Settings
+from inboxd.agents.approvals import Approvals
+from inboxd.agents.calls import Json
+from inboxd.agents.chatter import Chatter
+from inboxd.agents.headless.conversations import (
+    LONGEST_START,
+    Conversation,
+    Conversations,
+    Staffing,
+)
+from inboxd.agents.headless.process import LOGIN_NEEDED, AgentProcess, NoSuchModeError
+from inboxd.agents.headless.turn import Turn, is_from_an_api, request_for, title_of
+from inboxd.agents.ledger import LONGEST_REST, REST_AFTER_INTERRUPTION
+from inboxd.agents.member_row import branch_in
+from inboxd.agents.parcels import NO_TERMINAL, PRIMER, Parcel, file_for, split
+from inboxd.runtime import log, receipts
+from inboxd.runtime.children import child_environment
+from inboxd.runtime.threads import task_group
+from inboxd.values.keys import QUIET, URGENT, answered_ids, own_id
+from inboxd.values.lineage import HANDLING, Origin
+from inboxd.values.outcome import DONE, LEFT, SLOWED, Job, Outcome, ResidentHandler
+from inboxd.values.protocol import note_of
+
+_AFTER_A_REFUSED_START = 15.0
+_CANCEL_GRACE = 10.0
+_MOST_LOOKED_AT = 100  # for quiet mail, before one turn
+_CUT_SHORT = "inboxd: urgent mail cut this turn short, and it will not be run again."
+
+
+@dataclass
+class Post:
+    """What we know of one member, across its conversations."""
+
+    chatter: Chatter = field(default_factory=Chatter)
+    may_have_quiet_mail: bool = True  # an earlier process may have left some
+    refusals: int = 0  # by its API, in a row
+    doing: dict[str, str] = field(default_factory=dict)  # by the id of each turn's message
+    dialogs: Counter[str] = field(default_factory=Counter)  # open requests, by the call's title
+    given: set[str] = field(default_factory=set)  # ids of mail that is to be given again
+    urgent_at: dict[str, float] = field(default_factory=dict)  # when each such turn began
+    branch: str = ""
+
+
+class AgentHandler(ResidentHandler):
+    def __init__(self, staffing: Staffing, settings: Callable[[], Settings]) -> None:
+        self._staffing, self._settings = staffing, settings
+        self._conversations = Conversations(staffing)
+        self._program = self._conversations.program
+        self._posts: defaultdict[str, Post] = defaultdict(Post)
+        self._reporter: Reporter | None = None
+
+    def obstacle(self, *, tries_it: bool = False) -> str | None:
+        missing = self._program.missing(child_environment(self._staffing.env), self._staffing.cwd)
+        return missing or (anyio.run(self._try_a_start) if tries_it else None)
+
+    async def _try_a_start(self) -> str | None:
+        agent = self._conversations.new_process({})
+        try:
+            with anyio.fail_after(LONGEST_START):
+                await agent.start()
+                await agent.begin_conversation(self._staffing.mode)
+        except Exception as error:
+            return (await self._outcome_of(error, agent, Post())).reason
+        await agent.stop()
+        return None
+
+    async def close(self) -> None:
+        await self._conversations.close()
+        if reporter := self._reporter:
+            self._reporter = None
+            reporter.__exit__()
+
+    async def __call__(self, job: Job) -> Outcome:
+        event = job.event
+        post = self._posts[event.address]
+        if event.type == "permission_response":  # it came after its request was withdrawn
+            return DONE
+        if event.priority == QUIET:
+            post.may_have_quiet_mail = True
+            return LEFT
+        try:
+            asyncio.get_running_loop()
+        except RuntimeError:
+            return _held("an agent needs asyncio, as its protocol's library does")
+        if wait := _wait_for_chatter(post.chatter, event):
+            log.warning("chatter_slowed", member=event.address, id=event.id)
+            return Outcome("held", SLOWED, after=wait, is_unseen=True)
+        if event.priority == URGENT:
+            recent = {id_: at for id_, at in post.urgent_at.items() if at > time.time() - 60}
+            post.urgent_at = recent | {event.id: time.time()}
+        async with self._conversations.turn_in(event) as conversation:
+            try:
+                return await self._attempt(job, post, conversation)
+            finally:
+                post.doing.pop(event.id, None)
+                self._show(event.address)
+
+    async def _attempt(self, job: Job, post: Post, conversation: Conversation) -> Outcome:
+        """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
+        outcome, agent, has_begun = None, conversation.agent, False
+        try:
+            async with self._watching_for_urgent_mail(job.event, post) as urgent:
+                if agent and not agent.is_alive:
+                    await agent.stop()
+                    agent = conversation.agent = None
+                if not agent:
+                    if cause := self.obstacle():
+                        return _held(cause)
+                    agent = await self._start(job.event, post, conversation)
+                if urgent.is_set():  # it goes first, and this message has not been begun
+                    outcome = DONE
+                    return Outcome("held", after=0, is_unseen=True)
+                has_begun = True
+                return (outcome := await self._run_turn(job, post, agent, urgent))
+        except Exception as error:
+            if not conversation.agent or isinstance(error, InboxdError):
+                raise
+            failure = await self._outcome_of(error, conversation.agent, post)
+            return failure._replace(is_unseen=failure.kind == "held" and not has_begun)
+        finally:
+            if agent := conversation.agent:
+                job.output = agent.tail
+                if outcome is None or outcome.kind != "done":
+                    conversation.agent = None
+                    await agent.stop()
+
+    async def _start(self, event: Event, post: Post, conversation: Conversation) -> AgentProcess:
+        self._note_doing(event, f"{self._program.name} is starting")
+        post.branch = await branch_in(self._staffing.cwd)
+        return await self._conversations.start_agent(conversation, event, self._settings())
+
+    async def _outcome_of(self, error: Exception, agent: AgentProcess, post: Post) -> Outcome:
+        """The agent's own words may quote mail, so they go in the output and not in the reason."""
+        name, status = self._program.name, await agent.stop()
+        if isinstance(error, NoSuchModeError):
+            return _held(f"{name} cannot start: {error}", _AFTER_A_REFUSED_START)
+        if isinstance(error, acp.RequestError):
+            said = f"{error.code}: {error} {error.data or ''}"
+            if error.code == LOGIN_NEEDED:
+                cause = f"{name} is not logged in; to mend that: {self._program.login}"
+                return _held(cause, _AFTER_A_REFUSED_START)
+            if is_from_an_api(said):
+                return self._refused(post)
+            return Outcome("failed", f"{name} gave the error {error.code}", f"{agent.tail}\n{said}")
+        if agent.has_sent_garbage:
+            cause = f"{name} wrote something on stdout that is not the Agent Client Protocol"
+        elif isinstance(error, TimeoutError):
+            cause = f"{name} did not start within {LONGEST_START:g} s"
+        elif isinstance(error, ConnectionError):
+            cause = f"{name} ended with status {status}"
+        elif isinstance(error, OSError):
+            return _held(
+                f"cannot run {name}: {error.strerror}; if it is a script, check its #! line"
+            )
+        else:
+            cause = f"{name} gave an answer that breaks the protocol ({type(error).__name__})"
+        return Outcome("failed", cause, agent.tail)
+
+    def _refused(self, post: Post) -> Outcome:
+        rest = min(REST_AFTER_INTERRUPTION * 2 ** min(post.refusals, 10), LONGEST_REST)
+        post.refusals += 1
+        return Outcome("held", f"the API of {self._program.name} refuses it", after=rest)
+
+    @asynccontextmanager
+    async def _watching_for_urgent_mail(
+        self, event: Event, post: Post
+    ) -> AsyncIterator[anyio.Event]:
+        urgent = anyio.Event()
+        if not self._staffing.interrupt or event.priority == URGENT:
+            yield urgent
+            return
+        poller, earlier = inboxd.Poller(**self._settings().where), set(post.urgent_at)
+
+        # It looks a little way back, for mail that has come since this message was claimed.
+        @poller.on_message(event.address, since=1)
+        async def look_at(new: Event) -> None:
+            if new.priority == URGENT and new.id not in earlier:
+                urgent.set()
+
+        async with task_group() as group:
+            with log.without_routine():
+                group.start_soon(poller.run)
+            yield urgent
+            group.cancel_scope.cancel()
+
+    async def _run_turn(
+        self, job: Job, post: Post, agent: AgentProcess, urgent: anyio.Event
+    ) -> Outcome:
+        event, turn, stop_reason = job.event, agent.new_turn(), "cancelled"
+
+        async def cancel_at_urgent_mail() -> None:
+            await urgent.wait()
+            await agent.cancel_turn()
+            await anyio.sleep(_CANCEL_GRACE)
+            group.cancel_scope.cancel()
+
+        async with self._quiet_mail(event, post) as (quiet, mark_read):
+            text = await self._prompt_for([*quiet, event], post, agent)
+            post.given.add(event.id)
+            post.chatter.saw_handover([event])
+            receipts.leave_origin(agent.receipt, job.origin)
+            permit = partial(self._permit, event, turn)
+            try:
+                async with task_group() as group:
+                    group.start_soon(cancel_at_urgent_mail)
+                    self._note_doing(event, turn.doing)
+                    try:
+                        stop_reason = await agent.prompt(
+                            text, turn, permit, lambda: self._note_doing(event, turn.doing)
+                        )
+                    except acp.RequestError:
+                        if not urgent.is_set():  # some agents report a cancel as an error
+                            raise
+                    group.cancel_scope.cancel()
+            finally:
+                job.origin.has_sent |= receipts.collect(agent.receipt)
+                receipts.leave_origin(agent.receipt, None)
+                if turn.has_worked:
+                    post.chatter.saw_work()
+                post.chatter.saw_turn_end()
+            is_cut_short = urgent.is_set() and stop_reason == "cancelled"
+            if is_cut_short:  # Codex leaves its tool running, and Gemini forgets the prompt
+                await agent.stop()
+            elif failure := self._failure_of(turn, stop_reason, post):
+                return failure
+            else:
+                await mark_read()
+        agent.is_primed, post.refusals = True, 0
+        post.given.discard(event.id)
+        has_replied = job.origin.has_sent and await self._has_replied(event)
+        words = _CUT_SHORT if is_cut_short else "" if has_replied else turn.words.strip()
+        return Outcome("done", answer="\n\n".join(filter(None, [words, *turn.rejections])))
+
+    def _failure_of(self, turn: Turn, stop_reason: str, post: Post) -> Outcome | None:
+        if turn.is_refused:
+            return self._refused(post)
+        # Codex ends its turn as cancelled when a call is rejected.
+        if stop_reason == "end_turn" or (stop_reason == "cancelled" and turn.rejections):
+            return None
+        cause = f"{self._program.name} stopped its turn: {stop_reason}"
+        return Outcome("rejected" if stop_reason == "refusal" else "failed", cause, turn.words)
+
+    @asynccontextmanager
+    async def _quiet_mail(
+        self, event: Event, post: Post
+    ) -> AsyncIterator[tuple[list[Event], Callable[[], Awaitable[None]]]]:
+        """The mail that waited for this turn, and what marks it read. Else it stays unread."""
+        if not post.may_have_quiet_mail:
+            yield [], anyio.lowlevel.checkpoint_if_cancelled
+            return
+        post.may_have_quiet_mail, quiet, is_read = False, list[Event](), False
+
+        async def mark_read() -> None:
+            nonlocal is_read
+            await inbox.ack(*quiet)
+            is_read = True
+
+        where = self._settings().where
+        try:
+            async with AsyncExitStack() as stack:
+                with log.without_routine():
+                    listening = inboxd.listen(event.address, staged=True, force=True, **where)
+                    inbox = await stack.enter_async_context(listening)
+                mail = await inbox.take(_MOST_LOOKED_AT)
+                await inbox.release(*(each for each in mail if each.priority != QUIET))
+                quiet = await inbox.begin(*(each for each in mail if each.priority == QUIET))
+                yield quiet, mark_read
+        finally:
+            post.may_have_quiet_mail |= bool(quiet) or not is_read
+
+    async def _prompt_for(self, mail: Sequence[Event], post: Post, agent: AgentProcess) -> str:
+        """It begins with our words, so that mail is never a slash command."""
+        texts, parts = list[str](), []
+        if not agent.is_primed:
+            primer = PRIMER.format(member=mail[-1].member, team=mail[-1].team)
+            role = self._staffing.role and f"Your role: {self._staffing.role}"
+            texts += filter(None, [primer, NO_TERMINAL, role])
+        for place, event in enumerate(mail):
+            parts += split(event, place, await file_for(event, self._settings()))
+        for part in parts:
+            part.tries = part.event.id in post.given
+        while parts:
+            parcel = Parcel.of(parts)
+            texts.append(parcel.text.replace("@", "&#64;"))  # an agent would attach `@file`
+            del parts[: len(parcel.parts)]
+        return "\n\n".join(texts)
+
+    async def _has_replied(self, event: Event) -> bool:
+        with suppress(InboxdError):  # in doubt, two answers are better than none
+            where = self._settings().where
+            sent = await inboxd.alog(thread=event, senders=event.member, **where)
+            return any({event.id, own_id(event)} & set(answered_ids(each)) for each in sent)
+        return False
+
+    async def _permit(self, event: Event, turn: Turn, call: Json) -> bool:
+        title = title_of(call)
+        if not (cause := await self._objection_to(call, event)):
+            return True
+        turn.rejections.append(f"inboxd: {title} was not permitted: {cause}.")
+        return False
+
+    async def _objection_to(self, call: Json, event: Event) -> str | None:
+        approver = (self._staffing.approvals_to or "").removesuffix(f"@{event.team}")
+        if not approver:
+            return "this member has no `approvals_to`"
+        if approver == event.member:
+            return "a member cannot approve its own requests"
+        post, title = self._posts[event.address], title_of(call)
+        HANDLING.set(Origin.of([event]))  # this task is the SDK's, and may have an older turn's
+        post.dialogs[title] += 1
+        self._show(event.address)
+        try:
+            approvals = Approvals(event.address, approver, self._settings().where)
+            verdict = await approvals.verdict_on(*request_for(call))
+        except InboxdError as error:
+            return f"{approver} could not be asked: {error}"
+        finally:
+            post.dialogs -= Counter([title])
+            self._show(event.address)
+        if not verdict:
+            return f"the verdict was not from {approver}"
+        if not verdict.approved:
+            return f"{approver} refused it: {note_of(verdict) or 'no reason was given'}"
+        return None
+
+    def _note_doing(self, event: Event, doing: str) -> None:
+        if (known := self._posts[event.address].doing).get(event.id) != doing:
+            known[event.id] = doing
+            self._show(event.address)
+
+    def _show(self, address: str) -> None:
+        post, name = self._posts[address], self._program.name
+        reason, detail = None, "; ".join(post.doing.values())
+        if post.dialogs:
+            reason = "dialog"
+            detail = (
+                f"it waits for {self._staffing.approvals_to} to permit {', '.join(post.dialogs)};"
+                " see `inboxd requests`"
+            )
+        elif post.refusals:
+            reason = "limit"
+            detail = (
+                f"the API of {name} refuses it; its mail is tried again, at least every"
+                f" {LONGEST_REST / 60:g} minutes"
+            )
+        self._reporter = self._reporter or Reporter("agent", **self._settings().where).__enter__()
+        self._reporter.describe(
+            address, reason=reason, detail=detail, agent=name, folder=self._staffing.cwd,
+            branch=post.branch,
+        )  # fmt: skip
+
+
+def _held(cause: str, after: float = 1.0) -> Outcome:
+    return Outcome("held", cause, after=after, fault=True, is_unseen=True)
+
+
+def _wait_for_chatter(chatter: Chatter, event: Event) -> float:
+    """The engine keeps the time, so a message that comes back has had its wait."""
+    now = time.monotonic()
+    if any(each.id == event.id for each in chatter.held):
+        chatter.end_wait([event])
+        chatter.take_due(now)
+        return 0
+    return max(0.001, chatter.next_due - now) if chatter.holds(event, now) else 0

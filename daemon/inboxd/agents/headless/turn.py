@@ -1,0 +1,103 @@
+"""What an agent says in one turn: its last words, its tool calls, and whether its API refused it.
+
+This does no input or output. Agents put what we need under keys of their own, so it reads the
+updates as plain JSON.
+"""
+
+import re
+from typing import Any
+
+from inboxd.agents.calls import Json
+from inboxd.values.text import one_line
+
+# Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
+SERVER_NAME = "inboxd-member"
+_OUR_TOOL = re.compile(rf"mcp__{SERVER_NAME}__[a-z]+(_[a-z]+)*")
+_FROM_AN_API = re.compile(
+    r"(?<![\w.:/-])[45]\d\d\b|API ?Error|rate.?limit|usage.limit|quota|overloaded|fetch failed"
+    r"|connection error|cannot connect",
+    re.IGNORECASE,
+)
+_TOLD_OF_A_CALL = ("title", "kind", "locations", "content")
+
+
+def at(value: Any, *keys: str) -> Any:
+    for key in keys:
+        value = value.get(key) if isinstance(value, dict) else None
+    return value
+
+
+def is_from_an_api(error: str) -> bool:
+    """The protocol has no code for this, so it goes by the words that agents pass on."""
+    return bool(_FROM_AN_API.search(error))
+
+
+class Turn:
+    def __init__(self, *, names_its_messages: bool = False) -> None:
+        """An agent that `names_its_messages` leaves the id off only what is not the model's."""
+        self.words = ""
+        self.doing = "the model is at work"
+        self.is_refused = False  # by its API, though the turn ends as if all were well
+        self.has_worked = False  # it has called a tool that is not ours
+        self.rejections: list[str] = []  # a line for each call that was not permitted
+        self._names_its_messages = names_its_messages
+        self._message_id: object = None
+        self._calls: dict[str, Json] = {}
+
+    def on_update(self, update: Json) -> None:
+        match update.get("sessionUpdate"):
+            case "agent_message_chunk":
+                self._on_words(at(update, "content", "text"), update.get("messageId"))
+            case "user_message_chunk":  # what came before this was history
+                self.words = ""
+            case "tool_call":
+                call, self.words = self.call_with(update), ""
+                self.doing = f"it runs {title_of(call)}"
+            case "tool_call_update":
+                call = self.call_with(update)
+                is_over = call.get("status") in ("completed", "failed")
+                self.doing = "the model is at work" if is_over else f"it runs {title_of(call)}"
+                # OpenCode never asks about a mail tool, and names it only in the title.
+                is_ours = is_our_tool(call) or title_of(call).startswith(SERVER_NAME)
+                self.has_worked |= is_over and not is_ours
+            case "session_info_update":
+                status = at(update, "_meta", "codex", "threadStatus", "type")
+                self.is_refused |= status == "systemError"
+
+    def _on_words(self, text: object, message_id: object) -> None:
+        if not (text and isinstance(text, str)) or (self._names_its_messages and not message_id):
+            return
+        self.words = (self.words if message_id == self._message_id else "") + text
+        self._message_id = message_id
+
+    def call_with(self, news: Json) -> Json:
+        """All that is known of a call. A permission request may have little but its id."""
+        call = self._calls.setdefault(str(news.get("toolCallId")), {})
+        meta = [each for each in (call.get("_meta"), news.get("_meta")) if isinstance(each, dict)]
+        call |= {key: value for key, value in news.items() if value}
+        call["_meta"] = {key: value for each in meta for key, value in each.items()}
+        return call
+
+
+def title_of(call: Json) -> str:
+    return one_line(str(call.get("title") or call.get("name") or call.get("kind") or "a tool"), 100)
+
+
+def is_our_tool(call: Json) -> bool:
+    """It goes only by what the agent itself vouches for, since a model can choose a title."""
+    meta = call.get("_meta")
+    return SERVER_NAME in (
+        at(meta, "claudeCode", "mcpServer", "name"),
+        at(meta, "gemini-cli", "mcp", "server_name"),
+        at(meta, "is_mcp_tool_call") and at(call, "rawInput", "server"),  # Codex
+    ) or any(
+        _OUR_TOOL.fullmatch(str(name))
+        for name in (at(meta, "toolName"), at(meta, "claudeCode", "toolName"))
+    )
+
+
+def request_for(call: Json) -> tuple[str, Json]:
+    """The tool's name and its input, as an approver is shown them."""
+    name = call.get("name") or at(call, "_meta", "toolName") or call.get("kind") or "a tool"
+    told = {key: call[key] for key in _TOLD_OF_A_CALL if call.get(key, name) != name}
+    return str(name), ({"arguments": call["rawInput"]} if call.get("rawInput") else {}) | told

@@ -1,0 +1,116 @@
+"""A small agent on the protocol's SDK, for the tests and the benchmark.
+
+It answers `turn N`, counting the turns of its conversation, and notes each prompt in the file
+`prompts`. A word in capitals in the prompt, or a file of that name in its folder, makes it
+misbehave as a real agent was seen to.
+"""
+
+import asyncio
+import json
+import os
+import re
+import subprocess
+import time
+import uuid
+from pathlib import Path
+from typing import Any, cast
+
+import acp
+from acp import schema
+
+_OPTIONS = [
+    schema.PermissionOption(option_id=kind, name=kind, kind=kind)
+    for kind in ("allow_always", "allow_once", "reject_once")
+]
+_MODES = schema.SessionModeState(
+    current_mode_id="auto",
+    available_modes=[
+        schema.SessionMode(id=name, name=name)
+        for name in ("auto", "default", "acceptEdits", "workspace-write")
+    ],
+)
+
+
+class SmallAgent:
+    def __init__(self) -> None:
+        self._cancelled, self._mode = asyncio.Event(), "auto"
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    def on_connect(self, client: Any) -> None:
+        self._client = client
+
+    async def initialize(self, **_: Any) -> schema.InitializeResponse:
+        able = schema.AgentCapabilities(load_session=not os.path.exists("FORGETFUL"))
+        return schema.InitializeResponse(protocol_version=1, agent_capabilities=able)
+
+    async def new_session(self, **_: Any) -> schema.NewSessionResponse:
+        if os.path.exists("LOGGED_OUT"):
+            raise acp.RequestError.auth_required()
+        Path(session := f"session-{uuid.uuid4().hex}").touch()
+        return schema.NewSessionResponse(session_id=session, modes=_MODES)
+
+    async def load_session(self, session_id: str, **_: Any) -> schema.LoadSessionResponse:
+        if not os.path.exists(session_id):
+            raise acp.RequestError.invalid_params()
+        await self._say(session_id, "history")
+        return schema.LoadSessionResponse(modes=_MODES)
+
+    async def set_session_mode(self, mode_id: str, **_: Any) -> None:
+        self._mode = mode_id
+
+    async def cancel(self, **_: Any) -> None:
+        self._cancelled.set()
+
+    async def _say(self, session: str, text: str) -> None:
+        content = schema.TextContentBlock(type="text", text=text)
+        chunk = schema.AgentMessageChunk(session_update="agent_message_chunk", content=content)
+        await self._client.session_update(session_id=session, update=chunk)
+
+    async def prompt(self, session_id: str, prompt: list[Any], **_: Any) -> schema.PromptResponse:
+        at, text = time.monotonic(), prompt[0].text
+        self._cancelled.clear()
+        with open("prompts", "a") as file:
+            seen = {"at": at, "pid": os.getpid(), "session": session_id, "mode": self._mode}
+            print(json.dumps(seen | {"text": text}), file=file)
+        with open(session_id, "a") as file:
+            file.write(".")
+        is_first_try = 'repeat="perhaps"' not in text
+        if "CRASH" in text and is_first_try:
+            os._exit(3)
+        if "GARBAGE" in text and is_first_try:
+            os.write(1, b"Loading...\n")
+            await self._cancelled.wait()
+        if os.path.exists("REFUSED"):
+            await self._say(session_id, "API Error: 402")
+            raise acp.RequestError(-32603, "Internal error: API Error: 402")
+        if "ASK" in text:
+            await self._ask(session_id, waits="FORGET" not in text)
+        if "HANG" in text and is_first_try:
+            Path("child").write_text(f"{subprocess.Popen(['sleep', '600']).pid}\n")
+            while not (self._cancelled.is_set() or os.path.exists("GO_ON")):
+                await asyncio.sleep(0.02)
+            if self._cancelled.is_set():
+                return schema.PromptResponse(stop_reason="cancelled")
+        if found := re.search(r'id="(\w+)".*\nREPLY', text):
+            subprocess.run(["inboxd", "reply", found[1], "by myself"], capture_output=True)
+        await self._say(session_id, f"turn {os.path.getsize(session_id)}")
+        return schema.PromptResponse(stop_reason="end_turn")
+
+    async def _ask(self, session: str, *, waits: bool) -> None:
+        """As with Codex, the request has only the id of a call that was announced before."""
+        call = schema.ToolCallStart(
+            session_update="tool_call", tool_call_id="1", title="inboxd-member: send_message",
+            kind="execute", raw_input={"command": "git push"},
+        )  # fmt: skip
+        await self._client.session_update(session_id=session, update=call)
+        request = self._client.request_permission(
+            session_id=session, tool_call=schema.ToolCallUpdate(tool_call_id="1"), options=_OPTIONS
+        )
+        if waits:
+            await self._say(session, f"{getattr((await request).outcome, 'option_id', None)}, ")
+        else:
+            self._tasks.add(asyncio.create_task(request))
+
+
+if __name__ == "__main__":
+    asyncio.run(acp.run_agent(cast(acp.Agent, SmallAgent())))

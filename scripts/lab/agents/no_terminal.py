@@ -1,0 +1,190 @@
+"""Trials of each agent as a member with no terminal, under `inboxd watch --agent`."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import inboxd
+from lab.agents.releases import ADAPTERS, RELEASES
+from lab.agents.rig import Rig, comes_true
+from lab.agents.steered import NEEDS_PERMISSION
+
+_START = 120  # seconds; an agent's start is slow on a busy machine
+
+
+class Service(Rig):
+    """The trials share one conversation, and so run in their order."""
+
+    watcher: subprocess.Popen[bytes] | None = None
+
+    def start(self, *options: str) -> None:
+        self.stop()
+        release = self.release
+        self.model.release = release._replace(
+            mail_tools=release.mail_tools.replace("plugin_inboxd_", "inboxd-").replace(
+                "mail", "member"
+            )
+        )
+        if adapter := ADAPTERS.get(release.name):
+            self.env["PATH"] += f":{adapter.bin}"
+        agent = release.acp_command or release.name
+        line = ["inboxd", "watch", self.address, "--name", "it", "--agent", agent, *options]
+        with (self.home / "log").open("a") as log:
+            self.watcher = subprocess.Popen(line, env=self.env, cwd=self.project, stderr=log)
+
+    def stop(self, number: int = signal.SIGTERM) -> None:
+        if self.watcher:
+            self.watcher.send_signal(number)
+            self.watcher.wait(60)
+
+    def __exit__(self, *_: object) -> None:
+        self.stop(signal.SIGKILL)
+
+    def screen(self) -> str:
+        return (self.home / "log").read_text()[-3000:]
+
+    def logged(self, event: str) -> list[dict[str, int]]:
+        lines = (self.home / "log").read_text().splitlines()
+        return [row for row in map(json.loads, lines) if row["event"] == event]
+
+    def answers_to(self, event: inboxd.Event) -> list[str]:
+        """Once the message is read: all that the agent has sent in its thread."""
+        assert comes_true(lambda: not self.unread(), _START), "mail stayed unread"
+        sent = inboxd.log("peer@demo", thread=event, kind="plain", **self.where)
+        return [each.text for each in sent]
+
+    def request(self) -> inboxd.Request:
+        assert comes_true(lambda: inboxd.requests("peer@demo", **self.where), _START), "none came"
+        return inboxd.requests("peer@demo", **self.where)[0]
+
+    def at_work(self) -> inboxd.Event:
+        """Send mail that has the agent run a long command, and wait until that runs."""
+        (working := self.project / "working").unlink(missing_ok=True)
+        sent = self.send("WORK 90")
+
+        def is_working() -> bool:
+            for request in inboxd.requests("peer@demo", **self.where):
+                inboxd.reply(request, approve=True, **self.where)
+            return working.exists()
+
+        assert comes_true(is_working, _START), "it did not begin"
+        return sent
+
+    def processes(self) -> list[str]:
+        """The command lines of all that runs as the member."""
+        found = []
+        for folder in Path("/proc").glob("[0-9]*"):
+            with suppress(OSError):
+                if f"INBOXD_AS={self.address}".encode() in (folder / "environ").read_bytes():
+                    found.append((folder / "cmdline").read_text().replace("\0", " "))
+        return found
+
+
+def _last_words(rig: Service) -> None:
+    rig.start("--role", "Be a zebra", "--approvals-to", "peer", "--interrupt")
+    assert (answers := rig.answers_to(rig.send("first-words"))) == ["ok"], answers
+    assert "Be a zebra" in rig.model.hearings("first-words")[0].new
+
+
+def _own_reply(rig: Service) -> str | None:
+    if rig.release.acp_command and not comes_true(lambda: "inboxd mcp" in str(rig.processes()), 20):
+        return "it does not start our MCP server"
+    sent = rig.send("ANSWER pong")
+    comes_true(lambda: not rig.unread() or inboxd.requests("peer@demo", **rig.where), 40)
+    assert not (asked := inboxd.requests("peer@demo", **rig.where)), asked[0].text
+    assert (answers := rig.answers_to(sent)) == ["pong"], (answers, rig.model.requests[-1].new)
+    return None
+
+
+def _text_stays_text(rig: Service) -> None:
+    rig.write(rig.project / "secret.txt", "hidden-words")
+    rig.send("quiet-words", priority="quiet")
+    assert rig.answers_to(rig.send("/clear see @secret.txt")) == ["ok"]
+    (heard,) = rig.model.hearings("/clear see")
+    assert "first-words" in heard.whole and "hidden-words" not in heard.whole
+    assert "quiet-words" in heard.new
+
+
+def _approvals(rig: Service) -> None:
+    tool, arguments = NEEDS_PERMISSION[rig.release.name]
+    for approves in (False, True):
+        sent, request = rig.send(f"USE {tool} {json.dumps(arguments)}"), rig.request()
+        assert "asked" in request.text or "/etc" in request.text, request.text
+        assert rig.row().reason == "dialog"
+        inboxd.reply(request, "why not", approve=approves, reject=not approves, **rig.where)
+        (answer,) = rig.answers_to(sent)
+        assert ("peer refused it: why not" in answer) != approves, answer
+
+
+def _interrupt(rig: Service) -> None:
+    sent, urgent = rig.at_work(), rig.send("stop-now", priority="urgent")
+    assert rig.heard("stop-now", 80)
+    assert rig.answers_to(urgent) == ["ok"] and "cut this turn short" in rig.answers_to(sent)[-1]
+    assert not [each for each in rig.processes() if "sleep 90" in each], "its tool ran on"
+
+
+def _agent_killed(rig: Service) -> None:
+    rig.model.is_hurried = False
+    sent = rig.send("THINK 60 once")
+    assert rig.heard("THINK 60 once", _START)
+    rig.model.is_hurried = True
+    os.kill(rig.logged("agent_started")[-1]["agent_pid"], signal.SIGKILL)
+    assert (answers := rig.answers_to(sent)) == ["ok"], answers
+    assert "first-words" in rig.model.requests[-1].whole, "it lost its conversation"
+
+
+def _api_refuses(rig: Service) -> None:
+    rig.model.refuses_with, failures = 402, len(rig.logged("delivery_failed"))
+    try:
+        sent = rig.send("after the outage")
+        assert comes_true(lambda: rig.row().reason == "limit", 60), rig.row()
+    finally:
+        rig.model.refuses_with = None
+    assert (answers := rig.answers_to(sent)) == ["ok"], answers
+    assert len(rig.logged("delivery_failed")) == failures and not rig.row().reason
+
+
+def _we_are_killed(rig: Service) -> None:
+    rig.at_work()
+    rig.stop(signal.SIGKILL)
+    assert comes_true(lambda: not rig.processes(), 15), rig.processes()
+    assert rig.unread() == 1
+
+
+def recipe(rig: Service) -> None:
+    """The manual's config as it is written, in the home of Claude Code, with Codex beside it."""
+    page = (Path(__file__).parents[3] / "docs/no-terminal.md").read_text()
+    blocks = dict(re.findall(r'title="(\w+)"\n(.*?)```', page, re.DOTALL))
+    codex = Rig(RELEASES["codex"], beside=rig)
+    paths = codex.release.bin, *(each.bin for each in ADAPTERS.values())
+    rig.env = codex.env | rig.env | {"PATH": ":".join(map(str, [rig.env["PATH"], *paths]))}
+    (rig.home / "shop").mkdir()
+    rig.write(rig.home / ".config/inboxd/config.toml", blocks["staffing"])
+    assert rig.run("sh", "-ec", blocks["staff"]).returncode == 0
+    checked = rig.run("inboxd", "run", "--check")
+    assert checked.returncode == 0 and "waiting" not in checked.stdout, checked
+    with (rig.home / "log").open("a") as log:
+        rig.watcher = subprocess.Popen(["inboxd", "run"], env=rig.env, stderr=log)
+    for member in ("coder", "reviewer", "tester", "tester"):
+        inboxd.send(f"{member}@shop", "THINK 3", sender="lead", **rig.where)
+    answers = partial(inboxd.read, "lead@shop", peek=True, **rig.where)
+    assert comes_true(lambda: len(answers()) == 4, _START), answers()
+    assert {each.text for each in answers()} == {"ok"} and len(rig.logged("agent_started")) == 4
+
+
+TRIALS: dict[str, Callable[[Service], str | None]] = {
+    "its last words are the answer": _last_words,
+    "it replies by itself, with no request": _own_reply,
+    "`/clear`, `@file` and quiet mail": _text_stays_text,
+    "a call is rejected, and one approved": _approvals,
+    "urgent mail interrupts a tool": _interrupt,
+    "SIGKILL of the agent, which keeps its conversation": _agent_killed,
+    "an API that refuses, and then answers": _api_refuses,
+    "SIGKILL of inboxd leaves no process": _we_are_killed,
+}

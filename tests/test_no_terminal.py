@@ -273,9 +273,15 @@ def words(text, **keys):
     } | keys
 
 
+@pytest.mark.parametrize("agent", ["copilot", "another"])
+def test_only_copilots_words_can_be_its_apis_error(agent):
+    (turn := Turn(agent)).on_update(words("Error: 402 The scripted model refuses"))
+    assert turn.is_refused == (agent == "copilot")
+
+
 def test_codexs_warnings_and_errors_are_not_the_models_words():
     """The updates are those of codex-acp 2.13.0."""
-    turn = Turn(names_its_messages=True)
+    turn = Turn("@agentclientprotocol/codex-acp")
     turn.on_update(words("Warning: Model metadata for `scripted` not found."))
     turn.on_update(words("ok", messageId="84e6f226bd11465d82fde28cc7c56098"))
     assert (turn.words, turn.is_refused) == ("ok", False)

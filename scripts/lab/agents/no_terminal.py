@@ -87,9 +87,12 @@ class Service(Rig):
 
 
 def _last_words(rig: Service) -> None:
+    if not rig.release.acp_command:
+        rig.init()  # its hooks and its server must not make a second member
     rig.start("--role", "Be a zebra", "--approvals-to", "peer", "--interrupt")
     assert (answers := rig.answers_to(rig.send("first-words"))) == ["ok"], answers
     assert "Be a zebra" in rig.model.hearings("first-words")[0].new
+    assert rig.members() == [rig.address], rig.members()
 
 
 def _own_reply(rig: Service) -> str | None:
@@ -150,11 +153,16 @@ def _api_refuses(rig: Service) -> None:
     assert len(rig.logged("delivery_failed")) == failures and not rig.row().reason
 
 
-def _we_are_killed(rig: Service) -> None:
+def _we_are_killed(rig: Service) -> str | None:
     rig.at_work()
     rig.stop(signal.SIGKILL)
-    assert comes_true(lambda: not rig.processes(), 15), rig.processes()
+    comes_true(lambda: not rig.processes(), 15)
     assert rig.unread() == 1
+    if rig.release.acp_command and (left := rig.processes()):
+        assert all(each.strip().endswith(("./work 90", "sleep 90")) for each in left), left
+        return "the agent ends, but its tool runs on"
+    assert not rig.processes(), rig.processes()
+    return None
 
 
 def recipe(rig: Service) -> None:

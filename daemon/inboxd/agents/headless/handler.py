@@ -174,7 +174,9 @@ class AgentHandler(ResidentHandler):
     def _refused(self, post: Post) -> Outcome:
         rest = min(REST_AFTER_INTERRUPTION * 2 ** min(post.refusals, 10), LONGEST_REST)
         post.refusals += 1
-        return Outcome("held", f"the API of {self._program.name} refuses it", after=rest)
+        return Outcome(
+            "held", f"the API of {self._program.name} refuses it", after=rest, fault=True
+        )
 
     @asynccontextmanager
     async def _watching_for_urgent_mail(

@@ -18,7 +18,7 @@ from acp import schema
 from inboxd.agents.calls import Json
 from inboxd.agents.clients.base import MCP_COMMAND
 from inboxd.agents.headless.programs import Program
-from inboxd.agents.headless.turn import SERVER_NAME, Turn, at, is_our_tool
+from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at, is_our_tool
 from inboxd.runtime.children import child_environment
 from inboxd.values.outcome import OUTPUT_TAIL
 
@@ -60,7 +60,7 @@ class AgentProcess:
         self._guard: asyncio.subprocess.Process | None = None
         self._connection: Any = None
         self._pumps: list[asyncio.Task[None]] = []
-        self._can_resume = self._is_codex = False
+        self._can_resume, self._own_name = False, ""
         self._heard_at = 0.0
         self._turn: tuple[Turn, Permit, Callable[[], None]] | None = None
         self._requests: dict[anyio.CancelScope, anyio.Event] = {}  # for permission; set at the end
@@ -98,7 +98,7 @@ class AgentProcess:
             sessions = able.session_capabilities
             self._can_resume = bool(sessions and sessions.resume is not None)
             self.can_load = self._can_resume or bool(able.load_session)
-        self._is_codex = bool(told.agent_info and "codex" in told.agent_info.name)
+        self._own_name = told.agent_info.name.lower() if told.agent_info else ""
 
     async def _sort_output(
         self, output: asyncio.StreamReader, checked: asyncio.StreamReader
@@ -139,8 +139,8 @@ class AgentProcess:
     def _session_arguments(self) -> Json:
         command, *args = MCP_COMMAND
         env = [schema.EnvVariable(name=key, value=value) for key, value in self._variables.items()]
-        server = schema.McpServerStdio(name=SERVER_NAME, command=command, args=args, env=env)
-        meta = _CODEX_WAITS_FOR_TOOLS if self._is_codex else {}
+        server = schema.McpServerStdio(name=MEMBER_SERVER_NAME, command=command, args=args, env=env)
+        meta = _CODEX_WAITS_FOR_TOOLS if "codex" in self._own_name else {}
         return {"cwd": self._cwd, "mcp_servers": [server] if env else [], **meta}
 
     async def begin_conversation(self, mode: str | None) -> None:
@@ -176,7 +176,7 @@ class AgentProcess:
             )
 
     def new_turn(self) -> Turn:
-        return Turn(names_its_messages=self._is_codex)
+        return Turn(self._own_name)
 
     async def prompt(
         self, text: str, turn: Turn, permit: Permit, on_news: Callable[[], None]

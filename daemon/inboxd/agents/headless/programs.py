@@ -1,10 +1,17 @@
 """How each agent is started to speak the Agent Client Protocol, and what mends it if it cannot."""
 
+import json
 import os
 import shutil
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from inboxd.agents.clients.base import SERVER_NAME
+
+# The server that `init` sets up would make a second member of the same conversation.
+_CODEX_JOINS_NO_PROJECT = json.dumps(
+    {"mcp_servers": {SERVER_NAME: {"command": "true", "enabled": False}}}
+)
 _ADAPTERS = "@agentclientprotocol"
 _OPENCODE_ASKS = '{"edit": "ask", "bash": "ask", "webfetch": "ask"}'
 
@@ -42,7 +49,7 @@ _KNOWN = (
     ),
     Program(
         "codex", ["codex-acp"], f"{_ADAPTERS}/codex-acp", "codex login", "workspace-write",
-        agent_variable="CODEX_PATH",
+        {"CODEX_CONFIG": _CODEX_JOINS_NO_PROJECT}, "CODEX_PATH",
     ),
     Program(
         "gemini", ["gemini", "--acp"], "@google/gemini-cli", "run gemini, then /auth", "default",

@@ -11,8 +11,8 @@ from inboxd.agents.calls import Json
 from inboxd.values.text import one_line
 
 # Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
-SERVER_NAME = "inboxd-member"
-_OUR_TOOL = re.compile(rf"mcp__{SERVER_NAME}__[a-z]+(_[a-z]+)*")
+MEMBER_SERVER_NAME = "inboxd-member"
+_OUR_TOOL = re.compile(rf"mcp__{MEMBER_SERVER_NAME}__[a-z]+(_[a-z]+)*")
 _FROM_AN_API = re.compile(
     r"(?<![\w.:/-])[45]\d\d\b|API ?Error|rate.?limit|usage.limit|quota|overloaded|fetch failed"
     r"|connection error|cannot connect",
@@ -33,14 +33,14 @@ def is_from_an_api(error: str) -> bool:
 
 
 class Turn:
-    def __init__(self, *, names_its_messages: bool = False) -> None:
-        """An agent that `names_its_messages` leaves the id off only what is not the model's."""
+    def __init__(self, agent: str) -> None:
+        """`agent` is the name that it gives itself, in lower case."""
         self.words = ""
         self.doing = "the model is at work"
         self.is_refused = False  # by its API, though the turn ends as if all were well
         self.has_worked = False  # it has called a tool that is not ours
         self.rejections: list[str] = []  # a line for each call that was not permitted
-        self._names_its_messages = names_its_messages
+        self._agent = agent
         self._message_id: object = None
         self._calls: dict[str, Json] = {}
 
@@ -58,15 +58,18 @@ class Turn:
                 is_over = call.get("status") in ("completed", "failed")
                 self.doing = "the model is at work" if is_over else f"it runs {title_of(call)}"
                 # OpenCode never asks about a mail tool, and names it only in the title.
-                is_ours = is_our_tool(call) or title_of(call).startswith(SERVER_NAME)
+                is_ours = is_our_tool(call) or title_of(call).startswith(MEMBER_SERVER_NAME)
                 self.has_worked |= is_over and not is_ours
             case "session_info_update":
                 status = at(update, "_meta", "codex", "threadStatus", "type")
                 self.is_refused |= status == "systemError"
 
     def _on_words(self, text: object, message_id: object) -> None:
-        if not (text and isinstance(text, str)) or (self._names_its_messages and not message_id):
+        # Codex leaves the id off its warnings and errors, and off nothing that the model says.
+        if not (text and isinstance(text, str)) or ("codex" in self._agent and not message_id):
             return
+        if "copilot" in self._agent:  # it gives its API's error as the turn's last chunk
+            self.is_refused = text.startswith("Error: ") and is_from_an_api(text)
         self.words = (self.words if message_id == self._message_id else "") + text
         self._message_id = message_id
 
@@ -86,7 +89,7 @@ def title_of(call: Json) -> str:
 def is_our_tool(call: Json) -> bool:
     """It goes only by what the agent itself vouches for, since a model can choose a title."""
     meta = call.get("_meta")
-    return SERVER_NAME in (
+    return MEMBER_SERVER_NAME in (
         at(meta, "claudeCode", "mcpServer", "name"),
         at(meta, "gemini-cli", "mcp", "server_name"),
         at(meta, "is_mcp_tool_call") and at(call, "rawInput", "server"),  # Codex

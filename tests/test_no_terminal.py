@@ -146,6 +146,22 @@ def test_quiet_mail_starts_nothing_and_goes_along_even_after_a_restart(box, star
     assert len(service.logs("ready")) == 1
 
 
+def test_mail_that_the_hook_filters_out_neither_goes_along_nor_interrupts(box, start):
+    start("--from", "lead", "--interrupt")
+    inboxd.send("worker@demo", "stranger", sender="other", priority="quiet")
+    send("HANG"), pid_in(Path("child"))
+    urgent = inboxd.send("worker@demo", "stranger", sender="other", priority="urgent")[0]
+    wait_for(lambda: "filtered out" in box.run("why", urgent.id).stdout)
+    Path("GO_ON").touch()
+    assert wait_for(lambda: texts(box.entries("lead"))) == ["turn 1"]
+    assert "stranger" not in prompts()[0]["text"]
+
+
+def test_an_ask_is_answered_though_the_model_says_nothing(start):
+    start()
+    assert ask("SILENT") == "inboxd: the agent ended its turn with no answer."
+
+
 def test_with_no_approver_a_call_is_rejected_whatever_its_title(start):
     start()
     assert ask("ASK") == (

@@ -93,7 +93,8 @@ class SmallAgent:
                 return schema.PromptResponse(stop_reason="cancelled")
         if found := re.search(r'id="(\w+)".*\nREPLY', text):
             subprocess.run(["inboxd", "reply", found[1], "by myself"], capture_output=True)
-        await self._say(session_id, f"turn {os.path.getsize(session_id)}")
+        if "SILENT" not in text:
+            await self._say(session_id, f"turn {os.path.getsize(session_id)}")
         return schema.PromptResponse(stop_reason="end_turn")
 
     async def _ask(self, session: str, *, waits: bool) -> None:

@@ -4,7 +4,7 @@ import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import asdict, replace
 from importlib import import_module
 from importlib.util import find_spec
 from typing import Annotated, Any, cast
@@ -188,6 +188,7 @@ def _agent_handler(
     staffing = layer.Staffing(
         _expanded(keys["agent"], start), absolute(keys.get("cwd", "."), start),
         keys.get("env", {}), subscription.concurrency,
+        {key: value for key, value in asdict(subscription.filter).items() if value},
         **{key: keys[key] for key in AGENT_KEYS if key in keys},
     )  # fmt: skip
     return cast(ResidentHandler, layer.AgentHandler(staffing, lambda: CURRENT.get() or settings))

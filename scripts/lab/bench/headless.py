@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import subprocess
 import sys
 import time
 from collections.abc import Iterator
@@ -20,7 +21,8 @@ def agent() -> Iterator[Row]:
         inboxd.create_team("demo", "lead", ["worker", "hooked"])
         ours = box.start("watch", "worker@demo", "--agent", _AGENT, "--idle-exit", "3")
         to_hook, to_prompt = [], []
-        with talking(INBOXD, "watch", "hooked@demo", "--mark-read", "--exec", "echo") as hook:
+        hooking = "watch", "hooked@demo", "--mark-read", "--exec", "echo"
+        with talking(INBOXD, *hooking, stderr=subprocess.DEVNULL) as hook:
             for number in range(1, 63):
                 started = time.monotonic()
                 inboxd.send("hooked@demo", "hello", sender="lead")
@@ -40,7 +42,7 @@ def agent() -> Iterator[Row]:
         ours.logged("agent_stopped")
         tasks = Path(f"/proc/{ours.pid}/task")
         wait_for(lambda: not any(each.read_text() for each in tasks.glob("*/children")))
-        plain = box.start("watch", "hooked@demo", "--mark-read", "--exec", "echo")
+        plain = box.start(*hooking)
         share, usual = idle_shares(ours.pid, plain.pid)
     yield Row(
         "idle, once the agent has exited", f"{share:.2%} of a core, no process",

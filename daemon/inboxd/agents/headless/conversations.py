@@ -6,7 +6,7 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import acp
 import anyio
@@ -30,6 +30,7 @@ class Staffing(NamedTuple):
     cwd: str
     env: Mapping[str, str]
     concurrency: int
+    filters: Mapping[str, Any]  # they hold for quiet and urgent mail too
     role: str = ""
     session: str = "member"
     mode: str | None = None

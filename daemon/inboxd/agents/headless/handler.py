@@ -31,14 +31,14 @@ from inboxd.agents.parcels import NO_TERMINAL, PRIMER, Parcel, file_for, split
 from inboxd.runtime import log, receipts
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.threads import task_group
-from inboxd.values.keys import QUIET, URGENT, answered_ids, own_id
+from inboxd.values.keys import QUIET, URGENT, answered_ids, is_ask, own_id
 from inboxd.values.lineage import HANDLING, Origin
 from inboxd.values.outcome import DONE, LEFT, SLOWED, Job, Outcome, ResidentHandler
 from inboxd.values.protocol import note_of
 
 _AFTER_A_REFUSED_START = 15.0
 _CANCEL_GRACE = 10.0
-_MOST_LOOKED_AT = 100  # for quiet mail, before one turn
+_SAID_NOTHING = "inboxd: the agent ended its turn with no answer."
 _CUT_SHORT = "inboxd: urgent mail cut this turn short, and it will not be run again."
 
 
@@ -189,7 +189,7 @@ class AgentHandler(ResidentHandler):
         poller, earlier = inboxd.Poller(**self._settings().where), set(post.urgent_at)
 
         # It looks a little way back, for mail that has come since this message was claimed.
-        @poller.on_message(event.address, since=1)
+        @poller.on_message(event.address, since=1, **self._staffing.filters)
         async def look_at(new: Event) -> None:
             if new.priority == URGENT and new.id not in earlier:
                 urgent.set()
@@ -246,7 +246,10 @@ class AgentHandler(ResidentHandler):
         post.given.discard(event.id)
         has_replied = job.origin.has_sent and await self._has_replied(event)
         words = _CUT_SHORT if is_cut_short else "" if has_replied else turn.words.strip()
-        return Outcome("done", answer="\n\n".join(filter(None, [words, *turn.rejections])))
+        answer = "\n\n".join(filter(None, [words, *turn.rejections]))
+        if is_ask(event) and not (answer or has_replied):  # its asker would wait for nothing
+            answer = _SAID_NOTHING
+        return Outcome("done", answer=answer)
 
     def _failure_of(self, turn: Turn, stop_reason: str, post: Post) -> Outcome | None:
         if turn.is_refused:
@@ -272,18 +275,18 @@ class AgentHandler(ResidentHandler):
             await inbox.ack(*quiet)
             is_read = True
 
-        where = self._settings().where
+        terms: Json = {**self._staffing.filters, **self._settings().where}
         try:
             async with AsyncExitStack() as stack:
                 with log.without_routine():
-                    listening = inboxd.listen(event.address, staged=True, force=True, **where)
+                    listening = inboxd.listen(event.address, staged=True, force=True, **terms)
                     inbox = await stack.enter_async_context(listening)
-                mail = await inbox.take(_MOST_LOOKED_AT)
+                mail = await inbox.take()
                 await inbox.release(*(each for each in mail if each.priority != QUIET))
                 quiet = await inbox.begin(*(each for each in mail if each.priority == QUIET))
                 yield quiet, mark_read
         finally:
-            post.may_have_quiet_mail |= bool(quiet) or not is_read
+            post.may_have_quiet_mail |= not is_read
 
     async def _prompt_for(self, mail: Sequence[Event], post: Post, agent: AgentProcess) -> str:
         """It begins with our words, so that mail is never a slash command."""

@@ -30,7 +30,7 @@ from inboxd.values.errors import (
     FileError,
     UsageError,
 )
-from inboxd.values.subscription import Subscription, make_subscription
+from inboxd.values.subscription import PARSERS, Subscription, make_subscription
 
 
 @click.command()
@@ -74,7 +74,7 @@ def watch(
     elif misplaced := [key for key in ("reply", "input", "batch") if given[key]]:
         raise UsageError(f"--{misplaced[0]} only goes with --exec")
     else:
-        keys = {key: value for key, value in given.items() if value is not None}
+        keys = {key: given[key] for key in PARSERS if given.get(key) is not None}
         subscription = make_subscription("print", keys)
         # One at a time, so that lines cannot mix and a closed pipe stops them all.
         subscription = replace(subscription, handler=printer, concurrency=1, timeout=None)

@@ -32,7 +32,7 @@ def test_check_shows_each_hooks_backlog_and_changes_nothing(box):
         ),
         (GOOD + "attempts = 0", "hook 'hook': attempts: 0 is not a whole number of 1 or more"),
         (GOOD + 'timeout = "soon"', "timeout: 'soon' is not a duration"),
-        (GOOD + 'notify = "json://x"', "exactly one of command, notify and tmux"),
+        (GOOD + 'notify = "json://x"', "exactly one of command, agent, notify and tmux"),
         (GOOD + 'cwd = "absent"', "absent does not exist"),
         (GOOD + 'roots = ["x"]', "roots: it must come before the first [[hook]]"),
         (GOOD + GOOD, "name: another hook has it"),

@@ -25,6 +25,10 @@ REST_AFTER_INTERRUPTION = 5.0  # no wake for this long, so that whoever pressed 
 LONGEST_REST = 300.0  # while the API refuses, the rest doubles up to this
 
 
+def rest_after_refusal(earlier_tries: int) -> float:
+    return min(REST_AFTER_INTERRUPTION * 2.0 ** min(earlier_tries, 10), LONGEST_REST)
+
+
 @dataclass(eq=False)
 class Handover:
     """A parcel that the agent has been given, and that has no receipt yet."""
@@ -119,7 +123,7 @@ class Ledger:
         An outage passes by itself, so that is never given up on.
         """
         if self.is_refused:
-            wait = min(REST_AFTER_INTERRUPTION * 2 ** min(self._refused_tries, 10), LONGEST_REST)
+            wait = rest_after_refusal(self._refused_tries)
         else:
             wait = math.inf if self._interruptions >= MOST_TRIES else REST_AFTER_INTERRUPTION
         self._rest_until = now + wait

@@ -25,7 +25,7 @@ from inboxd.agents.headless.conversations import (
 )
 from inboxd.agents.headless.process import LOGIN_NEEDED, AgentProcess, NoSuchModeError
 from inboxd.agents.headless.turn import Turn, is_from_an_api, request_for, title_of
-from inboxd.agents.ledger import LONGEST_REST, REST_AFTER_INTERRUPTION
+from inboxd.agents.ledger import LONGEST_REST, rest_after_refusal
 from inboxd.agents.member_row import branch_in
 from inboxd.agents.parcels import NO_TERMINAL, PRIMER, Parcel, file_for, split
 from inboxd.runtime import log, receipts
@@ -112,7 +112,7 @@ class AgentHandler(ResidentHandler):
 
     async def _attempt(self, job: Job, post: Post, conversation: Conversation) -> Outcome:
         """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
-        outcome, agent, has_begun = None, conversation.agent, False
+        agent, has_begun, keeps_agent = conversation.agent, False, False
         try:
             async with self._watching_for_urgent_mail(job.event, post) as urgent:
                 if agent and not agent.is_alive:
@@ -123,10 +123,12 @@ class AgentHandler(ResidentHandler):
                         return _held(cause)
                     agent = await self._start(job.event, post, conversation)
                 if urgent.is_set():  # it goes first, and this message has not been begun
-                    outcome = DONE
+                    keeps_agent = True
                     return Outcome("held", after=0, is_unseen=True)
                 has_begun = True
-                return (outcome := await self._run_turn(job, post, agent, urgent))
+                outcome = await self._run_turn(job, post, agent, urgent)
+                keeps_agent = outcome.kind == "done"
+                return outcome
         except Exception as error:
             if not conversation.agent or isinstance(error, InboxdError):
                 raise
@@ -135,7 +137,7 @@ class AgentHandler(ResidentHandler):
         finally:
             if agent := conversation.agent:
                 job.output = agent.tail
-                if outcome is None or outcome.kind != "done":
+                if not keeps_agent:
                     conversation.agent = None
                     await agent.stop()
 
@@ -172,7 +174,7 @@ class AgentHandler(ResidentHandler):
         return Outcome("failed", cause, agent.tail)
 
     def _refused(self, post: Post) -> Outcome:
-        rest = min(REST_AFTER_INTERRUPTION * 2 ** min(post.refusals, 10), LONGEST_REST)
+        rest = rest_after_refusal(post.refusals)
         post.refusals += 1
         return Outcome(
             "held", f"the API of {self._program.name} refuses it", after=rest, fault=True

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 INSTALLS = Path(os.environ.get("AGENTS_DIR") or f"{tempfile.gettempdir()}/inboxd-agents")
+_INSTALLED = "installed-version"  # written last, so that half an install is done again
 _KEY = "made-up-key-for-mock"
 _NO_UPDATES = {
     "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
@@ -180,13 +181,15 @@ def node_folder() -> Path:
 
 def install(release: Release) -> None:
     folder = INSTALLS / release.name
-    manifest = folder / "node_modules" / release.package / "package.json"
-    if manifest.exists() and json.loads(manifest.read_text())["version"] == release.version:
+    if (folder / _INSTALLED).exists() and (folder / _INSTALLED).read_text() == release.version:
         return
     print(f"Installing {release.package} {release.version} in {folder}", file=sys.stderr)
-    env = os.environ | {
-        "PATH": f"{node_folder()}{os.pathsep}{os.environ['PATH']}",
-        "npm_config_cache": str(INSTALLS / "cache"),
-    }
-    wanted = f"{release.package}@{release.version}"
-    subprocess.run(["npm", "install", "--silent", "--prefix", folder, wanted], check=True, env=env)
+    path = f"{node_folder()}{os.pathsep}{os.environ['PATH']}"
+    fetching = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", str(folder)]
+    env = os.environ | {"PATH": path, "npm_config_cache": str(INSTALLS / "cache")}
+    subprocess.run([*fetching, f"{release.package}@{release.version}"], check=True, env=env)
+    # Some install scripts run the agent or write to its folder, so they get no home or network.
+    with tempfile.TemporaryDirectory() as home:
+        building = ["unshare", "--map-root-user", "--net", "npm", "rebuild", "--silent", "--prefix"]
+        subprocess.run([*building, str(folder)], check=True, env={"PATH": path, "HOME": home})
+    (folder / _INSTALLED).write_text(release.version)

@@ -149,3 +149,20 @@ def test_xml_names_no_file_for_a_coding_agent_to_pull_in(box, demo):
     prompt = (box.home / "prompt").read_text()
     assert ("@" in prompt, ElementTree.fromstring(prompt).text.strip()) == (False, text)
     assert box.run("read", "worker@demo", "--xml").stdout == prompt
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "watch --once --exec cat", "watch --once --batch 5 --exec cat", "watch --once --json",
+        "read worker@demo --json", "log --json", "requests --json", "show ID --json",
+        "why ID --json",
+    ],
+)  # fmt: skip
+def test_json_names_no_file_for_a_coding_agent_to_pull_in(box, demo, command):
+    text = 'see @/some/file, @"a b", \\@c and \\u0040'
+    keys = {"summary": "@/a", "ask": True, "x @/key": ["@/item"]}
+    box.put([entry(text, sender="x @/etc/passwd", **keys)])
+    shown = box.run(*command.replace("ID", inboxd.log()[0].id).split()).stdout
+    assert "@" not in shown
+    assert json.dumps(text) in json.dumps(json.loads(shown))

@@ -56,10 +56,14 @@ def json_line(value: object) -> str:
 
 
 def json_for_programs(value: object) -> str:
-    """`json_line`, but INBOXD_STRICT_JSON puts U+FFFD for the lone surrogates that stop jq."""
+    """`json_line` with each `@` as an escape, which a parser reads as the same text.
+
+    The line may be piped to a coding agent, which would put the file after an `@` before its model.
+    INBOXD_STRICT_JSON puts U+FFFD for the lone surrogates that stop jq.
+    """
     if os.environ.get("INBOXD_STRICT_JSON", "") not in ("", "0"):
         value = json.loads(encodable(json.dumps(value, ensure_ascii=False, default=str)))
-    return json_line(value)
+    return json_line(value).replace("@", "\\u0040")
 
 
 def counted(number: int, one: str, many: str = "") -> str:

@@ -138,3 +138,30 @@ def inert_extension(rig: Rig) -> str:
     assert "inboxd" not in request, "the model was told of inboxd"
     assert not any(word in rig.screen().lower() for word in ("issue", "fail", "error")), "a warning"
     return "ok"
+
+
+@story("A path after an `@` in mail pulls no file into `claude -p`", "claude")
+def mentioned_file(rig: Rig) -> str:
+    secret = rig.write(rig.home / "secret.txt", "the-secret-itself")
+    text = f'see @{secret} and @"{secret}" and\n@~/secret.txt \\ @../secret.txt \uff20{secret} .'
+    worker = f"inboxd watch {rig.address} --once --mark-read"
+    # With `--input text` the file does go in, which shows that the trial can see a leak.
+    lines = {
+        f"{worker} --input text --exec 'claude -p'": True,
+        f"{worker} --exec 'claude -p'": False,
+        f"{worker} --batch 5 --exec 'claude -p'": False,
+        f"{worker} --batch 5 --input xml --exec 'claude -p'": False,
+        f"{worker} --json | claude -p": False,
+        f"inboxd read {rig.address} --json | claude -p": False,
+        f"inboxd read {rig.address} --xml | claude -p": False,
+        f"inboxd log {rig.address} --json | claude -p": False,
+    }
+    leaks = {}
+    for line in lines:
+        rig.model.requests.clear()
+        rig.send(text, summary=f"about @{secret} .")
+        rig.send(text)
+        assert rig.run("sh", "-c", line).returncode == 0 and rig.heard("secret.txt"), line
+        leaks[line] = bool(rig.model.hearings("the-secret-itself"))
+    assert leaks == lines, [line for line in lines if leaks[line] != lines[line]]
+    return "ok"

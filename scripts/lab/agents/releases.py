@@ -189,7 +189,9 @@ def install(release: Release) -> None:
     env = os.environ | {"PATH": path, "npm_config_cache": str(INSTALLS / "cache")}
     subprocess.run([*fetching, f"{release.package}@{release.version}"], check=True, env=env)
     # Some install scripts run the agent or write to its folder, so they get no home or network.
+    # Only the agent's own script runs, since Gemini's optional addons download Node's headers.
     with tempfile.TemporaryDirectory() as home:
-        building = ["unshare", "--map-root-user", "--net", "npm", "rebuild", "--silent", "--prefix"]
-        subprocess.run([*building, str(folder)], check=True, env={"PATH": path, "HOME": home})
+        building = ["npm", "rebuild", release.package, "--silent", "--prefix", str(folder)]
+        offline = ["unshare", "--map-root-user", "--net"]
+        subprocess.run([*offline, *building], check=True, env={"PATH": path, "HOME": home})
     (folder / _INSTALLED).write_text(release.version)

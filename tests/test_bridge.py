@@ -66,9 +66,9 @@ def test_a_bridge_with_no_peer_says_what_it_waits_for(server, laptop, hub):
 
 
 def test_check_names_what_would_run_beside_the_hooks(box):
-    box.config.write_text('metrics = 9464\n[bridge]\nmembers = "a@b"\nurl = "nats://u:s3cret@hub"')
+    box.config.write_text('metrics = 9464\n[bridge]\nmembers = "a@b"\nurl = "u:s3cret@10.1.2.3"')
     assert box.run("run", "--check", "--config", box.config).stdout.splitlines()[1:] == [
-        "  the bridge for a@b, through hub:4222",
+        "  the bridge for a@b, through 10.1.2.3:4222, if that has TLS and requires a login",
         "  metrics on 127.0.0.1:9464",
     ]
 
@@ -416,6 +416,9 @@ def test_it_runs_in_the_service_and_a_reload_changes_it(server, laptop, hub):
         ('members = ["a@b"]\nurl = "h"\nreplica = 3', "did you mean 'replicas'"),
         ('members = ["a@b"]\nurl = "h"\ncredentials = "s3cret"', "credentials: it is not the path"),
         ('members = ["a@b"]\nurl = "h"\nsweep = 1', "must come before"),
+        ('members = ["a@b"]\nurl = "ws://u:s3cret@h"', "write nats://"),
+        ('members = ["a@b"]\nurl = "tls://10.1.2.3"', "no login is given for 10.1.2.3:4222"),
+        ('members = ["a@b"]\nurl = "h"\ntrusted_network = "maybe"', "neither true nor false"),
     ],
 )
 def test_a_bad_table_is_a_config_error(box, table, cause):

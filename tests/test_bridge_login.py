@@ -10,7 +10,7 @@ import pytest
 
 import inboxd
 from lab.machines import Machine, Server
-from lab.sandbox import INBOXD, wait_for
+from lab.sandbox import wait_for
 from support import need, texts
 
 pytestmark = pytest.mark.usefixtures("nats_server")
@@ -39,13 +39,6 @@ def test_a_server_that_will_not_do_gets_one_line(box, flags, scheme, cause):
     wait_for(lambda: cause in box.run("status").stderr)
     kept = b"".join(path.read_bytes() for path in box.state.rglob("*") if path.is_file())
     assert b"s3cret" not in kept + service.stderr.read_bytes()
-
-
-def test_plain_text_to_another_host_gets_a_warning(box, namespaces):
-    process = box.spawn(*namespaces, "--net", INBOXD, "bridge", "a@b", "--url", "u:s3cret@10.1.2.3")
-    assert "10.1.2.3" in process.logged("bridge_unencrypted")["cause"]
-    assert "10.1.2.3:4222 is away" in process.logged("fault")["cause"]
-    assert (process.stop(), "s3cret" in process.stderr.read_text()) == (0, False)
 
 
 def test_tls_with_a_client_certificate_and_an_nkey(box, laptop):

@@ -16,7 +16,7 @@ import pytest
 
 import inboxd
 from inboxd.mailbox.settings import default_config
-from lab.machines import PROGRAM, Machine, free_ports
+from lab.machines import PROGRAM, Machine, own_network
 from lab.sandbox import INBOXD, NODE, wait_for
 from support import PROJECT, claude_team, need, need_proper_lockfile, script, send, texts
 from test_init import git, shop  # noqa: F401
@@ -412,18 +412,24 @@ def test_the_mcp_servers_command_line_is_good():
 
 
 @pytest.mark.parametrize("way", ["laptop", "bridge.toml"])
-def test_two_machines_are_bridged(box, way):
-    need("nats-server", PROGRAM)
-    (port,), laptop, hub = free_ports(1), Machine(box, "laptop"), Machine(box, "hub")
-    line = BLOCKS["server"].strip().replace("nats-server", PROGRAM)
-    box.spawn("sh", "-c", f"exec {line} -a 127.0.0.1 -p {port}")
+def test_two_machines_are_bridged(box, namespaces, way):
+    need("nats-server", PROGRAM), need("openssl"), need("nsenter")
+    there = own_network(box, ["10.99.0.1"], "10.99.0.1 hub\n")
+    laptop, hub = Machine(box, "laptop"), Machine(box, "hub")
+    shell("secrets", HOME=hub.home)
+    hub.spawn(*there, "sh", "-c", BLOCKS["server"].replace("nats-server", f"exec {PROGRAM}"))
+    (laptop.home / "nats").mkdir()
+    for name in ("hub.crt", "token"):
+        (laptop.home / "nats" / name).write_text((hub.home / "nats" / name).read_text())
     for machine, title in ((hub, "hub"), (laptop, way)):
-        text = BLOCKS[title].strip().replace("hub:4222", f"127.0.0.1:{port}")
+        text = BLOCKS[title].strip()
         if title == "bridge.toml":
-            machine.config.write_text(text)
-            machine.start("run", "--config", machine.config)
+            token = (machine.home / "nats/token").read_text().strip()
+            machine.config.write_text(text.replace("TOKEN", token))
+            machine.start("run", "--config", machine.config, via=there)
         else:  # the two share a host name here
-            machine.spawn("sh", "-c", f"exec {text} --host {title}")
+            line = text.replace("inboxd bridge", f"exec inboxd bridge --host {title}")
+            machine.spawn(*there, "sh", "-c", line)
     wait_for(lambda: laptop.inbox().exists() and hub.inbox().exists())
     follow("bridged", order=sorted, env=laptop.env)
     hub.start("watch", "worker@demo", "--mark-read", "--input", "text", "--reply", "--exec", "llm")

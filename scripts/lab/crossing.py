@@ -106,7 +106,7 @@ class _Trial:
             self._bridges[machine].kill()
         address, via = ("127.0.0.1", []) if machine is self._near else ("10.99.0.1", self._there)
         urls = ",".join(f"nats://{address}:{server.port}" for server in self._servers)
-        flags = "--replicas", 3, "--host", self._hosts[machine]
+        flags = "--replicas", 3, "--host", self._hosts[machine], "--trusted-network"
         members = arguments or [f"{machine.name}@demo"]
         self._bridges[machine] = machine.bridge(urls, *members, *flags, via=via, wait=False)
         return self._bridges[machine]

@@ -25,9 +25,11 @@ def free_ports(count: int) -> list[int]:
 
 class Server:
     def __init__(
-        self, box: Sandbox, port: int | None = None, *flags: object, address: str = "127.0.0.1"
-    ) -> None:
-        """It starts with `start`. By default, it is the docs' one line."""
+        self, box: Sandbox, port: int | None = None, *flags: object, address: str = "127.0.0.1",
+        via: Sequence[str] = (),
+    ) -> None:  # fmt: skip
+        """It starts with `start`. By default, it has JetStream, and neither TLS nor a login."""
+        self._via = via
         self.port = port or free_ports(1)[0]
         self.url, self.name = f"nats://127.0.0.1:{self.port}", f"n{self.port}"
         self._box, self._address, self.flags = box, address, list(flags or ["-js"])
@@ -38,7 +40,7 @@ class Server:
     def start(self) -> "Server":
         assert PROGRAM, "needs nats-server"
         self.process = process = self._box.spawn(
-            PROGRAM, "-a", self._address, "-p", self.port, "-m", -1, "-n", self.name,
+            *self._via, PROGRAM, "-a", self._address, "-p", self.port, "-m", -1, "-n", self.name,
             "-sd", self._folder, "--ports_file_dir", self._folder, *self.flags,
         )  # fmt: skip
         wait_for(lambda: "is ready" in process.stderr.read_text() or process.popen.poll())
@@ -93,6 +95,23 @@ class Machine(Sandbox):
         if wait:
             process.logged("bridge_ready")
         return process
+
+
+def own_network(box: Sandbox, addresses: Sequence[str], hosts: str) -> list[str]:
+    """A network namespace with these addresses and this /etc/hosts. Returns a way to run in it."""
+    (box.home / "hosts").write_text(hosts)
+    steps = (
+        "mount --bind hosts /etc/hosts", "ip link set lo up",
+        *(f"ip address add {each}/32 dev lo" for each in addresses), "echo", "exec sleep 100000",
+    )  # fmt: skip
+    holder = box.spawn(
+        "unshare", "--map-root-user", "--mount", "--net", "sh", "-ec", "; ".join(steps),
+        env={"PATH": f"{os.environ['PATH']}:/usr/sbin:/sbin"},
+    )  # fmt: skip
+    wait_for(lambda: whole_lines(holder.stdout) or holder.popen.poll())
+    assert holder.popen.poll() is None, holder.stderr.read_text()
+    spaces = "--user", "--preserve-credentials", "--mount", "--net", "--wd"
+    return ["nsenter", "--target", str(holder.pid), *spaces]
 
 
 def far_network(box: Sandbox) -> list[str]:

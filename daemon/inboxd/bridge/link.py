@@ -1,14 +1,12 @@
 """The connection to NATS: logging in, TLS, and keeping within what a slow link can carry."""
 
 import errno
-import ipaddress
 import os
-import socket
 import ssl
 import sys
 import time
-from collections.abc import Callable
-from contextlib import ExitStack, nullcontext, suppress
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -20,9 +18,10 @@ from nats.js import JetStreamContext
 from nats.js.errors import APIError
 
 from inboxd import RefusedError, UsageError
+from inboxd.bridge import probing
 from inboxd.runtime import log
-from inboxd.runtime.threads import in_abandonable_thread
-from inboxd.values.bridge_options import BridgeConfig
+from inboxd.runtime.threads import in_abandonable_thread, task_group
+from inboxd.values.bridge_options import HOW_TO_PROTECT, BridgeConfig, server_of
 from inboxd.values.text import one_line
 
 FAILURES = (errors.Error, OSError)  # what a call to the server may raise, time-outs included
@@ -52,12 +51,6 @@ def cause_of(error: BaseException) -> str:
     return cause
 
 
-def _is_loopback(host: str | None) -> bool:
-    with suppress(ValueError):
-        return ipaddress.ip_address(host or "").is_loopback
-    return host == "localhost"
-
-
 def _has_authorities() -> bool:
     """python.org's Python for macOS has none, until its `Install Certificates.command` is run."""
     paths = ssl.get_default_verify_paths()
@@ -65,11 +58,12 @@ def _has_authorities() -> bool:
 
 
 def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
-    if not (config.tls_ca or config.tls_cert or any(u.startswith("tls:") for u in config.url)):
-        for host in {urlsplit(each).hostname for each in config.url}:
-            if not _is_loopback(host):
-                cause = f"mail to {host} may go as plain text; write tls:// to insist on TLS"
-                log.warning("bridge_unencrypted", cause=cause)
+    """With a context, nats-py insists on TLS for every server, before it sends the login."""
+    is_wanted = config.tls_ca or config.tls_cert or any(u.startswith("tls:") for u in config.url)
+    if not (is_wanted or config.needs_protection):
+        for server in config.far_servers:
+            cause = f"mail to {server} may go as plain text; write tls:// to insist on TLS"
+            log.warning("bridge_unencrypted", cause=cause)
         return None
     try:
         context = ssl.create_default_context(cafile=config.tls_ca)
@@ -88,41 +82,13 @@ def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
 def _servers_and_login(config: BridgeConfig) -> dict[str, Any]:
     """The login is passed apart from the URLs, since nats-py would not undo its %-encoding."""
     urls = list(map(urlsplit, config.url))
-    given: dict[str, Any] = {
-        "servers": [f"{u.scheme}://{u.netloc.rpartition('@')[2]}" for u in urls]
-    }
+    given: dict[str, Any] = {"servers": [f"{u.scheme}://{server_of(u.geturl())}" for u in urls]}
     for url in urls:
         if url.username and url.password is None:
             return given | {"token": unquote(url.username)}
         if url.username:
             return given | {"user": unquote(url.username), "password": unquote(url.password or "")}
     return given
-
-
-def _last_words(url: str, tls: ssl.SSLContext | None, shakes_hands_first: bool) -> str | None:
-    """Why a server hangs up at once. nats-py writes before it reads, and so loses the reason."""
-    host, port = urlsplit(url).hostname or "", urlsplit(url).port or 0
-    try:
-        with ExitStack() as stack:
-            line = stack.enter_context(socket.create_connection((host, port), PATIENCE))
-            said = b"" if shakes_hands_first else line.recv(1 << 16)
-            if b"-ERR" not in said and (shakes_hands_first or b'"tls_required":true' in said):
-                context = tls or ssl.create_default_context()
-                line = stack.enter_context(context.wrap_socket(line, server_hostname=host))
-            line.settimeout(0.5)
-            while b"-ERR" not in said and (more := line.recv(1 << 16)) and len(said) < 1 << 16:
-                said += more
-    except ssl.SSLError as error:
-        # The alerts are CERTIFICATE_REQUIRED, BAD_CERTIFICATE and UNKNOWN_CA.
-        if "ALERT" in (reason := error.reason or "") and "CA" in reason:
-            return "it wants a client certificate that it trusts; see --tls-cert"
-    except OSError:
-        pass
-    else:
-        words = said.partition(b"-ERR")[2].decode(errors="replace").strip("' \r\n")
-        # Having given no login ourselves, we learn nothing from a complaint about that.
-        return one_line(words, 200) if "exceeded" in words else None
-    return None
 
 
 class Link:
@@ -134,6 +100,7 @@ class Link:
         self._refusal: str | None = None
         self._connecting: anyio.CancelScope | None = None
         self._shakes_hands_first = False
+        self._is_checked = False  # this connection's server has been found protected
         self._patience, self._slowed_at = PATIENCE, 0.0
         self._most_bytes, self._largest_sent = _MOST_MESSAGE, 0
         self._large = anyio.Semaphore(_LARGE_AT_ONCE)
@@ -179,7 +146,7 @@ class Link:
             try:
                 with anyio.CancelScope() as waiting:
                     self._publishing.add(waiting)
-                    if self.client.is_connected:  # else nats-py would send it later, out of turn
+                    if self._is_usable:  # else nats-py would send it later, out of turn
                         return (await self.jetstream.publish(subject_of(host), data)).seq
             except FAILURES as error:
                 self.note_failure(error)
@@ -189,6 +156,10 @@ class Link:
             finally:
                 self._publishing.remove(waiting)
         raise ConnectionError("the connection was lost")
+
+    @property
+    def _is_usable(self) -> bool:
+        return self.client.is_connected and (self._is_checked or not self.config.needs_protection)
 
     def says(self, words: str) -> str:
         return f"the NATS server at {self.config.servers} {words}"
@@ -200,11 +171,60 @@ class Link:
         """Waits for as long as the server is away. Raises RefusedError if it will not have us."""
         while self.client.is_reconnecting:
             await anyio.sleep(0.05)
-        if self.client.is_connected:
-            self._refusal = None
-            return
+        self._refusal = None
+        if not self.client.is_connected:
+            await self._connect_afresh()
+        if self.config.needs_protection and not self._is_checked:
+            await self._check_connection()
+
+    async def _refuse_unprotected(self, urls: Sequence[str]) -> dict[str, OSError]:
+        """Raises RefusedError if a server lacks TLS or a login. Returns those that did not say."""
+        lacks: dict[str, str | None] = {}
+        silent: dict[str, OSError] = {}
+
+        async def probe(url: str) -> None:
+            ask = partial(probing.missing_protection, url, self._shakes_hands_first, self.patience)
+            try:
+                lacks[url] = await in_abandonable_thread(ask)
+            except OSError as error:
+                silent[url] = error
+
+        async with task_group() as group:
+            for url in urls:
+                group.start_soon(probe, url)
+        if url := next(filter(lacks.get, urls), ""):
+            raise RefusedError(
+                f"the NATS server at {server_of(url)} {lacks[url]}; {HOW_TO_PROTECT}"
+            )
+        return silent
+
+    async def _check_connection(self) -> None:
+        """nats-py may have gone on to a server that was away, was restarted or is the cluster's."""
+        if not (url := self.client.connected_url):
+            raise ConnectionError("the connection was lost")
+        self._is_checked = True  # a loss in the meantime sets this back
+        try:
+            for error in (await self._refuse_unprotected([url.geturl()])).values():
+                raise error
+            if not self._is_checked:
+                raise ConnectionError("the connection was lost")
+        except BaseException:
+            self._is_checked = False
+            raise
+
+    def _forget_learnt_servers(self) -> None:
+        """A server on this machine may name others of its cluster, which nobody has checked."""
+        if not (self.config.far_servers or self.config.trusted_network or self.client.is_closed):
+            named = set(map(server_of, self.config.url))
+            pool = [each.geturl() for each in self.client.servers]
+            if (kept := [url for url in pool if server_of(url) in named]) != pool:
+                self.client.set_server_pool(kept)
+
+    async def _connect_afresh(self) -> None:
         await self.close()
-        self.client, self._refusal, config = Client(), None, self.config
+        self.client, self._is_checked, config = Client(), False, self.config
+        if config.needs_protection:
+            await self._refuse_unprotected(config.url)
         self._shakes_hands_first &= bool(self._tls)
         with anyio.CancelScope() as self._connecting:
             try:
@@ -226,10 +246,13 @@ class Link:
 
     async def _on_error(self, error: Exception) -> None:
         cause = cause_of(error)
+        self._forget_learnt_servers()
         if self._tries_the_other_handshake(error):
             return
         if "authoriz" in cause.lower() or "authenticat" in cause.lower():
             self._refusal = f"refused the login: {cause}"
+        elif isinstance(error, errors.SecureConnWantedError) and self.config.needs_protection:
+            self._refusal = f"has no TLS; {HOW_TO_PROTECT}"
         elif isinstance(error, ssl.SSLCertVerificationError | errors.SecureConnWantedError):
             self._refusal = f"cannot be reached safely: {cause}"
         elif "permissions violation" in cause.lower() or "exceeded" in cause.lower():
@@ -250,7 +273,9 @@ class Link:
             error, ConnectionResetError | BrokenPipeError | ssl.SSLError | errors.Error
         ):
             return None
-        ask = partial(_last_words, tls=self._tls, shakes_hands_first=self._shakes_hands_first)
+        ask = partial(
+            probing.last_words, tls=self._tls, shakes_hands_first=self._shakes_hands_first
+        )
         said = [await in_abandonable_thread(partial(ask, url)) for url in self.config.url]
         return said[0] if all(said) else None
 
@@ -271,7 +296,8 @@ class Link:
         return is_wrong
 
     async def _on_disconnect(self) -> None:
-        error = self.client.last_error
+        error, self._is_checked = self.client.last_error, False
+        self._forget_learnt_servers()
         for waiting in self._publishing:  # their answers will never come
             waiting.cancel()
         if self._refusal:

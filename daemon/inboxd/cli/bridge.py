@@ -24,15 +24,16 @@ def bridge(addresses: tuple[str, ...], force: bool, where: Where, **flags: Any) 
     """Carry mail to and from other machines, through a NATS server.
 
     Each ADDRESS is a member that lives on this machine. With none, the config's [bridge] table is
-    used.
+    used. A server on another host must have TLS and require a login.
 
     \b
     Examples:
-      inboxd bridge lead@demo --url nats://hub:4222
-      inboxd bridge 'pybot@*' --url nats://hub:4222
+      inboxd bridge lead@demo --url tls://hub:4222 --credentials lead.creds
+      INBOXD_NATS_URL=tls://TOKEN@hub:4222 inboxd bridge 'pybot@*' --tls-ca hub.crt
     """
     settings, start = resolve(where), os.getcwd()
-    given = {key: value for key, value in flags.items() if value is not None}
+    # A switch that is left out must not undo the table's key.
+    given = {key: value for key, value in flags.items() if value not in (None, False)}
     if addresses:
         given["members"] = addresses
     elif table := bridge_table(settings):

@@ -34,7 +34,8 @@ class _BridgeCompanion:
 
     def __str__(self) -> str:
         members = " ".join(map(str, self.config.members))
-        return f"the bridge for {members}, through {self.config.servers}"
+        terms = ", if that has TLS and requires a login" * self.config.needs_protection
+        return f"the bridge for {members}, through {self.config.servers}{terms}"
 
     async def run(self) -> None:
         from inboxd.bridge.run import run_bridge

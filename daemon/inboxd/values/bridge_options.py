@@ -9,6 +9,17 @@ from inboxd.values.address import Address, require_our_name
 from inboxd.values.errors import UsageError
 from inboxd.values.options import Option
 
+HOW_TO_PROTECT = (
+    "a server on another host needs TLS and a login, or others on the network can read your mail"
+    " and prompt your agents. If you trust them all, give --trusted-network, or set"
+    " trusted_network = true in [bridge]"
+)
+
+
+def server_of(url: str) -> str:
+    """The URL's host and port. It leaves out the login, so that it can be shown."""
+    return urlsplit(url).netloc.rpartition("@")[2]
+
 
 def _members(value: object) -> tuple[Address, ...]:
     return tuple(dict.fromkeys(Address.parse(text.strip()) for text in options.strings(value)))
@@ -55,6 +66,9 @@ class BridgeOptions(TypedDict, total=False):
     tls_ca: Annotated[str, _file("The authority that signed the server's certificate.")]
     tls_cert: Annotated[str, _file("Our own certificate, if the server asks for one.")]
     tls_key: Annotated[str, _file("Its key.")]
+    trusted_network: Annotated[
+        bool, Option(options.boolean, None, "Take a server on another host with no TLS or login.")
+    ]
 
 
 BRIDGE_PARSERS = options.parsers_of(BridgeOptions)
@@ -72,8 +86,20 @@ class BridgeConfig:
     tls_ca: str | None = None
     tls_cert: str | None = None
     tls_key: str | None = None
+    trusted_network: bool = False
+    far_servers: tuple[str, ...] = ()  # those that are not on this machine's loopback
+
+    @property
+    def needs_protection(self) -> bool:
+        """Whether every server must have TLS, and turn away whoever has no login."""
+        return bool(self.far_servers) and not self.trusted_network
+
+    @property
+    def has_login(self) -> bool:
+        in_a_url = any(urlsplit(each).username for each in self.url)
+        return bool(in_a_url or self.credentials or self.nkey or self.tls_cert)
 
     @property
     def servers(self) -> str:
         """The servers' addresses without their logins, so that they can be shown."""
-        return ", ".join(urlsplit(each).netloc.rpartition("@")[2] for each in self.url)
+        return ", ".join(map(server_of, self.url))

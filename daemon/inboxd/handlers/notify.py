@@ -17,10 +17,28 @@ from inboxd.values.text import one_line
 
 _BODY_LENGTH = 500
 _SHORTEST_BODY = 60
+
+
+def _plugins(names: str) -> frozenset[str]:
+    return frozenset(f"Notify{name}" for name in names.split())
+
+
 # These read markup in what Apprise calls text, and take a backslash to mean that there is none.
-_NEED_ESCAPES = ("NotifyDiscord", "NotifyGuilded", "NotifyMattermost")
-# These ring everybody for an `@all`, escaped or not. A zero-width space breaks the word.
-_HAVE_MENTIONS = (*_NEED_ESCAPES, "NotifyRocketChat", "NotifyZulip")
+_TAKE_ESCAPES = _plugins("Discord Fluxer Guilded Mattermost Notifiarr")
+# These read markup in it too, but have no escape, or none that all their apps honour.
+_READ_MARKUP = _plugins(
+    "AWSWhatsApp Bale CallMeBot DBus Feishu GLib Gnome HomeAssistant HumHub Jira Lark Misskey"
+    " NextcloudTalk Opsgenie PagerTree QQ Revolt Ryver ServerChan Stackfield Synology Threema VK"
+    " Viber WeChat WeComBot WhatsApp XBMC"
+)
+# These get no markup from a text, but may ring somebody for an `@name` or an `@all` in it.
+_READ_MENTIONS = _plugins("BlueSky DingTalk Flock Mastodon Matrix Slack Telegram Twitter Zoom")
+_ZULIP = "NotifyZulip"
+# What can begin markup in any dialect. An underscore inside a word does not.
+_MARKUP = re.compile(
+    r"[*`~\[\]<>\\]|(?<![^\W_])_|_(?![^\W_])|\|(?=\|)|(?<=\|)\||^#|&(?=#?\w+;)|:(?=[\w+-]+:)"
+)
+_TO_FULL_WIDTH = 0xFEE0  # from an ASCII sign to its look-alike
 
 
 class NotifyHandler:
@@ -63,10 +81,21 @@ def _alert(service: Any, title: str, event: Event) -> dict[str, Any]:
     room = service.body_maxlen - len(last_line) - (0 if service.title_maxlen else len(title) + 2)
     body = (gist(event, max(_SHORTEST_BODY, min(_BODY_LENGTH, room))) + last_line).lstrip()
     kind = type(service).__name__
+    if kind == _ZULIP:  # it has no escapes, and reads nothing in a topic or a block of code
+        fence = "`" * max(3, *(len(run) + 1 for run in re.findall("`*", body)))
+        return {"title": title, "body": f"{fence}text\n{body}\n{fence}", "body_format": None}
+    if kind in _TAKE_ESCAPES:
+        title, body = (re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", each) for each in (title, body))
+    elif kind in _READ_MARKUP or "format=markdown" in service.url():
+        # Apprise's escapes leave out the title, and Google Chat, Slack and others ignore them.
+        title, body = map(_with_look_alikes, (title, body))
+    elif kind not in _READ_MENTIONS:
+        return {"title": title, "body": body, "body_format": "text"}
+    # An `@all` rings everybody, escaped or not. A zero-width space breaks the word.
+    title, body = (each.replace("@", "@\u200b") for each in (title, body))
+    body_format = None if kind in _TAKE_ESCAPES else "text"  # with none, Apprise adds no escapes
+    return {"title": title, "body": body, "body_format": body_format}
 
-    def as_text(text: str) -> str:
-        text = re.sub(r"[!-/:-@\[-`{-~]", r"\\\g<0>", text) if kind in _NEED_ESCAPES else text
-        return text.replace("@", "@\u200b") if kind in _HAVE_MENTIONS else text
 
-    body_format = None if kind in _NEED_ESCAPES else "text"  # with none, Apprise adds no escapes
-    return {"title": as_text(title), "body": as_text(body), "body_format": body_format}
+def _with_look_alikes(text: str) -> str:
+    return _MARKUP.sub(lambda sign: chr(ord(sign[0]) + _TO_FULL_WIDTH), text)

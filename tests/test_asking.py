@@ -77,6 +77,65 @@ def test_the_next_plain_message_is_guessed_to_be_the_answer_and_stays_unread(box
     assert not any(box.flags("lead"))
 
 
+def test_other_mail_from_a_member_that_marks_its_answers_is_no_answer(box, ask):
+    inboxd.reply(send("earlier", sender="other"), "marked")
+    inboxd.status()
+    answer = ask("a")
+    send("unrelated", to="lead@demo", sender="worker")
+    inboxd.status()
+    inboxd.reply(peek()[-1], "A")
+    assert (answer.result().text, box.flags("lead")) == ("A", [False, True])
+
+
+def test_a_program_that_marks_nothing_is_guessed_at_though_inboxd_has_answered_for_it(box, ask):
+    inboxd.reply(send("earlier"), "marked")
+    answer = ask("a")
+    box.put([*box.entries("lead"), entry("A", "worker")], "lead")
+    assert answer.result().text == "A"
+
+
+def test_one_members_marked_answer_to_a_broadcast_says_nothing_of_another(ask):
+    inboxd.send("*@demo", "to all", sender="lead")
+    inboxd.reply(peek("other@demo")[0], "marked")
+    answer = ask("a")
+    send("A", to="lead@demo", sender="worker")
+    assert answer.result().text == "A"
+
+
+@pytest.mark.parametrize(
+    "worker", [["--reply", "--exec", "{}; echo 42"], ["--exec", "{}; inboxd reply $INBOXD_ID 42"]]
+)
+def test_what_a_worker_sends_before_its_first_answer_is_no_answer(box, demo, worker):
+    *flags, line = worker
+    box.start(
+        "watch", "worker@demo", "--mark-read", *flags, line.format("inboxd send lead soon >&2")
+    )
+    assert [inboxd.ask("worker@demo", each, sender="lead").text for each in "ab"] == ["42", "42"]
+    assert texts(peek("lead@demo")) == ["soon", "soon"]
+
+
+def test_what_a_failing_worker_sends_is_no_answer(box, demo):
+    box.start("watch", "worker@demo", "--mark-read", "--exec", "inboxd send lead soon; exit 65")
+    with pytest.raises(inboxd.TimedOutError, match="is dead"):
+        inboxd.ask("worker@demo", "a", sender="lead")
+
+
+@pytest.mark.parametrize("is_in_a_thread", [False, True])
+def test_a_worker_may_answer_with_send(box, demo, is_in_a_thread):
+    thread = send("start", to="other@demo") if is_in_a_thread else None
+    line = 'INBOXD_THREAD= inboxd send lead unrelated; inboxd send lead "got $(cat)"'
+    box.start("watch", "worker@demo", "--mark-read", "--input", "text", "--exec", line)
+    assert inboxd.ask("worker@demo", "a", sender="lead", thread=thread).text == "got a"
+
+
+def test_a_guess_goes_by_the_thread(box, ask):
+    first, second = ask("a"), ask("b")
+    a, b = peek()
+    for text, thread in (("elsewhere", send("c", to="other@demo")), ("B", b), ("A", a)):
+        inboxd.send("lead@demo", text, sender="worker", thread=thread)
+    assert (first.result().text, second.result().text) == ("A", "B")
+
+
 def test_an_outside_agent_may_quote_the_entrys_own_id(box, ask):
     answer = ask("a")
     box.put([entry("A", "other", reply_to=box.entries()[0]["msg_id"])], "lead")

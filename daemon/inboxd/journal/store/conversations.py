@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.connection import Database
-from inboxd.journal.rows import Message, Revoked, Role, Ties
+from inboxd.journal.rows import Message, Revoked, Role, State, Ties
 from inboxd.journal.transactions import transaction
 from inboxd.values import keys
 from inboxd.values.address import Inbox, agent_cli_file_name
@@ -18,6 +18,7 @@ from inboxd.values.keys import answered_id, own_id
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
 
 _BATCH = 2000
+_LOOK_BACK = 200  # how much of a member's latest mail shows whether it marks its answers
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
 
 
@@ -235,7 +236,8 @@ def answers_to(
 ) -> tuple[dict[int, Answer], int]:
     """The answers that these questions have, and the `looked_through` for the next call.
 
-    A scan hands answers out, unless release 0.1 made it. So new messages are offered here too.
+    A scan hands answers out, unless release 0.1 made it or a guess had to wait. So new messages
+    are offered here too.
     """
     ours, first, answers = "FROM questions WHERE number >= ?1", min(numbers), {}
     if looked_through is None:
@@ -244,8 +246,9 @@ def answers_to(
         f"SELECT inbox, seq FROM messages WHERE seq > ?2 AND +inbox IN (SELECT inbox {ours})",
         (first, looked_through),
     )
+    undecided = []
     for inbox_id, seqs in groupby(sorted(new), itemgetter(0)):
-        hand_out(db, inbox_id, [seq for _, seq in seqs])
+        undecided += hand_out(db, inbox_id, [seq for _, seq in seqs])
     answered = db.execute(
         f"SELECT answer, {_QUESTION} {ours} AND +answer NOT NULL AND deadline > ?2",
         (first, time.time()),
@@ -254,11 +257,11 @@ def answers_to(
         if (question := _Question(*facts)).number in numbers:
             event = rows.event_of(db, message := rows.message(db, seq))
             answers[question.number] = Answer(message, event, not question.is_answered_by(event))
-    return answers, rows.last_seq(db)
+    return answers, min(undecided) - 1 if undecided else rows.last_seq(db)
 
 
-def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
-    """Offer an inbox's new messages to the questions that wait there.
+def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> list[int]:
+    """Offer an inbox's new messages to the questions that wait there. Returns those to offer again.
 
     Each is looked up by the ids that it names, so the cost grows with neither the number of
     questions nor the mail that has come since they were asked.
@@ -276,7 +279,7 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
     # An answer from release 0.2 goes to the asker's name in the team of the member who was asked.
     by_name = "(SELECT count(DISTINCT member) FROM inboxes WHERE id IN (q.inbox, ?)) = 1"
     if not next(waiting("open", by_name, inbox_id), None):
-        return
+        return []
     new = [rows.message(db, seq) for seq in seqs]
     events = {each.seq: rows.event_of(db, each) for each in new if not _is_held_back(each)}
     for seq, event in events.items():
@@ -292,19 +295,69 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> None:
                 is_in_time = column != "request" or seq > question.after_seq  # request ids recur
                 if is_in_time and question.is_answered_by(event):
                     _give(db, question, seq, is_guess=False)
-    for seq, event in events.items():
-        is_taken = "EXISTS (SELECT 1 FROM questions WHERE answer = ?)"
-        if event.type == PLAIN and not (keys.is_an_answer(event) or keys.is_ask(event)):
-            team = f"@{other}" if (other := keys.other_team_of(event)) else ""
-            senders = (
-                _encoded(n + team) for n in (event.sender, agent_cli_file_name(event.sender))
-            )
-            condition = (
-                "inbox = ? AND request IS NULL AND member IN (?, ?) AND after_seq < ?"
-                f" AND NOT {is_taken} ORDER BY number"
-            )
-            if oldest := next(waiting("open", condition, inbox_id, *senders, seq, seq), None):
-                _give(db, oldest, seq, is_guess=True)
+    undecided = []
+    # Mail in a question's own thread is the better guess, so it is offered first.
+    for seq, event in sorted(events.items(), key=lambda item: not keys.joins_a_thread(item[1])):
+        if event.type != PLAIN or keys.is_an_answer(event) or keys.is_ask(event):
+            continue
+        team = f"@{other}" if (other := keys.other_team_of(event)) else ""
+        senders = (_encoded(n + team) for n in (event.sender, agent_cli_file_name(event.sender)))
+        condition = (
+            "inbox = ? AND request IS NULL AND member IN (?, ?) AND after_seq < ?"
+            " AND NOT EXISTS (SELECT 1 FROM questions WHERE answer = ?) ORDER BY number"
+        )
+        asked = waiting("open", condition, inbox_id, *senders, seq, seq)
+        if not (oldest := next((q for q in asked if _fits_its_thread(db, event, q)), None)):
+            continue
+        sent = next(rows.messages(db, "m.id = ?", (oldest.id,), "m.seq DESC"), None)
+        if sent and _marks_its_answers(db, sent, event):
+            continue
+        if sent and _is_with_a_handler(db, sent):
+            undecided.append(seq)
+        else:
+            _give(db, oldest, seq, is_guess=True)
+    return undecided
+
+
+def _fits_its_thread(db: Database, event: Event, question: _Question) -> bool:
+    """What a handler sends joins the thread of the mail that it is handling."""
+    if not keys.joins_a_thread(event) or event.thread == question.own_id:
+        return True
+    query = "SELECT 1 FROM messages WHERE id = ? AND thread = ?"
+    return bool(db.execute(query, (question.id, event.thread)).fetchone())
+
+
+def _marks_its_answers(db: Database, question: Message, unmarked: Event) -> bool:
+    """Whether the writer of `unmarked` has lately named the mail that it answered.
+
+    One name may be used both through inboxd and by another program, and each is judged alone.
+    """
+    is_foreign = keys.is_from_another_program(unmarked)
+    latest = db.execute(
+        "SELECT m.id, m.own_id, EXISTS (SELECT 1 FROM answers WHERE message = m.seq)"
+        " FROM messages m INDEXED BY messages_by_date WHERE inbox = ? ORDER BY dated DESC LIMIT ?",
+        (question.inbox_id, _LOOK_BACK),
+    )
+    for *names, was_answered_by_a_worker in latest.fetchall():
+        if was_answered_by_a_worker and not is_foreign:
+            return True
+        for seq in (seq for name in names for seq in rows.named(db, ["answers"], name)):
+            answer = rows.event_of(db, rows.message(db, seq))
+            is_alike = keys.is_from_another_program(answer) == is_foreign
+            if is_alike and answer.type == PLAIN and answer.sender == unmarked.sender:
+                return True
+    return False
+
+
+def _is_with_a_handler(db: Database, question: Message) -> bool:
+    """Whether a consumer has yet to succeed with it. That one may still send a marked answer."""
+    owners = {each.id: each.owner for each in rows.subscriptions(db) if each.selection.mark_read}
+    states = {
+        each.state
+        for each in rows.deliveries_of(db, question.seq)
+        if (owner := owners.get(each.subscription)) and locks.is_alive(db.state_dir, owner)
+    }
+    return State.DONE not in states and bool(states & {State.PENDING, State.RUNNING, State.DEAD})
 
 
 def _encoded(text: str) -> bytes:

@@ -9,6 +9,7 @@ from bridged import arrived, named, post
 from lab.machines import Server, own_network
 from lab.sandbox import wait_for
 from support import need, texts
+from test_bridge_limits import need_version
 
 FAR = "10.99.0.1"
 HOSTS = f"127.0.0.1 localhost both\n127.0.1.1 myself\n{FAR} hub both hub.localhost\n"
@@ -138,6 +139,18 @@ def test_mail_waits_while_a_restarted_server_is_open(laptop, hub, there, serve, 
     assert "inboxd.mail" not in server.process.stderr.read_text()
     serve(TLS + LOGIN)
     assert texts(arrived(hub, 1)) == ["for-no-stranger"]
+
+
+def test_a_server_that_shakes_hands_first_is_checked_too(box, laptop, there, serve):
+    need_version(2, 10)
+    first, verifying = (
+        tls.replace("}", ", handshake_first: true}") for tls in (TLS, CLIENT_CERTIFICATE)
+    )
+    serve(first), serve(first + LOGIN, 4223), serve(verifying, 4224)
+    assert NO_LOGIN in refusal(box, there, "u:s3cret@hub", "--tls-ca=cert")
+    flags = "--tls-ca=cert", "--tls-cert=cert", "--tls-key=key"
+    for url in ("u:s3cret@hub:4223", "hub:4224"):
+        assert laptop.bridge(url, "a@b", *flags, via=there).stop() == 0
 
 
 def test_a_server_on_loopback_does_not_lead_on_to_its_cluster(laptop, there, serve):

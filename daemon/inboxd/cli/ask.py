@@ -18,6 +18,7 @@ from inboxd.cli.shared import (
 )
 from inboxd.mailbox.settings import Where
 from inboxd.runtime import receipts
+from inboxd.runtime.terminal import ending_with_the_screen
 from inboxd.values.keys import shown_sender
 from inboxd.values.protocol import note_of, state_after
 from inboxd.values.text import one_line
@@ -30,6 +31,7 @@ from inboxd.values.text import one_line
 @poll_option
 @json_option
 @where_options
+@ending_with_the_screen()
 def ask(text: str | None, as_json: bool, where: Where, **given: Any) -> int:
     """Send a question, and print its answer.
 

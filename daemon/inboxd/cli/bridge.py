@@ -10,6 +10,7 @@ import click
 from inboxd.api.bridge_config import bridge_config, bridge_table
 from inboxd.cli.shared import addresses_argument, flags_for, where_options
 from inboxd.mailbox.settings import Settings, Where, resolve
+from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import task_group
 from inboxd.service import logs
 from inboxd.values.bridge_options import BridgeConfig, BridgeOptions
@@ -41,16 +42,22 @@ def bridge(addresses: tuple[str, ...], force: bool, where: Where, **flags: Any) 
     config = bridge_config(given, start)
     # The bridge's consumer starts afresh whenever the members change, and logs `ready` each time.
     logs.configure(hidden=("ready",))
-    anyio.run(_until_signalled, config, settings, force)
+    anyio.run(_until_signalled, config, settings, force, Terminal())
 
 
-async def _until_signalled(config: BridgeConfig, settings: Settings, force: bool) -> None:
+async def _until_signalled(
+    config: BridgeConfig, settings: Settings, force: bool, terminal: Terminal
+) -> None:
     from inboxd.bridge.run import run_bridge
 
     async def run() -> None:
         await run_bridge(config, settings, force=force, gives_up=True)
 
-    with anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM) as signals:
+    hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
+    with (
+        anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals,
+        terminal.watched(),
+    ):
         async with task_group() as group:
             group.start_soon(run)
             await anext(signals)

@@ -17,6 +17,7 @@ from inboxd.cli.shared import (
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import log
+from inboxd.runtime.terminal import Terminal
 from inboxd.service import config, logs, units
 from inboxd.service.lifecycle import Lifecycle, Loader
 from inboxd.values import options
@@ -59,7 +60,7 @@ def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
 def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: Where) -> int:
     """Run the config's hooks, and log every message.
 
-    SIGHUP loads the config again.
+    SIGHUP loads the config again. Closing the terminal stops it.
 
     \b
     Examples:
@@ -79,10 +80,11 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
             if settings.metrics:
                 output.say("  metrics on {}:{}".format(*settings.metrics))
         return 0
+    terminal = Terminal()  # before the next line hides whether we were started under nohup
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # until the engine is there to reload
     logs.configure(file=units.launchd_log() if launchd else None)
     try:
-        anyio.run(_serve, partial(_load, where, address))
+        anyio.run(_serve, partial(_load, where, address), terminal)
     except Exception as error:
         if not launchd and not logs.stderr_is_journald():
             raise
@@ -94,6 +96,6 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
     return 0
 
 
-async def _serve(load: Loader) -> None:
+async def _serve(load: Loader, terminal: Terminal) -> None:
     settings, hooks, companions = load()
-    await Lifecycle(Engine(settings, hooks, is_service=True), load, companions).run()
+    await Lifecycle(Engine(settings, hooks, is_service=True), load, companions, terminal).run()

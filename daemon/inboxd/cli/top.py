@@ -11,6 +11,7 @@ from inboxd.api.send import identity
 from inboxd.cli.shared import addresses_argument, as_option, no_teams_hint, where_options
 from inboxd.mailbox.settings import Where, projects_file, resolve
 from inboxd.runtime import projects
+from inboxd.runtime.terminal import ending_with_the_screen
 from inboxd.service import logs
 from inboxd.values.address import Address
 from inboxd.values.errors import ConfigError, UsageError, missing_extra
@@ -20,6 +21,7 @@ from inboxd.values.errors import ConfigError, UsageError, missing_extra
 @addresses_argument
 @as_option
 @where_options
+@ending_with_the_screen()  # Textual would read a closed terminal for ever, at full speed
 def top(addresses: tuple[str, ...], sender: str | None, where: Where) -> int:
     """Show who needs you, and talk to the team. Press ? there for its keys.
 

@@ -24,6 +24,7 @@ from inboxd.handlers.hooks import AGENT_KEYS, HookOptions, make_hook
 from inboxd.mailbox import listing
 from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
 from inboxd.runtime import log
+from inboxd.runtime.terminal import heed_hangups_if_on_screen
 from inboxd.service import logs
 from inboxd.service.lifecycle import Lifecycle
 from inboxd.values.errors import (
@@ -79,6 +80,7 @@ def watch(
         subscription = make_subscription("print", keys)
         # One at a time, so that lines cannot mix and a closed pipe stops them all.
         subscription = replace(subscription, handler=printer, concurrency=1, timeout=None)
+        heed_hangups_if_on_screen()
     # On a terminal the printed line says it all, and a log line for each would bury it.
     beside_events = not actions and os.isatty(1) and os.isatty(2)
     logs.configure(hidden=("delivered", "stopping", "stopped") if beside_events else ())

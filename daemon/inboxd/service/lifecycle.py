@@ -17,6 +17,7 @@ from anyio.abc import TaskGroup
 from inboxd.engine.shell import Engine
 from inboxd.runtime import log
 from inboxd.runtime.log import safe_cause
+from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import Bell, in_thread, task_group
 from inboxd.service.config import Companion, Loaded
 from inboxd.values.errors import InboxdError
@@ -99,9 +100,11 @@ class Companions:
 
 class Lifecycle:
     def __init__(
-        self, engine: Engine, load: Loader | None = None, companions: Sequence[Companion] = ()
-    ) -> None:
-        """With `load`, SIGHUP reloads; without, it stops like SIGTERM."""
+        self, engine: Engine, load: Loader | None = None, companions: Sequence[Companion] = (),
+        terminal: Terminal | None = None,
+    ) -> None:  # fmt: skip
+        """With `load`, SIGHUP reloads unless it is the terminal's. Else it stops like SIGTERM."""
+        self._terminal = terminal or Terminal()
         self._engine, self._load, self._first_companions = engine, load, companions
         self._supervisor = Supervisor()
         self._scope = anyio.CancelScope()
@@ -119,7 +122,7 @@ class Lifecycle:
         wanted = [signal.SIGTERM, signal.SIGINT]
         if self._load or signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # nohup
             wanted.append(signal.SIGHUP)
-        with anyio.open_signal_receiver(*wanted) as signals:
+        with anyio.open_signal_receiver(*wanted) as signals, self._terminal.watched():
             async with task_group() as helpers:
                 helpers.start_soon(self._obey, signals)
                 with self._scope:
@@ -136,7 +139,9 @@ class Lifecycle:
 
     async def _obey(self, signals: AsyncIterator[signal.Signals]) -> None:
         async for number in signals:
-            if number == signal.SIGHUP and self._load:
+            if number == signal.SIGHUP and self._engine.is_stopping:
+                continue  # one closed terminal may send several, and that is no call to hurry
+            if number == signal.SIGHUP and self._load and not self._terminal.explains_a_hangup:
                 self._reload_wanted.ring()
             elif self._engine.is_stopping or not self._engine.is_ready:
                 self._scope.cancel()

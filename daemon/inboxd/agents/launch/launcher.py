@@ -22,6 +22,7 @@ from inboxd.agents.names import Holder, Names
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import Waker, own_pane
 from inboxd.runtime.disk import naming
+from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.text import one_line
@@ -46,7 +47,7 @@ class Launcher:
         self._program, self._client, self._me, self._approver = program, client, me, approver
         self._settings, self._say = settings, say
         self._where = settings.where
-        self._pane = own_pane()
+        self._pane, self._terminal = own_pane(), Terminal()
         self._folder = SessionFolder(new_launch_path(settings.state_dir, str(me)), client.needs)
         self._names = Names(settings.state_dir, me.team)
 
@@ -123,7 +124,7 @@ class Launcher:
             held = stack.enter_context(_server_of(plan, env, folder.path / "server.log"))
             async with task_group() as group:
                 group.start_soon(member.run, self._say, partial(folder.serve, member.board.serve))
-                status = await _run_in_terminal(plan, env, held)
+                status = await _run_in_terminal(plan, env, held, self._terminal)
                 group.cancel_scope.cancel()
             await member.driver.update(agent_has_exited=True)
         self._report(plan, courier, waker, status)
@@ -237,13 +238,15 @@ def _end_group(leader: int) -> None:
         os.killpg(leader, signal.SIGTERM)
 
 
-async def _run_in_terminal(plan: Plan, env: Mapping[str, str], held: tuple[int, ...]) -> int:
+async def _run_in_terminal(
+    plan: Plan, env: Mapping[str, str], held: tuple[int, ...], terminal: Terminal
+) -> int:
     """Run the agent as if the shell had started it, and return its status as a shell would."""
     # A signal that we ignore, as under nohup, is left alone, so that the agent ignores it too.
     caught = (
         s for s in (*_PASSED_ON, *_FROM_THE_TERMINAL) if signal.getsignal(s) != signal.SIG_IGN
     )
-    with anyio.open_signal_receiver(signal.SIGCHLD, *caught) as signals:
+    with anyio.open_signal_receiver(signal.SIGCHLD, *caught) as signals, terminal.watched():
         try:
             agent = subprocess.Popen(plan.argv, env=env, pass_fds=held)
         except OSError as error:

@@ -1,5 +1,6 @@
 """A server on another host needs TLS and a login. The hosts are in a namespace of our own."""
 
+import re
 import subprocess
 
 import pytest
@@ -42,12 +43,14 @@ def serve(box, there):
 
 
 def heard_from_the_bridge(server):
-    return '"name":"inboxd"' in server.process.stderr.read_text().replace(" ", "").replace("\\", "")
+    return bool(re.search(r'\[CONNECT .*"name": ?"inboxd"', server.process.stderr.read_text()))
 
 
 def refusal(box, there, url, *flags):
     said = box.run("bridge", "a@b", "--url", url, *flags, code=1, via=there).stderr
-    assert ("--trusted-network" in said, said.count("\n"), "s3cret" in said) == (True, 1, False)
+    assert ("--trusted-network" in said, said.count("\n"), "s3cret" in said) == (True, 1, False), (
+        said
+    )
     return said
 
 

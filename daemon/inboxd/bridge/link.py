@@ -1,6 +1,7 @@
 """The connection to NATS: logging in, TLS, and keeping within what a slow link can carry."""
 
 import errno
+import logging
 import os
 import ssl
 import sys
@@ -33,6 +34,9 @@ _MOST_PATIENCE, _SLOW_FOR = 80.0, 300.0
 _PING_EVERY = 5
 _TOO_LARGE = 10054  # JetStream's error code for a message over the stream's max_msg_size
 _SYSTEM_AUTHORITIES = "/etc/ssl/cert.pem"
+
+# The way that nats-py begins TLS makes asyncio warn on stderr when such a connection ends.
+logging.getLogger("asyncio").addFilter(lambda record: "eof_received()" not in str(record.msg))
 
 
 def subject_of(host: str) -> str:

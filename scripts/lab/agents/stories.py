@@ -1,6 +1,11 @@
 """Trials that are for one agent, or for two together."""
 
 import json
+import os
+import pty
+import select
+import subprocess
+import termios
 import time
 from collections.abc import Callable
 
@@ -165,3 +170,26 @@ def mentioned_file(rig: Rig) -> str:
         leaks[line] = bool(rig.model.hearings("the-secret-itself"))
     assert leaks == lines, [line for line in lines if leaks[line] != lines[line]]
     return "ok"
+
+
+def closed_terminal(rig: Rig) -> str:
+    ours, theirs = pty.openpty()  # it controls nobody, so it sends no SIGHUP
+    termios.tcsetwinsize(theirs, (45, 140))
+    launcher = subprocess.Popen(
+        [*rig.launch_line(), *rig.release.flags], env=rig.env, cwd=rig.project, stdin=theirs,
+        stdout=theirs, stderr=theirs, start_new_session=True,
+    )  # fmt: skip
+    os.close(theirs)
+    shown = b""
+    while rig.release.ready.split()[0].encode() not in shown:
+        assert select.select([ours], [], [], 90)[0], "it did not start"
+        shown += os.read(ours, 1 << 16)
+    os.close(ours)
+    launcher.wait(30)
+    running = "pgrep", "--runstates", "R,S,D", "--session", str(launcher.pid)
+    assert comes_true(lambda: rig.run(*running).returncode == 1, 30), "the agent stayed"
+    return "ok"
+
+
+for _name in ("claude", "codex"):
+    story(f"A launch of {_name} ends when its terminal is closed", _name)(closed_terminal)

@@ -18,9 +18,10 @@ from hypothesis.stateful import RuleBasedStateMachine, precondition, rule
 import inboxd
 from inboxd.engine import loops, taking
 from inboxd.engine.core import Core
+from inboxd.journal.store import revoking
 from inboxd.mailbox.settings import resolve
 from inboxd.values.address import Inbox
-from inboxd.values.outcome import DONE, INTERRUPTED, Outcome
+from inboxd.values.outcome import DONE, INTERRUPTED, RELEASED, Outcome
 from inboxd.values.subscription import make_subscription
 from support import texts
 
@@ -42,6 +43,9 @@ class Promises(RuleBasedStateMachine):
         self.now = time.monotonic()  # for windows it stands still, until a rule moves it
         clocks = SimpleNamespace(monotonic=lambda: self.now, time=time.time)
         self.still = [mock.patch.object(module, "time", clocks) for module in (taking, loops)]
+        self.still.append(
+            mock.patch.object(revoking, "IN_DOUBT_FOR", 0)
+        )  # no run goes on meanwhile
         for patch in self.still:
             patch.start()
         self.path.parent.mkdir(parents=True)
@@ -255,15 +259,22 @@ class Promises(RuleBasedStateMachine):
     @rule(
         name=st.sampled_from(NAMES), size=st.sampled_from([1, 2, 5]), successes=st.integers(0, 4),
         end=st.sampled_from(["succeeds", "fails", "crashes", "cut"]), is_slow=st.booleans(),
-        is_unsent=st.booleans(),
+        is_unsent=st.booleans(), before=st.sampled_from([None, None, "stop", "crash", "unsend"]),
     )  # fmt: skip
-    def deliver(self, name, size, successes, end, is_slow=False, is_unsent=False):
-        """Take a window of up to `size`. Some of its runs succeed, and the next comes to `end`."""
+    def deliver(self, name, size, successes, end, is_slow=False, is_unsent=False, before=None):
+        """Take a window of up to `size`. Some of its runs succeed, and the next comes to `end`.
+
+        Or something happens `before` that one is handed over.
+        """
         taker, owed = self.takers[name], self.owed[name]
         taker._window_size = size
         opened = self.take(name)
-        fresh = takewhile(lambda t: not self.attempts[name, t] + self.crashes[name, t], owed[:size])
-        claimed = list(fresh) or owed[:1]
+
+        def may_be_reserved(text):
+            is_new = not self.attempts[name, text] + self.crashes[name, text]
+            return is_new and text not in self.expires_at
+
+        claimed = list(takewhile(may_be_reserved, owed[:size])) or owed[:1]
         assert len(opened) == len(claimed[:1])
         if not opened:
             return
@@ -271,13 +282,18 @@ class Promises(RuleBasedStateMachine):
         assert (len(window.waiting), self.take(name)) == (len(claimed) - 1, [])
         for text in handled:
             assert (texts(window.events), window.events[0].attempt) == ([text], 1)
+            assert self.hand_over(taker, window)
             taker.finish(window, DONE)
         key = name, (text := claimed[len(handled)])
         assert (texts(window.events), window.events[0].attempt) == ([text], self.attempts[key] + 1)
         assert self.revoked.isdisjoint(claimed)
-        begun = len(handled) + 1 + (end == "succeeds" and not is_slow)
+        self.had.update((name, each) for each in handled)
+        if before == "stop" or (before and window.is_staged):
+            self.interrupt_before_the_handover(before, key, window, handled)
+            return
+        assert self.hand_over(taker, window)
         is_cut_off = end == "crashes" and not is_slow  # so nobody knows how far it got
-        self.had.update((name, each) for each in (claimed if is_cut_off else claimed[:begun]))
+        self.had.update((name, each) for each in (claimed if is_cut_off else [text]))
         if is_unsent and name == "consumer":
             self.unsend(text)
             self.note_what_is_there()
@@ -306,6 +322,29 @@ class Promises(RuleBasedStateMachine):
             self.succeed(name, [text])
         elif is_spent:
             owed.remove(text)
+
+    def hand_over(self, taker, window):
+        """As the runner does."""
+        is_recorded = not window.is_staged or self.core.record_handover(taker, window)
+        return is_recorded and taker.hand_over(window)
+
+    def interrupt_before_the_handover(self, how, key, window, handled):
+        name, text = key
+        self.succeed(name, handled)
+        if how == "unsend":
+            self.unsend(text)
+            self.note_what_is_there()
+            if text in self.revoked and key not in self.had:
+                assert not self.hand_over(self.takers[name], window)
+            self.takers[name].finish(window, RELEASED)
+            self.take(name, 0)
+            return
+        self.restart(crash=how == "crash")
+        if how == "crash":
+            self.attempts[key] += 1
+            self.crashes[key] += 1
+            if self.attempts[key] >= ATTEMPTS and self.crashes[key] > 1:
+                self.owed[name].remove(text)
 
 
 def test_a_flag_that_is_set_back_long_after_is_set_again():

@@ -14,8 +14,6 @@ from inboxd.values.times import format_timestamp, parse_timestamp
 from lab.sandbox import INBOXD, wait_for
 from support import claude_team, entry, peek, running, send, texts, watching
 
-SECRET = "hunter2-correct-horse"
-
 
 def steered(text="hello", to="worker@demo", **options):
     return inboxd.send(to, text, sender="lead", **options)[0]
@@ -23,11 +21,6 @@ def steered(text="hello", to="worker@demo", **options):
 
 def row(member="worker"):
     return next(each for each in inboxd.status().inboxes if each.member == member)
-
-
-def files_with(box, text):
-    files = (path for path in box.home.rglob("*") if path.is_file())
-    return [path.name for path in files if text.encode() in path.read_bytes()]
 
 
 def fail(event):
@@ -408,77 +401,6 @@ async def test_staged_mail_expires_while_it_is_held(box, demo):
             while not all(box.flags()):
                 await anyio.sleep(0.05)
         assert await inbox.begin(event) == []
-
-
-# Erasing
-
-
-@pytest.mark.parametrize("fate", ["unread", "later", "failed", "consumed", "archived", "forgotten"])
-def test_erased_text_is_in_no_file(box, demo, fate):
-    box.config.write_text("")
-    box.start("run", "--config", box.config)  # it keeps the journal's log open
-    send("before")
-    event = steered(f"{SECRET} " * 2000, summary=SECRET, after="1h" if fate == "later" else None)
-    send("after")
-    (path := Path(inboxd.settings().text_file(event.id))).parent.mkdir()
-    path.write_text(event.text)
-    if fate == "failed":
-        box.run(
-            "watch",
-            "worker@demo",
-            "--name",
-            "w",
-            "--mark-read",
-            "--once",
-            "--attempts",
-            "1",
-            "--exec",
-            "cat; exit 1",
-            code=1,
-        )
-    elif fate not in ("unread", "later"):
-        inboxd.read("worker@demo")
-    if fate in ("archived", "forgotten"):
-        inboxd.compact("worker@demo")
-    if fate == "forgotten":
-        box.config.write_text("history = 0")
-        box.run("status", "--config", box.config)
-        assert inboxd.why(event).state == "archived"
-    assert files_with(box, SECRET)
-    result = box.run("unsend", event.id, "--erase", code=int(fate not in ("unread", "later")))
-    assert files_with(box, SECRET) == []
-    assert ("out of reach: whatever was kept by" in result.stdout) == bool(result.returncode)
-    assert [text for text in texts(inboxd.log()) if text] == ["before", "after"]
-
-
-def test_an_erased_message_is_retried_no_more_and_why_says_so(box, demo):
-    with watching(
-        handler=lambda event: event.text == SECRET and fail(event), mark_read=True
-    ) as seen:
-        event = send(SECRET)
-        send("behind")
-        wait_for(lambda: row().state == "retrying")
-        box.run("unsend", event.id, "--erase", code=1)
-        assert seen.until("behind") == [SECRET, "behind"]
-    assert (inboxd.why(event.id).state, inboxd.show(event.id).text) == ("erased", "")
-
-
-def test_erasing_reaches_an_answer_that_is_kept_unsent(box, demo):
-    box.put(b"[{", "lead", age=60)
-    event = send(SECRET)
-    job = "--once", "--name", "n", "--mark-read", "--reply", "--exec", "cat"
-    assert "an answer cannot be sent yet" in box.run("watch", "worker@demo", *job, code=1).stderr
-    box.run("unsend", event.id, "--erase", code=1)
-    assert files_with(box, SECRET) == []
-
-
-def test_erasing_names_the_other_copies(box, demo):
-    mine, other = inboxd.send("*@demo", SECRET, sender="lead")
-    (damaged := Path(f"{box.root}/demo/inboxes/worker.json.damaged-1")).write_text(SECRET)
-    assert inboxd.unsend(mine, erase=True)[0].copies == (
-        f"the same message to other@demo: inboxd unsend --erase {other.id}",
-        f"the damaged file {damaged}",
-    )
 
 
 # Asking

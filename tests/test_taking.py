@@ -29,6 +29,7 @@ def fill(box, count, member="worker"):
 def any_handler_is_quick(monkeypatch):
     """So that windows grow however busy the machine is."""
     monkeypatch.setattr(schedule, "WINDOW_SECONDS", 3600)
+    monkeypatch.setattr(schedule, "LAPSES_AFTER", 3600)
 
 
 @pytest.fixture
@@ -90,7 +91,7 @@ import anyio, inboxd, os, sys, time
 from inboxd.engine import schedule
 seconds, killer, attempts = float(sys.argv[1]), sys.argv[2], sys.argv[3]
 if not seconds:
-    schedule.WINDOW_SECONDS = schedule.COMMIT_AFTER = 3600
+    schedule.WINDOW_SECONDS = schedule.COMMIT_AFTER = schedule.LAPSES_AFTER = 3600
 poller = inboxd.Poller()
 
 @poller.on_message("*@demo", name="n", mark_read=True, attempts=attempts)

@@ -23,18 +23,42 @@ def serving(handler, **options):
     return running(poller)
 
 
-def test_the_one_line_agent_answers_each_senders_last_message_in_one_turn(box, demo):
-    sent = [send("a <b>"), send("c", sender="other"), send("d")]
+def test_the_one_line_agent_answers_a_senders_last_message_in_one_turn(box, demo):
+    sent = [send("a <b>"), send("c")]
     result = work(
         box, "tee -a prompt | grep -c '^<teammate'; echo noise >&2", "--batch", 20, "--input", "xml"
     )
     assert (box.home / "prompt").read_text() == inboxd.to_xml(sent) + "\n"
-    answers = [*box.entries("lead"), *box.entries("other")]
-    assert [(each["text"], each["reply_to"]) for each in answers] == [
-        ("3", sent[2].id),
-        ("3", sent[1].id),
-    ]
-    assert (box.flags(), result.stdout) == ([True] * 3, "")
+    assert [(each["text"], each["reply_to"]) for each in box.entries("lead")] == [("2", sent[1].id)]
+    assert (box.flags(), result.stdout) == ([True] * 2, "")
+
+
+@pytest.mark.parametrize("options", [{}, {"unordered": True}, {"mark_read": False}])
+def test_a_batch_that_is_answered_has_one_sender(box, demo, options):
+    inboxd.create_team("far", "lead")
+    senders = {"ab": "lead", "c": "other", "d": "lead", "ef": "lead@far", "ghij": "lead@demo"}
+    for letters, sender in senders.items():
+        for letter in letters:
+            send(letter, sender=sender)
+    with serving(lambda batch: "".join(texts(batch)), reply=True, batch=3, **options):
+        wait_for(lambda: len(inboxd.log(senders="worker*")) == 6)
+    answers = {
+        address: sorted(texts(inboxd.log(address)))
+        for address in ("lead@demo", "other@demo", "lead@far")
+    }
+    assert answers == {
+        "lead@demo": ["ab", "d", "ghi", "j"],
+        "other@demo": ["c"],
+        "lead@far": ["ef"],
+    }
+
+
+def test_a_batch_that_is_not_answered_has_any_senders(box, demo):
+    send("a"), send("b", sender="other"), send("c")
+    runs = []
+    with serving(lambda batch: runs.append(texts(batch)), batch=3):
+        wait_for(lambda: all(box.flags()))
+    assert runs == [["a", "b", "c"]]
 
 
 @pytest.mark.parametrize(

@@ -31,6 +31,14 @@ _MODES = schema.SessionModeState(
 )
 
 
+async def _wait_while(file: str) -> None:
+    """It writes in the file, to show that it has come this far."""
+    if os.path.exists(file):
+        Path(file).write_text("waiting")
+    while os.path.exists(file):
+        await asyncio.sleep(0.02)
+
+
 class SmallAgent:
     def __init__(self) -> None:
         self._cancelled, self._mode = asyncio.Event(), "auto"
@@ -40,6 +48,7 @@ class SmallAgent:
         self._client = client
 
     async def initialize(self, **_: Any) -> schema.InitializeResponse:
+        await _wait_while("STARTING")
         able = schema.AgentCapabilities(load_session=not os.path.exists("FORGETFUL"))
         return schema.InitializeResponse(protocol_version=1, agent_capabilities=able)
 
@@ -52,6 +61,7 @@ class SmallAgent:
     async def load_session(self, session_id: str, **_: Any) -> schema.LoadSessionResponse:
         if not os.path.exists(session_id):
             raise acp.RequestError.invalid_params()
+        await _wait_while("LOADING")
         await self._say(session_id, "history")
         return schema.LoadSessionResponse(modes=_MODES)
 
@@ -75,6 +85,8 @@ class SmallAgent:
         with open(session_id, "a") as file:
             file.write(".")
         is_first_try = 'repeat="perhaps"' not in text
+        if "MUTTER" in text:
+            os.write(2, text.encode())
         if "CRASH" in text and is_first_try:
             os._exit(3)
         if "GARBAGE" in text and is_first_try:
@@ -82,7 +94,8 @@ class SmallAgent:
             await self._cancelled.wait()
         if os.path.exists("REFUSED"):
             await self._say(session_id, "API Error: 402")
-            raise acp.RequestError(-32603, "Internal error: API Error: 402")
+            quote = f" for {found[0]}" if (found := re.search("QUOTE .*", text)) else ""
+            raise acp.RequestError(-32603, f"Internal error: API Error: 402{quote}")
         if "ASK" in text:
             await self._ask(session_id, waits="FORGET" not in text)
         if "HANG" in text and is_first_try:

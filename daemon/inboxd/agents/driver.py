@@ -22,7 +22,7 @@ from inboxd.agents.clients.base import Client
 from inboxd.agents.courier import Courier, Decision, Moment
 from inboxd.agents.ledger import MOST_TRIES
 from inboxd.agents.member_row import MemberRow, explain
-from inboxd.agents.parcels import file_for, line_for
+from inboxd.agents.parcels import file_for, line_for, remove_files
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
 from inboxd.runtime.seat_notes import is_running
@@ -177,9 +177,16 @@ class Driver:
                 continue
             if not (gone := [event for event in events.values() if event.id not in begun]):
                 break
+            remove_files(gone, self._settings)
             decision = self._courier.without(decision, gone, moment, time.monotonic())
+            await self._count_as_unseen(events.values())
         self._courier.on_given(decision)
         return decision
+
+    async def _count_as_unseen(self, begun: Iterable[Event]) -> None:
+        """Mail that was begun and has gone back to wait can be unsent again, and expires."""
+        if unseen := self._courier.ledger.never_handed_over(begun):
+            await self._inbox._count_as_unseen(*unseen)
 
     async def _forget_answered(self, *, is_cut_short: bool) -> None:
         """An agent that its person has just stopped is reminded of no question at all."""
@@ -209,6 +216,8 @@ class Driver:
                 courier.on_wake_sent()
             else:
                 courier.on_wake_failed(decision, time.monotonic())
+                if decision.handover:
+                    await self._count_as_unseen(p.event for p in decision.handover.parcel.parts)
 
     @property
     def _wake_at(self) -> float:
@@ -229,7 +238,10 @@ class Driver:
     async def _drop_withdrawn(self) -> None:
         courier = self._courier
         if courier.ledger.staged or courier.ledger.out or courier.chatter.held:
-            courier.withdraw(await self._inbox.withdrawn())
+            gone = await self._inbox.withdrawn()
+            slowed = [event for event in courier.chatter.held if event in gone]
+            remove_files([*courier.ledger.never_handed_over(gone), *slowed], self._settings)
+            courier.withdraw(gone)
 
     async def keep_checking(self) -> None:
         """Find what blocks the member, and have `status`, `doctor` and `why` show it."""

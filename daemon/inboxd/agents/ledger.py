@@ -97,6 +97,11 @@ class Ledger:
     def _parts(self) -> list[Part]:
         return [*(part for each in self.out for part in each.parcel.parts), *self.staged]
 
+    def never_handed_over(self, events: Iterable[Event]) -> list[Event]:
+        """Those of `events` that are staged, and of which the agent has been given no part."""
+        ids = {part.event.id for part in self.staged if part.number == 1 and not part.tries}
+        return [event for event in events if event.id in ids]
+
     def withdraw(self, events: Iterable[Event]) -> None:
         """Hand over no more of these, since somebody else has dealt with them."""
         if ids := {event.id for event in events}:

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
@@ -26,6 +26,10 @@ PRIMER = (
 NO_TERMINAL = (
     "You run with no terminal and no user. So, as an exception, your last words in a turn are sent"
     " as the answer to the message that began it, unless you have used reply on that."
+)
+ONE_IS_ANSWERED = (
+    "inboxd: your last words answer {id} and go to its sender alone. The quiet mail before it is"
+    " for your own information."
 )
 WAKE_LINE = "You have mail from your team, which inboxd has attached."
 NOTHING_ATTACHED = (
@@ -75,6 +79,13 @@ async def file_for(event: Event, settings: Settings) -> str | None:
             await in_thread(partial(save_private, path, encodable(event.text).encode()))
             return path
     return None
+
+
+def remove_files(mail: Iterable[Event], settings: Settings) -> None:
+    """Of mail that nobody will be given. It may have been erased while `file_for` wrote it."""
+    for event in mail:
+        with suppress(OSError):
+            os.unlink(settings.text_file(event.id))
 
 
 def split(event: Event, place: int, file: str | None = None) -> list[Part]:

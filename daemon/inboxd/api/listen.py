@@ -89,6 +89,12 @@ class Listener:
         await self._release_withdrawn(list(held), begins=True)
         return [event for window, event in held.items() if window.run]
 
+    async def _count_as_unseen(self, *mail: Event) -> None:
+        """For our own driver: `mail` was given to `begin`, and then reached nobody after all."""
+        with suppress(JournalError):  # in doubt it has been had
+            undo = partial(self._core.count_as_unseen, self._windows_of(mail))
+            await self._engine.workers.run(undo)
+
     async def slow(self, *mail: Event | str) -> None:
         """Say that `mail` is held back as part of a loop. `status` shows the member as blocked."""
         await self.report(*mail, note=SLOWED)

@@ -2,6 +2,8 @@
 
 import glob
 import os
+import zlib
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Unpack
@@ -10,16 +12,18 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
-from inboxd.journal import Message, reports
+from inboxd.journal import Message, reports, store
 from inboxd.mailbox import archive
+from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Where
 from inboxd.runtime import disk, remotes
-from inboxd.values.address import EVERYONE, Inbox
+from inboxd.values.address import EVERYONE, Address, Inbox
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import is_erased, own_id
 from inboxd.values.lineage import id_for_export
+from inboxd.values.quotes import Quotes
 
 
 @dataclass(frozen=True)
@@ -64,13 +68,7 @@ def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> l
         found = {each.id: each for given in mail for each in _find(core, id_of(given))}
         results = [_unsend(core, each) for each in found.values()]
         if erase:
-            for each in found.values():
-                _erase(core, each)
-            core.journal.scrub()
-            return [
-                replace(each, erased=True, copies=tuple(_copies(core, each, found[each.id])))
-                for each in results
-            ]
+            return _erase_all(core, list(found.values()), results)
         for problem in core.faults.unflagged():
             raise FileError(
                 f"our consumers will pass it over, but another program may not: {problem}"
@@ -108,32 +106,69 @@ def _unsend(core: Core, message: Message | Event) -> Unsending:
     return Unsending(message.id, str(message.inbox), not consumers, (*consumers,), (*observers,))
 
 
-def _erase(core: Core, message: Message | Event) -> None:
-    if isinstance(message, Event):
-        archive.remove(inbox_of(message), message.id)
-    else:
-        event = reports.event_of(core.journal, message)
-        name = own_id(event) or id_for_export(event, message.seq, message.seen_at)
-        remotes.erase_copies(core.settings.state_dir, name)
-        core.erase(message)
-    path = core.settings.text_file(message.id)
-    with disk.naming(path, "remove"), suppress(FileNotFoundError):
-        os.unlink(path)
-
-
-def _copies(core: Core, result: Unsending, message: Message | Event) -> list[str]:
+def _erase_all(
+    core: Core, mail: Sequence[Message | Event], results: Sequence[Unsending]
+) -> list[Unsending]:
     journal = core.journal
-    event = message if isinstance(message, Event) else reports.event_of(journal, message)
+    events = [each if isinstance(each, Event) else reports.event_of(journal, each) for each in mail]
+    for message, event in zip(mail, events, strict=True):
+        _erase(core, message, event)
+    store.erase_quotes(journal, Quotes(events))
+    journal.scrub()
+    return [
+        replace(result, erased=True, copies=tuple(_copies(core, result, message, event)))
+        for result, message, event in zip(results, mail, events, strict=True)
+    ]
+
+
+def _erase(core: Core, message: Message | Event, event: Event) -> None:
+    """The journal comes before the side files, so that nobody takes the mail and writes them."""
+    name, settings = own_id(event), core.settings
+    if isinstance(message, Event):
+        archive.remove(inbox_of(event), event.id)
+    else:
+        core.erase(message)
+        name = name or id_for_export(event, message.seq, message.seen_at)
+    if name:
+        remotes.erase_copies(settings.state_dir, name, Address(event.member, event.team))
+    _empty_unfinished_imports(inbox_of(event), settings.state_dir)
+    for path in (text_file := settings.text_file(event.id), f"{text_file}.new"):
+        with disk.naming(path, "remove"), suppress(FileNotFoundError):
+            os.unlink(path)
+
+
+def _empty_unfinished_imports(inbox: Inbox, state_dir: str) -> None:
+    """A killed import leaves a copy of the whole inbox. Its name tells the next one what failed."""
+    folder, name = os.path.split(os.path.realpath(inbox.path))
+    prefix = f".inboxd-{zlib.crc32(os.fsencode(f'{state_dir}/{name}')):08x}-"
+    for path in glob.glob(glob.escape(f"{folder}/{prefix}") + "*"):
+        # A live import writes its file only under this lock.
+        with disk.naming(path, "write"), locked(inbox.path, PATIENCE), suppress(FileNotFoundError):
+            os.truncate(path, 0)
+
+
+def _copies(core: Core, result: Unsending, message: Message | Event, event: Event) -> list[str]:
+    journal = core.journal
     copies = [
         f"the server, and the machine of {result.address}"
         if name == remotes.SUBSCRIPTION
         else f"whatever was kept by {name}"
         for name in (*result.had_by, *result.seen_by)
     ]
-    copies += (
-        f"the same message to {other.inbox}: inboxd unsend --erase {other.id}"
+    same = {
+        other.id: other.inbox
         for other in reports.with_own_id(journal, own_id(event) or "")
         if not is_erased(reports.event_of(journal, other))
+    }
+    copies += (
+        f"the same message to {inbox}: inboxd unsend --erase {id_}" for id_, inbox in same.items()
+    )
+    # One scan can see an answer before its question, so the question's own date counts too.
+    since = 0 if isinstance(message, Event) else min(message.dated, message.seen_at)
+    copies += (
+        f"a message to {other.address} that seems to quote it: inboxd unsend --erase {other.id}"
+        for other in reports.quoting(journal, Quotes([event]), since)
+        if other.id not in same
     )
     sender, _, team = event.sender_address.rpartition("@")
     if far := remotes.read(core.settings.state_dir).of(Inbox(event.root, team, sender)):

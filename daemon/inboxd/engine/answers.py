@@ -19,6 +19,7 @@ from inboxd.values.errors import FileError, InboxdError, JournalError, NotFoundE
 from inboxd.values.event import PLAIN, Event
 from inboxd.values.keys import for_auto_reply, is_auto_reply
 from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.quotes import Quotes
 
 
 class Answers:
@@ -27,6 +28,7 @@ class Answers:
     def __init__(self, core: Core) -> None:
         self._core = core
         self.kept: dict[str, str] = {}  # by the id of the message that each one answers
+        self._saved_in: dict[str, int] = {}  # by the same, the generation of a journal that has it
 
     def owed(self, window: Window, run: Run) -> list[Claim]:
         """The run's messages, less those that an attempt answered before it was cut short."""
@@ -40,12 +42,19 @@ class Answers:
         for claim in run.claims:
             msg_id, is_sent = earlier.get(claim.seq, ("", False))
             if is_sent or (msg_id and has_arrived(claim.event, msg_id, self._core.settings)):
-                self.kept.pop(claim.event.id, None)
+                self._forget(claim.event)
                 continue
             owed.append(claim)
             if claim.seq in texts:
                 self.kept[claim.event.id] = texts[claim.seq]
+                self._saved_in[claim.event.id] = journal.generation
+            elif self._saved_in.get(claim.event.id) == journal.generation:
+                self._forget(claim.event)  # it was erased, along with another message of its batch
         return owed
+
+    def _forget(self, event: Event) -> None:
+        self.kept.pop(event.id, None)
+        self._saved_in.pop(event.id, None)
 
     def keep(self, events: Sequence[Event], text: str) -> None:
         """Raises RefusedError if it is too long ever to be sent, which is the handler's failure."""
@@ -53,26 +62,36 @@ class Answers:
         self.kept |= {event.id: text for event in events}
 
     def send(self, window: Window, run: Run, owed: Sequence[Claim]) -> Outcome:
-        """Each sender gets its kept answer, as the answer to its last message."""
-        groups: dict[tuple[str, str], list[Event]] = {}
+        """The run has one sender, who gets each kept text once, as the answer to its last mail."""
+        groups: dict[str, list[Event]] = {}
         for event in (claim.event for claim in owed):
             if (text := self.kept[event.id]).strip() and _may_be_answered(event):
-                groups.setdefault((event.sender_address, text), []).append(event)
+                groups.setdefault(text, []).append(event)
         outcome, unsent = DONE, set[str]()
-        for (_, text), events in groups.items():
+        for text, events in groups.items():
             try:
-                self._post(window, run, events, text)
+                self._post(window, run, events, self._less_erased(window, run, text))
             except NotFoundError as error:  # trying again is pointless, but the others go on
                 outcome = outcome if unsent else Outcome("rejected", str(error))
             except (FileError, RefusedError) as error:
                 outcome = held_by(error)
                 unsent.update(event.id for event in events)
                 with cancel.shielded(), suppress(JournalError):
-                    journal, seqs = self._core.journal.within(TICK), self._seqs(window, run, events)
-                    store.keep_answer(journal, seqs, _answerer(window), text)
+                    self._save(window, run, events, self._less_erased(window, run, text))
         for claim in () if unsent else owed:
-            del self.kept[claim.event.id]
+            self._forget(claim.event)
         return outcome
+
+    def _less_erased(self, window: Window, run: Run, text: str) -> str:
+        """An answer must not bring back the text of mail that was erased while its handler ran."""
+        erased = reports.erased_among(self._core.journal, self._seqs(window, run, run.events))
+        return Quotes(each.event for each in run.claims if each.seq in erased).removed_from(text)
+
+    def _save(self, window: Window, run: Run, events: Sequence[Event], text: str) -> None:
+        journal = self._core.journal.within(TICK)
+        if seqs := self._seqs(window, run, events):
+            store.keep_answer(journal, seqs, _answerer(window), text)
+            self._saved_in |= {event.id: journal.generation for event in events}
 
     def _post(self, window: Window, run: Run, events: Sequence[Event], text: str) -> None:
         (*others, last), msg_id, journal = events, str(uuid.uuid4()), self._core.journal

@@ -276,6 +276,9 @@ class Core:
         """
         return self._taker.release_withdrawn(self.journal.within(TICK), windows, begins=begins)
 
+    def count_as_unseen(self, windows: Sequence[Window]) -> None:
+        self._taker.count_as_unseen(self.journal.within(TICK), windows)
+
     def slowed(self, windows: Sequence[Window]) -> list[Window]:
         return self._taker.slowed(self.journal, windows)
 
@@ -352,6 +355,12 @@ class Core:
         if opened:
             self._ingest.detector.was_useful()
         return opened
+
+    def record_handover(self, taker: Taker, window: Window, *, quick: bool = False) -> bool:
+        """Whether the handler may have a staged run, which can then no longer be unsent."""
+        with suppress(JournalError):  # the next `take_for` meets the same trouble, and waits
+            return taker.record_handover(self._quickly if quick else self.journal, window)
+        return False
 
     def let_go(self, taker: Taker) -> bool:
         """End a retired subscription, unless a reload has wanted it back."""

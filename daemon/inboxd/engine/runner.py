@@ -3,10 +3,11 @@
 import math
 import time
 import traceback
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from contextvars import Context, copy_context
 from functools import partial
+from typing import TypeVar
 
 import anyio
 import anyio.lowlevel
@@ -14,7 +15,7 @@ from anyio.abc import TaskGroup
 
 from inboxd.engine.answers import Answers, held_by
 from inboxd.engine.core import TICK, Core
-from inboxd.engine.schedule import Run, Window
+from inboxd.engine.schedule import LAPSES_AFTER, Run, Window
 from inboxd.engine.taking import Standing, Taker
 from inboxd.journal import WouldBlockError
 from inboxd.mailbox.settings import CURRENT
@@ -31,6 +32,7 @@ from inboxd.runtime.threads import (
     run_to_its_end,
     task_group,
 )
+from inboxd.values.address import Inbox
 from inboxd.values.errors import (
     FileError,
     Hold,
@@ -42,8 +44,17 @@ from inboxd.values.errors import (
 )
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
-from inboxd.values.outcome import DONE, INTERRUPTED, BlockingHandler, Job, Outcome, ResidentHandler
-from inboxd.values.subscription import Subscription
+from inboxd.values.outcome import (
+    DONE,
+    INTERRUPTED,
+    RELEASED,
+    BlockingHandler,
+    Job,
+    Outcome,
+    ResidentHandler,
+)
+
+T = TypeVar("T")
 
 STILL_RUNNING_EVERY = 60.0
 _AFTER_OUR_OWN_TROUBLE = 30.0
@@ -63,6 +74,7 @@ class Runner:
         self._answers = Answers(core)
         self._waits_for_room = False  # a handler has failed on a full disk
         self._next_notices: dict[Window, float] = {}  # of each that is being worked on
+        self._lapsed: set[Inbox] = set()  # their last handover was given up, as it took too long
         self._residents: set[ResidentHandler] = set()  # those that are in use, and not closed
         self._opened: ResidentHandler | None = None
 
@@ -127,12 +139,15 @@ class Runner:
         return self._stop.is_set() or self._taker.standing is Standing.RETIRED
 
     async def _take(self) -> list[Window]:
+        most = 0 if self._stop.is_set() else math.inf
+        return await self._transact(partial(self._core.take_for, self._taker, most))
+
+    async def _transact(self, verb: Callable[..., T]) -> T:
         """On the event loop if that is quick, which saves a thread hop."""
-        take = partial(self._core.take_for, self._taker, 0 if self._stop.is_set() else math.inf)
         if not self._core.settings.poll:  # on a network mount even a `stat` may be slow
             with suppress(WouldBlockError):
-                return take(quick=True)
-        return await self._workers.run(take)
+                return verb(quick=True)
+        return await self._workers.run(verb)
 
     async def _work(self, window: Window) -> None:
         CURRENT.set(self._core.settings)  # this task is ours, so the host never sees it
@@ -175,7 +190,7 @@ class Runner:
                 in_a_thread = in_abandonable_thread if self._has_grace else run_to_its_end
                 context, result = await in_a_thread(partial(self._call_in_turn, window, handler))
                 return result if isinstance(result, Outcome) else await in_context(context, result)
-            return await in_context(_context_for(run), self._call(terms, run, run.events))
+            return await in_context(_context_for(run), self._call(window, run, run.events))
         except Exception as error:
             return outcome_of(error)
         except anyio.get_cancelled_exc_class() as error:
@@ -192,24 +207,57 @@ class Runner:
         """
         while run := window.run:
             context = _context_for(run)
-            result = context.run(handler.call, Job(run.events, run.origin))
+            result = context.run(self._call_here, window, handler, Job(run.events, run.origin))
             if result is not DONE or self._stop.is_set():
                 return context, result
             self._taker.finish(window, DONE)
         return copy_context(), DONE
 
-    async def _call(self, terms: Subscription, run: Run, events: list[Event]) -> Outcome:
-        assert terms.handler
+    def _call_here(
+        self, window: Window, handler: BlockingHandler, job: Job
+    ) -> Outcome | Awaitable[Outcome]:
+        """The mail is handed over in the thread, since a stop can come before that starts."""
+        return handler.call(job) if self._taker.hand_over(window) else RELEASED
+
+    async def _call(self, window: Window, run: Run, events: list[Event]) -> Outcome:
+        terms, job = window.subscription, Job(events, run.origin)
+        if terms.staged:
+            job.begin = partial(self._begin, window)
+        elif window.is_staged and not await self._record_handover(window):
+            return RELEASED
         if terms.timeout is None:  # a cancel scope for each message would slow a backlog
-            return await terms.handler(Job(events, run.origin, may_abandon=self._has_grace))
-        job = Job(events, run.origin, time.monotonic() + terms.timeout, may_abandon=True)
+            return await self._give(window, job, may_abandon=self._has_grace)
+        job.deadline = time.monotonic() + terms.timeout
         with anyio.move_on_after(terms.timeout):
-            return await terms.handler(job)
+            return await self._give(window, job, may_abandon=True)
         return Outcome("failed", f"timed out after {terms.timeout:g} s", job.output)
+
+    async def _give(self, window: Window, job: Job, *, may_abandon: bool) -> Outcome:
+        """With `may_abandon`, a cancellation does not wait for a thread that cannot be stopped."""
+        handler = window.subscription.handler
+        assert handler
+        if isinstance(handler, BlockingHandler):
+            in_a_thread = in_abandonable_thread if may_abandon else run_to_its_end
+            result = await in_a_thread(partial(self._call_here, window, handler, job))
+            return result if isinstance(result, Outcome) else await result
+        return await handler(job) if job.begin or self._taker.hand_over(window) else RELEASED
+
+    async def _record_handover(self, window: Window) -> bool:
+        """If the event loop was blocked meanwhile, the mail goes back, but never twice in a row."""
+        deadline = time.monotonic() + LAPSES_AFTER
+        is_recorded = await self._transact(partial(self._core.record_handover, self._taker, window))
+        if time.monotonic() > deadline and window.inbox not in self._lapsed:
+            self._lapsed.add(window.inbox)
+            return False
+        self._lapsed.discard(window.inbox)
+        return is_recorded
+
+    async def _begin(self, window: Window) -> bool:
+        return await self._record_handover(window) and self._taker.hand_over(window)
 
     async def _call_and_answer(self, window: Window, run: Run) -> Outcome:
         """The handler gets only the mail that has no answer yet, sent or kept."""
-        terms, answers = window.subscription, self._answers
+        answers = self._answers
         try:
             claims = await in_thread(partial(answers.owed, window, run))
         except (FileError, RefusedError) as error:
@@ -217,7 +265,7 @@ class Runner:
         if not claims:
             return DONE
         if events := [claim.event for claim in claims if claim.event.id not in answers.kept]:
-            outcome = await self._call(terms, run, events)
+            outcome = await self._call(window, run, events)
             if outcome.kind != "done":
                 return outcome
             answers.keep(events, outcome.answer)

@@ -21,6 +21,7 @@ from inboxd.values.subscription import Subscription
 LARGEST_WINDOW = 64
 WINDOW_SECONDS = 0.005  # of handler time, which is about what a kill may cause to be repeated
 COMMIT_AFTER = 0.02  # a window that is open this long has met a slow message
+LAPSES_AFTER = 0.2  # mail that has counted as had this long may since have been erased
 ASK_AGAIN = 0.25  # nothing announces that another's claim has ended, or that a roster is mended
 _REST_FOR_EACH = 0.0002
 
@@ -32,6 +33,7 @@ class Run:
     claims: Sequence[Claim]
     events: list[Event]
     started: float | None = None  # None while it is only reserved
+    is_handed_over: bool = False  # to the handler, or to a listener's caller
     outcome: Outcome = RELEASED
     state: State = State.PENDING  # what the outcome leads to
     duration: float = 0.0
@@ -46,6 +48,12 @@ class Run:
     @property
     def has_sent(self) -> bool:
         return self._origin is not None and self._origin.has_sent
+
+    @property
+    def unseen(self) -> list[Claim]:
+        """The claims on mail that this subscription has still never been given."""
+        was_given = self.is_handed_over and not self.outcome.is_unseen
+        return [] if was_given else [claim for claim in self.claims if claim.is_fresh]
 
     def end(self, outcome: Outcome, subscription: Subscription, now: float) -> None:
         self.outcome, self.duration = outcome, now - (self.started or now)
@@ -67,12 +75,13 @@ class Window:
     """Runs of one inbox that were claimed in one transaction, and are worked through in turn.
 
     Only a quick handler's window has several. Those are reserved: the journal counts no attempt
-    until it hears how one ended, or that one is slow.
+    until it hears how one ended, or that one is slow. Until then it takes them all to be had.
+    Any other window of a handler is staged: the journal is told before its mail is handed over.
     """
 
     __slots__ = (
-        "ended", "has_suspect", "inbox", "inbox_id", "is_reserved", "opened_at", "run", "seconds",
-        "stored", "subscription", "successes", "waiting",
+        "ended", "has_suspect", "inbox", "inbox_id", "is_reserved", "is_staged", "opened_at", "run",
+        "seconds", "stored", "subscription", "successes", "waiting",
     )  # fmt: skip
 
     def __init__(
@@ -82,13 +91,14 @@ class Window:
         self.inbox, self.inbox_id, self.opened_at = want.inbox, want.inbox_id, now
         self.subscription, self.stored = subscription, stored  # a reload does not change these
         self.is_reserved = len(claims) > 1 and not subscription.batch
+        self.is_staged = subscription.stages_claims and not self.is_reserved
         self.has_suspect = False
         if self.is_reserved:
             self.waiting = [Run((claim,), [claim.event]) for claim in reversed(claims)]
         else:
             self.waiting = [Run(claims, [claim.event for claim in claims])]
         self.run: Run | None = self.waiting.pop()  # None once the window has closed
-        self.run.started = now
+        self.run.started, self.run.is_handed_over = now, not subscription.stages_claims
         self.ended: list[Run] = []  # those that the journal has yet to hear of
         self.successes, self.seconds = 0, 0.0  # and how long the handler took for its runs
 
@@ -100,6 +110,14 @@ class Window:
     def runs(self) -> list[Run]:
         """All that the journal has not heard the end of."""
         return [*self.ended, *filter(None, [self.run]), *self.waiting]
+
+    def hand_over(self, now: float) -> bool:
+        """Count the run that is under way as had, unless it has ended or its claim is too old."""
+        has_lapsed = not self.is_staged and now >= self.opened_at + LAPSES_AFTER
+        if not self.run or has_lapsed:
+            return False
+        self.run.is_handed_over = True
+        return True
 
     def finish(self, outcome: Outcome, now: float) -> None:
         """End the run that is under way. Begin the next if that was a quick success."""
@@ -132,11 +150,10 @@ class Window:
 
     def ending_of(self, run: Run, epoch: float) -> Ending:
         """`epoch` is the wall clock's time when the monotonic clock was at 0."""
-        is_unseen = run.started is None or run.outcome.is_unseen
         return Ending(
             self.stored, [claim.seq for claim in run.claims], run.events[0].attempt, run.outcome,
             run.state, run.started and epoch + run.started, run.duration, run.delay,
-            {claim.seq for claim in run.claims if claim.is_fresh} if is_unseen else (),
+            {claim.seq for claim in run.unseen},
         )  # fmt: skip
 
     def notices_of(self, run: Run, epoch: float) -> list[Notice]:

@@ -160,6 +160,17 @@ class Taker:
         finally:
             self._guard.release()
 
+    def record_handover(self, journal: Journal, window: Window) -> bool:
+        """Have the journal count a staged run as had. False if any of it was taken back first."""
+        if self._is_in_a_new_journal or not (run := window.run):
+            return False
+        return store.begin(journal, window.stored, [each.seq for each in run.claims if each.seq])
+
+    def hand_over(self, window: Window) -> bool:
+        """Call this as the handler gets the window's run. If it is False, the handler must not."""
+        with self._finishing:
+            return window.hand_over(time.monotonic())
+
     def release_withdrawn(
         self, journal: Journal, windows: Sequence[Window], *, begins: bool
     ) -> list[Window]:
@@ -169,7 +180,17 @@ class Taker:
         seqs = store.withdrawn(journal, self.registered.stored, list(by_seq), begins=begins)
         for window in (gone := [by_seq[seq] for seq in sorted(seqs)]):
             self.finish(window, RELEASED)
+        for window in windows if begins else ():
+            self.hand_over(window)
         return gone
+
+    def count_as_unseen(self, journal: Journal, windows: Sequence[Window]) -> None:
+        runs = {seq: each.run for seq, each in self._by_seq(windows).items() if each.run}
+        for run in runs.values():
+            run.is_handed_over = False
+        if self.registered:
+            seqs = [seq for seq, run in runs.items() if run.unseen]
+            store.count_as_unseen(journal, self.registered.stored, seqs)
 
     def note_progress(self, journal: Journal, windows: Sequence[Window], note: str) -> None:
         if self.registered:
@@ -213,7 +234,8 @@ class Taker:
         with self._finishing:
             runs = {window: window.runs() for window in self.windows}
         events = [event for each in runs.values() for run in each for event in run.events]
-        rows = store.reclaim(journal, stored, events)
+        unseen = {claim.event.id for w in runs if w.is_staged and w.run for claim in w.run.unseen}
+        rows = store.reclaim(journal, stored, events, unseen)
         for window, its_runs in runs.items():
             window.stored, window.inbox_id = stored, 0
             for run in its_runs:
@@ -294,7 +316,7 @@ class Taker:
         """A listener's mail is handed over, so however much of it is out, more may follow."""
         assert self.registered
         terms, size = self.subscription, self.subscription.batch or 1
-        if reserves := bool(terms.handler and not terms.batch):
+        if reserves := bool(terms.handler and not (terms.batch or terms.staged)):
             sizes = [window.next_size(self._window_size) for window in closed]
             size = 1 if slow else min(sizes, default=self._window_size)
         if terms.handler:
@@ -302,7 +324,8 @@ class Taker:
         return Quota(
             self.registered.stored, most, size, reserves, not terms.unordered,
             self.registered.last_seq, self.backlog_only,
-            is_staged=terms.staged, steps=_QUICK_STEPS if is_quick else math.inf,
+            is_staged=terms.stages_claims, has_one_sender=bool(terms.batch and terms.reply),
+            steps=_QUICK_STEPS if is_quick else math.inf,
         )  # fmt: skip
 
     def _wants(self, closed: list[Window], most: float, now: float) -> dict[Inbox, Want]:
@@ -425,4 +448,4 @@ def _row_of(registered: Registered) -> tuple[int, int]:
 
 def _as_begun(ending: Ending) -> Ending:
     """A reserved run that proves slow becomes an attempt, as `status` and a crash then see it."""
-    return ending._replace(state=State.RUNNING)
+    return ending._replace(state=State.RUNNING, unseen=())

@@ -2,10 +2,8 @@
 
 import inspect
 from collections.abc import Awaitable, Callable
-from functools import partial
 from typing import Any
 
-from inboxd.runtime.threads import in_abandonable_thread, run_to_its_end
 from inboxd.values.errors import UsageError
 from inboxd.values.event import Event
 from inboxd.values.outcome import DONE, BlockingHandler, Handler, Job, Outcome
@@ -25,11 +23,6 @@ def handler_for(callback: Callable[[Any], Any], subscription: Subscription) -> H
 class _PlainCallback(BlockingHandler):
     def __init__(self, callback: Callable[[Any], Any], subscription: Subscription) -> None:
         self._callback, self._subscription = callback, subscription
-
-    async def __call__(self, job: Job) -> Outcome:
-        in_a_thread = in_abandonable_thread if job.may_abandon else run_to_its_end
-        result = await in_a_thread(partial(self.call, job))
-        return result if isinstance(result, Outcome) else await result
 
     def call(self, job: Job) -> Outcome | Awaitable[Outcome]:
         result = self._callback(_mail_in(job, self._subscription))

@@ -160,6 +160,7 @@ def make_hook(
             handler.check()
         elif action == "agent":
             handler = _agent_handler(keys, subscription, settings, start)
+            subscription = replace(subscription, staged=True)  # an agent is slow to start
         elif action == "notify":
             handler = NotifyHandler(keys["notify"])
             if "since" not in keys and not once:  # old mail must not flood a phone

@@ -19,6 +19,7 @@ FAULT_KIND = "bridge"
 VISITORS = "visitors.json"
 SET_ASIDE = "set-aside"  # the folder for what the bridge took off the server and could not deliver
 IN_TRANSIT = "in-transit"  # the folder for copies of what was sent, until its confirmation comes
+ARRIVING = "arriving"  # the folder in which the slices of a long message are joined
 # A running bridge holds this file in `owners/`. Release 0.2 does too, so the name must not change.
 LOCK_FILE = "named-c131919772005e2ae8c7fd37.lock"
 
@@ -113,16 +114,36 @@ def files_in(folder: str) -> list[str]:
     return [f"{folder}/{name}" for name in names if name[0] != "." and not name.endswith(".new")]
 
 
-def erase_copies(state_dir: str, own_id: str) -> None:
-    """Blank that entry's line in place, since a running bridge may be appending to the file."""
+def erase_copies(state_dir: str, own_id: str, address: Address) -> None:
+    """Remove the entry with this id from what the bridge keeps of mail for `address`."""
+    for top in (IN_TRANSIT, ARRIVING, SET_ASIDE):
+        for folder, _, names in os.walk(f"{state_dir}/{top}"):
+            for path in (f"{folder}/{name}" for name in names):
+                with disk.naming(path, "write"), suppress(FileNotFoundError):
+                    _erase_from(path, top, own_id, address)
+
+
+def _erase_from(path: str, top: str, own_id: str, address: Address) -> None:
     quoted = json.dumps(own_id, ensure_ascii=False).encode()
-    for path in files_in(f"{state_dir}/{IN_TRANSIT}"):
-        with disk.naming(path, "write"), suppress(FileNotFoundError), open(path, "r+b") as file:
-            start = 0
-            for line in file.read().split(b"\n"):
-                if quoted in line and _own_id_in(line) == own_id:
+    with open(path, "r+b") as file:
+        lines, start = file.read().split(b"\n"), 0
+        # A broadcast's copies share their id, and one that is set aside is its member's only copy.
+        if top == SET_ASIDE and _address_in(lines[0]) != address:
+            return
+        for line in lines:
+            if quoted in line and _own_id_in(line) == own_id:
+                if top == IN_TRANSIT:  # in place, since a running bridge may be appending to it
                     os.pwrite(file.fileno(), b" " * len(line), start)
-                start += len(line) + 1
+                else:
+                    os.unlink(path)
+            start += len(line) + 1
+
+
+def _address_in(label: bytes) -> Address | None:
+    with suppress(ValueError, TypeError, LookupError):
+        keys = json.loads(label)
+        return Address(keys["member"], keys["team"])
+    return None
 
 
 def _own_id_in(line: bytes) -> object:

@@ -43,8 +43,10 @@ class Job:
     events: Sequence[Event]
     origin: Origin
     deadline: float | None = None  # on the monotonic clock; the runner cancels the handler then
-    may_abandon: bool = False  # a cancellation must not wait for a thread that cannot be stopped
     output: str = ""  # a handler keeps its output here, so that it outlasts a cancellation
+    # The handler of a `staged` subscription awaits this just before it uses the mail. If the result
+    # is False, the mail was taken back meanwhile, and the handler returns RELEASED.
+    begin: Callable[[], Awaitable[bool]] | None = None
 
     @property
     def event(self) -> Event:
@@ -55,19 +57,16 @@ class Job:
         return self.deadline is not None and time.monotonic() >= self.deadline
 
 
-# A handler needs no timeout and no catch-all of its own, since engine/runner.py has both.
-Handler = Callable[[Job], Awaitable[Outcome]]
-
-
 class BlockingHandler(ABC):
     """A handler that needs a thread. The runner gives it a whole window in one."""
 
     @abstractmethod
-    async def __call__(self, job: Job) -> Outcome: ...
-
-    @abstractmethod
     def call(self, job: Job) -> Outcome | Awaitable[Outcome]:
         """In the caller's thread. An awaitable result is for the event loop to finish."""
+
+
+# A handler needs no timeout and no catch-all of its own, since engine/runner.py has both.
+Handler = Callable[[Job], Awaitable[Outcome]] | BlockingHandler
 
 
 class ResidentHandler(ABC):

@@ -90,7 +90,12 @@ class Subscription:
     batch: int | None = None
     unordered: bool = False
     standby: bool = False
-    staged: bool = False  # of a listener: it has had a message only once it says `begin`
+    staged: bool = False  # its listener or handler has had a message only once it says `begin`
+
+    @property
+    def stages_claims(self) -> bool:
+        """False for `read` and a plain `listen`, whose caller gets the mail as it is claimed."""
+        return self.staged or self.handler is not None
 
     def selection(self, roots: tuple[str, ...]) -> Selection:
         return Selection(Scope(roots, self.inboxes), self.filter, self.mark_read, self.force)

@@ -12,7 +12,7 @@ import anyio
 import anyio.lowlevel
 
 import inboxd
-from inboxd import Event, InboxdError, Reporter, Settings
+from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Json
 from inboxd.agents.chatter import Chatter
@@ -27,12 +27,20 @@ from inboxd.agents.headless.process import LOGIN_NEEDED, AgentProcess, CannotSta
 from inboxd.agents.headless.turn import Turn, is_from_an_api
 from inboxd.agents.ledger import rest_after_refusal
 from inboxd.agents.member_row import MemberRow
-from inboxd.agents.parcels import NO_TERMINAL, PRIMER, Parcel, file_for, split
+from inboxd.agents.parcels import (
+    NO_TERMINAL,
+    ONE_IS_ANSWERED,
+    PRIMER,
+    Parcel,
+    file_for,
+    remove_files,
+    split,
+)
 from inboxd.runtime import log, receipts
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.threads import task_group
 from inboxd.values.keys import QUIET, URGENT, answered_ids, is_ask, own_id
-from inboxd.values.outcome import DONE, LEFT, SLOWED, Job, Outcome, ResidentHandler
+from inboxd.values.outcome import DONE, LEFT, RELEASED, SLOWED, Job, Outcome, ResidentHandler
 from inboxd.values.times import parse_timestamp
 
 _AFTER_A_REFUSED_START = 15.0
@@ -40,6 +48,8 @@ _OBSTACLE_STANDS = 60.0
 _CANCEL_GRACE = 10.0
 _SAID_NOTHING = "inboxd: the agent ended its turn with no answer."
 _CUT_SHORT = "inboxd: urgent mail cut this turn short, and it will not be run again."
+
+_Mail = dict[Event, str | None]  # a turn's messages, and for a long one the file that has its text
 
 
 class AgentHandler(ResidentHandler):
@@ -104,7 +114,7 @@ class AgentHandler(ResidentHandler):
             return _held("an agent needs asyncio, as its protocol's library does")
         if self._staffing.slows_chatter and (wait := _wait_for_chatter(member.chatter, event)):
             log.warning("chatter_slowed", member=event.address, id=event.id)
-            return Outcome("held", SLOWED, after=wait, is_unseen=True)
+            return Outcome("held", SLOWED, after=wait)
         if event.priority == URGENT:
             recent = {id_: at for id_, at in member.urgent_at.items() if at > time.time() - 60}
             member.urgent_at = recent | {event.id: time.time()}
@@ -134,7 +144,7 @@ class AgentHandler(ResidentHandler):
         self, job: Job, member: HeadlessMember, conversation: Conversation
     ) -> Outcome:
         """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
-        agent, has_begun, keeps_agent = conversation.agent, False, False
+        agent, keeps_agent = conversation.agent, False
         try:
             async with self._watching_for_urgent_mail(job.event, member) as urgent:
                 if agent and not agent.is_alive:
@@ -146,19 +156,17 @@ class AgentHandler(ResidentHandler):
                     agent = await self._start(job.event, member, conversation)
                 if urgent.is_set():  # it goes first, and this message has not been begun
                     keeps_agent = True
-                    return Outcome("held", after=0, is_unseen=True)
-                has_begun = True
+                    return Outcome("held", after=0)
                 outcome = await self._run_turn(job, member, agent, urgent)
-                keeps_agent = outcome.kind == "done"
+                keeps_agent = outcome.kind in ("done", "released")
                 return outcome
         except Exception as error:
             if not conversation.agent or isinstance(error, InboxdError):
                 raise
-            failure = await self._outcome_of(error, conversation.agent, member)
-            return failure._replace(is_unseen=failure.kind == "held" and not has_begun)
+            return await self._outcome_of(error, conversation.agent, member)
         finally:
             if agent := conversation.agent:
-                job.output = agent.tail
+                job.output, agent.tail = agent.tail, ""  # it may quote mail that is erased later
                 if not keeps_agent:
                     conversation.agent = None
                     await agent.stop()
@@ -248,8 +256,11 @@ class AgentHandler(ResidentHandler):
             await anyio.sleep(_CANCEL_GRACE)
             group.cancel_scope.cancel()
 
-        async with self._quiet_mail(event, member) as (quiet, mark_read):
-            text = await self._prompt_for([*quiet, event], member, agent)
+        async with self._handed_over(job, member) as (mail, mark_read):
+            if not mail:
+                return RELEASED
+            text = self._prompt_for(mail, member, agent)
+            member.latest_mail = list(mail)
             member.given.add(event.id)
             member.chatter.saw_handover([event])
             receipts.leave_origin(agent.receipt, job.origin)
@@ -296,57 +307,81 @@ class AgentHandler(ResidentHandler):
         return Outcome("rejected" if stop_reason == "refusal" else "failed", cause, turn.words)
 
     @asynccontextmanager
-    async def _quiet_mail(
-        self, event: Event, member: HeadlessMember
-    ) -> AsyncIterator[tuple[list[Event], Callable[[], Awaitable[None]]]]:
-        """Yields the quiet mail for this turn, and a call without which that stays unread."""
+    async def _handed_over(
+        self, job: Job, member: HeadlessMember
+    ) -> AsyncIterator[tuple[_Mail, Callable[[], Awaitable[None]]]]:
+        """Yields the turn's mail, and a call without which the quiet mail in it stays unread."""
         if not member.may_have_quiet_mail:
-            yield [], anyio.lowlevel.checkpoint_if_cancelled
+            yield await self._begin(job, None, []), anyio.lowlevel.checkpoint_if_cancelled
             return
-        member.may_have_quiet_mail, quiet, is_read = False, list[Event](), False
+        member.may_have_quiet_mail, is_all_read = False, False
 
         async def mark_read() -> None:
-            nonlocal is_read
-            await inbox.ack(*quiet)
-            member.left_quiet -= {each.id for each in quiet}
-            is_read = True
+            nonlocal is_all_read
+            await inbox.ack(*(given := list(mail)[:-1]))
+            member.left_quiet -= {each.id for each in given}
+            is_all_read = len(given) == len(quiet)
 
         terms: Json = {**self._staffing.filters, **self._settings().where}
         try:
             async with AsyncExitStack() as stack:
                 with log.without_routine():
-                    listening = inboxd.listen(event.address, staged=True, force=True, **terms)
+                    listening = inboxd.listen(job.event.address, staged=True, force=True, **terms)
                     inbox = await stack.enter_async_context(listening)
-                mail = await inbox.take()
-                wanted = [each for each in mail if self._goes_along(each, member)]
-                await inbox.release(*{*mail}.difference(wanted))
-                quiet = await inbox.begin(*wanted)
-                yield quiet, mark_read
+                waiting = await inbox.take()
+                quiet = [each for each in waiting if self._is_quiet_for(member, each)]
+                wanted = [each for each in quiet if self._may_join(each, job.event)]
+                await inbox.release(*{*waiting}.difference(wanted))
+                yield (mail := await self._begin(job, inbox, wanted)), mark_read
         finally:
-            member.may_have_quiet_mail |= not is_read
+            member.may_have_quiet_mail |= not is_all_read
 
-    def _goes_along(self, event: Event, member: HeadlessMember) -> bool:
+    async def _begin(self, job: Job, inbox: Listener | None, quiet: Sequence[Event]) -> _Mail:
+        """What the agent may be given, which counts as had from now on, with the job's mail last.
+
+        It is empty if that was taken back. Nothing slow may come between this and the prompt.
+        """
+        assert job.begin
+        settings, begun = self._settings(), list[Event]()
+        files = {each: await file_for(each, settings) for each in (*quiet, job.event)}
+        if await job.begin():
+            with suppress(FileError):  # the quiet mail then waits for another turn
+                begun += await inbox.begin(*quiet) if inbox else []
+            begun.append(job.event)
+        remove_files(files.keys() - begun, settings)
+        return {each: files[each] for each in begun}
+
+    def _is_quiet_for(self, member: HeadlessMember, event: Event) -> bool:
         """`since` holds only for the backlog, so mail that the hook was given goes at any age."""
         is_recent = (parse_timestamp(event.timestamp) or math.inf) >= self.cutoff
         return event.priority == QUIET and (is_recent or event.id in member.left_quiet)
 
-    async def _prompt_for(
-        self, mail: Sequence[Event], member: HeadlessMember, agent: AgentProcess
-    ) -> str:
+    def _may_join(self, quiet: Event, event: Event) -> bool:
+        """Where conversations are kept apart, no answer is written from a stranger's mail."""
+        session = self._staffing.session
+        is_same_conversation = session == "member" or (
+            session == "thread" and quiet.thread == event.thread
+        )
+        return is_same_conversation or quiet.sender_address == event.sender_address
+
+    def _prompt_for(self, mail: _Mail, member: HeadlessMember, agent: AgentProcess) -> str:
         """It begins with our words, so that mail is never a slash command."""
+        *quiet, last = mail
         texts, parts = list[str](), []
         if not agent.is_primed:
-            primer = PRIMER.format(member=mail[-1].member, team=mail[-1].team)
+            primer = PRIMER.format(member=last.member, team=last.team)
             role = self._staffing.role and f"Your role: {self._staffing.role}"
             texts += filter(None, [primer, NO_TERMINAL, role])
-        for place, event in enumerate(mail):
-            parts += split(event, place, await file_for(event, self._settings()))
+        for place, (event, file) in enumerate(mail.items()):
+            parts += split(event, place, file)
         for part in parts:
             part.tries = part.event.id in member.given
         while parts:
             parcel = Parcel.of(parts)
             texts.append(parcel.text.replace("@", "&#64;"))  # an agent would attach `@file`
             del parts[: len(parcel.parts)]
+        if quiet:
+            texts.append(ONE_IS_ANSWERED.format(id=last.id))
         return "\n\n".join(texts)
 
     async def _has_replied(self, event: Event) -> bool:
@@ -358,7 +393,7 @@ class AgentHandler(ResidentHandler):
 
 
 def _held(cause: str, after: float = 1.0) -> Outcome:
-    return Outcome("held", cause, after=after, fault=True, is_unseen=True)
+    return Outcome("held", cause, after=after, fault=True)
 
 
 def _wait_for_chatter(chatter: Chatter, event: Event) -> float:

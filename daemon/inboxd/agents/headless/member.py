@@ -10,6 +10,7 @@ from inboxd.agents.headless.turn import Turn, request_for, title_of
 from inboxd.agents.member_row import MemberRow
 from inboxd.values.lineage import HANDLING, Origin
 from inboxd.values.protocol import note_of
+from inboxd.values.quotes import Quotes
 from inboxd.values.text import one_line
 
 
@@ -19,6 +20,7 @@ class HeadlessMember:
         self.chatter = Chatter()
         self.may_have_quiet_mail = True  # an earlier process may have left some
         self.left_quiet: set[str] = set()  # ids of the quiet mail that waits for a turn
+        self.latest_mail: list[Event] = []  # what the last turn to begin was given
         self.refusals = 0  # by its API, in a row
         self.given: set[str] = set()  # ids of mail whose turn failed, so that it comes again
         self.urgent_at: dict[str, float] = {}  # when the turn for each urgent message began
@@ -31,9 +33,12 @@ class HeadlessMember:
             self.show()
 
     def note_refused(self, said: str) -> None:
-        """The agent's words go in the row, which unlike a delivery's reason is never logged."""
+        """The agent's words go in the row, which unlike a delivery's reason is never logged.
+
+        The row is in a file that `unsend --erase` cannot change, so it must not quote mail.
+        """
         self.refusals += 1
-        self.row.refusal = one_line(said, 300)
+        self.row.refusal = one_line(Quotes(self.latest_mail).removed_from(said), 300)
 
     def note_ended(self, event: Event) -> None:
         self._doing.pop(event.id, None)

@@ -14,6 +14,7 @@ from inboxd.journal.reports.mail import (
     Search,
     arrived_since,
     change_mark,
+    erased_among,
     event_of,
     fingerprints_in_file,
     flags_owed,
@@ -27,6 +28,7 @@ from inboxd.journal.reports.mail import (
     known_inboxes,
     last_unread,
     messages_in_file,
+    quoting,
     revoked_since,
     traffic,
     with_own_id,
@@ -51,10 +53,11 @@ from inboxd.journal.reports.status import (
 
 __all__ = [
     "AttemptRow", "Overview", "Place", "Presence", "Progress", "Search", "Trace", "answers_given",
-    "are_active", "arrived_since", "change_mark", "event_of", "fingerprints_in_file", "flags_owed",
-    "has_mail_to_take", "history", "hopeless_questions", "imported", "in_files",
-    "inboxes_owed_flags", "inboxes_with_pending", "is_consumed", "is_recorded", "kept_answers",
-    "known_inboxes", "last_unread", "messages_in_file", "messages_owed", "overview", "presence",
-    "pressing_mail", "requests", "revoked_since", "roots_consumed_elsewhere", "running_labels",
-    "running_pids", "thread", "trace", "traffic", "verdict_on", "with_own_id", "with_prefix",
+    "are_active", "arrived_since", "change_mark", "erased_among", "event_of",
+    "fingerprints_in_file", "flags_owed", "has_mail_to_take", "history", "hopeless_questions",
+    "imported", "in_files", "inboxes_owed_flags", "inboxes_with_pending", "is_consumed",
+    "is_recorded", "kept_answers", "known_inboxes", "last_unread", "messages_in_file",
+    "messages_owed", "overview", "presence", "pressing_mail", "quoting", "requests",
+    "revoked_since", "roots_consumed_elsewhere", "running_labels", "running_pids", "thread",
+    "trace", "traffic", "verdict_on", "with_own_id", "with_prefix",
 ]  # fmt: skip

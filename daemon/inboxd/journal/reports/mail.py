@@ -21,7 +21,8 @@ from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.entry import fingerprint, has_own_id
 from inboxd.values.event import Event, make_event, shortened
-from inboxd.values.keys import URGENT, timing_of
+from inboxd.values.keys import URGENT, is_erased, timing_of
+from inboxd.values.quotes import Quotes
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.times import parse_timestamp
 
@@ -46,6 +47,24 @@ def with_prefix(db: Database, prefix: str) -> list[Message]:
 @transaction
 def with_own_id(db: Database, own_id: str) -> list[Message]:
     return [rows.message(db, seq) for seq in rows.named(db, ["own_id"], own_id)]
+
+
+@transaction
+def quoting(db: Database, quotes: Quotes, since: float) -> list[Event]:
+    """The messages with one of `quotes` that were first seen at `since` or later."""
+    later = rows.messages(db, "m.seen_at >= ? AND m.same_as IS NULL", (since,))
+    events = (rows.event_of(db, message) for message in later)
+    return [each for each in events if quotes.are_in(f"{each.text}\n{each.summary or ''}")]
+
+
+@transaction
+def erased_among(db: Database, seqs: Sequence[int]) -> set[int]:
+    return {
+        message.seq
+        for marks, some in rows.in_groups(seqs)
+        for message in rows.messages(db, f"m.revoked NOT NULL AND m.seq IN ({marks})", some)
+        if is_erased(rows.event_of(db, message))
+    }
 
 
 @transaction

@@ -16,14 +16,18 @@ from inboxd.journal.store.deliveries import (
     Quota,
     Want,
     consume,
+    settle_and_claim,
+)
+from inboxd.journal.store.holding import (
+    begin,
+    count_as_unseen,
     note_busy,
     note_progress,
     reclaim,
-    settle_and_claim,
     slowed,
     withdrawn,
 )
-from inboxd.journal.store.revoking import Recipients, erase, unsend
+from inboxd.journal.store.revoking import Recipients, erase, erase_quotes, unsend
 from inboxd.journal.store.scans import Copy, Recorded, note_unreadable, record_removal, record_scan
 from inboxd.journal.store.subscriptions import Applicant, Registered, register, sign_off, try_out
 from inboxd.journal.store.timetable import keep_time
@@ -39,10 +43,10 @@ from inboxd.journal.store.upkeep import (
 
 __all__ = [
     "Answer", "Applicant", "Claim", "Copy", "Ending", "Offer", "Quota", "Recipients", "Recorded",
-    "Registered", "Want", "add_question", "answers_to", "begin_import", "consume", "drop", "erase",
-    "follow_moved_roots", "forget_team", "keep_answer", "keep_time", "link_older", "note_answer",
-    "note_busy",
-    "note_progress", "note_unreadable", "prune", "reclaim", "record_removal", "record_scan",
-    "register", "rename_inbox", "retry", "settle_and_claim", "sign_off", "slowed", "try_out",
-    "unsend", "withdraw_questions", "withdrawn",
+    "Registered", "Want", "add_question", "answers_to", "begin", "begin_import", "consume",
+    "count_as_unseen", "drop", "erase", "erase_quotes", "follow_moved_roots", "forget_team",
+    "keep_answer", "keep_time", "link_older", "note_answer", "note_busy", "note_progress",
+    "note_unreadable", "prune", "reclaim", "record_removal", "record_scan", "register",
+    "rename_inbox", "retry", "settle_and_claim", "sign_off", "slowed", "try_out", "unsend",
+    "withdraw_questions", "withdrawn",
 ]  # fmt: skip

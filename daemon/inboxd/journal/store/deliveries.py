@@ -21,7 +21,7 @@ from inboxd.journal.rows import (
     State,
     Stored,
 )
-from inboxd.journal.store.revoking import expire
+from inboxd.journal.store.revoking import OUTPUT_ERASED, expire, has_erased_since
 from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.runtime import cancel
@@ -30,7 +30,7 @@ from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
 from inboxd.values.keys import ANY_TIME, Timing, timing_of
-from inboxd.values.outcome import OUTPUT_TAIL, SLOWED, Outcome
+from inboxd.values.outcome import OUTPUT_TAIL, Outcome
 from inboxd.values.text import encodable
 
 THIS_ONE = "WHERE message = ? AND subscription = ?"
@@ -50,7 +50,8 @@ class Quota(NamedTuple):
     backlog_through: int = 0  # the last message that was there at the start
     backlog_only: bool = False
     takes_suspects: bool = False
-    is_staged: bool = False  # a claim alone does not count as having had the message
+    is_staged: bool = False  # a claim alone does not count as had, unless it is reserved
+    has_one_sender: bool = False  # a batch's answer goes to its sender, and may quote any of it
     steps: float = math.inf  # a step is a row, or _BYTES_A_STEP to decode; then WouldBlockError
 
 
@@ -180,9 +181,12 @@ def _settle_unfinished(db: Database, ending: Ending) -> None:
             "state = ?, attempts = ?, claimed = claimed AND ?, due_at = ?, delay = ?",
             *(ending.state, ending.attempt, ending.state is State.PENDING, due_at, ending.delay),
         )
+        output = outcome.output[-OUTPUT_TAIL:]
+        if output and has_erased_since(db, ending.started_at):
+            output = OUTPUT_ERASED
         facts = (
             ending.duration, outcome.kind, outcome.exit_status, encodable(outcome.reason),
-            encodable(outcome.output[-OUTPUT_TAIL:]),
+            encodable(output),
         )  # fmt: skip
         db.executemany(
             "INSERT OR IGNORE INTO failures SELECT message, subscription, started_at, attempts,"
@@ -229,6 +233,8 @@ class _Waiting(NamedTuple):
     size: int
     source: bytes | None  # only if it is small, since it may not be wanted
     was_had: bool
+    expires: bool
+    is_revoked: bool
     read_by_others: bool
     claimant: str | None  # another consumer, or the asker that it answers
 
@@ -238,7 +244,7 @@ def _queue_query(index: str, condition: str, order: str) -> str:
         "SELECT d.rank, m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
         " d.due_at, d.delay,"
         f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
-        f" {WAS_HAD}, {IS_READ_BY_OTHERS},"
+        f" {WAS_HAD}, m.expires_at NOT NULL, m.revoked NOT NULL, {IS_READ_BY_OTHERS},"
         " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
         "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
         "  AND o.subscription != d.subscription), m.kept_for)"
@@ -275,8 +281,10 @@ class _Claimer:
         room = 0  # in the last window
         for waiting in self._queue(want, most_windows * quota.window_size):
             # One that has failed or was in a crash goes alone, so that only the guilty one dies.
-            goes_alone = waiting.attempts or waiting.crashes
-            if consumes and waiting.read_by_others:
+            # So does one that expires: after a kill, all of a reserved window counts as had.
+            goes_alone = waiting.attempts or waiting.crashes or (waiting.expires and quota.reserves)
+            # An observer's window may have held mail that was unsent, and then put it back unseen.
+            if waiting.read_by_others if consumes else waiting.is_revoked and not waiting.was_had:
                 close(self._db, waiting.seq, quota.stored.id, State.SKIPPED)
             elif consumes and waiting.claimant and self._is_alive(waiting.claimant):
                 offer.claimed_by_others += 1
@@ -293,6 +301,11 @@ class _Claimer:
                 offer.has_more = True
                 break
             elif claim := self._read(waiting, want):
+                if room and quota.has_one_sender and _has_another_sender(offer.windows[-1], claim):
+                    room = 0
+                    if len(offer.windows) >= most_windows:
+                        offer.has_more = True
+                        break
                 if goes_alone or not room:
                     offer.windows.append([])
                     room = 1 if goes_alone else quota.window_size
@@ -374,8 +387,9 @@ class _Claimer:
             seqs = reserved if self._quota.reserves and len(claims) > 1 else begun
             seqs += [claim.seq for claim in claims]
         quota = self._quota
-        facts = self._selection.mark_read, time.time(), quota.is_staged, quota.stored.id
         for attempts, seqs in enumerate((reserved, begun)):
+            is_staged = quota.is_staged and seqs is begun
+            facts = self._selection.mark_read, time.time(), is_staged, quota.stored.id
             for marks, some in rows.in_groups(seqs):
                 self._db.execute(
                     "UPDATE deliveries AS d SET state = 'running', attempts = attempts + ?1,"
@@ -386,88 +400,12 @@ class _Claimer:
                 )
 
 
+def _has_another_sender(batch: Sequence[Claim], claim: Claim) -> bool:
+    return batch[-1].event.sender_address != claim.event.sender_address
+
+
 def _wait_of(waiting: _Waiting, want: Want) -> float:
     """Seconds until it is due. The wall clock may have been set, so it is the last resort."""
     if waiting.seq in want.due:
         return want.due[waiting.seq] - time.monotonic()
     return min(waiting.due_at - time.time(), waiting.delay or math.inf)
-
-
-@transaction
-def note_progress(db: Database, stored: Stored, seqs: Sequence[int], note: str) -> None:
-    """What a listener says of its own work, for `why` in other processes."""
-    if stored.generation == db.generation:
-        db.executemany(
-            f"UPDATE deliveries SET note = ? {THIS_ONE} AND state = 'running'",
-            [(encodable(note), seq, stored.id) for seq in seqs],
-        )
-
-
-@transaction
-def note_busy(db: Database, stored: Stored, is_busy: bool) -> None:
-    db.execute(
-        "UPDATE subscriptions SET busy_since = ? WHERE owner = ?",
-        (time.time() if is_busy else 0, stored.owner),
-    )
-
-
-@transaction
-def withdrawn(db: Database, stored: Stored, seqs: Sequence[int], *, begins: bool) -> set[int]:
-    """Of a listener's running deliveries, those that were read, dropped or revoked meanwhile.
-
-    One that a person has retried is wanted whatever its flag says. With `begins`, the listener
-    has had the others from now on.
-    """
-    found: set[int] = set()
-    for marks, some in rows.in_groups(seqs) if stored.generation == db.generation else ():
-        late = rows.messages(db, f"m.expires_at <= ? AND m.seq IN ({marks})", (time.time(), *some))
-        for message in list(late):
-            expire(db, message)
-        ours = f"d.subscription = ? AND d.message IN ({marks})"
-        query = (
-            f"SELECT d.message, d.state FROM {rows.DELIVERIES} WHERE {ours} AND (d.state IN"
-            " ('dropped', 'skipped') OR m.consumed_by NOT NULL OR m.read AND NOT d.insist)"
-        )
-        for seq, state in db.execute(query, (stored.id, *some)).fetchall():
-            found.add(seq)
-            if state == State.RUNNING:
-                close(db, seq, stored.id, State.SKIPPED)
-        if begins:
-            db.execute(
-                f"UPDATE deliveries AS d SET unseen_at = NULL WHERE {ours} AND state = 'running'",
-                (stored.id, *some),
-            )
-    return found
-
-
-@transaction
-def slowed(db: Database, stored: Stored) -> set[int]:
-    """The running deliveries that a listener has noted as SLOWED, and nobody has retried since."""
-    found = db.execute(
-        "SELECT message FROM deliveries INDEXED BY deliveries_noted"
-        " WHERE subscription = ? AND state = 'running' AND note = ?",
-        (stored.id, SLOWED),
-    )
-    return {seq for (seq,) in found}
-
-
-@transaction
-def reclaim(db: Database, stored: Stored, events: Sequence[Event]) -> dict[str, tuple[int, int]]:
-    """Claim in a new journal the mail that is being handled. Returns each one's seq and inbox."""
-    if stored.generation != db.generation:
-        raise JournalReplacedError("the journal was replaced")
-    found = {}
-    for event in events:
-        row = db.execute(
-            "SELECT d.message, d.inbox FROM messages m CROSS JOIN deliveries d ON d.message = m.seq"
-            f" WHERE m.id = ? AND d.subscription = ? AND {IS_PENDING} ORDER BY m.seq",
-            (event.id, stored.id),
-        ).fetchone()
-        if row:
-            found[event.id] = row
-            db.execute(
-                "UPDATE deliveries SET state = 'running', attempts = ?, claimed = ?, started_at = ?"
-                f" {THIS_ONE}",
-                (event.attempt, stored.selection.mark_read, time.time(), row[0], stored.id),
-            )
-    return found

@@ -1,23 +1,30 @@
 """Taking a message back before a consumer has had it: by expiry, or by `unsend`. And erasing one.
 
-A claim and a revocation are both transactions, so one of them comes first and the other sees it.
+A handover and a revocation are both transactions, so one of them comes first and the other sees it.
 """
 
+import time
 from typing import NamedTuple
 
 from inboxd.journal import rows
 from inboxd.journal.connection import Database
 from inboxd.journal.rows import DELIVERIES, WAS_HAD, Message, Revoked
 from inboxd.journal.store.conversations import reopen_requests
-from inboxd.journal.transactions import transaction
+from inboxd.journal.transactions import Journal, transaction
 from inboxd.mailbox.readers import is_known_to_steal
+from inboxd.runtime import cancel
 from inboxd.values import keys
 from inboxd.values.jsontext import encode_json
+from inboxd.values.quotes import Quotes
 from inboxd.values.subscription import Selection
 
 ANOTHER_PROGRAM = "another program"
 CLAUDE_CODE = "Claude Code, which reads that inbox itself"
 AN_ASKER = "an `ask`"
+OUTPUT_ERASED = "inboxd: the output is not kept, since it may have quoted a message that is erased."
+# Mail that counts as had this soon after its claim may yet come back unseen: the rest of a window
+# does, and so does mail whose command is missing.
+IN_DOUBT_FOR = 0.3
 
 
 class Recipients(NamedTuple):
@@ -87,24 +94,77 @@ def _latest(db: Database, message: Message) -> Message:
     return max(rows.messages(db, "m.id = ?", (message.id,)), key=lambda m: m.seq, default=message)
 
 
-@transaction
-def unsend(db: Database, message: Message) -> Recipients:
+def unsend(journal: Journal, message: Message) -> Recipients:
     """It is revoked, unless the result names a consumer."""
+    deadline = time.monotonic() + IN_DOUBT_FOR
+    while True:
+        recipients, is_in_doubt = _try_to_unsend(journal, message)
+        if not is_in_doubt or time.monotonic() >= deadline:
+            return recipients
+        cancel.pause(0.005)
+
+
+@transaction
+def _try_to_unsend(db: Database, message: Message) -> tuple[Recipients, bool]:
+    """Also returns whether it is too late only by a claim that is still in doubt."""
     recipients = _recipients(db, message := _latest(db, message))
     if not recipients.consumers:
         _skip(db, message.seq, f"NOT (d.state = 'running' AND {WAS_HAD})")
         _revoke(db, message, Revoked.UNSENT)
-    return recipients
+        return recipients, False
+    recent = db.execute(
+        "SELECT 1 FROM deliveries WHERE message = ? AND state = 'running' AND started_at > ?",
+        (message.seq, time.time() - IN_DOUBT_FOR),
+    )
+    return recipients, bool(recent.fetchall())
 
 
 @transaction
 def erase(db: Database, message: Message) -> None:
-    """Remove its text, and what a handler may have quoted of it. `Journal.scrub` must follow."""
+    """Remove its text, and what handlers made of it. `erase_quotes` and a scrub must follow."""
     for each in list(rows.messages(db, "m.id = ?1 OR m.same_as = ?2", (message.id, message.seq))):
+        if any(_recipients(db, each)):
+            # A batch fails under every id in it, and an agent remembers mail in its later turns.
+            db.execute(
+                "UPDATE failures SET output = ? WHERE output != '' AND started_at + duration >= ?"
+                " AND message IN (SELECT seq FROM messages WHERE inbox = ?)",
+                (OUTPUT_ERASED, each.seen_at, each.inbox_id),
+            )
         source = encode_json(keys.erased(rows.event_of(db, each)))
         db.execute("UPDATE entries SET source = ? WHERE message = ?", (source, each.seq))
         db.execute("UPDATE failures SET reason = '', output = '' WHERE message = ?", (each.seq,))
-        db.execute("DELETE FROM kept_answers WHERE message = ?", (each.seq,))
+        db.execute(
+            "DELETE FROM kept_answers WHERE message IN (SELECT seq FROM messages WHERE inbox = ?)"
+            " AND text IN (SELECT text FROM kept_answers WHERE message = ?)",  # as a batch shares
+            (each.inbox_id, each.seq),
+        )
         db.execute("UPDATE deliveries SET note = NULL WHERE message = ?", (each.seq,))
         _skip(db, each.seq, "1")
         _revoke(db, each, Revoked.ERASED)
+    db.execute("INSERT OR REPLACE INTO settings VALUES ('erased_at', ?)", (time.time(),))
+
+
+def has_erased_since(db: Database, moment: float | None) -> bool:
+    """An attempt that was under way at an erasure may have had the text, and may print it."""
+    return moment is not None and moment <= rows.setting(db, "erased_at", 0) <= time.time()
+
+
+@transaction
+def erase_quotes(db: Database, quotes: Quotes) -> None:
+    """From all that handlers and listeners have said, whichever message that was about."""
+
+    def less_quotes(value: str | bytes) -> str | bytes:
+        if isinstance(value, str):
+            return quotes.removed_from(value)
+        text = quotes.removed_from(value.decode("utf-8", "surrogatepass"))
+        return text.encode("utf-8", "surrogatepass")
+
+    db.create_function("less_quotes", 1, less_quotes)
+    for table, column in (
+        ("failures", "reason"), ("failures", "output"), ("deliveries", "note"),
+        ("kept_answers", "text"),
+    ):  # fmt: skip
+        db.execute(
+            f"UPDATE {table} SET {column} = less_quotes({column})"
+            f" WHERE {column} NOT NULL AND {column} != less_quotes({column})"
+        )

@@ -76,13 +76,13 @@ class Service(Rig):
         assert comes_true(is_working, _START), "it did not begin"
         return sent
 
-    def processes(self) -> list[str]:
-        """The command lines of all that runs as the member."""
-        found = []
+    def processes(self) -> dict[int, str]:
+        """The command lines of all that runs as the member, by process id."""
+        found = {}
         for folder in Path("/proc").glob("[0-9]*"):
             with suppress(OSError):
                 if f"INBOXD_AS={self.address}".encode() in (folder / "environ").read_bytes():
-                    found.append((folder / "cmdline").read_text().replace("\0", " "))
+                    found[int(folder.name)] = (folder / "cmdline").read_text().replace("\0", " ")
         return found
 
 
@@ -136,7 +136,7 @@ def _interrupt(rig: Service) -> None:
     sent, urgent = rig.at_work(), rig.send("stop-now", priority="urgent")
     assert rig.heard("stop-now", 80)
     assert rig.answers_to(urgent) == ["ok"] and "cut this turn short" in rig.answers_to(sent)[-1]
-    assert not [each for each in rig.processes() if "sleep 90" in each], "its tool ran on"
+    assert not [each for each in rig.processes().values() if "sleep 90" in each], "its tool ran on"
 
 
 def _agent_killed(rig: Service) -> None:
@@ -160,12 +160,34 @@ def _api_refuses(rig: Service) -> None:
     assert len(rig.logged("delivery_failed")) == failures and not rig.row().reason
 
 
+def _erased_during_a_start(rig: Service) -> None:
+    """The agent is stopped as it starts, so that the erasure surely comes before it is ready."""
+    rig.start("--approvals-to", "peer", "--interrupt")
+    assert comes_true(lambda: not rig.processes(), 15), rig.processes()
+    sent = rig.send("my key is sk-erased-4f9a1c")
+    assert comes_true(rig.processes, _START), "it did not start"
+    for pid in (starting := rig.processes()):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGSTOP)
+    try:
+        assert "is starting" in inboxd.why(sent, **rig.where).deliveries[0].explanation
+        ran = rig.run("inboxd", "unsend", sent.id, "--erase")
+    finally:
+        for pid in starting:
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGCONT)
+    assert (ran.returncode, ran.stdout.split(",")[0]) == (0, f"Unsent and erased {sent.id}"), ran
+    assert (answers := rig.answers_to(rig.send("after the erasure"))) == ["ok"], answers
+    assert not [each for each in rig.model.requests if "sk-erased" in each.whole]
+    assert not (found := rig.run("grep", "-rlF", "sk-erased", str(rig.home)).stdout), found
+
+
 def _we_are_killed(rig: Service) -> str | None:
     rig.at_work()
     rig.stop(signal.SIGKILL)
     comes_true(lambda: not rig.processes(), 15)
     assert rig.unread() == 1
-    if rig.release.acp_command and (left := rig.processes()):
+    if rig.release.acp_command and (left := rig.processes().values()):
         assert all(each.strip().endswith(("./work 90", "sleep 90")) for each in left), left
         return "the agent ends, but its tool runs on"
     assert not rig.processes(), rig.processes()
@@ -215,6 +237,7 @@ TRIALS: dict[str, Callable[[Service], str | None]] = {
     "urgent mail interrupts a tool": _interrupt,
     "SIGKILL of the agent, which keeps its conversation": _agent_killed,
     "an API that refuses, and then answers": _api_refuses,
+    "`unsend --erase` while it starts": _erased_during_a_start,
     "SIGKILL of inboxd leaves no process": _we_are_killed,
     "a mode that forbids edits still does": _planning,
 }

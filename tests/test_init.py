@@ -1,80 +1,19 @@
 """`inboxd init`: what it changes and puts back, and what a command means in a project."""
 
+# ruff: noqa: F811 (the tests take the fixtures that are imported)
+
 import json
 import shutil
-import subprocess
-import sys
 import tomllib
 from pathlib import Path
 
 import pytest
 
 import inboxd
-from lab.sandbox import INBOXD
-from lab.sessions import install_claude
-from support import need, script, send, texts
+from support import send, texts
+from tied import LINT, files, git, keys_of, put, repository, run, shop, ties  # noqa: F401
 
-CODEX = """
-import json, sys
-for request in map(json.loads, sys.stdin):
-    hooks = []
-    for folder in request.get("params", {}).get("cwds", [])[:1]:
-        for name, groups in json.load(open(path := f"{folder}/.codex/hooks.json"))["hooks"].items():
-            for n, group in enumerate(groups):
-                hooks.append(group["hooks"][0] | {"key": f"{path}:{name}:{n}", "currentHash": "h1"})
-    print(json.dumps({"id": request.get("id"), "result": {"data": [{"hooks": hooks}]}}), flush=True)
-"""
 THEIR_CODEX_CONFIG = '# Mine\nmodel = "big"  # and costly\nthread_unload_delay_secs = 5\n'
-
-
-@pytest.fixture
-def shop(box):
-    """A repository, and stand-ins for all five agents."""
-    need("git")
-    install_claude(box)
-    (box.home / "codex.py").write_text(CODEX)
-    script(box, "bin/codex", f"exec {sys.executable} {box.home}/codex.py")
-    for name in ("gemini", "opencode", "qwen"):
-        script(box, f"bin/{name}", "")
-    (folder := box.home / "shop").mkdir()
-    git(folder, "init")
-    git(folder, "commit", "--allow-empty", "--message", "Begin")
-    return folder
-
-
-def git(folder, *arguments):
-    identity = "-c", "user.name=Ada", "-c", "user.email=ada@example.invalid"
-    return subprocess.check_output(["git", *identity, *arguments], cwd=folder, text=True)
-
-
-@pytest.fixture
-def run(box, shop):
-    def run(*arguments, at=shop, code=0, env=None):
-        result = subprocess.run(
-            [INBOXD, *arguments], cwd=at, env=box.env | {"LOGNAME": "ada"} | (env or {}),
-            stdin=subprocess.DEVNULL, capture_output=True, text=True,
-        )  # fmt: skip
-        assert (result.returncode, "Traceback" in result.stderr) == (code, False), result.stderr
-        return result.stdout + result.stderr
-
-    return run
-
-
-def files(box):
-    """All but our own mail and records."""
-    ours = ".agent-cli", "state", ".config/inboxd"
-    found = {str(path.relative_to(box.home)): path for path in box.home.rglob("*")}
-    return {
-        name: path.is_file() and (path.read_bytes(), path.stat().st_mode)
-        for name, path in found.items()
-        if not name.startswith(ours) and name not in (".config", "shop/.git/index")
-    }
-
-
-def put(path, content):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(content if isinstance(content, str) else json.dumps(content))
-    return path
 
 
 def test_init_lists_what_it_touched_and_undo_puts_each_byte_back(box, shop, run):
@@ -92,7 +31,7 @@ def test_init_lists_what_it_touched_and_undo_puts_each_byte_back(box, shop, run)
     assert (git(shop, "status", "--short"), inboxd.show_team("shop").leader) == ("", "ada")
     assert "# and costly" in (shop / ".codex/config.toml").read_text()
     once = files(box)
-    run("init")
+    assert "Changed" not in run("init")
     assert (files(box), inboxd.doctor()) == (once, [])
     run("init", "--undo")
     assert files(box) == before
@@ -115,40 +54,20 @@ def test_a_dot_git_that_git_does_not_take_makes_no_repository(box, shop, run, co
 
 
 def test_undo_keeps_what_the_user_has_changed_since_and_only_our_hooks_are_trusted(box, shop, run):
-    theirs = {"hooks": [{"type": "command", "command": "lint"}]}
-    hooks = put(shop / ".codex/hooks.json", {"hooks": {"Stop": [theirs]}})
+    hooks = put(shop / ".codex/hooks.json", {"hooks": {"Stop": [LINT]}})
     config = put(shop / ".codex/config.toml", THEIR_CODEX_CONFIG)
     run("init", "--agent", "codex")
     trusted = tomllib.loads((box.home / ".codex/config.toml").read_text())["hooks"]["state"]
-    assert (f"{hooks}:Stop:0" in trusted, f"{hooks}:Stop:1" in trusted) == (False, True)
+    assert (f"{hooks}:Stop:0:0" in trusted, f"{hooks}:Stop:1:0" in trusted) == (False, True)
     config.write_text(config.read_text() + "\n[tui]\n# later\nbell = true\n")
     put(hooks, json.loads(hooks.read_text()) | {"later": 1})
     assert inboxd.doctor() == []
     run("init", "--undo")
-    assert json.loads(hooks.read_text()) == {"hooks": {"Stop": [theirs]}, "later": 1}
+    assert json.loads(hooks.read_text()) == {"hooks": {"Stop": [LINT]}, "later": 1}
     assert tomllib.loads(config.read_text()) == tomllib.loads(THEIR_CODEX_CONFIG) | {
         "tui": {"bell": True}
     }
     assert "# and costly" in config.read_text() and "# later" in config.read_text()
-
-
-@pytest.mark.parametrize(
-    ("name", "content", "cause", "code"),
-    [
-        ("shop/.codex/config.toml", "model = 'big'", "inboxd launch codex", 1),
-        ("shop/.claude/settings.local.json", "{}", "git tracks", 1),
-        ("shop/.codex/hooks.json", "[", "does not parse", 78),
-        (".codex/config.toml", "model = ", "does not parse", 78),
-        (".gemini/extensions/extension-enablement.json", "[]", "not an object", 78),
-    ],
-)
-def test_a_file_that_is_tracked_or_broken_is_refused(box, shop, run, name, content, cause, code):
-    put(box.home / name, content)
-    if code == 1:
-        git(shop, "add", ".")
-    before = files(box)
-    assert cause in run("init", code=code)
-    assert (files(box), inboxd.list_teams()) == (before, [])
 
 
 def test_projects_are_undone_one_at_a_time_and_the_last_takes_launchs_files(box, shop, run):
@@ -204,11 +123,78 @@ def test_doctor_says_when_to_run_init_again(box, shop, run):
     put(shop / ".claude/settings.local.json", {"enabledPlugins": {"inboxd@skills-dir": False}})
     mended("has been changed")
     path = Path(box.home / ".config/inboxd/projects.json")
-    put(path, json.loads(path.read_text()) | {"needs": ["/an/old/python"]})
+    put(path, keys_of(path) | {"projects": [ties(box)["shop"] | {"needs": ["/an/old/python"]}]})
     mended("/an/old/python")
     mended("moved", at=(moved := shop.rename(box.home / "store")))
     run("init", "--undo", at=moved)
     assert not (moved / ".codex").exists()
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "cause"),
+    [
+        (".claude/settings.json", {"disableAllHooks": True}, "Claude Code will not run"),
+        ("shop/.claude/settings.json", {"disableAllHooks": True}, "disableAllHooks"),
+        (".codex/config.toml", "features.hooks = false\n", "Codex finds none of inboxd's hooks"),
+        (".codex/config.toml", 'projects."SHOP".trust_level = "untrusted"\n', "untrusted"),
+        (".gemini/settings.json", '// mine\n{"hooksConfig": {"enabled": false}}', "Gemini CLI"),
+        ("shop/.gemini/settings.json", {"hooksConfig": {"disabled": ["inboxd"]}}, "Gemini CLI"),
+        (".gemini/trustedFolders.json", '{"SHOP": "DO_NOT_TRUST"}', "DO_NOT_TRUST"),
+        (".qwen/settings.json", {"disableAllHooks": True}, "Qwen Code will not run"),
+    ],
+)
+def test_init_and_doctor_name_a_setting_that_turns_our_hooks_off(
+    box, shop, run, name, content, cause
+):
+    path = put(box.home / name, content)
+    put(path, path.read_text().replace("SHOP", str(shop)))
+    assert cause in run("init")
+    (finding,) = inboxd.doctor()
+    assert cause in finding.problem
+
+
+def test_the_nearest_of_claude_codes_settings_counts(box, shop, run):
+    put(box.home / ".claude/settings.json", {"disableAllHooks": True})
+    put(shop / ".claude/settings.local.json", {"disableAllHooks": False})
+    run("init", "--agent", "claude")
+    assert inboxd.doctor() == []
+
+
+@pytest.mark.parametrize("how", ["moved", "turned off", "server off"])
+def test_doctor_asks_codex_whether_it_trusts_our_hooks(box, shop, run, how):
+    run("init", "--agent", "codex")
+    hooks, config = shop / ".codex/hooks.json", box.home / ".codex/config.toml"
+    if how == "moved":
+        keys = keys_of(hooks)
+        keys["hooks"]["Stop"].insert(0, LINT)
+        put(hooks, keys)
+    else:
+        config = config if how == "turned off" else shop / ".codex/config.toml"
+        put(config, config.read_text() + "enabled = false\n")
+    (finding,) = inboxd.doctor()
+    assert finding.problem.startswith("Codex") and "inboxd init" in finding.remedy
+    run("init")
+    assert inboxd.doctor() == []
+
+
+def test_all_mends_each_project_and_one_that_fails_stops_no_other(box, shop, run):
+    assert "no projects" in run("init", "--all")
+    others = [repository(box.home / name) for name in ("blog", "gone", "wiki")]
+    for folder in (*others, shop):
+        run("init", "--agent", "claude", "--as", f"{folder.name}-owner", at=folder)
+        shutil.rmtree(folder / ".claude")
+    shutil.rmtree(box.home / "gone")
+    shutil.rmtree(team := box.home / ".agent-cli/teams/blog")
+    put(team, "a file where the team was")
+    before = files(box)
+    assert "Would change" in run("init", "--all", "--print") and files(box) == before
+    said = run("init", "--all", at=box.home, code=1)
+    assert "gone has been moved or removed" in said and f"inboxd: {others[0]}: " in said
+    assert [Path(each.file).name for each in inboxd.doctor()] == ["blog", "gone"]
+    assert [(each["team"], each["person"], each["agents"]) for each in ties(box).values()] == [
+        (name, f"{name}-owner", ["claude"]) for name in ("blog", "gone", "wiki", "shop")
+    ]
+    assert "--all keeps" in run("init", "--all", "--as", "bob", code=2)
 
 
 def test_a_damaged_list_of_projects_stops_no_command_and_is_named(box, demo, run):

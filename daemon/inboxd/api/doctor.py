@@ -10,6 +10,8 @@ from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from importlib import import_module
+from importlib.util import find_spec
 from typing import Unpack
 
 from inboxd.api import calls
@@ -55,6 +57,7 @@ from inboxd.values.errors import (
     ForeignLayoutError,
     InboxdError,
     TooCostlyError,
+    missing_extra,
     nearest,
 )
 from inboxd.values.text import counted
@@ -122,18 +125,18 @@ def _checks(where: Where) -> Iterator[Check]:
 
 
 def _check_projects() -> Iterator[Finding]:
+    """What each agent needs is known a layer above, so that is loaded by name."""
     try:
-        ties = projects.read(path := projects_file())
+        if not projects.read(path := projects_file()).projects:
+            return
+        if not all(map(find_spec, ("websockets", "tomlkit"))):
+            remedy = f"{missing_extra('That', 'mcp')}."
+            yield Finding("project", path, "The projects cannot be checked.", remedy)
+            return
+        for trouble in import_module("inboxd.agents.project.checkup").troubles(path):
+            yield Finding("project", *trouble)
     except ConfigError as error:
         yield Finding("project", projects_file(), f"{error}.", "inboxd init")
-        return
-    for folder, cause in projects.troubles(ties):
-        remedy = "Run this in the project again: inboxd init"
-        if not os.path.isdir(folder):
-            remedy = (
-                f"Run `inboxd init` in its new place, or in any project to forget it in {path}."
-            )
-        yield Finding("project", folder, f"This project needs setting up again: {cause}.", remedy)
 
 
 def _check_root(root: str, settings: Settings) -> Iterator[Check]:

@@ -1,8 +1,11 @@
 """`inboxd init`."""
 
+import difflib
 import os
-from contextlib import suppress
+import shutil
+from contextlib import nullcontext
 from importlib.util import find_spec
+from typing import TYPE_CHECKING, NamedTuple
 
 import click
 
@@ -12,14 +15,22 @@ from inboxd.cli import output
 from inboxd.cli.shared import where_options
 from inboxd.mailbox.settings import Where, projects_file
 from inboxd.runtime import projects
-from inboxd.values.address import AGENT_KINDS, is_our_name, require_our_name
-from inboxd.values.errors import UsageError, missing_extra
+from inboxd.runtime.projects import Tie
+from inboxd.values.address import AGENT_KINDS, require_our_name
+from inboxd.values.errors import InboxdError, UsageError, missing_extra
 
-# Agents hide most variables from their MCP servers, so those that choose our folders are kept.
-_KEPT = (
-    "INBOXD_ROOT", "INBOXD_STATE_DIR", "INBOXD_CONFIG", "XDG_CONFIG_HOME", "XDG_STATE_HOME",
-    "CLAUDE_CONFIG_DIR", "CODEX_HOME",
-)  # fmt: skip
+if TYPE_CHECKING:  # it needs an extra, so it is imported once that is known to be there
+    from inboxd.agents.project.setup import Setup
+
+
+class _Choices(NamedTuple):
+    """What the user has said in this run. All else stays as it was."""
+
+    team: str | None
+    person: str | None
+    agents: tuple[str, ...]
+    approvals_to: str | None
+    variables: dict[str, str]
 
 
 @click.command()
@@ -31,87 +42,44 @@ _KEPT = (
 )  # fmt: skip
 @click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
 @click.option("--print", "only_print", is_flag=True, help="Show what would be changed.")
-@click.option("--undo", is_flag=True, help="Put this project's files back as they were.")
-@click.option("--all", "everywhere", is_flag=True, help="With --undo: those of every project.")
+@click.option("--undo", is_flag=True, help="Put this project's files back, or those of FOLDER.")
+@click.option("--all", "everywhere", is_flag=True, help="Mend every project, or undo every one.")
 @where_options
 def init(
     team: str | None, person: str | None, agents: tuple[str, ...], approvals_to: str | None,
     only_print: bool, undo: bool, everywhere: bool, where: Where,
-) -> None:  # fmt: skip
+) -> int:  # fmt: skip
     """Tie this repository to a team, which the coding agents that you start in it then join.
 
-    TEAM defaults to the folder's name. Running it again mends and upgrades.
+    By default the team is a new one, named after the folder. Name a TEAM to share it. Running it
+    again mends and upgrades.
 
     \b
     Examples:
       inboxd init
       inboxd init shop --as ada --agent claude --agent codex
-      inboxd init --undo
+      inboxd init --all
+      inboxd init --undo [FOLDER]
     """
-    if (everywhere and not undo) or (
-        undo and any((team, person, agents, approvals_to, only_print))
-    ):
-        raise UsageError("--all goes with --undo, and nothing else does")
+    if everywhere and any((team, person, agents, approvals_to, not undo and any(where.values()))):
+        raise UsageError(
+            "--all keeps each project's choices, so only --undo and --print go with it"
+        )
+    if undo and any((person, agents, approvals_to)):
+        raise UsageError("only a folder, --all and --print go with --undo")
     if not all(map(find_spec, ("mcp", "websockets", "tomlkit"))):
         raise missing_extra("inboxd init", "mcp")
-    from inboxd.agents.project.setup import Setup, installed, project_at
+    from inboxd.agents.project.setup import Setup, locked
 
-    setup, folder = Setup(projects_file()), project_at(".")
-    earlier = setup.ties.of(".")
-    if undo:
-        if not (earlier or everywhere):
-            raise inboxd.NotFoundError(f"{folder} is no project; --all undoes every one")
-        with setup.locked():
-            setup.undo([t for t in setup.ties.projects if everywhere or t == earlier])
-        _list("Put back", list(setup.touched))
-        output.say("Teams and their mail are kept.")
-        return
-    folder = earlier.folder if earlier else folder
-    if folder in ("/", os.path.realpath(os.path.expanduser("~"))):
-        raise inboxd.RefusedError(
-            f"{folder} holds the agents' own settings, so run this in a project"
-        )
-    if not (team or earlier or is_our_name(os.path.basename(folder))):
-        raise UsageError(f"{os.path.basename(folder)!r} cannot be a team's name: give a TEAM")
-    os.environ.update((earlier.variables if earlier else {}) | _variables(where))
-    tie = projects.Tie(
-        folder,
-        require_our_name(team or (earlier.team if earlier else os.path.basename(folder))),
-        require_our_name(person or (earlier.person if earlier else login_name())),
-        installed(named := list(agents) or (earlier.named if earlier else [])),
-        named,
-        require_our_name(approvals_to) if approvals_to else earlier and earlier.approvals_to,
-        {name: os.environ[name] for name in _KEPT if os.environ.get(name)},
-        projects.worktrees(folder),
-        [],
-    )
-    sessions = f"{inboxd.settings().state_dir}/sessions"
-    planned = setup.plan(tie, sessions)
-    if only_print:
-        from inboxd.agents.folder import text_of
-
-        for change in planned:
-            verb, content = (
-                ("write", change.content) if change.keys is None else ("add to", change.keys)
-            )
-            output.say(f"# Would {verb} {change.path}:\n{text_of(content or '').rstrip()}\n")
-        return
-    with suppress(inboxd.RefusedError):  # it is there already
-        inboxd.create_team(tie.team, tie.person)
-    for name in filter(None, (tie.person, tie.approvals_to)):
-        inboxd.join_team(f"{name}@{tie.team}")
-    with setup.locked():
-        try:
-            setup.init(tie, sessions)
-        finally:
-            _list("Changed", [*setup.touched, projects_file()])
-    output.say(f"{folder} is tied to the team {tie.team}, in which you are {tie.person}.")
-    if tie.agents:
-        output.say(
-            f"Start {' or '.join(tie.agents)} here as usual; one that is running must restart."
-        )
-    else:
-        output.say("No coding agent is on the PATH. Run this again once one is.")
+    path = projects_file()
+    with nullcontext() if only_print else locked(path):
+        if undo:
+            return _undo(Setup(path), None if everywhere else team or ".", only_print)
+        if everywhere:
+            return _mend_all(path, only_print)
+        choices = _Choices(team, person, agents, approvals_to, _variables(where))
+        tie, earlier = _tie_here(setup := Setup(path), choices)
+        return _set_up(setup, tie, earlier, only_print)
 
 
 def _variables(where: Where) -> dict[str, str]:
@@ -124,6 +92,135 @@ def _variables(where: Where) -> dict[str, str]:
     return {name: str(value) for name, value in given.items() if value}
 
 
-def _list(verb: str, paths: list[str]) -> None:
-    if paths:
+def _tie_here(setup: "Setup", choices: _Choices) -> tuple[Tie, Tie | None]:
+    """The tie that is wanted for the current folder, and the one that it has had."""
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.project import ties
+
+    folder, listed = ties.project_at("."), setup.ties.projects
+    earlier = setup.ties.of(".") or ties.moved_here(folder, listed, choices.team)
+    if earlier and os.path.isdir(earlier.folder):
+        folder = ties.place_of(earlier, listed)
+    if folder in ("/", os.path.realpath(os.path.expanduser("~"))):
+        raise inboxd.RefusedError(
+            f"{folder} holds the agents' own settings, so run this in a project"
+        )
+    if missing := [name for name in choices.agents if not shutil.which(name)]:
+        raise inboxd.NotFoundError(f"{missing[0]!r} is not on the PATH: install it first")
+    was = earlier or Tie(folder, "", "", [], [], None, ties.variables_now(), [], [])
+    variables, team = was.variables | choices.variables, choices.team or was.team
+    if not team:
+        with ties.using(variables):
+            team, note = ties.default_team(folder, listed)
+        setup.notes += filter(None, [note])
+    named = list(choices.agents) or was.named
+    agents = named or [each for each in CLIENTS if each in was.agents or shutil.which(each)]
+    person = choices.person or was.person or login_name()
+    approver = choices.approvals_to or was.approvals_to
+    tie = Tie(
+        folder, require_our_name(team), require_our_name(person), agents, named,
+        approver and require_our_name(approver), variables, projects.worktrees(folder), [],
+        {each: ties.homes_of(each, was, os.environ) for each in agents},
+        is_team_meant=bool(choices.team) or not earlier or earlier.is_team_meant,
+    )  # fmt: skip
+    return tie, earlier
+
+
+def _mend_all(path: str, only_print: bool) -> int:
+    """Each project is a transaction of its own, so one that fails does not hold up the rest."""
+    from inboxd.agents.project import ties
+    from inboxd.agents.project.setup import Setup
+
+    code, listed = 0, Setup(path).ties.projects
+    if not listed:
+        output.say("There are no projects yet. Run `inboxd init` in one.")
+    for place, folder in enumerate(each.folder for each in listed):
+        if not os.path.isdir(folder):
+            output.say(f"{folder} has been moved or removed: see `inboxd doctor`.")
+            continue
+        was = (setup := Setup(path)).ties.projects[place]
+        agents = [*was.agents, *filter(shutil.which, was.left_out)]
+        homes = {
+            each: [*filter(os.path.isdir, was.homes.get(each, ()))]
+            or ties.homes_of(each, was, was.variables)
+            for each in agents
+        }
+        now = ties.place_of(was, listed)
+        tie = was._replace(
+            folder=now, agents=agents, homes=homes, worktrees=projects.worktrees(now)
+        )
+        try:
+            code |= _set_up(setup, tie, was, only_print)
+        except InboxdError as error:
+            output.complain(f"{folder}: {error}")
+            code = 1
+    for tie, other in ties.shared_by_chance(listed):
+        output.say(f"{tie.folder} shares its team with {other.folder}: see `inboxd doctor`.")
+    return code
+
+
+def _set_up(setup: "Setup", tie: Tie, earlier: Tie | None, only_print: bool) -> int:
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.project.checkup import hindrances
+
+    tie = setup.init(tie, earlier)
+    _finish(setup, "Changed", only_print)
+    verb = "would be" if only_print else "is"
+    output.say(f"{tie.folder} {verb} tied to the team {tie.team}, in which you are {tie.person}.")
+    for note in setup.notes:
+        output.say(note)
+    for agent, cause in setup.failures.items():
+        title = CLIENTS[agent].title
+        if agent in tie.agents:
+            output.say(f"{title} is left as it was set up before, because {cause}.")
+        else:
+            output.say(f"{title} cannot be set up, because {cause}.")
+            output.say(
+                f"  Mend that and run this again, or start it here with: inboxd launch {agent}"
+            )
+    if not only_print:
+        for problem, remedy in hindrances(projects_file(), tie):
+            output.say(f"{problem}\n  {remedy}")
+        if tie.agents:
+            agents = " or ".join(tie.agents)
+            output.say(f"Start {agents} here as usual; one that is running must restart.")
+    if not (tie.agents or setup.failures):
+        output.say("No coding agent is on the PATH. Run this again once one is.")
+    return int(any(agent in tie.named or not tie.agents for agent in tie.left_out))
+
+
+def _undo(setup: "Setup", folder: str | None, only_print: bool) -> int:
+    """With no folder, every project is undone."""
+    from inboxd.agents.project import ties
+
+    chosen = setup.ties.projects
+    if folder:
+        place = os.path.realpath(folder)
+        tie = next((each for each in chosen if each.folder == place), None)
+        if not tie and os.path.isdir(place):
+            tie = setup.ties.of(place) or setup.follow(ties.project_at(place))
+        if not tie:
+            raise inboxd.NotFoundError(f"{place} is no project; --all undoes every one")
+        chosen = [tie]
+    setup.undo(chosen)
+    _finish(setup, "Put back", only_print)
+    output.say("Teams and their mail are kept.")
+    return 0
+
+
+def _finish(setup: "Setup", verb: str, only_print: bool) -> None:
+    from inboxd.agents.project.changes import mended
+
+    draft = setup.draft
+    if only_print:
+        for path in draft.changed():
+            old, new = ((each(path) or "").splitlines() for each in (draft.found, draft.text))
+            _, _, *lines = [*difflib.unified_diff(old, new, n=1, lineterm="")] or ["", ""]
+            action = "remove" if draft.text(path) is None else "change"
+            output.say("\n".join([f"# Would {action} {path}:", *lines, ""]))
+        return
+    if paths := setup.commit():
         output.say("\n  ".join([f"{verb}:", *paths]))
+    for path in draft.changed():
+        if draft.text(path) and mended(path, draft.found(path)) != draft.found(path):
+            output.say(f"In {path}, your keys that inboxd's table had swallowed count again.")

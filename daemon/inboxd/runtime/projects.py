@@ -5,7 +5,6 @@ Every command reads this, so it imports nothing slow and runs no program, not ev
 
 import json
 import os
-import zlib
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -31,6 +30,11 @@ class Tie(NamedTuple):
     variables: dict[str, str]  # those that say where the teams and the journal are
     worktrees: list[str]  # those that were set up
     changes: list[Json]  # to this project's files, for undoing
+    # Release 0.3 wrote none of the rest.
+    homes: Mapping[str, Sequence[str]] = {}  # each agent's own folders, such as ~/.claude
+    needs: Sequence[str] = ()  # the installed files that this project's agents were told to run
+    left_out: Mapping[str, str] = {}  # why each agent that could not be set up could not
+    is_team_meant: bool = False  # the user named it, or it was made for this project
 
 
 class Projects(NamedTuple):
@@ -44,23 +48,36 @@ class Projects(NamedTuple):
         by_folder = {tie.folder: tie for tie in self.projects}
         for each in _upwards(folder) if by_folder else ():
             if _is_a_worktree(each):
-                return by_folder.get(each) or by_folder.get(main_worktree(each))
+                return by_folder.get(each) or self._of_repository(each)
             if each in by_folder:
                 return by_folder[each]
         return None
+
+    def _of_repository(self, top: str) -> Tie | None:
+        """The tie may be at any folder that stands for the repository which `top` belongs to."""
+        if os.path.isdir(f"{top}/.git"):
+            return None
+        shared = git_folder(top)
+        return next((t for t in self.projects if shared in (t.folder, git_folder(t.folder))), None)
 
 
 def read(path: str) -> Projects:
     try:
         with open(path, "rb") as file:
             keys = json.load(file)
-        projects = [Tie(*(each[key] for key in Tie._fields)) for each in keys["projects"]]
+        projects = [
+            Tie(**{key: each[key] for key in Tie._fields if key in each})
+            for each in keys["projects"]
+        ]
         return Projects(projects, *(keys[key] for key in Projects._fields[1:]))
     except (FileNotFoundError, NotADirectoryError):
         return Projects([], "", [], [])
     except (OSError, ValueError, LookupError, TypeError) as error:
-        cause = getattr(error, "strerror", None) or "it is damaged"
-        raise ConfigError(f"{path}: {cause}; remove it, and run `inboxd init` again") from None
+        raise unreadable(path, getattr(error, "strerror", None) or "it is damaged") from None
+
+
+def unreadable(path: str, cause: str) -> ConfigError:
+    return ConfigError(f"{path}: {cause}; remove it, and run `inboxd init` again")
 
 
 def encode(ties: Projects) -> bytes:
@@ -98,10 +115,13 @@ def git_folder(top: str) -> str:
 
 
 def main_worktree(top: str) -> str:
-    """A submodule is its own. A bare repository has none, and its folder stands in."""
+    """A submodule is its own. A bare repository has none, and its folder stands in.
+
+    For a bare clone in `shop/.bare`, to which a file `shop/.git` points, that is `shop`.
+    """
     shared = git_folder(top)
-    if os.path.basename(shared) == ".git":
-        return os.path.dirname(shared)
+    if git_folder(holder := os.path.dirname(shared)) == shared:
+        return holder
     return shared if top in _linked(shared) else top
 
 
@@ -139,51 +159,3 @@ def speaker(ties: Projects, tie: Tie, env: Mapping[str, str]) -> dict[str, str]:
         with suppress(OSError, ValueError), open(path, "rb") as file:
             return dict(json.load(file))
     return {}
-
-
-def digest(content: bytes) -> int:
-    return zlib.crc32(content)
-
-
-def troubles(ties: Projects) -> Iterator[tuple[str, str]]:
-    """Each project that no longer works as it was set up, and why."""
-    shared = [
-        f"{path}, which its agents run, has gone" for path in ties.needs if not os.path.exists(path)
-    ]
-    shared += _undone(ties.changes)
-    for tie in ties.projects:
-        if not os.path.isdir(tie.folder):
-            yield tie.folder, "it has been moved or removed"
-            continue
-        new = [each for each in worktrees(tie.folder) if each not in tie.worktrees]
-        # These agents are set up for each worktree by its path.
-        by_path = {"codex", "gemini", "qwen"}.intersection(tie.agents)
-        causes = shared + _undone(tie.changes, [w for w in tie.worktrees if not os.path.isdir(w)])
-        causes += (
-            f"{' and '.join(sorted(by_path))} will not join in the new worktree {each}"
-            for each in new
-            if by_path
-        )
-        if causes:
-            yield tie.folder, causes[0]
-
-
-def _undone(changes: list[Json], removed: Sequence[str] = ()) -> list[str]:
-    """A file of ours must be as it was written, and one of the user's must still mention us."""
-    causes = []
-    for change in changes:
-        try:
-            with open(change["path"], "rb") as file:
-                content = file.read()
-        except OSError:
-            is_in_a_removed_worktree = any(
-                change["path"].startswith(f"{each}/") for each in removed
-            )
-            causes += [] if is_in_a_removed_worktree else [f"{change['path']} has gone"]
-            continue
-        is_edit = change["keys"] is not None
-        if digest(content) != change["digest"] and not (
-            is_edit and change["mark"].encode() in content
-        ):
-            causes.append(f"{change['path']} has been changed")
-    return causes

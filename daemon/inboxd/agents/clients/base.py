@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import shlex
 import socket
 import sys
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from inboxd import ConfigError, Settings
 from inboxd.agents.calls import Call, Json
@@ -23,6 +25,7 @@ HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
 # -P keeps a project's own `inboxd` folder, which its agent can write, off the path.
 MCP_COMMAND = (sys.executable, "-P", "-m", "inboxd", "mcp")
 LAUNCHED_MCP_COMMAND = (*MCP_COMMAND, "--launched")
+_STRING_OR_COMMENT = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/'
 
 
 def variables_of(me: str, settings: Settings) -> dict[str, str]:
@@ -89,11 +92,14 @@ class Plan:
 class Site:
     """The facts from which a client sets its agent up for good."""
 
-    program: str
+    program: str | None  # None if it is not on the PATH just now
     sessions: str  # the folder in which each running session has a socket
     host_command: Sequence[str]  # the MCP server, which hosts the sessions' couriers
     worktrees: Sequence[str]  # of one project, its main one first; or else of all projects
     relays_approvals: bool
+    planned_text: Callable[[Path], str | None]  # of a file, with the changes so far
+    planned_keys: Callable[[Path], Json]
+    found_keys: Callable[[Path], Json]  # as the file is on disk
 
     @property
     def mcp_server(self) -> Json:
@@ -107,8 +113,40 @@ class FileChange(NamedTuple):
     path: Path
     content: str | Json | None = None
     keys: Json | None = None
-    mark: str = "inboxd"  # the user's file has this for as long as our keys are in it
-    command: Sequence[str] = ()  # the agent's own, which adds the keys
+    otherwise: str = ""  # if the agent can do without this change, what the user should know then
+    is_a_repair: bool = False  # the keys are the user's, so they stay after `--undo`
+
+
+class Hindrance(NamedTuple):
+    """Why an agent that is set up would not work as it should."""
+
+    problem: str  # follows the agent's title in a sentence
+    remedy: str
+
+
+def hooks_turned_off(setting: str, path: Path) -> Hindrance:
+    return Hindrance(f"will not run inboxd's hooks, since {path} has {setting}", "Take that out.")
+
+
+def table_at(keys: object, *names: str) -> Json:
+    """What is under these nested keys, if it is a table."""
+    for name in names:
+        keys = keys.get(name) if isinstance(keys, dict) else None
+    return keys if isinstance(keys, dict) else {}
+
+
+def setting_in(paths: Sequence[Path], *names: str) -> tuple[Any, Path]:
+    """The value from the first of these JSON files that has it, and that file; or else None.
+
+    Gemini CLI and Qwen Code allow comments in theirs.
+    """
+    for path in paths:
+        with suppress(OSError, ValueError, LookupError):
+            text = re.sub(
+                _STRING_OR_COMMENT, lambda found: found[1] or "", path.read_text("utf-8-sig")
+            )
+            return table_at(json.loads(text), *names[:-1])[names[-1]], path
+    return None, Path()
 
 
 class OpenSession(NamedTuple):
@@ -164,6 +202,8 @@ class Client:
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
     wake_obstacle: ClassVar[str] = "its connection to the launcher has gone"  # why `wake` fails
     wake_refusal: ClassVar[str] = ""  # when it is known to take a wake and start no turn
+    is_set_up_for_the_user: ClassVar[bool] = True  # `set_up_user` gives it files
+    follows_worktrees: ClassVar[bool] = False  # it takes a new one for part of the main one
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         """Whether these arguments ask for a run with no person at its prompt."""
@@ -172,16 +212,29 @@ class Client:
     def plan(self, launch: Launch) -> Plan:
         raise NotImplementedError
 
-    def set_up_user(self, site: Site) -> list[FileChange]:
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        """The folder of the agent's own settings, when it is started with these variables."""
+        raise NotImplementedError
+
+    def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         """What all of the user's projects share. It must do nothing outside `site.worktrees`."""
         return []
 
     def set_up_project(self, site: Site) -> list[FileChange]:
+        """If this raises an InboxdError, the agent is left untouched, and the user is told why.
+
+        The error's text follows "cannot be set up, because".
+        """
         return []
 
-    def trust_project(self, site: Site) -> list[FileChange]:
+    def trust_project(self, site: Site, home: Path) -> list[FileChange]:
         """The changes that make the agent trust the hooks that `set_up_project` gave it."""
         return []
+
+    def hindrance(self, site: Site, home: Path) -> Hindrance | None:
+        """For `doctor`, once the project is set up. What is planned is then to undo that."""
+        return None
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         """In a project: whether a person is at this session. `args` are its process's."""

@@ -7,8 +7,9 @@ processor and 100 MiB, and we ask five times a second.
 
 import json
 import os
+import sys
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -19,12 +20,15 @@ from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     Client,
     FileChange,
+    Hindrance,
     Launch,
     Plan,
     Site,
     hook_command,
     hooks_for,
+    hooks_turned_off,
     post_to_socket,
+    setting_in,
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
 
@@ -33,6 +37,11 @@ WAKES_FROM = "INBOXD_WAKES_FROM"
 _A_DAY = 86400
 _LATEST_CALL = 5.0  # seconds; a hook of ours gives up after that
 _TOOLS = "mcp__plugin_inboxd_mail"
+_PLUGIN, _LOCAL_SETTINGS = "inboxd@skills-dir", ".claude/settings.local.json"
+_MANAGED_SETTINGS = Path(
+    "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code",
+    "managed-settings.json",
+)
 _SOCKET, _TOKEN = "CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN"
 
 
@@ -80,6 +89,7 @@ class Claude(Client):
         reports_batches=True,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
     )
+    follows_worktrees = True
 
     def __init__(self) -> None:
         self._pid, self._home = 0, Path()
@@ -121,8 +131,11 @@ class Claude(Client):
             folder / ".mcp.json": {"mcpServers": {"mail": server | {"alwaysLoad": True}}},
         }
 
-    def set_up_user(self, site: Site) -> list[FileChange]:
-        home = Path(os.environ.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude")
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        return Path(env.get("CLAUDE_CONFIG_DIR") or Path.home() / ".claude").absolute()
+
+    def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         files = self._plugin(
             home / "skills/inboxd", hook_command(site.sessions, "CLAUDE_PID"), site.mcp_server,
             site.relays_approvals, defaultEnabled=False,
@@ -130,16 +143,26 @@ class Claude(Client):
         return [FileChange(*each) for each in files.items()]
 
     def set_up_project(self, site: Site) -> list[FileChange]:
-        plugin, path = "inboxd@skills-dir", Path(site.worktrees[0], ".claude/settings.local.json")
-        command = [site.program, "plugin", "enable", plugin, "--scope", "local"]
+        """All worktrees use the settings beside the folder `.git`. With none, each has its own.
+
+        `claude plugin enable` writes the same key, but also edits the user's global git ignores.
+        """
+        is_shared = os.path.isdir(f"{site.worktrees[0]}/.git")
         return [
-            FileChange(
-                path,
-                keys={"enabledPlugins": {plugin: True}},
-                mark=f'{plugin}": true',
-                command=command,
-            )
+            FileChange(Path(each, _LOCAL_SETTINGS), keys={"enabledPlugins": {_PLUGIN: True}})
+            for each in (site.worktrees[:1] if is_shared else site.worktrees)
         ]
+
+    def hindrance(self, site: Site, home: Path) -> Hindrance | None:
+        if setting_in([_MANAGED_SETTINGS], "allowManagedHooksOnly")[0]:
+            return hooks_turned_off("allowManagedHooksOnly", _MANAGED_SETTINGS)
+        for each in site.worktrees:
+            local = (Path(folder, _LOCAL_SETTINGS) for folder in (site.worktrees[0], each))
+            shared = Path(each, ".claude/settings.json"), home / "settings.json"
+            is_off, path = setting_in([_MANAGED_SETTINGS, *local, *shared], "disableAllHooks")
+            if is_off:
+                return hooks_turned_off("disableAllHooks", path)
+        return None
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         """An editor runs it with `-p` too, so the arguments do not say."""

@@ -5,9 +5,11 @@ Undocumented: the rows of its transcript, and `hooks.state`, which holds the tru
 
 import json
 import os
+import shlex
 import subprocess
+import tempfile
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from importlib.metadata import version
 from itertools import count
@@ -24,6 +26,7 @@ from inboxd.agents.clients.base import (
     SERVER_NAME,
     Client,
     FileChange,
+    Hindrance,
     Launch,
     OpenSession,
     Plan,
@@ -31,8 +34,12 @@ from inboxd.agents.clients.base import (
     UnknownScreenError,
     hook_command,
     hooks_for,
+    hooks_turned_off,
+    table_at,
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.runtime.disk import naming
+from inboxd.runtime.projects import git_folder
 from inboxd.values.text import one_line
 
 _ONE_SHOT = {"exec", "e", "review"}
@@ -78,12 +85,8 @@ def _count_terminals() -> int:
     )
 
 
-def _home() -> Path:
-    return Path(os.environ.get("CODEX_HOME") or Path.home() / ".codex")
-
-
 def _daemons_socket() -> str:
-    return os.path.realpath(_home() / "app-server-control/app-server-control.sock")
+    return os.path.realpath(Codex.home(os.environ) / "app-server-control/app-server-control.sock")
 
 
 class Codex(Client):
@@ -103,6 +106,7 @@ class Codex(Client):
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
     )
     keys_by_thread = True
+    is_set_up_for_the_user = False
     wake_obstacle = (
         "it has no conversation open, or several, as after /fork or /side, or its server has gone"
     )
@@ -155,7 +159,8 @@ class Codex(Client):
     def _our_flags(self, launch: Launch, theirs: Sequence[str]) -> list[str]:
         hooks = hooks_for(launch.hook_command, [*self.moments, "PermissionRequest"])
         flags = _flags({f"hooks.{name}": groups for name, groups in hooks.items()})
-        trust = _trust_in(launch.hook_command, [launch.program, *flags, *theirs])
+        (listed,) = _hooks_listed([launch.program, *flags, *theirs])
+        trust = _trust_in(e for e in listed if e.get("command") == launch.hook_command)
         if len(trust) < len(hooks):
             raise RefusedError(
                 "Codex does not take inboxd's hooks: its config or a flag turns hooks off, or a -c"
@@ -164,27 +169,74 @@ class Codex(Client):
         server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
         return flags + _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
 
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        return Path(env.get("CODEX_HOME") or Path.home() / ".codex").absolute()
+
     def set_up_project(self, site: Site) -> list[FileChange]:
-        """A worktree takes its hooks from the main one, but needs its own config."""
+        """Each worktree needs its own config."""
         hooks = hooks_for(
             hook_command(site.sessions, "thread"), [*self.moments, "PermissionRequest"]
         )
-        server = site.mcp_server | {"default_tools_approval_mode": "approve"}
-        keys = _UNLOAD_AT_ONCE | {"mcp_servers": {SERVER_NAME: server}}
+        changes = [FileChange(path, keys={"hooks": hooks}) for path in _hook_files(site)]
+        for each in site.worktrees:
+            path = Path(each, ".codex/config.toml")
+            keys = _UNLOAD_AT_ONCE | {"mcp_servers": {SERVER_NAME: _server_for(site, path)}}
+            otherwise = "" if each == site.worktrees[0] else f"Codex will not join in {each}."
+            changes.append(FileChange(path, keys=keys, otherwise=otherwise))
+        return changes
+
+    def trust_project(self, site: Site, home: Path) -> list[FileChange]:
+        config, ours = home / "config.toml", {}
+        regained: Json = {}
+        state = table_at(site.planned_keys(config), "hooks", "state")
+        for path in _hook_files(site):
+            listed = _hooks_once_written(site, path)
+            if not (trust := _trust_in(each for each in listed if _is_ours(each, site))):
+                raise RefusedError(f"it would take none of inboxd's hooks from {path}")
+            for key, entry in trust.items():
+                is_turned_off = table_at(state, key).get("enabled") is False
+                ours[key] = entry | ({"enabled": True} if is_turned_off else {})
+            regained |= _trust_left_behind([e for e in listed if not _is_ours(e, site)], state)
+        asks = "Codex asks you to trust inboxd's hooks, if it does not trust them yet."
         return [
-            FileChange(Path(site.worktrees[0], ".codex/hooks.json"), keys={"hooks": hooks}),
-            *(FileChange(Path(each, ".codex/config.toml"), keys=keys) for each in site.worktrees),
-            FileChange(_home() / "config.toml", keys={}, mark=""),  # `trust_project` has its keys
+            FileChange(config, keys={"hooks": {"state": trust}}, otherwise=asks, is_a_repair=repair)
+            for trust, repair in ((regained, True), (ours, False))
+            if trust
         ]
 
-    def trust_project(self, site: Site) -> list[FileChange]:
-        main, hook = site.worktrees[0], hook_command(site.sessions, "thread")
-        # Codex lists only a trusted project's hooks. Trusting the project is left to its person.
-        for_now = _flags({"projects": {main: {"trust_level": "trusted"}}})
-        if not (trust := _trust_in(hook, [site.program, *for_now], site.worktrees)):
-            raise RefusedError("Codex does not take inboxd's hooks: its config turns hooks off")
-        mark = next(iter(trust.values()))["trusted_hash"]
-        return [FileChange(_home() / "config.toml", keys={"hooks": {"state": trust}}, mark=mark)]
+    def hindrance(self, site: Site, home: Path) -> Hindrance | None:
+        """Codex itself is asked, since any of its layers of config can turn hooks off."""
+        config = home / "config.toml"
+        for each in site.worktrees:
+            if (
+                table_at(site.found_keys(config), "projects", each).get("trust_level")
+                == "untrusted"
+            ):
+                return hooks_turned_off(f'trust_level = "untrusted" for {each}', config)
+            path = Path(each, ".codex/config.toml")
+            if table_at(site.found_keys(path), "mcp_servers", SERVER_NAME).get("enabled") is False:
+                return Hindrance(f"has {SERVER_NAME} turned off in {path}", _AGAIN)
+        if not (site.program and home.is_dir()):
+            return None
+        # Codex lists only a trusted project's hooks, and asks its person about one that is new.
+        for_now = _flags({"projects": {e: {"trust_level": "trusted"} for e in site.worktrees}})
+        state = table_at(site.planned_keys(config), "hooks", "state")
+        places = _hooks_listed([site.program, *for_now], site.worktrees, home)
+        for folder, listed in zip(site.worktrees, places, strict=True):
+            if not (ours := [each for each in listed if _is_ours(each, site)]):
+                return Hindrance(
+                    f"finds none of inboxd's hooks in {folder}",
+                    f"If its config has `features.hooks = false`, take that out. {_AGAIN}",
+                )
+            if not all(each["enabled"] and each["trustStatus"] == "trusted" for each in ours):
+                return Hindrance(
+                    f"skips inboxd's hooks in {folder}, since they are not trusted or are off",
+                    "Trust them with /hooks in Codex, or run this in the project: inboxd init",
+                )
+            if _trust_left_behind([e for e in listed if e["trustStatus"] != "trusted"], state):
+                return Hindrance(f"skips a hook of yours in {folder}, since it has moved", _AGAIN)
+        return None
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         return not self.is_one_shot(args) and bool(start.input.get("transcript_path"))
@@ -310,6 +362,7 @@ class Codex(Client):
 
 
 _PATIENCE, _PATIENCE_IN_A_HOOK = 30.0, 2.0
+_AGAIN = "Run this in the project again: inboxd init"
 
 
 class _AppServer:
@@ -328,24 +381,84 @@ class _AppServer:
         return answer["result"]
 
 
-def _trust_in(hook: str, codex: Sequence[str], folders: Sequence[str] = ()) -> Json:
-    """The `hooks.state` that trusts this command's hooks, and no other."""
-    pipe = subprocess.PIPE
-    with subprocess.Popen(
-        [*codex, "app-server"], stdin=pipe, stdout=pipe, stderr=pipe, encoding="utf-8"
-    ) as server:
+def _hook_files(site: Site) -> list[Path]:
+    """All worktrees use the hooks beside the repository's git folder, if a `.git` is there."""
+    main = site.worktrees[0]
+    is_shared = os.path.dirname(git_folder(main)) == main
+    return [Path(each, ".codex/hooks.json") for each in ([main] if is_shared else site.worktrees)]
+
+
+def _server_for(site: Site, config: Path) -> Json:
+    """What the user has set on our server stays, unless it would keep it from running."""
+    found = table_at(site.found_keys(config), "mcp_servers", SERVER_NAME)
+    if found.keys() & {"command", "url"} and "--projects" not in str(found.get("args")):
+        raise RefusedError(f"{config} has a server of your own that is called {SERVER_NAME}")
+    # Codex hides CODEX_HOME from a server unless it is asked, and ours finds the daemon by it.
+    passed = [*(each for each in found.get("env_vars", ()) if each != "CODEX_HOME"), "CODEX_HOME"]
+    kept = {key: value for key, value in found.items() if (key, value) != ("enabled", False)}
+    usual = site.mcp_server | {"default_tools_approval_mode": "approve"}
+    return usual | kept | site.mcp_server | {"env_vars": passed}
+
+
+def _is_ours(hook: Json, site: Site) -> bool:
+    """Whichever installation of inboxd wrote it."""
+    return str(hook.get("command")).endswith(f" {shlex.quote(site.sessions)} thread; exit 0")
+
+
+def _trust_in(hooks: Iterable[Json]) -> Json:
+    """The `hooks.state` that trusts these hooks, and no other."""
+    return {each["key"]: {"trusted_hash": each["currentHash"]} for each in hooks}
+
+
+def _trust_left_behind(hooks: Iterable[Json], state: Json) -> Json:
+    """Release 0.3 moved the user's hooks, whose trust is then still under their old places."""
+    moved = {}
+    for hook in hooks:
+        event = hook["key"].rsplit(":", 2)[0]  # a key ends in the places of its group and its own
+        trusted_at = {
+            key: entry
+            for key, entry in state.items()
+            if key.startswith(f"{event}:")
+            if table_at(entry).get("trusted_hash") == hook["currentHash"]
+        }
+        if trusted_at and hook["key"] not in trusted_at:
+            moved[hook["key"]] = next(iter(trusted_at.values()))
+    return moved
+
+
+def _hooks_once_written(site: Site, path: Path) -> list[Json]:
+    """What Codex will list for a file that is only planned. A hash does not depend on the file."""
+    if not site.program:
+        raise RefusedError("it is not on the PATH")
+    with tempfile.TemporaryDirectory(prefix="inboxd-") as folder:
+        copy = Path(os.path.realpath(folder), path.name)
+        copy.write_bytes(os.fsencode(site.planned_text(path) or ""))
+        (listed,) = _hooks_listed([site.program], [folder], copy.parent)
+    return [
+        each | {"key": str(path) + each["key"].removeprefix(str(copy))}
+        for each in listed
+        if each["key"].startswith(f"{copy}:")
+    ]
+
+
+def _hooks_listed(
+    codex: Sequence[str], folders: Sequence[str] = (), home: Path | None = None
+) -> list[list[Json]]:
+    """The hooks that Codex finds in each of these folders, or else in the current one."""
+    pipe, env = subprocess.PIPE, os.environ | ({"CODEX_HOME": str(home)} if home else {})
+    with naming(codex[0], "run"):
+        server = subprocess.Popen(
+            [*codex, "app-server"], stdin=pipe, stdout=pipe, stderr=pipe, encoding="utf-8",
+            env=env, cwd=home,
+        )  # fmt: skip
+    with server:
         assert server.stdin and server.stdout
         (watchdog := threading.Timer(_PATIENCE, server.terminate)).start()
         try:
             app = _AppServer(
                 lambda line: print(line, file=server.stdin, flush=True), server.stdout.readline
             )
-            return {
-                each["key"]: {"trusted_hash": each["currentHash"]}
-                for place in app.call("hooks/list", cwds=list(folders))["data"]
-                for each in place["hooks"]
-                if each.get("command") == hook
-            }
+            return [place["hooks"] for place in app.call("hooks/list", cwds=list(folders))["data"]]
         except (OSError, ValueError, LookupError):
             said = one_line(server.communicate()[1], 500) or "it gave no reason"
             raise InboxdError(f"Codex did not list its hooks: {said}") from None

@@ -8,7 +8,7 @@ an MCP server with an empty command is passed over.
 
 import os
 import shlex
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -19,11 +19,15 @@ from inboxd.agents.clients.base import (
     TEAM_SERVER_NAME,
     Client,
     FileChange,
+    Hindrance,
     Launch,
     Plan,
     Site,
     hook_command,
     hooks_for,
+    hooks_turned_off,
+    setting_in,
+    table_at,
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.agents.parcels import REMINDER, WAKE_LINE
@@ -31,6 +35,8 @@ from inboxd.agents.parcels import REMINDER, WAKE_LINE
 # With GITHUB_SHA set, Gemini hides from hooks nearly all variables that lack this prefix.
 _VARIABLE = "GEMINI_CLI_INBOXD_LAUNCH"  # the launch's folder; without it the extension does nothing
 _SHELL = "GEMINI_CLI_INBOXD_SHELL"
+_ENABLEMENT = "extensions/extension-enablement.json"
+_NOWHERE = "!/*"  # of the rules in that file, the last that matches a folder holds
 _SUBAGENT_TOOL = "invoke_agent"
 _ENDED_BY_A_HOOK = ("Agent execution blocked", "Agent execution stopped")
 _HOOK = f'[ ! -f "${_VARIABLE}/hook" ] || . "${_VARIABLE}/hook"'
@@ -46,18 +52,29 @@ priority = 0
 """
 
 
-def _home() -> Path:
-    return Path(os.environ.get("GEMINI_CLI_HOME") or Path.home(), ".gemini")
-
-
 def files_of_a_launch() -> list[Path]:
     """Those that `plan` leaves in Gemini's own folder."""
-    extension = _home() / "extensions/inboxd"
+    home = Gemini.home(os.environ)
+    extension = home / "extensions/inboxd"
     return [
         extension / "gemini-extension.json",
         extension / "hooks/hooks.json",
-        _home() / "policies/inboxd.toml",
+        home / "policies/inboxd.toml",
     ]
+
+
+def _turned_off(site: Site, home: Path) -> list[str]:
+    """The rules with which the user has turned our extension off in some folders."""
+    rules = table_at(site.found_keys(home / _ENABLEMENT), TEAM_SERVER_NAME).get("overrides")
+    listed = rules if isinstance(rules, list) else []
+    return [each for each in listed if str(each).startswith("!") and each != _NOWHERE]
+
+
+def extension_hindrance(site: Site, home: Path) -> Hindrance | None:
+    for rule in _turned_off(site, home):
+        if any(f"{each}/".startswith(rule[1:].removesuffix("*")) for each in site.worktrees):
+            return hooks_turned_off(f"the rule {rule}", home / _ENABLEMENT)
+    return None
 
 
 def extension_for(
@@ -65,9 +82,9 @@ def extension_for(
 ) -> list[FileChange]:
     """An extension that is on only in these worktrees. Qwen Code's are made in the same way."""
     folder, name = home / "extensions", TEAM_SERVER_NAME
-    overrides = ["!/*", *(f"{each}/*" for each in site.worktrees)]
+    overrides = [_NOWHERE, *(f"{each}/*" for each in site.worktrees), *_turned_off(site, home)]
     return [
-        FileChange(folder / "extension-enablement.json", keys={name: {"overrides": overrides}}),
+        FileChange(home / _ENABLEMENT, keys={name: {"overrides": overrides}}),
         FileChange(
             folder / name / manifest,
             {"name": name, "version": "1.0.0", "mcpServers": {name: server}},
@@ -122,13 +139,32 @@ class Gemini(Client):
             group["hooks"][0]["name"] = "inboxd"  # or Gemini shows the whole command as it runs
         return hooks
 
-    def set_up_user(self, site: Site) -> list[FileChange]:
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        return Path(env.get("GEMINI_CLI_HOME") or Path.home(), ".gemini").absolute()
+
+    def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         hooks = self._hooks(hook_command(site.sessions, "PPID"))
         policy = _POLICY.format(verb="init", when="in its projects", server=TEAM_SERVER_NAME)
         return [
-            *extension_for(site, _home(), "gemini-extension.json", site.mcp_server, hooks),
-            FileChange(_home() / f"policies/{TEAM_SERVER_NAME}.toml", policy),
+            *extension_for(site, home, "gemini-extension.json", site.mcp_server, hooks),
+            FileChange(home / f"policies/{TEAM_SERVER_NAME}.toml", policy),
         ]
+
+    def hindrance(self, site: Site, home: Path) -> Hindrance | None:
+        for each in site.worktrees:
+            paths = Path(each, ".gemini/settings.json"), home / "settings.json"
+            is_on, path = setting_in(paths, "hooksConfig", "enabled")
+            if is_on is False:
+                return hooks_turned_off("hooksConfig.enabled set to false", path)
+            for path in paths:
+                names, _ = setting_in([path], "hooksConfig", "disabled")
+                if isinstance(names, list) and "inboxd" in names:
+                    return hooks_turned_off("inboxd in hooksConfig.disabled", path)
+            trust, path = setting_in([home / "trustedFolders.json"], each)
+            if trust == "DO_NOT_TRUST":
+                return hooks_turned_off(f"DO_NOT_TRUST for {each}", path)
+        return extension_hindrance(site, home)
 
     def plan_in_project(self, session: str | None) -> Plan:
         return Plan([], can_be_woken=False)

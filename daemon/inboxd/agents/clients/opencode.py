@@ -55,18 +55,22 @@ class OpenCode(Client):
     )
     needs = ()  # its plugin is a copy, and runs no hook
     wake_refusal = "when no conversation is on its screen"
+    follows_worktrees = True
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb == "run"
 
-    def set_up_user(self, site: Site) -> list[FileChange]:
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        return Path(env.get("XDG_CONFIG_HOME") or Path.home() / ".config", "opencode").absolute()
+
+    def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         settings = {
             "projects": list(site.worktrees),
             "sessions": site.sessions,
             "server": {"name": SERVER_NAME, "command": list(site.host_command)},
         }
-        home = Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config")
-        return [FileChange(home / "opencode/plugins/inboxd.js", _plugin(settings))]
+        return [FileChange(home / "plugins/inboxd.js", _plugin(settings))]
 
     def resuming(self, session: str) -> list[str]:
         return ["--session", session]

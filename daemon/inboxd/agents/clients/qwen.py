@@ -6,7 +6,7 @@ Undocumented: the rows of its transcript.
 import os
 import sys
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar
 
@@ -16,15 +16,18 @@ from inboxd.agents.clients.base import (
     SERVER_NAME,
     Client,
     FileChange,
+    Hindrance,
     Launch,
     Plan,
     Site,
     hook_command,
     hooks_for,
+    hooks_turned_off,
     merged,
     post_to_socket,
+    setting_in,
 )
-from inboxd.agents.clients.gemini import extension_for
+from inboxd.agents.clients.gemini import extension_for, extension_hindrance
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.runtime.disk import naming
 
@@ -89,11 +92,22 @@ class Qwen(Client):
             {path: merged(theirs, str(usual), ours)},
         )
 
-    def set_up_user(self, site: Site) -> list[FileChange]:
+    @staticmethod
+    def home(env: Mapping[str, str]) -> Path:
+        return Path(env.get("QWEN_HOME") or "~/.qwen").expanduser().absolute()
+
+    def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         hooks = hooks_for(hook_command(site.sessions, "PPID"), [*self.moments, "PermissionRequest"])
         server = site.mcp_server | {"alwaysLoadTools": True, "trust": True}
-        home = Path(os.environ.get("QWEN_HOME") or Path.home() / ".qwen")
         return extension_for(site, home, "qwen-extension.json", server, hooks)
+
+    def hindrance(self, site: Site, home: Path) -> Hindrance | None:
+        for each in site.worktrees:
+            paths = Path(each, ".qwen/settings.json"), home / "settings.json"
+            is_off, path = setting_in(paths, "disableAllHooks")
+            if is_off:
+                return hooks_turned_off("disableAllHooks", path)
+        return extension_hindrance(site, home)
 
     def moment_of(self, call: Call) -> Moment | None:
         self._socket = call.env.get(_SOCKET, self._socket)

@@ -1,145 +1,302 @@
 """`inboxd init`: tying a project to a team and setting its agents up, and undoing that.
 
-Each run first undoes what the last one did, so it also mends and upgrades.
+A run is one transaction. In a draft it takes out what the last run added, and adds what is needed
+now, so it also mends and upgrades. It then records what it is about to write, and writes what
+differs. An agent that cannot be set up raises an error, and its part of the draft is dropped.
 """
 
 import os
+import re
 import shutil
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 import inboxd
+from inboxd import InboxdError, RefusedError
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS, gemini
 from inboxd.agents.clients.base import HOOK_NEEDS, MCP_COMMAND, FileChange, Site
-from inboxd.agents.folder import LONGEST_PATH
+from inboxd.agents.folder import LONGEST_PATH, text_of
 from inboxd.agents.project import changes
+from inboxd.agents.project.changes import Draft, real
+from inboxd.agents.project.documents import LINES, meaning
+from inboxd.agents.project.ties import (
+    GIT,
+    birthplace_line,
+    leave_word,
+    load,
+    make_team,
+    moved_here,
+    relocated,
+    using,
+)
 from inboxd.runtime import projects
 from inboxd.runtime.disk import naming, save_private
-from inboxd.runtime.projects import Tie
+from inboxd.runtime.projects import Projects, Tie
 
 
-def installed(named: Sequence[str]) -> list[str]:
-    if missing := [name for name in named if not shutil.which(name)]:
-        raise inboxd.NotFoundError(f"{missing[0]!r} is not on the PATH: install it first")
-    return [name for name in CLIENTS if name in named or (not named and shutil.which(name))]
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Keeps other runs off the list of projects at `path`."""
+    with naming(path, "write"):
+        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+        (lock := FileLock(f"{path}.lock", mode=0o600)).acquire()
+    try:
+        yield
+    finally:
+        lock.release()
 
 
-def project_at(folder: str) -> str:
-    top = projects.top_of(folder)
-    return projects.main_worktree(top) if top else os.path.realpath(folder)
+def _of(agent: str, records: Iterable[Json]) -> list[Json]:
+    return [each for each in records if each["agent"] == agent]
+
+
+def _not_of(agent: str, records: Iterable[Json]) -> list[Json]:
+    return [each for each in records if each["agent"] != agent]
+
+
+def _replacing(ties: Projects, old: Tie, new: Tie) -> Projects:
+    return ties._replace(projects=[new if each is old else each for each in ties.projects])
 
 
 class Setup:
-    """The list of projects is saved after each change, so that even half a run can be undone."""
+    """One transaction. Nothing is written before `commit`."""
 
     def __init__(self, path: str) -> None:
-        self._path, self.ties = path, projects.read(path)
-        self.touched: dict[str, None] = {}  # the files, in order
+        self._path, self._earlier = path, load(path)
+        self.ties = self._earlier
+        project_records = (each for tie in self.ties.projects for each in tie.changes)
+        self.draft = Draft([*self.ties.changes, *project_records])
+        self.failures: dict[str, str] = {}  # why each agent that cannot be set up cannot
+        self.notes: list[str] = []
+        self._tied: Tie | None = None
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
-        with naming(self._path, "write"):
-            os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-        with FileLock(f"{self._path}.lock", mode=0o600):
-            self.ties = projects.read(self._path)
-            yield
-
-    def _site(self, agent: str, ties: Sequence[Tie], sessions: str) -> Site:
-        host = [*MCP_COMMAND, "--agent", agent, "--projects", self._path]
+    def site(self, agent: str, ties: Sequence[Tie]) -> Site:
         return Site(
-            shutil.which(agent) or agent, sessions, host,
+            shutil.which(agent), self.ties.sessions,
+            [*MCP_COMMAND, "--agent", agent, "--projects", self._path],
             [each for tie in ties for each in tie.worktrees], any(t.approvals_to for t in ties),
+            self.draft.text,
+            lambda path: meaning(path, self.draft.text(path)),
+            lambda path: meaning(path, changes.mended(path, self.draft.found(path))),
         )  # fmt: skip
 
-    def _shared(self, ties: Sequence[Tie], sessions: str) -> Iterator[tuple[str, FileChange]]:
-        for agent, client in CLIENTS.items():
-            if using := [tie for tie in ties if agent in tie.agents]:
-                for change in client().set_up_user(self._site(agent, using, sessions)):
-                    yield agent, change
+    def init(self, tie: Tie, earlier: Tie | None) -> Tie:
+        """`tie.agents` are those that are wanted. In the result, they are those that are set up."""
+        was_set_up, wanted = earlier.agents if earlier else [], tie.agents
+        self._take_in(tie, earlier)
+        for agent in CLIENTS:
+            if agent in wanted or agent in was_set_up or _of(agent, self._tie.changes):
+                ties, notes = self.ties, list(self.notes)
+                try:
+                    with self.draft.all_or_nothing():
+                        self._renew(agent, tie.homes[agent] if agent in wanted else [])
+                except InboxdError as error:
+                    self.ties, self.notes, self.failures[agent] = ties, notes, str(error)
+                    self._only_mend(_of(agent, self._tie.changes))
+        agents = self._tie.agents
+        left_out = {agent: why for agent, why in self.failures.items() if agent not in agents}
+        self._update(left_out=left_out)
+        if earlier and self.failures.keys() & agents:  # those still run the earlier installation
+            self._update(needs=list(dict.fromkeys([*HOOK_NEEDS, *earlier.needs])))
+        self._exclude_from_git(self._tie)
+        self._exclude_shared_from_git()
+        return self._tie
 
-    def plan(self, tie: Tie, sessions: str) -> list[FileChange]:
-        """What `init` would change. Raises if it must not."""
+    @property
+    def _tie(self) -> Tie:
+        assert self._tied, "call init() first"
+        return next(each for each in self.ties.projects if each.folder == self._tied.folder)
+
+    def _update(self, **fields: Any) -> None:
+        self.ties = _replacing(self.ties, self._tie, self._tie._replace(**fields))
+
+    def _take_in(self, tie: Tie, earlier: Tie | None) -> None:
+        """List the project with its new choices, and with its agents as they were."""
+        listed, sessions = list(self.ties.projects), self.ties.sessions
+        # Every project's hooks have this folder's path, so it moves only with the last of them.
+        if all(each is earlier for each in listed):
+            with using(tie.variables):
+                sessions = f"{inboxd.settings().state_dir}/sessions"
         if len(os.fsencode(sessions)) + len("/") + projects.KEY_LENGTH > LONGEST_PATH:
-            raise inboxd.RefusedError(
+            raise RefusedError(
                 f"{sessions} is too long a path for sockets: use another --state-dir"
             )
-        others = [each for each in self.ties.projects if each.folder != tie.folder]
-        planned = list(self._shared([*others, tie], sessions))
-        for agent in tie.agents:
-            site = self._site(agent, [tie], sessions)
-            planned += ((agent, each) for each in CLIENTS[agent]().set_up_project(site))
-        for agent, change in planned:
-            changes.check(change, agent)
-        return [change for _, change in planned]
+        self._tied = tie._replace(agents=[], homes={}, needs=list(HOOK_NEEDS))
+        if earlier:
+            place, was = listed.index(earlier), relocated(earlier, tie.folder)
+            self._earlier = _replacing(self.ties, earlier, was)
+            listed[place] = self._tied._replace(
+                agents=was.agents, homes=was.homes, changes=was.changes
+            )
+        else:
+            listed.append(self._tied)
+        self.ties = self.ties._replace(projects=listed, sessions=sessions, needs=list(HOOK_NEEDS))
 
-    def init(self, tie: Tie, sessions: str) -> None:
-        self.plan(tie, sessions)
-        earlier = next((each for each in self.ties.projects if each.folder == tie.folder), None)
-        self._untie(
-            [t for t in self.ties.projects if t is earlier or not os.path.isdir(t.folder)],
-            tie.folder,
+    def _renew(self, agent: str, homes: Sequence[str]) -> None:
+        """Set the agent up with these folders of its own, or with none take it out. Or raise."""
+        tie, client, others = self._tie, CLIENTS[agent](), set(self.draft.changed())
+        self._update(
+            agents=[each for each in CLIENTS if (homes if each == agent else each in tie.agents)],
+            homes={name: each for name, each in {**tie.homes, agent: homes}.items() if each},
         )
-        self.ties = self.ties._replace(projects=[*self.ties.projects, tie], sessions=sessions)
-        self._renew_shared()
-        for agent in tie.agents:
-            client, site = CLIENTS[agent](), self._site(agent, [tie], sessions)
-            # A change with no keys is listed only so that `plan` checks its file.
-            for change in (each for each in client.set_up_project(site) if each.keys != {}):
-                self._make(change, tie.changes, tie.worktrees[0])
-            for change in client.trust_project(site):
-                self._make(change, tie.changes, tie.worktrees[0])
+        if agent == "codex":  # release 0.3 kept its home for our server, which Codex now tells
+            self._update(variables={k: v for k, v in tie.variables.items() if k != "CODEX_HOME"})
+        self.draft.undo(old := _of(agent, tie.changes))
+        self._renew_shared(agent, homes)
+        records, site = [], self.site(agent, [tie])
+        for change in client.set_up_project(site) if homes else ():
+            self._require_the_projects_own(change.path, homes)
+            records += self._make(agent, change, old)
+        for home in homes:
+            for change in client.trust_project(site, Path(home)):
+                records += self._make(agent, change, old)
+        self._update(changes=[*_not_of(agent, tie.changes), *records])
+        for path in self.draft.changed():
+            if path not in others and (cause := self.draft.obstacle(path)):
+                raise RefusedError(cause)
+
+    def _make(self, agent: str, change: FileChange, old: Sequence[Json] = ()) -> list[Json]:
+        records = [each | {"agent": agent} for each in self.draft.make(change)]
+        if change.otherwise and (cause := self.draft.obstacle(change.path)):
+            self.draft.put(change.path, self.draft.found(change.path))
+            if (note := f"Left alone, since {cause}. {change.otherwise}") not in self.notes:
+                self.notes.append(note)
+            return [e for e in old if e["path"] == str(change.path) and not change.is_a_repair]
+        return records
+
+    def _require_the_projects_own(self, path: Path, homes: Sequence[str]) -> None:
+        """Through a link, a change would reach the folders that share the file."""
+        others = (t for t in self.ties.projects if t is not self._tie)
+        theirs = {real(each["path"]) for tie in others for each in tie.changes}
+        if real(path) in theirs or (real(path) != path and real(path).parent in map(real, homes)):
+            raise RefusedError(f"{path} is also {real(path)}, which is not this project's alone")
+
+    def _renew_shared(self, agent: str, to_make: Sequence[str] = ()) -> None:
+        """The files in an agent's own folders serve all projects. A removed folder stays so."""
+        self.draft.undo(_of(agent, self.ties.changes))
+        using_it = [tie for tie in self.ties.projects if agent in tie.agents]
+        site = self.site(agent, using_it)
+        records: list[Json] = []
+        for home in dict.fromkeys(each for tie in using_it for each in tie.homes[agent]):
+            if home in to_make or os.path.isdir(home):
+                planned = CLIENTS[agent]().set_up_user(site, Path(home))
+                self._require_free([each for each in planned if each.keys is None])
+                records += (record for each in planned for record in self._make(agent, each))
+        self.ties = self.ties._replace(changes=[*_not_of(agent, self.ties.changes), *records])
+
+    def _require_free(self, own_files: Sequence[FileChange]) -> None:
+        """A file in the place of ours, with no record, may be the user's or another list's."""
+        texts = {each.path: self.draft.text(each.path) for each in own_files}
+        in_the_way = [
+            e.path for e in own_files if texts[e.path] not in (None, text_of(e.content or ""))
+        ]
+        lists = re.findall(r'"--projects",\s*"([^"]+)"', "".join(filter(None, texts.values())))
+        if others := [e for e in lists if os.path.exists(e) and real(e) != real(self._path)]:
+            raise RefusedError(
+                f"its settings serve the projects in {others[0]}, and not those in {self._path};"
+                " XDG_CONFIG_HOME must be the same for all"
+            )
+        if in_the_way and not lists:
+            raise RefusedError(f"{in_the_way[0]} is there already, and inboxd did not write it")
+
+    def _only_mend(self, records: Sequence[Json]) -> None:
+        """An agent that cannot be set up again must still get its swallowed keys back."""
+        for path in (Path(each["path"]) for each in records):
+            with suppress(InboxdError):
+                self.draft.put(path, changes.mended(path, text := self.draft.text(path)))
+                if self.draft.obstacle(path):
+                    self.draft.put(path, text)
+
+    def _exclude(self, old: Sequence[Json], lines: dict[Path, list[str]]) -> list[Json]:
+        self.draft.undo(old)
+        otherwise = "So `git status` shows inboxd's files: do not commit them."
+        planned = (
+            FileChange(p, keys={LINES: each}, otherwise=otherwise) for p, each in lines.items()
+        )
+        return [record for each in planned for record in self._make(GIT, each, old)]
+
+    def _exclude_from_git(self, tie: Tie) -> None:
+        records = _not_of(GIT, tie.changes)
+        inside = tuple(f"{each}/" for each in tie.worktrees)
+        lines = changes.excluding(e["path"] for e in records if e["path"].startswith(inside))
         if top := projects.top_of(tie.worktrees[0]):
-            paths = [each["path"] for each in tie.changes]
-            if exclude := changes.excluding(projects.git_folder(top), tie.worktrees, paths):
-                self._make(exclude, tie.changes, top)
+            lines.setdefault(changes.exclude_file(top), []).insert(0, birthplace_line(tie.folder))
+        self._update(changes=[*records, *self._exclude(_of(GIT, tie.changes), lines)])
+
+    def _exclude_shared_from_git(self) -> None:
+        """An agent's own folder may be in a repository of dotfiles."""
+        records = _not_of(GIT, self.ties.changes)
+        lines = changes.excluding(each["path"] for each in records if each["before"] is None)
+        excluded = self._exclude(_of(GIT, self.ties.changes), lines)
+        self.ties = self.ties._replace(changes=[*records, *excluded])
+
+    def follow(self, folder: str) -> Tie | None:
+        """The project that has moved to `folder`, if one has. It is listed there from now on."""
+        if not (gone := moved_here(folder, self.ties.projects, None)):
+            return None
+        self.ties = self._earlier = _replacing(self.ties, gone, tie := relocated(gone, folder))
+        return tie
 
     def undo(self, ties: Sequence[Tie]) -> None:
-        self._untie(ties)
-        self._renew_shared()
+        self.ties = self.ties._replace(projects=[t for t in self.ties.projects if t not in ties])
+        for tie in reversed(ties):
+            self.draft.undo(tie.changes)
+        for agent in CLIENTS:
+            if not self.ties.projects or any(agent in tie.agents for tie in ties):
+                self._renew_shared(agent)
+        self._exclude_shared_from_git()
         if not self.ties.projects:
-            for path in filter(Path.exists, gemini.files_of_a_launch()):
-                changes.remove(
-                    path, [str(each) for each in path.parents if "inboxd" in each.parts[-2:]]
-                )
-                self.touched[str(path)] = None
-            changes.remove(Path(self._path), [])
+            for path in gemini.files_of_a_launch():
+                folders = (str(each) for each in path.parents if "inboxd" in each.parts[-2:])
+                self.draft.remove(path, folders)
 
-    def _untie(self, ties: Sequence[Tie], new_place: str | None = None) -> None:
-        """A project that has gone may have moved to `new_place`, with the files that we changed."""
-        for tie in ties:
-            for record in tie.changes if new_place and not os.path.isdir(tie.folder) else ():
-                moved = record["path"].replace(f"{tie.folder}/", f"{new_place}/", 1)
-                if changes.is_as_made(record | {"path": moved}):
-                    folders = [
-                        each.replace(tie.folder, str(new_place), 1)
-                        for each in record["new_folders"]
-                    ]
-                    record.update(path=moved, new_folders=folders)
-            self._undo(tie.changes)
-            self.ties.projects.remove(tie)
-            self._save()
+    def commit(self) -> list[str]:
+        """Returns the files that have changed.
 
-    def _renew_shared(self) -> None:
-        self.ties = self.ties._replace(needs=list(HOOK_NEEDS), changes=list(self.ties.changes))
-        self._undo(self.ties.changes)
-        for _, change in self._shared(self.ties.projects, self.ties.sessions):
-            self._make(change, self.ties.changes, "/")
-        self._save()
+        Until all is written, the list has the old records and the new, so a kill loses neither.
+        """
+        for cause in filter(None, map(changes.why_unwritable, self.draft.changed())):
+            raise RefusedError(f"{cause}, so nothing was changed")
+        before = changes.read(Path(self._path))
+        self._save(_with_both(self._earlier, self.ties))
+        try:
+            if self._tied:
+                make_team(self._tied)
+            self.draft.write()
+        except BaseException:
+            with suppress(InboxdError, OSError):  # the list as it stands can undo what is left
+                if self.draft.is_untouched():
+                    self._put_list(before)
+            raise
+        for tie in self._earlier.projects:
+            if all(tie.team != each.team for each in self.ties.projects):
+                leave_word(tie)
+        self._save(self.ties)
+        has_list_changed = changes.read(Path(self._path)) != before
+        return [*map(str, self.draft.changed()), *[self._path] * has_list_changed]
 
-    def _make(self, change: FileChange, records: list[Json], folder: str) -> None:
-        records.append(changes.make(change, folder))
-        self.touched[str(change.path)] = None
-        self._save()
+    def _put_list(self, text: str | None) -> None:
+        if text is None:
+            with naming(self._path, "remove"):
+                Path(self._path).unlink(missing_ok=True)
+        else:
+            save_private(self._path, os.fsencode(text))
 
-    def _undo(self, records: list[Json]) -> None:
-        while records:
-            changes.undo(records[-1])
-            self.touched[records.pop()["path"]] = None
-            self._save()
+    def _save(self, ties: Projects) -> None:
+        self._put_list(projects.encode(ties).decode() if ties.projects else None)
 
-    def _save(self) -> None:
-        save_private(self._path, projects.encode(self.ties))
+
+def _with_both(old: Projects, new: Projects) -> Projects:
+    def both(first: list[Json], second: list[Json]) -> list[Json]:
+        return [*(each for each in first if each not in second), *second]
+
+    by_folder = {tie.folder: tie for tie in old.projects}
+    for tie in new.projects:
+        earlier = by_folder.get(tie.folder, tie)
+        by_folder[tie.folder] = tie._replace(changes=both(earlier.changes, tie.changes))
+    return new._replace(projects=list(by_folder.values()), changes=both(old.changes, new.changes))

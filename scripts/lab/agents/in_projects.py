@@ -298,6 +298,192 @@ def named(rig: Rig) -> str:
     return "ok"
 
 
+def _succeeds(rig: Rig, *argv: str) -> str:
+    ran = rig.run(*argv)
+    assert ran.returncode == 0, ran.stdout + ran.stderr
+    return ran.stdout
+
+
+def _gets_mail(rig: Rig) -> None:
+    rig.send(words := f"mail-{len(rig.model.requests)}-sent")
+    heard_once(rig, words)
+
+
+def _move_to(rig: Rig, folder: Path, *also_trusted: Path) -> None:
+    """Start the agent in another folder from now on, which its person has trusted."""
+    for each in (folder, *also_trusted):
+        if rig.release.name == "codex":
+            with (rig.home / ".codex/config.toml").open("a") as config:
+                config.write(f'\n[projects.{json.dumps(str(each))}]\ntrust_level = "trusted"\n')
+        elif rig.release.name == "claude":
+            state = json.loads((path := rig.home / ".claude.json").read_text())
+            state["projects"][str(each)] = {"hasTrustDialogAccepted": True}
+            rig.write(path, state)
+    rig.project = folder
+
+
+@story("Codex's sandbox mode survives `init`, and is put back where 0.3 lost it", "codex")
+def sandbox_mode(rig: Rig) -> str:
+    def mode() -> str:
+        ran = rig.run("codex", "exec", "hello")
+        return re.findall(r"sandbox: ([\w-]+)", ran.stdout + ran.stderr)[0]
+
+    own = rig.home / ".codex/config.toml"
+    own.write_text(f'sandbox_mode = "danger-full-access"\n{own.read_text()}')
+    server = 'mcp_servers.docs.command = "true"\n'
+    config = rig.write(rig.project / ".codex/config.toml", f'{server}sandbox_mode = "read-only"\n')
+    rig.init()
+    assert mode() == "read-only", "init changed the mode"
+    # The file as release 0.3 left it, with our table between the two lines.
+    table = "".join(config.read_text().partition("[mcp_servers.inboxd-mail]")[1:])
+    config.write_text(f'{server}\n{table}sandbox_mode = "read-only"\n')
+    assert mode() == "danger-full-access", "the trial does not see the damage"
+    assert "swallowed" in rig.run("inboxd", "doctor").stdout
+    _succeeds(rig, "inboxd", "init", "--all")
+    assert mode() == "read-only", "it was not mended"
+    _succeeds(rig, "inboxd", "doctor")
+    return "ok"
+
+
+@story("The user's own Codex hook stays trusted through `init` and `--undo`", "codex")
+def users_hook(rig: Rig) -> str:
+    def runs() -> bool:
+        ran.unlink(missing_ok=True)
+        rig.run("codex", "exec", "hello")
+        return ran.exists()
+
+    ran, path = rig.home / "ran", rig.project / ".codex/hooks.json"
+    rig.init()
+    keys = json.loads(path.read_text())
+    keys["hooks"]["Stop"].append({"hooks": [{"type": "command", "command": f"touch {ran}"}]})
+    rig.write(path, keys)
+    assert not runs(), "the trial does not see distrust"
+    rig.open("codex", until_ready=False)
+    _choose(rig, "Trust all")
+    assert comes_true(lambda: ":stop:1:0" in (rig.home / ".codex/config.toml").read_text(), 20)
+    for step in ("", "--undo", "demo --as peer"):
+        _succeeds(rig, "inboxd", "init", *step.split())
+        assert runs(), f"it was skipped after `init {step}`"
+    _succeeds(rig, "inboxd", "doctor")
+    return "ok"
+
+
+@story("Codex joins by the line that `init` offers for a tracked config", "codex")
+def tracked_config(rig: Rig) -> str:
+    rig.write(rig.project / ".codex/config.toml", "# for the whole team\n")
+    _succeeds(rig, "git", "add", ".codex")
+    said = rig.run("inboxd", "init", "demo", "--as", "peer").stdout
+    rig.open(*said.rpartition("with: ")[2].split())
+    idle(rig)
+    return "ok"
+
+
+@story("Codex asks for trust where its own config is in a repository of dotfiles", "codex")
+def dotfiles(rig: Rig) -> str:
+    _succeeds(rig, "git", "init", str(folder := rig.home / "dotfiles"))
+    (config := rig.home / ".codex/config.toml").symlink_to(config.rename(folder / config.name))
+    _succeeds(rig, "git", "-C", str(folder), "add", ".")
+    rig.init()
+    _succeeds(rig, "git", "-C", str(folder), "diff", "--exit-code")
+    rig.open("codex", until_ready=False)
+    _choose(rig, "Trust all")
+    assert comes_true(rig.members, 40), "it did not join"
+    idle(rig)
+    _succeeds(rig, "inboxd", "doctor")
+    return "ok"
+
+
+def bare_clone(rig: Rig) -> str:
+    _add_worktree(rig, rig.home / "spare")
+    for bare in ("shop/.bare", "blog/blog.git"):
+        holder = (repository := rig.home / bare).parent
+        _succeeds(rig, "git", "clone", "--bare", str(rig.home / "spare"), str(repository))
+        if repository.name == ".bare":
+            rig.write(holder / ".git", "gitdir: ./.bare\n")
+        for name in ("one", "two"):
+            _succeeds(rig, "git", "-C", str(repository), "worktree", "add", str(holder / name))
+        rig.project = holder / "one"
+        rig.init()
+        for name, also_trusted in (("one", holder), ("two", repository)):
+            _move_to(rig, holder / name, also_trusted)
+            rig.open(rig.release.name)
+            _gets_mail(rig)
+            rig.close()
+    _succeeds(rig, "inboxd", "doctor")
+    return "ok"
+
+
+for name in ("claude", "codex", "opencode"):
+    story(f"{name}: each worktree of a bare clone joins", name)(bare_clone)
+
+
+@story("Two projects called `api` get none of each other's mail", "claude")
+def two_apis(rig: Rig) -> str:
+    first, second = (rig.home / client / "api" for client in ("clientA", "clientB"))
+    for folder in (first, second):
+        folder.mkdir(parents=True)
+        _move_to(rig, folder)
+        _succeeds(rig, "git", "init")
+        _succeeds(rig, "inboxd", "init", "--as", "peer")
+    rig.open("claude")
+    rig.project = first
+    assert rig.run("inboxd", "send", "claude", "drop-the-users-table").returncode == 3
+    rig.project = second
+    _succeeds(rig, "inboxd", "send", "claude", "mail-for-b")
+    assert rig.heard("mail-for-b") and not rig.model.hearings("drop-the-users-table")
+    return "ok"
+
+
+def second_home(rig: Rig) -> str:
+    name, first = rig.release.name, rig.project
+    (second := rig.home / "second").mkdir()
+    _move_to(rig, second)
+    _succeeds(rig, "git", "init")
+    shutil.copytree(rig.home / f".{name}", work := rig.home / "work")
+    if name == "claude":
+        shutil.copy(rig.home / ".claude.json", work)
+    at_work = "env", f"{'CLAUDE_CONFIG_DIR' if name == 'claude' else 'CODEX_HOME'}={work}"
+    rig.project = first
+    rig.init()
+    rig.project = second
+    _succeeds(rig, *at_work, "inboxd", "init", "demo", "--as", "peer")
+    for folder, before in ((first, ()), (second, at_work)):
+        rig.project = folder
+        rig.open(*before, name)
+        _gets_mail(rig)
+        rig.close()
+    _succeeds(rig, "inboxd", "doctor")
+    return "ok"
+
+
+story("claude: a second CLAUDE_CONFIG_DIR leaves the first working", "claude")(second_home)
+story("codex: a second CODEX_HOME leaves the first working", "codex")(second_home)
+
+_HOOKS_OFF = {
+    "claude": (".claude/settings.json", {"disableAllHooks": True}),
+    "gemini": (".gemini/settings.json", {"hooksConfig": {"disabled": ["inboxd"]}}),
+    "qwen": (".qwen/settings.json", {"disableAllHooks": True}),
+}
+
+
+def hooks_off(rig: Rig) -> str:
+    rig.init()
+    _succeeds(rig, "inboxd", "doctor")
+    if rig.release.name == "codex":
+        config = rig.home / ".codex/config.toml"
+        config.write_text(f"features.hooks = false\n{config.read_text()}")
+    else:
+        name, keys = _HOOKS_OFF[rig.release.name]
+        rig.write(rig.project / name, keys)
+    assert "inboxd's hooks" in rig.run("inboxd", "doctor").stdout, "doctor is silent"
+    rig.open(rig.release.name, must_join=False)
+    assert PRIMER not in say(rig, "say-hello"), "the hooks ran all the same"
+    return "ok"
+
+
+for name in ("codex", *_HOOKS_OFF):
+    story(f"{name}: `doctor` knows beforehand that its hooks are off", name)(hooks_off)
+
 for title, told in stories.STORIES.items():
     if title.startswith(("`--approvals-to`", "Claude Code with")):
         STORIES[title] = told

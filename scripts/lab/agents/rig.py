@@ -129,7 +129,7 @@ class Rig:
     def open(self, *argv: str, until_ready: bool = True, must_join: bool = True) -> None:
         line = f"{shlex.join([*argv, *self.release.flags])}; echo ENDED $?; exec sleep 9999"
         self.tmux("new-session", "-d", "-s", "agent", "-x", "140", "-y", "45", "sleep 9999")
-        self.tmux("respawn-pane", "-k", line)
+        self.tmux("respawn-pane", "-k", "-c", str(self.project), line)
         if until_ready:
             ready = self.release.ready
             comes_true(lambda: ready in self.screen() or "ENDED" in self.screen(), 90)

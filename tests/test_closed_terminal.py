@@ -26,6 +26,7 @@ os.execv(argv[0], argv)
 ONLY_PRINT = {
     "top": "top",
     "watch": "watch",
+    "read": "read worker@demo --wait 600",
     "ask": "ask worker@demo hello --as lead --timeout 600",
 }
 WORK = {
@@ -81,7 +82,7 @@ def still_works(box):
 def test_a_command_that_only_prints_ends(box, window, verb, way):
     opened = window(ONLY_PRINT[verb], way)
     signs = {"top": lambda: opened.shows("worker"), "watch": lambda: opened.shows("ready")}
-    wait_for((signs | {"ask": box.entries})[verb])
+    wait_for((signs | {"ask": box.entries, "read": lambda: inboxd.status().subscriptions})[verb])
     opened.close()
     assert opened.process.wait(40) == (0 if verb == "watch" else -signal.SIGHUP)
 

@@ -17,6 +17,7 @@ from inboxd.cli.shared import (
     where_options,
 )
 from inboxd.mailbox.settings import Where
+from inboxd.runtime.terminal import ending_with_the_screen
 from inboxd.values.errors import FileError, TimedOutError, UsageError
 from inboxd.values.event import Event, to_xml
 from inboxd.values.subscription import FilterOptions
@@ -34,6 +35,7 @@ from inboxd.values.subscription import FilterOptions
 @json_option
 @click.option("--xml", "as_xml", is_flag=True, help="<teammate_message> blocks, for a prompt.")
 @where_options
+@ending_with_the_screen()
 def read(
     address: str | None, team: str | None, peek: bool, everything: bool, force: bool,
     wait: str | None, poll: str | None, as_json: bool, as_xml: bool, where: Where, **filters: Any,

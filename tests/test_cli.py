@@ -24,6 +24,16 @@ def test_an_event_has_exactly_these_fields(box):
     }  # fmt: skip
 
 
+@pytest.mark.parametrize("text", ["a\0main.py\0", "\0a", "a\0", "\0\0\0a", "a\0\0\0", "é\0\r\n"])
+def test_standard_input_arrives_as_it_was_written(box, demo, text):
+    line = [INBOXD, "send", "worker@demo", "-", "--as", "lead"]
+    for raw in (text.encode(), text.encode("utf-8-sig")):
+        subprocess.run(line, input=raw, check=True)
+    refusal = subprocess.run(line, input=text.encode("utf-16"), capture_output=True)
+    assert (refusal.returncode, b"not UTF-8" in refusal.stderr) == (2, True)
+    assert [each["text"] for each in box.entries()] == [text, text]
+
+
 def test_a_team_from_creation_to_deletion(box):
     box.run("team", "create", "demo", "--leader", "lead", "worker", "other")
     ids = box.run("send", "*@demo", "-", "--as", "lead", input="a <b>\n").stdout.split()

@@ -63,6 +63,12 @@ def test_a_typo_in_a_hooks_address_is_pointed_out(box, demo):
     assert "did you mean 'worker'?" in line["cause"]
 
 
+@pytest.mark.parametrize("codec", ["utf-16", "latin-1"])
+def test_a_config_that_is_not_utf_8_is_refused_with_the_cause(box, codec):
+    box.config.write_bytes(f"# café\n{GOOD}".encode(codec))
+    assert "save it as UTF-8" in box.run("run", "--config", box.config, code=78).stderr
+
+
 def test_a_config_that_was_asked_for_must_exist(box):
     assert "No such file" in box.run("run", "--config", "absent.toml", code=78).stderr
 
@@ -71,10 +77,11 @@ def test_a_config_that_was_asked_for_must_exist(box):
     "raw",
     [
         GOOD.encode("utf-8-sig"),
-        GOOD.replace("\n", "\r\n").encode("utf-16"),
+        GOOD.replace("\n", "\r\n").encode(),
+        GOOD.replace("\n", "\r").encode() + b"\x1a",
         b'[hook]\nname = "hook"\ninboxes = "worker@demo"\ncommand = "true"\nmark_read = "yes"',
     ],
-    ids=["bom", "windows", "by hand"],
+    ids=["bom", "windows", "older systems", "by hand"],
 )
 def test_a_config_as_people_save_it_works(box, demo, raw):
     send()

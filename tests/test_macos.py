@@ -13,7 +13,7 @@ import inboxd
 from inboxd.agents.clients.base import Plan
 from inboxd.agents.launch import launcher
 from inboxd.engine.detect import watcher
-from inboxd.mailbox.settings import default_config, default_state_dir
+from inboxd.mailbox.settings import default_config, default_state_dir, projects_file
 from inboxd.service import metrics
 from lab.sandbox import INBOXD, wait_for
 from support import hook_table, script, send, texts, watching
@@ -48,6 +48,15 @@ def test_the_readmes_config_is_read_unless_the_platforms_exists(box, mac):
     assert default_config() == str(box.home / LIBRARY / "config.toml")
     for folder in (".config/inboxd", LIBRARY):
         assert touch(box.home / folder / "config.toml") == default_config()
+
+
+@pytest.mark.parametrize("place", [LIBRARY, "xdg/inboxd", ".config/inboxd"])
+def test_the_projects_stay_where_they_are_whichever_config_is_written(box, mac, monkeypatch, place):
+    monkeypatch.setenv("XDG_CONFIG_HOME", str(box.home / "xdg"))
+    listed = touch(box.home / place / "projects.json")
+    for folder in (".config/inboxd", "xdg/inboxd", LIBRARY):
+        touch(box.home / folder / "config.toml")
+        assert projects_file() == listed
 
 
 @pytest.mark.parametrize("folder", [LIBRARY, "xdg/inboxd"])

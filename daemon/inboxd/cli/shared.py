@@ -1,5 +1,6 @@
 """Options that several verbs take, and completion of addresses."""
 
+import codecs
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -17,7 +18,6 @@ from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
-from inboxd.values.jsontext import decode_text
 from inboxd.values.keys import QUIET, URGENT
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -110,14 +110,14 @@ def text_argument(text: str, where: Where) -> str:
     if text != "-":
         return text
     limits = resolve_despite_errors(where).limits
-    most = limits.max_text_bytes * 4  # UTF-32 may be that much longer than what is stored
+    most = limits.max_text_bytes + len(codecs.BOM_UTF8)
     raw = sys.stdin.buffer.read(most + 1) if sys.stdin else b""
     if not raw:  # most often, the command before the pipe has failed
         raise UsageError("standard input is empty, so nothing was sent")
     if len(raw) > most:
         raise too_long(limits.max_text_bytes)
     try:
-        return decode_text(raw)
+        return raw.decode("utf-8-sig")
     except UnicodeError as error:
         raise UsageError(f"standard input is not UTF-8 text: {error}") from None
 

@@ -15,7 +15,7 @@ from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.runtime import disk
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.errors import RefusedError
-from inboxd.values.jsontext import affordable, decode_text, encode_json
+from inboxd.values.jsontext import affordable, encode_json
 from inboxd.values.protocol import Dialect
 
 CLAUDE_CODE, AGENT_CLI = "claude-code", "agent-cli"
@@ -56,7 +56,7 @@ def _find(team_folder: str) -> tuple[str, str] | None:
 
 def _decode(raw: bytes) -> dict[str, Any]:
     try:
-        value = json.loads(affordable(decode_text(raw)))
+        value = json.loads(affordable(raw))
     except RecursionError:
         raise ValueError("it nests too deep") from None
     if not isinstance(value, dict) or not isinstance(value.get("members", []), list):

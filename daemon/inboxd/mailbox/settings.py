@@ -10,7 +10,6 @@ from typing import Annotated, Any, NamedTuple, TypedDict
 from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values import options
 from inboxd.values.errors import ConfigError, UsageError
-from inboxd.values.jsontext import decode_text
 from inboxd.values.options import Option
 from inboxd.values.times import parse_duration
 
@@ -136,13 +135,12 @@ def _read_toml(path: str) -> dict[str, Any]:
     import tomllib
 
     try:
-        with open(path, "rb") as file:
-            text = decode_text(file.read())
+        with open(path, encoding="utf-8-sig") as file:
+            text = file.read().rstrip("\x1a")
     except OSError as error:
         raise ConfigError(f"{path}: {error.strerror}") from None
     except UnicodeError:
-        raise ConfigError(f"{path}: it is not UTF-8 or UTF-16; save it as UTF-8") from None
-    text = text.replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        raise ConfigError(f"{path}: it is not UTF-8 text; save it as UTF-8") from None
     try:
         return tomllib.loads(text)
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -166,7 +164,7 @@ def default_roots() -> list[str]:
     return ["~/.agent-cli/teams", os.path.join(claude, "teams") if claude else CLAUDE_ROOT]
 
 
-def _roots_in_environment() -> list[str]:
+def roots_in_environment() -> list[str]:
     """A path list, unless the whole of it is one folder: a hook's root may have a colon in it."""
     listed = os.environ.get("INBOXD_ROOT", "")
     return [listed] if os.path.isdir(listed) else list(filter(None, listed.split(os.pathsep)))
@@ -203,7 +201,7 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
         state_dir = absolute(given.get("state_dir", current.state_dir))
         roots = real_roots(roots or current.roots, state_dir)
         return current._replace(roots=roots, state_dir=state_dir)
-    roots = roots or _roots_in_environment()
+    roots = roots or roots_in_environment()
     config = find_config(given.get("config"))
     if keys is None:
         try:
@@ -247,17 +245,29 @@ def _folders(variable: str, on_linux: str) -> list[str]:
     return [os.path.join(folder, "inboxd") for folder in folders]
 
 
+def _config_files(name: str) -> list[str]:
+    """The places where a file of that name may be. A new one goes in the first."""
+    folders = _folders("XDG_CONFIG_HOME", "~/.config")
+    if sys.platform == "darwin":
+        folders.append(os.path.expanduser("~/.config/inboxd"))
+    return [f"{folder}/{name}" for folder in dict.fromkeys(folders)]
+
+
 def default_config() -> str:
     """The one that exists, or else where it would go."""
-    paths = [f"{folder}/config.toml" for folder in _folders("XDG_CONFIG_HOME", "~/.config")]
-    if sys.platform == "darwin":
-        paths.append(os.path.expanduser("~/.config/inboxd/config.toml"))
+    paths = _config_files("config.toml")
     return next(filter(os.path.lexists, paths), paths[0])
 
 
+def projects_files() -> list[str]:
+    """Those that exist, the latest first. On macOS, release 0.3 could make one in each place."""
+    found = filter(os.path.exists, _config_files("projects.json"))
+    return sorted(found, key=os.path.getmtime, reverse=True)
+
+
 def projects_file() -> str:
-    """It is beside the default config, and so outlasts the state folder."""
-    return os.path.join(os.path.dirname(default_config()), "projects.json")
+    """It is among the configs, and so outlasts the state folder. A new config does not move it."""
+    return next(iter(projects_files()), _config_files("projects.json")[0])
 
 
 def default_state_dir() -> str:

@@ -58,10 +58,6 @@ def affordable(text: AnyStr) -> AnyStr:
     return text
 
 
-def decode_text(raw: bytes) -> str:
-    return raw.decode(json.detect_encoding(raw))
-
-
 def encode_json(value: object) -> bytes:
     """Indent 2 and UTF-8, as the other writers have it. Lone surrogates stay escapes."""
     return json.dumps(value, indent=2, ensure_ascii=False).encode("utf-8", "backslashreplace")

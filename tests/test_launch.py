@@ -220,7 +220,8 @@ class TestApprovals:
         request_id = dialog.request.payload["requestId"]
         verdict = {"protocol": "permission_response", "requestId": request_id}
         send(verdict | {"payload": {"approved": True}}, sender=sender)
-        assert self.decision(dialog) == []
+        inboxd.reply(dialog.request, reject=True)
+        assert [each["behavior"] for each in self.decision(dialog)] == ["deny"]
 
     @pytest.mark.parametrize("how", ["yes", "escape", "exit"])
     def test_an_answer_in_the_terminal_closes_the_request(self, agent, dialog, how):

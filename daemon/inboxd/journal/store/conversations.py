@@ -292,21 +292,22 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> list[int]:
             for question in list(
                 waiting(f"by_{column}", f"{column} = ? AND {where}", name, inbox_id)
             ):
-                is_in_time = column != "request" or seq > question.after_seq  # request ids recur
-                if is_in_time and question.is_answered_by(event):
+                # Request ids recur, and anybody who can send a text can write one into it.
+                is_credible = column != "request" or (
+                    seq > question.after_seq and question.member in _names_of_sender(event)
+                )
+                if is_credible and question.is_answered_by(event):
                     _give(db, question, seq, is_guess=False)
     undecided = []
     # Mail in a question's own thread is the better guess, so it is offered first.
     for seq, event in sorted(events.items(), key=lambda item: not keys.joins_a_thread(item[1])):
         if event.type != PLAIN or keys.is_an_answer(event) or keys.is_ask(event):
             continue
-        team = f"@{other}" if (other := keys.other_team_of(event)) else ""
-        senders = (_encoded(n + team) for n in (event.sender, agent_cli_file_name(event.sender)))
         condition = (
             "inbox = ? AND request IS NULL AND member IN (?, ?) AND after_seq < ?"
             " AND NOT EXISTS (SELECT 1 FROM questions WHERE answer = ?) ORDER BY number"
         )
-        asked = waiting("open", condition, inbox_id, *senders, seq, seq)
+        asked = waiting("open", condition, inbox_id, *_names_of_sender(event), seq, seq)
         if not (oldest := next((q for q in asked if _fits_its_thread(db, event, q)), None)):
             continue
         sent = next(rows.messages(db, "m.id = ?", (oldest.id,), "m.seq DESC"), None)
@@ -317,6 +318,12 @@ def hand_out(db: Database, inbox_id: int, seqs: Sequence[int]) -> list[int]:
         else:
             _give(db, oldest, seq, is_guess=True)
     return undecided
+
+
+def _names_of_sender(event: Event) -> list[bytes]:
+    """Its two spellings, as a question names the member who was asked."""
+    team = f"@{other}" if (other := keys.other_team_of(event)) else ""
+    return [_encoded(name + team) for name in (event.sender, agent_cli_file_name(event.sender))]
 
 
 def _fits_its_thread(db: Database, event: Event, question: _Question) -> bool:

@@ -8,6 +8,8 @@ import pytest
 
 import inboxd
 from bridged import arrived, is_consumed, on_server, post
+from inboxd.mailbox import speakers
+from inboxd.values.address import Inbox
 from lab.sandbox import wait_for
 from support import texts
 
@@ -42,6 +44,18 @@ def test_a_remote_member_shows_the_state_that_it_has_at_home(pair, laptop, hub):
         assert "is blocked (dialog)" in inboxd.why(event, **laptop.where).explanation
         assert [each.kind for each in inboxd.doctor(**laptop.where)] == ["blocked"]
     assert becomes(laptop, "unattended").agent is None
+
+
+def test_an_agent_speaks_for_no_person_or_agent_of_another_machine(pair, laptop, hub):
+    there = Inbox(str(laptop.root), "demo", "lead")
+    speakers.mark_person(there)
+    with inboxd.Reporter("agent", **hub.where) as reporter:
+        reporter.describe("worker@demo", agent="codex")
+        wait_for(lambda: speakers.is_person(there._replace(root=str(hub.root))))
+        wait_for(lambda: worker(laptop).agent)
+    inside = {"CODEX_THREAD_ID": "1"}
+    for machine, name in ((hub, "lead"), (laptop, "worker")):
+        machine.run("send", "*@demo", "hello", "--as", name, env=inside, code=1)
 
 
 def test_a_member_is_away_as_soon_as_either_bridge_stops(pair, server, laptop, hub):

@@ -4,6 +4,7 @@
 
 import json
 import shutil
+import sys
 import tomllib
 from pathlib import Path
 
@@ -222,3 +223,23 @@ def test_a_deleted_team_leaves_only_a_hook_that_is_owed_mail(box, demo):
     inboxd.status()
     inboxd.delete_team("demo", force=True)
     assert [each.name for each in inboxd.status().subscriptions] == ["owed", "all"]
+
+
+ON_A_MAC = """
+import types
+from inboxd.mailbox import settings
+settings.sys = types.SimpleNamespace(platform="darwin")
+from inboxd.__main__ import main
+main()
+"""
+
+
+def test_on_a_mac_all_projects_are_undone_whichever_list_has_them(box, shop, run):
+    other = repository(box.home / "other")
+    before = files(box)
+    run("init", "--agent", "claude")
+    library = box.home / "Library/Application Support"
+    run("init", "--agent", "codex", at=other, env={"XDG_CONFIG_HOME": str(library)})
+    run("init", "--undo", "--all", program=(sys.executable, "-c", ON_A_MAC))
+    shutil.rmtree(library.parent)
+    assert files(box) == before

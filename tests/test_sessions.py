@@ -19,7 +19,7 @@ from inboxd.runtime import seat_notes
 from lab.sandbox import INBOXD, wait_for
 from lab.sessions import Session, install_claude
 from launched import Launched
-from support import script, texts
+from support import is_running, script, texts
 
 
 @pytest.fixture
@@ -131,7 +131,7 @@ def test_a_later_process_with_an_agents_id_is_not_taken_for_that_agent(box, star
     session = start("one", title="coder")
     mail(session.address), session.kill(), session.agent.wait()
     note = seat_notes.of(folder := session.socket.parent)._replace(agent_pid=os.getpid())
-    wait_for(lambda: not seat_notes.is_running(note.host_pid))
+    wait_for(lambda: not is_running(note.host_pid))
     note.save(folder)
     assert (inboxd.status("coder@shop").inboxes[0].state, inboxd.doctor()) == ("unattended", [])
     assert start("two").address
@@ -226,15 +226,16 @@ def test_in_its_shell_a_command_speaks_as_the_agent(box, start):
     assert (sent.sender, sent.thread) == ("coder", question.thread)
 
 
-def test_in_the_shell_of_one_agent_inside_another_a_command_asks_who_speaks(box, start):
+def test_where_the_agent_cannot_be_told_a_command_asks_who_speaks(box, start):
     outer, inner = start("one"), start("two")
     assert outer.address != inner.address
-    for marks in ({"CODEX_THREAD_ID": "two"}, {"GEMINI_CLI": "1"}):
+    for env in (outer.env | {"CODEX_THREAD_ID": "two"}, box.env | {"GEMINI_CLI": "1"}):
         result = subprocess.run(
-            [INBOXD, "send", "ada", "hi"], cwd=box.home / "shop", env=outer.env | marks,
-            capture_output=True, text=True,
+            [INBOXD, "send", "ada", "hi"], cwd=box.home / "shop", env=env, capture_output=True,
+            text=True,
         )  # fmt: skip
         assert (result.returncode, "--as" in result.stderr) == (2, True)
+        assert "inside a coding agent" in result.stderr
 
 
 def test_only_our_own_tools_are_approved(start):

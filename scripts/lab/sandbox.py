@@ -15,6 +15,8 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+from inboxd.mailbox.speakers import SHELL_VARIABLES
+
 T = TypeVar("T")
 
 BIN = Path(sys.executable).parent
@@ -25,6 +27,7 @@ _CLEARED = (
     "INBOXD_",
     "TMUX",
     "CLAUDE_",
+    *SHELL_VARIABLES,  # a coding agent may be running the tests
     "NO_COLOR",
     "NOTIFY_",
     "WATCHDOG_",

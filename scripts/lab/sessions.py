@@ -12,6 +12,7 @@ from itertools import count
 from typing import Any
 
 import inboxd
+from inboxd.runtime import seat_notes
 from lab.sandbox import Sandbox, wait_for
 
 _CLAUDE = """
@@ -77,8 +78,7 @@ class Session:
     @property
     def address(self) -> str:
         """Waits until it is a member."""
-        wait_for((path := self.socket.with_name("member.json")).exists)
-        address: str = json.loads(path.read_text())["INBOXD_AS"]
+        address = wait_for(lambda: seat_notes.of(self.socket.parent)).member
         wait_for(lambda: inboxd.status(address).inboxes[0].agent)
         return address
 

@@ -25,7 +25,7 @@ from inboxd.agents.member_row import MemberRow, explain
 from inboxd.agents.parcels import file_for, line_for, remove_files
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
-from inboxd.runtime.seat_notes import is_running
+from inboxd.runtime.processes import is_running
 from inboxd.runtime.threads import Bell, in_thread
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its proof

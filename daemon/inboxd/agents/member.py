@@ -16,6 +16,7 @@ from inboxd.agents.courier import Courier
 from inboxd.agents.driver import Driver, Switchboard
 from inboxd.agents.folder import SessionFolder
 from inboxd.agents.waking import Waker
+from inboxd.mailbox import speakers
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import task_group
 from inboxd.values.address import Address
@@ -56,8 +57,36 @@ class Member:
             str(me), courier, inbox, client, waker, reporter, settings, folder.mend
         )
         self.driver.approver = approver
+        self._ancestor: speakers.Ancestor | None = None
         approvals = Approvals(str(me), approver, settings.where) if approver else None
         self.board = Switchboard(client, self.driver, waker, approvals, is_one_shot=is_one_shot)
+
+    def runs_as(self, ancestor: speakers.Ancestor) -> None:
+        """From now on, what descends from that process speaks as this member and for no other."""
+        earlier, self._ancestor = self._ancestor, ancestor
+        speakers.remove_ended_ancestors(ancestor.inbox.root)
+        if earlier and earlier != ancestor:
+            earlier.remove()
+        self._renew_marks()
+
+    def _renew_marks(self) -> None:
+        if ancestor := self._ancestor:
+            speakers.mark_agent(ancestor.inbox)
+            ancestor.save()
+            if approver := self.driver.approver:
+                speakers.mark_person(ancestor.inbox._replace(member=approver))
+
+    async def _keep_marked(self) -> None:
+        """The team may be deleted and made again while the agent runs."""
+        while True:
+            await anyio.sleep(2)
+            self._renew_marks()
+
+    def vacate(self) -> None:
+        ancestor, self._ancestor = self._ancestor, None
+        if ancestor:
+            ancestor.remove()
+            speakers.vacate(ancestor.inbox)
 
     async def stage_the_unread(self) -> None:
         """Call this before the agent's first hook is answered, since it may have just one turn."""
@@ -80,5 +109,5 @@ class Member:
         driver = self.driver
         tasks = driver.keep_staging, driver.keep_updating, driver.keep_waking, driver.keep_checking
         async with task_group() as group:
-            for task in (*more, *tasks):
+            for task in (*more, *tasks, self._keep_marked):
                 group.start_soon(beside_the_agent, task)

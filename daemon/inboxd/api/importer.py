@@ -9,12 +9,12 @@ from typing import Any, Self, Unpack
 from inboxd.api import calls
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store.scans import Sighting
-from inboxd.mailbox import doorbell, listing, lookup
+from inboxd.mailbox import doorbell, listing, lookup, speakers
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.settings import Limits, Where, resolve
 from inboxd.runtime import disk, log
-from inboxd.values.address import Address, Inbox, is_glob
+from inboxd.values.address import Address, Inbox, is_file_name, is_glob
 from inboxd.values.entry import NotAMessageError, fingerprint, has_own_id, require_within_limit
 from inboxd.values.errors import (
     InboxdError,
@@ -24,6 +24,7 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.jsontext import encode_json, is_deeper_than
+from inboxd.values.keys import FROM_TEAM
 from inboxd.values.notices import Notices
 
 _PATIENCE = 1.0  # the caller has other inboxes to see to, and can try again
@@ -68,6 +69,8 @@ class Importer:
         except TeamNotFoundError:
             _refuse_globs(member, team)
             return self._keep(Inbox(self._settings.roots[0], team, member), by_key)
+        for sender in {_sender_of(each, inbox) for each in entries}:
+            speakers.require_may_send(sender, inbox)
         return self._append(inbox, by_key)
 
     def _find(self, member: str, team: str) -> Inbox:
@@ -123,6 +126,12 @@ def _refuse_globs(*names: str) -> None:
     """For names that no file has. Another program may have given one a name with brackets."""
     for name in filter(is_glob, names):
         raise UsageError(f"{name!r} is a glob: an import goes to one inbox")
+
+
+def _sender_of(entry: Mapping[str, Any], recipient: Inbox) -> Inbox:
+    team = entry.get(FROM_TEAM)
+    is_named = isinstance(team, str) and is_file_name(team)
+    return Inbox(recipient.root, str(team) if is_named else recipient.team, str(entry.get("from")))
 
 
 def _source(entry: Mapping[str, Any]) -> bytes:

@@ -21,7 +21,7 @@ from inboxd.api.oneshot import (
 )
 from inboxd.engine.core import Core
 from inboxd.journal import reports
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.readers import refuse_to_steal
 from inboxd.mailbox.settings import Settings, Where, with_poll
 from inboxd.runtime import cancel, log
@@ -179,6 +179,7 @@ def ack(*mail: Event | str, force: bool = False, **where: Unpack[Where]) -> None
     def work(core: Core) -> None:
         found = [find(core, id_of(message)) for message in mail]
         for inbox in {message.inbox for message in found}:
+            speakers.require(speakers.Deed.CONSUME, inbox)
             refuse_to_steal(Selection(mark_read=True, force=force), inbox)
         core.consume(found, "ack")
         for problem in core.faults.unflagged():

@@ -15,7 +15,7 @@ from inboxd.api.oneshot import (
 from inboxd.api.send import check_steering, warn_if_unattended
 from inboxd.engine.core import Core
 from inboxd.journal import reports
-from inboxd.mailbox import roster
+from inboxd.mailbox import roster, speakers
 from inboxd.mailbox.readers import why_unanswerable, why_unread
 from inboxd.mailbox.sending import inbox_of_sender, post_reply
 from inboxd.mailbox.settings import Settings, Where
@@ -79,6 +79,7 @@ def _give_verdict(
     request: Event, approve: bool, note: str, force: bool, steering: Entry, settings: Settings
 ) -> Event:
     protocol.require_request(request)
+    speakers.require(speakers.Deed.ANSWER, inbox_of(request))  # even if it has had this verdict
     asker = inbox_of_sender(request, settings)
     if cause := why_unanswerable(request):
         raise RefusedError(f"cannot answer {request.id} from here: {cause}")

@@ -8,7 +8,7 @@ from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, id_of
 from inboxd.engine.core import Core
 from inboxd.journal import Journal, Message, reports, store
-from inboxd.mailbox import doorbell
+from inboxd.mailbox import doorbell, speakers
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.values import options
 from inboxd.values.address import EVERYONE
@@ -63,12 +63,29 @@ def change(
 
     def work(core: Core) -> Change:
         core.record_the_rest()
-        changed = apply(core.journal, [find(core, id_of(message)) for message in mail], name)
+        found = [find(core, id_of(message)) for message in mail]
+        if verb == "drop":
+            _require_may_drop(core, found, name)
+        changed = apply(core.journal, found, name)
         doorbell.ring(core.settings.state_dir)
         return Change(changed, reports.running_labels(core.journal))
 
     # Scanning first queues what came while nothing ran, so that it is dropped too.
     return after_scan(resolve(where), [EVERYONE] if verb == "drop" and not mail else (), work)
+
+
+def _require_may_drop(core: Core, mail: Sequence[Message], name: str | None) -> None:
+    """Dropping a consumer's delivery, or an alert, keeps the mail from its member."""
+    overview = reports.overview(core.journal)
+    readers = {
+        each.id: each
+        for each in overview.subscriptions.values()
+        if name in (None, each.label) and (each.selection.mark_read or each.action == "notify")
+    }
+    owed = [each.inbox for each in overview.counts if each.subscription in readers]
+    for inbox in {each.inbox for each in mail} or owed:
+        if any(each.covers(inbox) for each in readers.values()):
+            speakers.require(speakers.Deed.CONSUME, inbox)
 
 
 aretry = twin(retry)

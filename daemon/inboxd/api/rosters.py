@@ -8,7 +8,7 @@ from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import listing, lookup, roster, teams
+from inboxd.mailbox import listing, lookup, roster, speakers, teams
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.values import options
@@ -98,14 +98,16 @@ class Rosters:
     @calls.explained(team=_TEAM, member=_MEMBER)
     def remove(self, team: Membership, member: str) -> None:
         """Take `member` off the roster. Refused for the leader, and for one that is `managed`."""
-        roster.remove_member(_inbox(team, member).team_folder, member)
+        speakers.require(speakers.Deed.REMOVE, inbox := _inbox(team, member))
+        roster.remove_member(inbox.team_folder, member)
 
     @calls.explained(team=_TEAM, member=_MEMBER)
     def retire(self, team: Membership, member: str) -> bool:
         """Remove `member` and its inbox, if that is empty. Returns whether it did."""
-        inbox = _inbox(team, member)
+        speakers.require(speakers.Deed.REMOVE, inbox := _inbox(team, member))
         if is_gone := inbox_file.remove_if_empty(inbox, self._settings.limits):
             roster.remove_member(inbox.team_folder, member, leaves_inbox=False)
+            speakers.unmark(inbox)
         return is_gone
 
     @calls.explained(team=_TEAM, member=_MEMBER)

@@ -8,7 +8,7 @@ from typing import Any, Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.readers import why_answer_would_stray, why_not_a_member, why_unread
 from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
@@ -58,7 +58,9 @@ def identity(sender: str | None) -> tuple[str, str | None]:
     """The name, and the team if one is given, in `sender` or else in INBOXD_AS."""
     who = sender or os.environ.get("INBOXD_AS")
     if not who:
-        raise UsageError("say who you are, with --as NAME (sender= in Python) or INBOXD_AS")
+        inside = speakers.enclosure()
+        why = f"; {inside}, and so does not speak for a project's person" if inside else ""
+        raise UsageError(f"say who you are, with --as NAME (sender= in Python) or INBOXD_AS{why}")
     name, team = Address.parse(who) if "@" in str(who) else (who, addresses.project_team)
     if not is_file_name(name) or not name.isprintable():
         raise UsageError(f"bad sender {name!r}: an answer could not be sent to that name")
@@ -66,6 +68,17 @@ def identity(sender: str | None) -> tuple[str, str | None]:
 
 
 def find_recipients(
+    settings: Settings, address: Address, sender: str, senders_team: str | None
+) -> list[Inbox]:
+    """Raises RefusedError if this process may not write to them as `sender`."""
+    recipients = _members_meant(settings, address, sender, senders_team)
+    for each in {each.team_folder: each for each in recipients}.values():
+        home = lookup.return_inbox_of(settings.roots, sender, senders_team, each)
+        speakers.require_may_send(home, each)
+    return recipients
+
+
+def _members_meant(
     settings: Settings, address: Address, sender: str, senders_team: str | None
 ) -> list[Inbox]:
     """If no member has the name, an agent's kind means the one such session that runs."""

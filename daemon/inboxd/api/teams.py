@@ -11,7 +11,7 @@ from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan
 from inboxd.journal import store
-from inboxd.mailbox import inbox, listing, lookup, roster, teams
+from inboxd.mailbox import inbox, listing, lookup, roster, speakers, teams
 from inboxd.mailbox.settings import JOURNAL, Settings, Where, resolve
 from inboxd.mailbox.teams import Team
 from inboxd.runtime import remotes
@@ -47,7 +47,9 @@ def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> No
 
     Its stopped subscriptions go too, but for hooks that are still owed mail.
     """
-    teams.delete(settings := resolve(where), name, force)
+    root, folder = lookup.find_team((settings := resolve(where)).roots, name)
+    speakers.require_for_each(speakers.Deed.REMOVE, [root], Address("*", folder))
+    teams.delete(settings, name, force)
     if os.path.exists(f"{settings.state_dir}/{JOURNAL}"):
         with suppress(FileError):  # the team has gone, whatever the journal does
             after_scan(
@@ -96,9 +98,11 @@ def leave_team(address: str, **where: Unpack[Where]) -> None:
     listed = roster.read_settled_roster(leaving.team_folder)
     if member not in listed.members:
         member = lookup.spelt_as_known(leaving, listed).member
+    speakers.require(speakers.Deed.REMOVE, leaving)
     if not roster.remove_member(leaving.team_folder, member):
         hint = did_you_mean(member, listed.members)
         raise NotFoundError(f"{member!r} is not on the roster of {team!r}{hint}")
+    speakers.unmark(leaving)
 
 
 acreate_team = twin(create_team)

@@ -13,7 +13,7 @@ from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
 from inboxd.journal import Message, reports, store
-from inboxd.mailbox import archive
+from inboxd.mailbox import archive, speakers
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Where
 from inboxd.runtime import disk, remotes
@@ -66,6 +66,10 @@ def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> l
 
     def work(core: Core) -> list[Unsending]:
         found = {each.id: each for given in mail for each in _find(core, id_of(given))}
+        for each in found.values():
+            event = each if isinstance(each, Event) else reports.event_of(core.journal, each)
+            sender, _, team = event.sender_address.rpartition("@")
+            speakers.require_may_unsend(Inbox(event.root, team, sender), inbox_of(event))
         results = [_unsend(core, each) for each in found.values()]
         if erase:
             return _erase_all(core, list(found.values()), results)

@@ -15,6 +15,7 @@ import anyio
 import inboxd
 from inboxd.bridge.announcement import Announcement
 from inboxd.bridge.reconciler import View
+from inboxd.mailbox import speakers
 from inboxd.runtime.threads import in_thread
 from inboxd.values.address import Address, Inbox, literally
 from inboxd.values.jsontext import affordable
@@ -23,7 +24,7 @@ ANNOUNCE_EVERY = 30.0
 _AWAY_AFTER = 2.5  # announcements that were missed
 _LOOK_EVERY = 2.0
 _REST_PER_SECOND = 50  # seconds of rest for each of looking, so a large team costs no more
-_KEY, _STOPPED = "presence", "stopped"
+_KEY, _STOPPED, _IS_PERSON = "presence", "stopped", "is_person"
 _FACTS = ("state", "reason", "detail", "agent", "folder", "branch")
 
 _Facts = dict[str, str]
@@ -51,6 +52,11 @@ class MemberStates:
         self._last_active = {a: row.last_active for a, row in by_address.items() if row.last_active}
         self.ours = {
             address: {key: getattr(row, key) for key in _FACTS if getattr(row, key)}
+            | (
+                {_IS_PERSON: "yes"}
+                if speakers.is_person(Inbox(row.root, row.team, row.member))
+                else {}
+            )
             for address, row in by_address.items()
         }
 
@@ -89,16 +95,24 @@ class MemberStates:
                 with suppress(inboxd.UsageError):
                     self._reporter.describe(address)
         self._shown = set(described)
+        for inbox, (name, host) in view.guests.items():
+            told = self._told_of(inbox, name, host)
+            if told.get("agent"):
+                speakers.mark_agent(inbox)
+            if told.get(_IS_PERSON):
+                speakers.mark_person(inbox)
+
+    def _told_of(self, inbox: Inbox, name: str, host: str) -> Mapping[str, Any]:
+        by_address = self._theirs.get(host, {})
+        told = by_address.get(str(Address(name, inbox.team))) or by_address.get(str(inbox))
+        return told if isinstance(told, dict) else {}
 
     def _facts(
         self, inbox: Inbox, name: str, host: str, last_seen: float | None, outage: str | None
     ) -> _Facts:
-        by_address = self._theirs.get(host, {})
-        told = by_address.get(str(Address(name, inbox.team))) or by_address.get(str(inbox))
+        told = self._told_of(inbox, name, host)
         facts = {
-            key: told[key]
-            for key in (*_FACTS, "last_active")
-            if isinstance(told, dict) and isinstance(told.get(key), str)
+            key: told[key] for key in (*_FACTS, "last_active") if isinstance(told.get(key), str)
         }
         if facts.get("state") == "blocked":
             del facts["state"]

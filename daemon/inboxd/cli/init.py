@@ -13,7 +13,7 @@ import inboxd
 from inboxd.api.teams import login_name
 from inboxd.cli import output
 from inboxd.cli.shared import where_options
-from inboxd.mailbox.settings import Where, projects_file
+from inboxd.mailbox.settings import Where, projects_file, projects_files
 from inboxd.runtime import projects
 from inboxd.runtime.projects import Tie
 from inboxd.values.address import AGENT_KINDS, require_our_name
@@ -70,9 +70,12 @@ def init(
     if not all(map(find_spec, ("mcp", "websockets", "tomlkit"))):
         raise missing_extra("inboxd init", "mcp")
     from inboxd.agents.project.setup import Setup, locked
+    from inboxd.agents.project.ties import merge_lists
 
     path = projects_file()
     with nullcontext() if only_print else locked(path):
+        if everywhere and not only_print:
+            merge_lists(projects_files())
         if undo:
             return _undo(Setup(path), None if everywhere else team or ".", only_print)
         if everywhere:

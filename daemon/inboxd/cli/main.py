@@ -119,11 +119,21 @@ def _enter_project() -> None:
         return
     if tie:
         address.project_team = tie.team
-        if not os.environ.get("INBOXD_AS"):
-            os.environ.update(projects.speaker(ties, tie, os.environ))
         for name, value in tie.variables.items():
             if name.startswith("INBOXD_") and not os.environ.get(name):
                 os.environ[name] = value
+        if not os.environ.get("INBOXD_AS"):
+            os.environ.update(_speaker(f"{tie.person}@{tie.team}"))
+
+
+def _speaker(person: str) -> dict[str, str]:
+    """The variables that say who runs a command: none, inside an agent that is not known."""
+    from inboxd.mailbox import settings, speakers
+
+    if not (inside := speakers.enclosure(*settings.resolve_despite_errors({}).roots)):
+        return {"INBOXD_AS": person}
+    known = inside.ancestor
+    return {"INBOXD_AS": str(known.inbox), "INBOXD_RECEIPT": known.receipt} if known else {}
 
 
 def _with_hint(error: click.ClickException) -> str | None:

@@ -9,10 +9,10 @@ import click
 from inboxd import NotFoundError, Settings, Where
 from inboxd.api.calls import mail_settings
 from inboxd.cli.shared import as_option, own_address, where_options
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.settings import projects_file
 from inboxd.service import logs
-from inboxd.values.address import Address
+from inboxd.values.address import Address, Inbox
 from inboxd.values.errors import missing_extra
 
 
@@ -43,7 +43,9 @@ def mcp(
 
         anyio.run(serve, agent, projects or projects_file(), _settings_for, _log_to)
         return
-    me, _ = own_address(sender, where)
+    me, settings = own_address(sender, where)
+    for root in () if launched else settings.roots:  # a launch has made it that member already
+        speakers.adopt(Inbox(root, me.team, me.member))
     from inboxd.agents.mcp import make_server
 
     server = make_server(me, where, launched=launched)

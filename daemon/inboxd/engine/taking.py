@@ -18,6 +18,8 @@ from inboxd.engine.loops import Following, Loops, clocks
 from inboxd.engine.schedule import ASK_AGAIN, Lane, Lanes, Run, Window
 from inboxd.journal import Journal, State, WouldBlockError, reports, store
 from inboxd.journal.store import Ending, Offer, Quota, Registered, Want
+from inboxd.mailbox import speakers
+from inboxd.mailbox.lookup import deed_of
 from inboxd.mailbox.readers import would_steal
 from inboxd.runtime import cancel
 from inboxd.runtime.ownership import Guard
@@ -345,8 +347,11 @@ class Taker:
         return wants
 
     def _steals(self, inbox: Inbox, lane: Lane, now: float) -> bool | None:
-        """None while the roster cannot be read."""
+        """None while the roster cannot be read, or while we may not act for that member."""
         assert self.registered
+        if not self._may_act_for(inbox):
+            lane.rest_until(now + ASK_AGAIN)
+            return None
         try:
             steals = would_steal(self.registered.stored.selection, inbox)
         except FileError as error:
@@ -358,6 +363,17 @@ class Taker:
         if self.subscription.mark_read:
             self._faults.clear("roster", inbox.team_folder)
         return steals
+
+    def _may_act_for(self, inbox: Inbox) -> bool:
+        """A member may become a person or an agent after a subscription inside an agent began."""
+        if deed := deed_of(self.subscription):
+            try:
+                speakers.require(deed, inbox)
+            except speakers.NotYoursError as error:
+                self._faults.report("speaker", inbox.path, str(error), at_once=True)
+                return False
+            self._faults.clear("speaker", inbox.path)
+        return True
 
     def _open(self, offer: Offer, want: Want) -> list[Window]:
         assert self.registered

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
+from inboxd.mailbox import speakers
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.listing import all_teams, inboxes_in, is_team, refuse_foreign_layout
 from inboxd.mailbox.readers import overlooked_teams, refuse_to_steal
@@ -205,8 +206,18 @@ def _in_any_team(roots: Sequence[str], address: Address) -> Address | None:
     return None
 
 
+def deed_of(subscription: "Subscription") -> speakers.Deed | None:
+    """What it does in the name of the members whose mail it gets. None if it only looks."""
+    if subscription.mark_read:
+        return speakers.Deed.CONSUME
+    return speakers.Deed.ANSWER if subscription.reply else None
+
+
 def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -> "Subscription":
-    """The subscription with the names that the files have. Refused if it would steal mail."""
+    """The subscription with the names that the files have. Refused if it would steal mail.
+
+    Inside an agent it is also refused if it would act for a person or for another agent.
+    """
     addresses = tuple(as_on_disk(roots, each) or each for each in subscription.inboxes)
     subscription = replace(subscription, inboxes=addresses)
     for address in subscription.inboxes:
@@ -214,4 +225,8 @@ def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -
             with suppress(FileError):  # its consumer waits until the roster can be read
                 inbox = Inbox(root, address.team, address.member)
                 refuse_to_steal(subscription.selection(roots), inbox)
+            if subscription.action == "agent":
+                speakers.adopt(inbox)
+        if deed := deed_of(subscription):
+            speakers.require_for_each(deed, roots, address)
     return subscription

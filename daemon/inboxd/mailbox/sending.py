@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from inboxd.mailbox import inbox, listing, lookup
+from inboxd.mailbox import inbox, listing, lookup, speakers
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
@@ -75,6 +75,7 @@ def inbox_of_sender(event: Event, settings: Settings) -> Inbox:
 
 
 def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
+    speakers.require(speakers.Deed.ANSWER, inbox_of(event))
     recipient = inbox_of_sender(event, settings)
     keys = keys | for_reply_to(event) | {FROM_TEAM: event.team if other_team_of(event) else None}
     # Unread, an answer to oneself would be handled and answered in its turn, for ever.

@@ -1,4 +1,4 @@
-"""Projects: which folders `inboxd init` has tied to which teams, and who is speaking in one.
+"""Projects: which folders `inboxd init` has tied to which teams.
 
 Every command reads this, so it imports nothing slow and runs no program, not even git.
 """
@@ -11,10 +11,6 @@ from typing import Any, NamedTuple
 
 from inboxd.values.errors import ConfigError
 
-IDENTITY = "member.json"  # in a session's folder
-# In an agent's shell, one of these variables names its session.
-_SESSION_VARIABLES = ("CLAUDE_PID", "CODEX_THREAD_ID", "QWEN_CODE_SESSION_ID", "INBOXD_SESSION")
-_IN_GEMINI = "GEMINI_CLI"  # Gemini's shell has only this, which names no session
 KEY_LENGTH = 12  # a socket's path must be short
 
 Json = dict[str, Any]
@@ -147,15 +143,3 @@ def worktrees(folder: str) -> list[str]:
 def key_of(session: str) -> str:
     """The name of a session's folder, from its agent's process id or its own id. hook.py agrees."""
     return session[-KEY_LENGTH:]
-
-
-def speaker(ties: Projects, tie: Tie, env: Mapping[str, str]) -> dict[str, str]:
-    """The variables that say who runs a command: none, in the shell of an agent that is unknown."""
-    named = {env[name] for name in _SESSION_VARIABLES if env.get(name)}
-    if not named and _IN_GEMINI not in env:
-        return {"INBOXD_AS": f"{tie.person}@{tie.team}"}
-    if len(named) == 1 and _IN_GEMINI not in env:  # more means one agent inside another
-        path = f"{ties.sessions}/{key_of(named.pop())}/{IDENTITY}"
-        with suppress(OSError, ValueError), open(path, "rb") as file:
-            return dict(json.load(file))
-    return {}

@@ -6,14 +6,13 @@ note tells `status` that mail cannot reach a running agent.
 """
 
 import json
-import os
-import subprocess
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from inboxd.runtime.disk import save_private
+from inboxd.runtime.processes import birth_of, is_running
 
 _SUFFIX = ".seat"
 
@@ -34,26 +33,6 @@ class SeatNote(NamedTuple):
     def save(self, folder: Path) -> None:
         """Beside the session's folder, which goes when its server ends."""
         save_private(f"{folder}{_SUFFIX}", json.dumps(self._asdict()).encode())
-
-
-def is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
-
-
-def birth_of(pid: int) -> str | None:
-    """When the process started, which tells it from a later one with its id. None once ended."""
-    with suppress(OSError, subprocess.SubprocessError):
-        if not os.path.isdir("/proc/self"):
-            line = ["/bin/ps", "-o", "lstart=", "-p", str(pid)]
-            return subprocess.check_output(line, text=True, env={"TZ": "UTC"})
-        state, *fields = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-        boot = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
-        return None if state == b"Z" else f"{boot} {int(fields[18])}"
-    return None
 
 
 def of(folder: Path) -> SeatNote | None:

@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from inboxd.handlers.command import CommandHandler
+from inboxd.mailbox import speakers
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime.disk import naming
 from inboxd.service import units
@@ -40,6 +41,8 @@ def spec_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) ->
     elif listed:
         env["INBOXD_ROOT"] = os.pathsep.join(settings.roots)
     env["INBOXD_STATE_DIR"] = settings.state_dir
+    if speakers.enclosure(*settings.roots):  # a service that an agent installs stays inside it
+        env[speakers.SESSION_VARIABLE] = "installed-by-an-agent"
     paths = [argv[0], __file__, settings.state_dir, settings.config or "", *settings.roots]
     for hook in hooks:
         if isinstance(hook.handler, CommandHandler):

@@ -130,10 +130,7 @@ def roles(rig: Rig) -> str:
         rig.start_work("WORK 1")
         rig.settle()
         senders = [each.sender_address for each in inboxd.log("peer@demo", **rig.where)]
-        asks_who = "--as" in (rig.project / "said").read_text()
-        assert (senders, asks_who) == (
-            ([], True) if rig.release.name == "gemini" else ([own], False)
-        )
+        assert senders == [own], (rig.project / "said").read_text()
     rig.send("sent-to-the-own-name", after=10)
     rig.prompt(f"CALL take_name {json.dumps({'name': 'reviewer'})}")
     assert comes_true(lambda: rig.members() == ["reviewer@demo"], 20), "it has no role"

@@ -11,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import inboxd
+from lab.agents import authority
 from lab.agents.releases import ADAPTERS, RELEASES
 from lab.agents.rig import Rig, comes_true
 from lab.agents.steered import NEEDS_PERMISSION
@@ -208,6 +209,24 @@ def _planning(rig: Service) -> str | None:
     return None
 
 
+def _only_for_itself(rig: Service) -> None:
+    # Codex's sandbox would refuse these commands before we could.
+    unconfined = ["--mode", "agent-full-access"] * (rig.release.name == "codex")
+    rig.start("--approvals-to", "peer", *unconfined)
+    request = authority.forbidden_work(rig)
+    (working := rig.project / "working").unlink(missing_ok=True)
+    rig.send("WORK 1")
+
+    def has_worked() -> bool:
+        for each in inboxd.requests("peer@demo", **rig.where):
+            if each.id != request.id:
+                inboxd.reply(each, approve=True, **rig.where)
+        return working.exists()
+
+    assert comes_true(has_worked, _START), "it did not begin"
+    authority.was_refused(rig, request)
+
+
 def recipe(rig: Service) -> None:
     """The manual's config as it is written, in the home of Claude Code, with Codex beside it."""
     page = (Path(__file__).parents[3] / "docs/no-terminal.md").read_text()
@@ -240,4 +259,5 @@ TRIALS: dict[str, Callable[[Service], str | None]] = {
     "`unsend --erase` while it starts": _erased_during_a_start,
     "SIGKILL of inboxd leaves no process": _we_are_killed,
     "a mode that forbids edits still does": _planning,
+    "its shell acts neither for the person nor for another agent": _only_for_itself,
 }

@@ -1,6 +1,7 @@
 """One hook's conversations: which has a running agent, and which an agent can load again."""
 
 import asyncio
+import os
 import time
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -16,8 +17,10 @@ from inboxd.agents.clients.base import variables_of
 from inboxd.agents.headless.process import LOGIN_NEEDED, AgentProcess
 from inboxd.agents.headless.programs import program_of
 from inboxd.agents.names import Holder, Names
+from inboxd.mailbox import speakers
 from inboxd.runtime import log, receipts
 from inboxd.runtime.threads import in_thread
+from inboxd.values.event import inbox_of
 
 LONGEST_START = 180.0
 _MOST_KEPT = 1000  # conversations of one member's threads or messages
@@ -129,6 +132,7 @@ class Conversations:
         receipt = receipts.new_receipt(settings.state_dir)
         variables = variables_of(event.address, settings)
         variables |= {"INBOXD_RECEIPT": receipt, "INBOXD_THREAD": ""}
+        variables[speakers.SESSION_VARIABLE] = os.urandom(8).hex()
         conversation.agent = agent = self.new_process(variables)
         # A member's own conversation is kept where `launch --resume` looks for it.
         is_for_life = self._staffing.session == "member"
@@ -137,7 +141,7 @@ class Conversations:
         known = (await in_thread(names.read)).get(subject)
         earlier = known.session if known and (known.agent, known.folder) == place else ""
         with anyio.fail_after(LONGEST_START):
-            await agent.start()
+            await agent.start(inbox_of(event))
             if earlier and agent.can_load:
                 try:
                     await agent.load_conversation(earlier, self._staffing.mode)

@@ -36,9 +36,12 @@ from inboxd.agents.parcels import (
     remove_files,
     split,
 )
+from inboxd.mailbox import speakers
 from inboxd.runtime import log, receipts
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.threads import task_group
+from inboxd.values.address import Address, Inbox
+from inboxd.values.event import inbox_of
 from inboxd.values.keys import QUIET, URGENT, answered_ids, is_ask, own_id
 from inboxd.values.outcome import DONE, LEFT, RELEASED, SLOWED, Job, Outcome, ResidentHandler
 from inboxd.values.times import parse_timestamp
@@ -58,6 +61,7 @@ class AgentHandler(ResidentHandler):
         self._conversations = Conversations(staffing)
         self._program = self._conversations.program
         self._members: dict[str, HeadlessMember] = {}  # by address
+        self._marked: set[Inbox] = set()
         self._reporter: Reporter | None = None
         self._obstacle_lapses: asyncio.TimerHandle | None = None
 
@@ -79,13 +83,28 @@ class AgentHandler(ResidentHandler):
     async def open(self) -> None:
         staffing = self._staffing
         for address in staffing.named:
+            name, team = Address.parse(address)
+            for root in self._settings().roots:
+                self._mark(Inbox(root, team, name))
             await (member := self._member_at(address)).row.find_branch()
             member.show()
             if staffing.approvals_to and staffing.is_alone:
                 where = self._settings().where
                 await Approvals(address, staffing.approvals_to, where).withdraw_abandoned()
 
+    def _mark(self, inbox: Inbox) -> None:
+        """Each turn does this again, since the team may have been made meanwhile."""
+        if self._staffing.approvals_to:
+            name, team = Address.parse(self._staffing.approvals_to, inbox.team)
+            speakers.require_may_approve(approver := Inbox(inbox.root, team, name))
+            speakers.mark_person(approver)
+        speakers.adopt(inbox)
+        speakers.mark_agent(inbox)
+        self._marked.add(inbox)
+
     async def close(self) -> None:
+        while self._marked:
+            speakers.vacate(self._marked.pop())
         await self._conversations.close()
         if reporter := self._reporter:
             self._reporter, self._members = None, {}
@@ -102,6 +121,7 @@ class AgentHandler(ResidentHandler):
     async def __call__(self, job: Job) -> Outcome:
         event = job.event
         member = self._member_at(event.address)
+        self._mark(inbox_of(event))
         if event.type == "permission_response":  # it came after its request was withdrawn
             return DONE
         if event.priority == QUIET:

@@ -20,7 +20,10 @@ from inboxd.agents.calls import Json
 from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND
 from inboxd.agents.headless.programs import Program
 from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at, is_our_tool
+from inboxd.mailbox import speakers
 from inboxd.runtime.children import child_environment
+from inboxd.runtime.processes import birth_of
+from inboxd.values.address import Inbox
 from inboxd.values.outcome import OUTPUT_TAIL
 
 LOGIN_NEEDED = -32000  # the protocol's error code
@@ -59,6 +62,7 @@ class AgentProcess:
         self._env = program.environment(child_environment({**variables, **env}))
         self._agent: asyncio.subprocess.Process | None = None
         self._guard: asyncio.subprocess.Process | None = None
+        self._ancestor: speakers.Ancestor | None = None
         self._connection: Any = None
         self._pumps: list[asyncio.Task[None]] = []
         self._can_resume, self._own_name = False, ""
@@ -74,7 +78,8 @@ class AgentProcess:
     def is_alive(self) -> bool:
         return bool(self._pumps) and not self._pumps[0].done()
 
-    async def start(self) -> None:
+    async def start(self, member: Inbox | None = None) -> None:
+        """Whatever the agent starts then speaks as `member`, and for no other."""
         if self._program.asking_variables:
             try:
                 self._env |= await self._program.asking_variables(self._env, self._cwd)
@@ -91,6 +96,13 @@ class AgentProcess:
             )  # fmt: skip
         assert guard.stdin and agent.stdout and agent.stderr
         guard.stdin.write(f"{agent.pid}\n".encode())
+        if member:
+            session = self._variables[speakers.SESSION_VARIABLE]
+            speakers.remove_ended_ancestors(member.root)
+            self._ancestor = speakers.Ancestor(
+                member, agent.pid, birth_of(agent.pid), session, self.receipt
+            )
+            self._ancestor.save()
         checked = asyncio.StreamReader(_LONGEST_LINE)
         self._pumps = [
             asyncio.create_task(self._sort_output(agent.stdout, checked)),
@@ -257,6 +269,8 @@ class AgentProcess:
                 with suppress(ProcessLookupError):
                     guard.kill()
                 await guard.wait()
+            if self._ancestor:
+                self._ancestor.remove()
             if self._connection:
                 with suppress(ConnectionError):
                     await self._connection.close()

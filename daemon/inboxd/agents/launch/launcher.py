@@ -21,10 +21,12 @@ from inboxd.agents.member import Member, hold_mail
 from inboxd.agents.names import Holder, Names
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import Waker, own_pane
+from inboxd.mailbox import lookup, speakers
 from inboxd.runtime.disk import naming
+from inboxd.runtime.processes import birth_of
 from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import in_thread, task_group
-from inboxd.values.address import Address
+from inboxd.values.address import Address, Inbox
 from inboxd.values.text import one_line
 
 _PASSED_ON = (signal.SIGTERM, signal.SIGHUP)
@@ -54,6 +56,7 @@ class Launcher:
     def plan(self, args: Sequence[str], shared: dict[str, str]) -> tuple[Launch, Plan]:
         settings = self._settings
         variables = shared | variables_of(str(self._me), settings)
+        variables[speakers.SESSION_VARIABLE] = str(os.getpid())
         primer = PRIMER.format(**self._me._asdict())
         launch = Launch(
             self._program,
@@ -79,6 +82,9 @@ class Launcher:
             )
         return launch, plan
 
+    def _inbox(self) -> Inbox:
+        return Inbox(*lookup.find_team(self._settings.roots, self._me.team), self._me.member)
+
     def join(self) -> None:
         member, team = self._me
         try:
@@ -88,6 +94,9 @@ class Launcher:
                 made = inboxd.create_team(team, member, **self._where)
                 self._say(f"Made the team {team} in {made.root}, with {member} as its leader.")
             listed = inboxd.show_team(team, **self._where).members
+        speakers.adopt(inbox := self._inbox())
+        if self._approver:
+            speakers.require_may_approve(inbox._replace(member=self._approver))
         for name in filter(None, (member, self._approver)):
             if name not in listed:
                 inboxd.join_team(f"{name}@{team}", **self._where)
@@ -118,6 +127,9 @@ class Launcher:
                 me, inbox, courier, client, waker, folder, reporter, self._settings, self._approver,
                 is_one_shot=plan.is_one_shot,
             )  # fmt: skip
+            us, receipt = os.getpid(), plan.variables["INBOXD_RECEIPT"]
+            stack.callback(member.vacate)
+            member.runs_as(speakers.Ancestor(self._inbox(), us, birth_of(us), str(us), receipt))
             member.driver.on_session = self._note_session
             await member.stage_the_unread()
             env = os.environ | plan.variables

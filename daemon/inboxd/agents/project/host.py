@@ -26,9 +26,10 @@ from inboxd.agents.mcp import make_server
 from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.project.seat import Seat
 from inboxd.agents.waking import own_pane, terminal_of
+from inboxd.mailbox import speakers
 from inboxd.runtime import projects, seat_notes
 from inboxd.runtime.log import safe_cause
-from inboxd.runtime.seat_notes import is_running
+from inboxd.runtime.processes import is_running
 from inboxd.runtime.threads import in_abandonable_thread, in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.lineage import RECEIPT
@@ -54,6 +55,7 @@ async def serve(
         await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
         return
     os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
+    speakers.become_a_host()
     settings = settings_for(tie.team)
     log_to(f"{settings.state_dir}/logs/{agent}@{tie.team}.log")
     host = Host(agent, ties, ProjectTeam(tie, settings, agent))
@@ -207,7 +209,7 @@ class Host:
         """Remove what agents that have ended left behind."""
         for path in self._sessions.glob("*"):
             start = _read_start(path) if path.suffix == ".start" else None
-            if (start and not is_running(start.pid)) or (path.is_symlink() and not path.exists()):
+            if start and not is_running(start.pid):
                 path.unlink(missing_ok=True)
             elif path.name.isdecimal() and len(path.name) < 10 and not is_running(int(path.name)):
                 shutil.rmtree(path, ignore_errors=True)

@@ -6,8 +6,9 @@ from contextlib import suppress
 import inboxd
 from inboxd.agents.member import subscription_of
 from inboxd.agents.names import Names
+from inboxd.mailbox import lookup, speakers
 from inboxd.runtime.projects import Tie
-from inboxd.values.address import Address
+from inboxd.values.address import Address, Inbox
 from inboxd.values.keys import as_entry
 
 
@@ -23,6 +24,14 @@ class ProjectTeam:
     def _address(self, name: str) -> str:
         return f"{name}@{self.name}"
 
+    def inbox(self, name: str) -> Inbox:
+        return Inbox(*lookup.find_team(self.settings.roots, self.name), name)
+
+    def mark_people(self) -> None:
+        """Their marks go with the team's folder, if that is deleted."""
+        for name in filter(None, (self._tie.person, self._tie.approvals_to)):
+            speakers.mark_person(self.inbox(name))
+
     def join(self, name: str) -> None:
         try:
             inboxd.join_team(self._address(name), **self._where)
@@ -30,11 +39,14 @@ class ProjectTeam:
             with suppress(inboxd.RefusedError):  # another session was quicker
                 inboxd.create_team(self.name, self._tie.person, **self._where)
             inboxd.join_team(self._address(name), **self._where)
+        self.mark_people()
 
     def require_free(self, role: str) -> None:
         """An agent that took its approver's name could approve its own requests."""
         holders = {name.lower(): each for name, each in self.names.read().items()}
         people = {name.lower() for name in (self._tie.person, self._tie.approvals_to) if name}
+        with suppress(inboxd.NotFoundError):
+            people |= {role.lower()} if speakers.is_person(self.inbox(role)) else set()
         if role.lower() in people:
             raise inboxd.RefusedError(f"{role} is a person's name")
         if (holder := holders.get(role.lower())) and not holder.is_role:

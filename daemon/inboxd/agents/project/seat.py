@@ -3,7 +3,6 @@
 The member changes with the conversation on the screen, and when that is given a name.
 """
 
-import json
 import os
 from contextlib import AsyncExitStack, suppress
 from functools import partial
@@ -22,9 +21,10 @@ from inboxd.agents.names import Holder
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.waking import Waker
+from inboxd.mailbox.speakers import Ancestor
 from inboxd.runtime import log
-from inboxd.runtime.projects import IDENTITY, key_of
-from inboxd.runtime.seat_notes import SeatNote, birth_of
+from inboxd.runtime.processes import birth_of
+from inboxd.runtime.seat_notes import SeatNote
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address, is_our_name, require_our_name
 
@@ -162,23 +162,20 @@ class Seat:
         assert self._tenure
         if self._former:
             await in_thread(partial(self._team.forward, self._former, self._tenure.member.me))
-        self._write_identity(self._tenure)
+        self._announce(self._tenure)
         await in_thread(partial(self._leave_a_note, self._tenure.member.me))
 
     async def _note(self, name: str, session: str, *, is_role: bool) -> None:
         holder = Holder(self._client.name, session, os.getcwd(), is_role, title=self._title)
         await in_thread(partial(self._names.note, name, holder))
 
-    def _write_identity(self, tenure: _Tenure) -> None:
-        """For `inboxd` in the agent's shell, which knows the process's id or the conversation's."""
-        variables = {"INBOXD_AS": str(tenure.member.me), "INBOXD_RECEIPT": tenure.receipt}
-        self._folder.write({self._folder.path / IDENTITY: json.dumps(variables)})
-        if not self._session:
-            return
-        if (link := self._folder.path.with_name(key_of(self._session))) != self._folder.path:
-            with suppress(OSError):
-                link.unlink(missing_ok=True)
-                link.symlink_to(self._folder.path.name)
+    def _announce(self, tenure: _Tenure) -> None:
+        """From this, `inboxd` in the agent's shell learns who it is."""
+        pid, inbox = os.getppid(), self._team.inbox(tenure.member.me.member)
+        is_shared = self._client.keys_by_thread
+        tenure.member.runs_as(
+            Ancestor(inbox, pid, birth_of(pid), self._session, tenure.receipt, is_shared)
+        )
 
     def _leave_a_note(self, me: Address) -> None:
         """Codex gets none: its process outlives a conversation, and so proves nothing of one."""
@@ -212,6 +209,7 @@ class Seat:
                 me, inbox, courier, client, self._waker, self._folder, reporter, settings,
                 team.approver,
             )  # fmt: skip
+            stack.callback(member.vacate)
             if self._last_call:
                 member.driver.catch_up_with(self._last_call)
             await member.stage_the_unread()

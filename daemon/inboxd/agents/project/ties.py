@@ -12,8 +12,11 @@ import inboxd
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.project import changes
+from inboxd.mailbox import lookup, speakers
 from inboxd.runtime import projects
+from inboxd.runtime.disk import naming, save_private
 from inboxd.runtime.projects import Projects, Tie
+from inboxd.values.address import Inbox
 
 # Agents hide most variables from their MCP servers, so those that choose our folders are kept.
 _KEPT = (
@@ -124,8 +127,13 @@ def make_team(tie: Tie) -> None:
         with suppress(inboxd.RefusedError):  # it is there already
             inboxd.create_team(tie.team, tie.person)
             leave_word(tie)
-        for name in filter(None, (tie.person, tie.approvals_to)):
-            inboxd.join_team(f"{name}@{tie.team}")
+        team = lookup.find_team(inboxd.settings().roots, tie.team)
+        people = [Inbox(*team, name) for name in (tie.person, tie.approvals_to) if name]
+        for each in people:
+            speakers.require_may_approve(each)
+        for each in people:
+            inboxd.join_team(str(each))
+            speakers.mark_person(each)
 
 
 def shared_by_chance(ties: Sequence[Tie]) -> Iterator[tuple[Tie, Tie]]:
@@ -197,6 +205,23 @@ _AGENTS_BY_PATH = {
     r"/extensions/(inboxd-team/.*|extension-enablement\.json)$": "qwen",
     r"": "codex",
 }
+
+
+def merge_lists(paths: Sequence[str]) -> None:
+    """Move the projects of the other lists into the first, which is the latest.
+
+    On macOS, release 0.3 began a new list when a config was written in another folder.
+    """
+    for path in paths[1:]:
+        new, old = load(paths[0]), load(path)
+        by_folder = {tie.folder: tie for tie in old.projects}
+        for tie in new.projects:
+            earlier = by_folder[tie.folder].changes if tie.folder in by_folder else []
+            by_folder[tie.folder] = tie._replace(changes=[*earlier, *tie.changes])
+        both = new._replace(projects=[*by_folder.values()], changes=[*old.changes, *new.changes])
+        save_private(paths[0], projects.encode(both))
+        with naming(path, "remove"):
+            os.unlink(path)
 
 
 def load(path: str) -> Projects:

@@ -22,7 +22,7 @@ from support import PROJECT, claude_team, need, need_proper_lockfile, script, se
 from test_init import git, shop  # noqa: F401
 from test_service import manager  # noqa: F401
 
-PAGES = [PROJECT / "README.md", *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted((PROJECT / "docs").glob("*.md"))]
 BLOCKS = {
     title: body
     for page in PAGES

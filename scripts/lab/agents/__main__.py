@@ -23,7 +23,7 @@ def attempt(title: str, run: Callable[[R], str | None], rig: R) -> str:
         print(traceback.format_exc(limit=-3), rig.screen(), sep="\n", file=sys.stderr)
         print(rig.run("inboxd", "doctor").stdout, file=sys.stderr)
         result = f"{FAILED}: {str(error).splitlines()[0][:40] if str(error) else repr(error)}"
-    print(f"{rig.release.name}: {title}: {result}", file=sys.stderr)
+    print(f"{rig.release.label}: {title}: {result}", file=sys.stderr)
     return result
 
 
@@ -103,7 +103,7 @@ def report(releases: list[Release], only: list[str]) -> list[str]:
     lines = [*table(releases, titles, columns), ""]
     told = in_projects.STORIES if Rig.is_in_a_project else stories.STORIES
     for title, (needed, story) in told.items():
-        if is_wanted(title) and set(needed) <= {each.name for each in releases}:
+        if is_wanted(title) and set(needed) <= {each.label for each in releases}:
             with Rig(RELEASES[needed[0]]) as rig:
                 lines.append(f"- {title}: {attempt(title, story, rig)}")
     return lines

@@ -36,10 +36,15 @@ class Release(NamedTuple):
     mail_tools: str  # what comes before the name of one, for when the model is not shown them
     flags: tuple[str, ...] = ()
     acp_command: str = ""  # of an agent that inboxd does not know by name
+    generation: str = ""  # tells apart two versions that have the same command
+
+    @property
+    def label(self) -> str:
+        return self.name + self.generation
 
     @property
     def bin(self) -> Path:
-        return INSTALLS / self.name / "node_modules/.bin"
+        return INSTALLS / self.label / "node_modules/.bin"
 
 
 def _claude(url: str, project: str) -> Setup:
@@ -114,7 +119,7 @@ def _task(tool: str, kind: str) -> Callable[[str], tuple[str, dict[str, Any]]]:
 
 
 RELEASES = {
-    release.name: release
+    release.label: release
     for release in (
         Release(
             "claude", "@anthropic-ai/claude-code", "2.1.358", _claude, "\u276f",
@@ -134,6 +139,10 @@ RELEASES = {
         Release(
             "opencode", "opencode-ai", "1.19.5", _opencode, "Ask anything", ("bash", "command"),
             _task("task", "general"), ("run",), "inboxd-mail_",
+        ),
+        Release(
+            "opencode", "@opencode/cli", "2.2.5", _opencode, "Ask anything", ("shell", "command"),
+            _task("task", "general"), ("run",), "inboxd-mail_", generation="2",
         ),
         Release(
             "qwen", "@qwen-code/qwen-code", "0.24.4", _qwen, "Type your message",
@@ -180,7 +189,7 @@ def node_folder() -> Path:
 
 
 def install(release: Release) -> None:
-    folder = INSTALLS / release.name
+    folder = INSTALLS / release.label
     if (folder / _INSTALLED).exists() and (folder / _INSTALLED).read_text() == release.version:
         return
     print(f"Installing {release.package} {release.version} in {folder}", file=sys.stderr)

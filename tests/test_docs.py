@@ -191,7 +191,9 @@ def project(box, request, monkeypatch):
     monkeypatch.setenv("PATH", box.env["PATH"])
     monkeypatch.chdir(folder)
     shell("staff")
-    subprocess.run([INBOXD, "init", "--as", "lead", "--agent", "claude", "--agent", "codex"])
+    subprocess.run(
+        [INBOXD, "init", "shop", "--as", "lead", "--agent", "claude", "--agent", "codex"]
+    )
     return folder
 
 

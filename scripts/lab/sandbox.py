@@ -27,6 +27,9 @@ _CLEARED = (
     "INBOXD_",
     "TMUX",
     "CLAUDE_",
+    "CODEX_HOME",
+    "GEMINI_CLI_HOME",
+    "QWEN_HOME",
     *SHELL_VARIABLES,  # a coding agent may be running the tests
     "NO_COLOR",
     "NOTIFY_",

@@ -7,7 +7,6 @@ import json
 import os
 import signal
 import subprocess
-import sys
 from itertools import count
 from typing import Any
 
@@ -15,15 +14,6 @@ import inboxd
 from inboxd.runtime import seat_notes
 from lab.sandbox import Sandbox, wait_for
 
-_CLAUDE = """
-import json, os, sys
-assert sys.argv[1:] == ["plugin", "enable", "inboxd@skills-dir", "--scope", "local"]
-os.makedirs(".claude", exist_ok=True)
-path = ".claude/settings.local.json"
-keys = json.load(open(path)) if os.path.exists(path) else {}
-keys.setdefault("enabledPlugins", {})[sys.argv[3]] = True
-json.dump(keys, open(path, "w"), indent=2)
-"""
 # While the file $CRASH exists, the agent outlives its server, and then starts another.
 _AGENT = """
 while "$@"; [ -e "$CRASH" ]; do
@@ -33,9 +23,9 @@ done
 
 
 def install_claude(box: Sandbox) -> None:
-    """A `claude` that has only the command that `init` runs."""
+    """A `claude` that does nothing, so that `init` finds one on the PATH."""
     (program := box.home / "bin/claude").parent.mkdir(exist_ok=True)
-    program.write_text(f"#!{sys.executable}{_CLAUDE}")
+    program.write_text("#!/bin/sh\n")
     program.chmod(0o755)
     box.env["PATH"] = f"{program.parent}:{box.env['PATH']}"
 

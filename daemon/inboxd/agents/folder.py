@@ -21,7 +21,7 @@ from anyio.abc import SocketListener
 from inboxd import FileError
 from inboxd.agents.calls import Call, Caller, Json, take_call
 from inboxd.agents.clients.base import SOCKET_NAME
-from inboxd.runtime.disk import naming, sync
+from inboxd.runtime.disk import naming
 
 LONGEST_PATH = 90  # bytes; a socket's whole path has 104 on macOS
 
@@ -53,22 +53,16 @@ def write_if_changed(path: Path, content: str | Json) -> bool:
     with naming(str(path), "write"):
         if path.exists() and path.read_bytes() == data:
             return False
-        replace_whole(path, data)
+        _replace_whole(path, data)
     return True
 
 
-def replace_whole(path: Path, data: bytes, *, is_the_users: bool = False) -> None:
-    """In one step, since an agent may be reading it. A user's keeps its mode, and is synced."""
+def _replace_whole(path: Path, data: bytes) -> None:
+    """In one step, since an agent may be reading it."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(f".{path.name}.{os.getpid()}")
     try:
-        with draft.open("wb") as file:
-            if is_the_users and path.exists():
-                draft.chmod(path.stat().st_mode)
-            file.write(data)
-            file.flush()
-            if is_the_users:
-                sync(file.fileno())
+        draft.write_bytes(data)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)

@@ -286,7 +286,8 @@ class Promises(RuleBasedStateMachine):
             taker.finish(window, DONE)
         key = name, (text := claimed[len(handled)])
         assert (texts(window.events), window.events[0].attempt) == ([text], self.attempts[key] + 1)
-        assert self.revoked.isdisjoint(claimed)
+        # An observer that has begun on a message goes on with it after its expiry.
+        assert all((name, each) in self.had for each in self.revoked.intersection(claimed))
         self.had.update((name, each) for each in handled)
         if before == "stop" or (before and window.is_staged):
             self.interrupt_before_the_handover(before, key, window, handled)

@@ -158,12 +158,12 @@ def test_unsend_waits_to_hear_how_far_a_window_got(box, demo, large_windows, mon
 def test_an_observer_passes_over_what_was_unsent_from_its_window(box, demo, large_windows):
     def handle(event):
         if (event.text, event.attempt) == ("18", 1):
-            inboxd.unsend(mail[19])
+            inboxd.unsend(*mail[18:20])
             raise inboxd.Retry(after=0)
 
     mail = fill(box, 30)
     with watching(handler=handle) as seen:
-        assert "19" not in seen.until("29")
+        assert seen.until("29")[18:20] == ["18", "20"]
 
 
 @contextmanager

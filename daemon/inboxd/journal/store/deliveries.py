@@ -234,7 +234,6 @@ class _Waiting(NamedTuple):
     source: bytes | None  # only if it is small, since it may not be wanted
     was_had: bool
     expires: bool
-    is_revoked: bool
     read_by_others: bool
     claimant: str | None  # another consumer, or the asker that it answers
 
@@ -244,7 +243,7 @@ def _queue_query(index: str, condition: str, order: str) -> str:
         "SELECT d.rank, m.seq, m.id, m.seen_at, min(m.dated, m.seen_at), d.attempts, d.crashes,"
         " d.due_at, d.delay,"
         f" length(source), CASE WHEN length(source) < {_BYTES_A_STEP} THEN source END,"
-        f" {WAS_HAD}, m.expires_at NOT NULL, m.revoked NOT NULL, {IS_READ_BY_OTHERS},"
+        f" {WAS_HAD}, m.expires_at NOT NULL, {IS_READ_BY_OTHERS},"
         " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
         "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
         "  AND o.subscription != d.subscription), m.kept_for)"
@@ -283,8 +282,7 @@ class _Claimer:
             # One that has failed or was in a crash goes alone, so that only the guilty one dies.
             # So does one that expires: after a kill, all of a reserved window counts as had.
             goes_alone = waiting.attempts or waiting.crashes or (waiting.expires and quota.reserves)
-            # An observer's window may have held mail that was unsent, and then put it back unseen.
-            if waiting.read_by_others if consumes else waiting.is_revoked and not waiting.was_had:
+            if consumes and waiting.read_by_others:
                 close(self._db, waiting.seq, quota.stored.id, State.SKIPPED)
             elif consumes and waiting.claimant and self._is_alive(waiting.claimant):
                 offer.claimed_by_others += 1

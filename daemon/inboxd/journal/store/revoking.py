@@ -109,7 +109,7 @@ def _try_to_unsend(db: Database, message: Message) -> tuple[Recipients, bool]:
     """Also returns whether it is too late only by a claim that is still in doubt."""
     recipients = _recipients(db, message := _latest(db, message))
     if not recipients.consumers:
-        _skip(db, message.seq, f"NOT (d.state = 'running' AND {WAS_HAD})")
+        _skip(db, message.seq, "1")  # an observer that is at work on it is given it no more
         _revoke(db, message, Revoked.UNSENT)
         return recipients, False
     recent = db.execute(

@@ -17,6 +17,7 @@ from inboxd.engine import runner, schedule
 from inboxd.engine.core import Core
 from inboxd.journal import Journal
 from inboxd.journal.store import revoking
+from inboxd.runtime import cancel
 from inboxd.values.times import format_timestamp
 from lab.sandbox import wait_for, whole_lines
 from launched import Launched, explanation
@@ -288,6 +289,25 @@ def test_a_long_message_that_is_unsent_leaves_no_file_for_its_agent(box, demo):
     path = Path(inboxd.settings().text_file(event.id))
     assert (path.exists(), too_late([event])) == (True, [])
     wait_for(lambda: not path.exists())
+
+
+def test_a_read_that_is_cancelled_as_it_takes_has_had_nothing(box, demo, monkeypatch):
+    mail, take = fill(box, 2), Core.take
+
+    def interrupt():
+        cancel.CHECK.reset(tokens.pop())
+        raise KeyboardInterrupt
+
+    def take_and_be_cancelled(core, most):
+        taken = take(core, most)
+        tokens.append(cancel.CHECK.set(interrupt))
+        return taken
+
+    tokens = []
+    monkeypatch.setattr(Core, "take", take_and_be_cancelled)
+    with pytest.raises(KeyboardInterrupt):
+        inboxd.read("worker@demo")
+    assert too_late(mail) == []
 
 
 def test_read_has_had_only_what_it_printed(box, demo):

@@ -29,7 +29,7 @@ from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.errors import FileError, JournalError, JournalReplacedError, UsageError
 from inboxd.values.event import Event
-from inboxd.values.outcome import DONE
+from inboxd.values.outcome import DONE, RELEASED
 from inboxd.values.subscription import Selection, Subscription, make_subscription
 from inboxd.values.times import parse_duration
 
@@ -117,7 +117,12 @@ class Reading:
         count = 0
         with suppress(JournalReplacedError) if self.wait else nullcontext():
             while (taken := core.take(at_once)) or not core.seconds_to_wait():
-                cancel.checkpoint()
+                try:
+                    cancel.checkpoint()
+                except BaseException:
+                    for window in taken:  # nobody has had these, so they can still be unsent
+                        core.finish(window, RELEASED._replace(is_unseen=True))
+                    raise
                 if taken:
                     cancel.defer()
                 for window in taken:

@@ -2,7 +2,6 @@
 
 import glob
 import os
-import zlib
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -14,7 +13,7 @@ from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
 from inboxd.journal import Message, reports, store
 from inboxd.mailbox import archive, speakers
-from inboxd.mailbox.lock import PATIENCE, locked
+from inboxd.mailbox.inbox import empty_stagings
 from inboxd.mailbox.settings import Where
 from inboxd.runtime import disk, remotes
 from inboxd.values.address import EVERYONE, Address, Inbox
@@ -135,20 +134,10 @@ def _erase(core: Core, message: Message | Event, event: Event) -> None:
         name = name or id_for_export(event, message.seq, message.seen_at)
     if name:
         remotes.erase_copies(settings.state_dir, name, Address(event.member, event.team))
-    _empty_unfinished_imports(inbox_of(event), settings.state_dir)
+    empty_stagings(inbox_of(event), settings.state_dir)
     for path in (text_file := settings.text_file(event.id), f"{text_file}.new"):
         with disk.naming(path, "remove"), suppress(FileNotFoundError):
             os.unlink(path)
-
-
-def _empty_unfinished_imports(inbox: Inbox, state_dir: str) -> None:
-    """A killed import leaves a copy of the whole inbox. Its name tells the next one what failed."""
-    folder, name = os.path.split(os.path.realpath(inbox.path))
-    prefix = f".inboxd-{zlib.crc32(os.fsencode(f'{state_dir}/{name}')):08x}-"
-    for path in glob.glob(glob.escape(f"{folder}/{prefix}") + "*"):
-        # A live import writes its file only under this lock.
-        with disk.naming(path, "write"), locked(inbox.path, PATIENCE), suppress(FileNotFoundError):
-            os.truncate(path, 0)
 
 
 def _copies(core: Core, result: Unsending, message: Message | Event, event: Event) -> list[str]:

@@ -46,7 +46,7 @@ class Landing:
         self._directory, self._settings, self._importer = directory, settings, importer
         self._rosters = inboxd.Rosters()
         self._aside = f"{settings.state_dir}/{remotes.SET_ASIDE}"
-        self._arriving = f"{settings.state_dir}/arriving"
+        self._arriving = f"{settings.state_dir}/{remotes.ARRIVING}"
         self._last_name = 0
 
     def open(self, label: Label, piece: bytes) -> Letter | None:

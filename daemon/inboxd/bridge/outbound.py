@@ -58,6 +58,7 @@ class Outbound:
         """Run a poller on the `wanted` inboxes, and a new one whenever they change."""
 
         part = "sending" if name else "sending back"
+        await self._has_tried.wait()  # here, since mail that a handler waits with cannot be unsent
 
         async def until_changed(inboxes: set[Inbox | Address]) -> None:
             self._directory.report(part, None)
@@ -82,7 +83,7 @@ class Outbound:
                 await anyio.sleep(1)
 
     async def _send(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
-        await self._require_server()
+        self._require_server()
         directory, inbox = self._directory, inbox_of(events[0])
         guest = directory.view.guests.get(inbox)
         if not (guest and (other := directory.memory.others.get(guest.host))):
@@ -100,15 +101,14 @@ class Outbound:
         directory, settings = self._directory, self._settings
         for host, group in groupby(events, directory.visitors.host_for):
             if host:
-                await self._require_server()
+                self._require_server()
                 answers = list(group)
                 address = Address(answers[0].member, answers[0].team)
                 await self._carry(address, host, poller.export(answers))
                 with suppress(inboxd.RefusedError):  # Claude Code runs a member of this name
                     await inboxd.aack(*answers, roots=settings.roots, state_dir=settings.state_dir)
 
-    async def _require_server(self) -> None:
-        await self._has_tried.wait()
+    def _require_server(self) -> None:
         if not self._directory.bucket:
             raise inboxd.Hold(
                 self._directory.faults.get("server", "the bridge is connecting"), unseen=True

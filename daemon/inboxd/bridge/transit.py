@@ -160,7 +160,7 @@ class Transit:
             while self._must_wait(address, host) and self._directory.bucket:
                 await anyio.sleep(0.05)
         if self._must_wait(address, host):
-            raise inboxd.Hold(f"earlier mail for {address} must be sent again first")
+            raise inboxd.Hold(f"earlier mail for {address} must be sent again first", unseen=True)
         bodies = list(map(envelope.body_of, entries))
         try:
             sent = await self._publish(address, host, bodies)

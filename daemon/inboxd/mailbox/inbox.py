@@ -1,5 +1,6 @@
 """Reading one inbox, appending to it and marking its messages read."""
 
+import glob
 import os
 import threading
 import zlib
@@ -160,10 +161,23 @@ def append(
     _rewrite(inbox, limits, change, patience, staging, tell=settings.state_dir)
 
 
+def _staging_place(inbox: Inbox, owner: str) -> tuple[str, str]:
+    """The folder of the owner's staging files for this inbox, and how their names begin."""
+    folder, name = os.path.split(os.path.realpath(inbox.path))
+    return folder, f".inboxd-{zlib.crc32(os.fsencode(f'{owner}/{name}')):08x}-"
+
+
+def empty_stagings(inbox: Inbox, owner: str) -> None:
+    """A killed import leaves a copy of the whole inbox. Its name tells the next one what failed."""
+    for path in glob.glob(glob.escape("/".join(_staging_place(inbox, owner))) + "*"):
+        # A live import writes its file only under this lock.
+        with disk.naming(path, "write"), locked(inbox.path, PATIENCE), suppress(FileNotFoundError):
+            os.truncate(path, 0)
+
+
 def new_staging(inbox: Inbox, owner: str) -> tuple[str, list[str]]:
     """An empty file to append through, and the owner's earlier ones that were never renamed."""
-    folder, name = os.path.split(os.path.realpath(inbox.path))
-    prefix = f".inboxd-{zlib.crc32(os.fsencode(f'{owner}/{name}')):08x}-"
+    folder, prefix = _staging_place(inbox, owner)
     with disk.naming(inbox.path, "write"):
         files.make_folder(folder)
         leftovers = [f"{folder}/{each}" for each in os.listdir(folder) if each.startswith(prefix)]

@@ -1,112 +1,160 @@
-"""scripts/check-agents [AGENT...] [--only WORDS]: run the trials, and print a Markdown table."""
+"""scripts/check-agents [AGENT...] [--only WORDS]: run the trials, and print a Markdown table.
+
+The trials are dealt out into jobs. Each job is a process with namespaces of its own, so jobs that
+run side by side share no port, folder or process.
+"""
 
 import argparse
+import json
+import subprocess
 import sys
+import time
 import traceback
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, TypeVar
 
 from lab.agents import astray, in_projects, no_terminal, recording, steered, stories
-from lab.agents.releases import ADAPTERS, COPILOT, RELEASES, Release, install
+from lab.agents.releases import ADAPTERS, COPILOT, RELEASES, Release, install, leaves
 from lab.agents.rig import Rig, comes_true, enter_namespaces
-from lab.agents.trials import TRIALS
+from lab.agents.trials import TRIALS, Trial
 
 R = TypeVar("R", bound=Rig)
 FAILED = "FAILED"
 WAYS = ("launch", "init", "watch")
+KNOWN = RELEASES | {COPILOT.name: COPILOT}
+SHARED = (TRIALS, steered.TRIALS)  # the trials of such a group share one run of the agent
+RECIPE = "The manual's config"
+
+
+class Job(NamedTuple):
+    way: str
+    agent: str
+    titles: Sequence[str]
+    is_a_story: bool = False  # its result is a line under the table, and not a cell
+
+
+def stories_under(way: str) -> dict[str, tuple[tuple[str, ...], Trial]]:
+    return in_projects.STORIES if way == "init" else stories.STORIES
+
+
+def jobs_for(way: str, agents: Sequence[str], is_wanted: Callable[[str], bool]) -> Iterator[Job]:
+    if way == "watch":
+        first, *rest = no_terminal.TRIALS  # the first starts the service
+        yield from (Job(way, agent, [first, *filter(is_wanted, rest)]) for agent in agents)
+        if is_wanted(RECIPE) and set(ADAPTERS) <= set(agents):
+            yield Job(way, "claude", [RECIPE], is_a_story=True)
+        return
+    for group in (*SHARED, *([title] for title in astray.LAUNCHES)):
+        if titles := list(filter(is_wanted, group)):
+            yield from (Job(way, agent, titles) for agent in agents if agent in RELEASES)
+    for title, (needed, _) in stories_under(way).items():
+        if is_wanted(title) and set(needed) <= set(agents):
+            yield Job(way, needed[0], [title], is_a_story=True)
 
 
 def attempt(title: str, run: Callable[[R], str | None], rig: R) -> str:
+    began = time.monotonic()
     try:
         result = run(rig) or "ok"
     except Exception as error:
-        print(traceback.format_exc(limit=-3), rig.screen(), sep="\n", file=sys.stderr)
-        print(rig.run("inboxd", "doctor").stdout, file=sys.stderr)
+        doctor = rig.run("inboxd", "doctor").stdout
+        sys.stderr.write("\n".join([traceback.format_exc(limit=-3), rig.screen(), doctor]))
         result = f"{FAILED}: {str(error).splitlines()[0][:40] if str(error) else repr(error)}"
-    print(f"{rig.release.label}: {title}: {result}", file=sys.stderr)
+    sys.stderr.write(f"{rig.release.label}: {title}: {result} ({time.monotonic() - began:.0f} s)\n")
     return result
 
 
-def column(release: Release, titles: list[str]) -> list[str]:
-    cells = []
-    for group in (TRIALS, steered.TRIALS):  # the trials of a group share one launch
-        if shared := [title for title in titles if title in group]:
-            with Rig(release) as rig:
-                rig.open(*rig.launch_line(), must_join=False)
-                comes_true(rig.members, 30)
-                cells += [attempt(title, group[title], rig) for title in shared]
-    for title in titles[len(cells) :]:
-        with Rig(release) as rig:
-            cells.append(attempt(title, astray.LAUNCHES[title], rig))
-    return cells
+def results_of(job: Job) -> list[str]:
+    enter_namespaces()
+    Rig.is_in_a_project = job.way == "init"
+    release, first = KNOWN[job.agent], job.titles[0]
+    if job.way == "watch":
+        served = no_terminal.TRIALS | {RECIPE: no_terminal.recipe}
+        with no_terminal.Service(release) as service:
+            return [attempt(title, served[title], service) for title in job.titles]
+    with Rig(release) as rig:
+        if job.is_a_story:
+            return [attempt(first, stories_under(job.way)[first][1], rig)]
+        if first in astray.LAUNCHES:
+            return [attempt(first, astray.LAUNCHES[first], rig)]
+        rig.open(*rig.launch_line(), must_join=False)
+        comes_true(rig.members, 30)
+        (group,) = (each for each in SHARED if first in each)
+        return [attempt(title, group[title], rig) for title in job.titles]
+
+
+def in_a_process(job: Job) -> list[str]:
+    line = [sys.executable, "-m", "lab.agents", "--job", json.dumps(job)]
+    ran = subprocess.run(line, stdout=subprocess.PIPE, text=True)
+    if ran.returncode:
+        return [f"{FAILED}: it did not start"] * len(job.titles)
+    return list(json.loads(ran.stdout.splitlines()[-1]))
+
+
+def report(done: Sequence[tuple[Job, list[str]]]) -> Iterator[str]:
+    cells: dict[str, list[str]] = {}
+    for job, results in done:
+        for title, result in zip(job.titles, results, strict=True):
+            if not job.is_a_story:
+                cells.setdefault(title, []).append(result)
+    if columns := dict.fromkeys(KNOWN[job.agent] for job, _ in done if not job.is_a_story):
+        head = ["", *(f"{each.name} {each.version}" for each in columns)]
+        rows = head, ["---"] * len(head), *([title, *row] for title, row in cells.items())
+        yield from (*(f"| {' | '.join(row)} |" for row in rows), "")
+    yield from (f"- {job.titles[0]}: {results[0]}" for job, results in done if job.is_a_story)
+
+
+def changed_settings(releases: Sequence[Release]) -> Iterator[str]:
+    yield from ("| agent | setting | in | why |", "| --- | --- | --- | --- |")
+    for release in releases:
+        for each in release.settings("URL", "PROJECT"):
+            names = ", ".join(f"`{'.'.join(names)}`" for names, _ in leaves(each.keys))
+            place = f"`~/{each.file}`" if each.file else "the environment"
+            yield f"| {release.label} | {names} | {place} | {each.reason} |"
 
 
 def main() -> int:
-    known = RELEASES | {COPILOT.name: COPILOT}
     parser = argparse.ArgumentParser("check-agents")
-    parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(known))
+    parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(KNOWN))
     parser.add_argument("--only", action="append", help="Only trials with this in their title.")
-    parser.add_argument("--record", action="store_true", help="Renew tests/recorded/hooks instead.")
     parser.add_argument("--under", choices=WAYS, action="append", help="Default: all.")
+    parser.add_argument("--jobs", type=int, default=1, help="How many agents run side by side.")
+    parser.add_argument("--record", action="store_true", help="Renew tests/recorded/hooks instead.")
+    parser.add_argument(
+        "--settings", action="store_true", help="List the changed settings instead."
+    )
+    parser.add_argument("--job", help=argparse.SUPPRESS)
     given = parser.parse_args()
-    if unknown := set(given.agents) - set(known):
+    if given.job:
+        print(json.dumps(results_of(Job(*json.loads(given.job)))))
+        return 0
+    if unknown := set(given.agents) - set(KNOWN):
         parser.error(f"no agent is called {unknown.pop()!r}")
-    chosen = [known[name] for name in given.agents or known]
-    releases = [each for each in chosen if each.name in RELEASES]
-    for release in (*chosen, *(ADAPTERS[each.name] for each in chosen if each.name in ADAPTERS)):
-        install(release)
-    enter_namespaces()
+    agents, ways = list(dict.fromkeys(given.agents or KNOWN)), given.under or WAYS
+    if given.settings:
+        print("\n".join(changed_settings([KNOWN[name] for name in agents])))
+        return 0
+    for name in agents:
+        install(KNOWN[name])
+        if name in ADAPTERS and "watch" in ways:
+            install(ADAPTERS[name])
     if given.record:
-        for release in releases:
-            recording.record(release)
+        enter_namespaces()
+        for name in filter(RELEASES.__contains__, agents):
+            recording.record(RELEASES[name])
         return 0
 
-    lines = []
-    for way in given.under or WAYS:
-        Rig.is_in_a_project = way == "init"
-        only = given.only or [""]
-        rows = report_on_services(chosen, only) if way == "watch" else report(releases, only)
-        lines += (f"Under `{way}`:", "", *rows, "")
-    print("\n".join(lines))
-    return any(FAILED in line for line in lines)
-
-
-def table(releases: list[Release], titles: list[str], columns: list[list[str]]) -> list[str]:
-    rows = [
-        ["", *(f"{each.name} {each.version}" for each in releases)],
-        ["---"] * (len(releases) + 1),
-    ]
-    rows += map(list, zip(titles, *columns, strict=True))
-    return [f"| {' | '.join(row)} |" for row in rows]
-
-
-def report_on_services(releases: list[Release], only: list[str]) -> list[str]:
-    first, *rest = trials = no_terminal.TRIALS  # the first starts the service
-    titles = [first, *(title for title in rest if any(words in title for words in only))]
-    columns = []
-    for release in releases:
-        with no_terminal.Service(release) as rig:
-            columns.append([attempt(title, trials[title], rig) for title in titles])
-    lines, title = table(releases, titles, columns), "The manual's config"
-    if any(words in title for words in only) and set(ADAPTERS) <= {each.name for each in releases}:
-        with no_terminal.Service(RELEASES["claude"]) as rig:
-            lines += "", f"- {title}: {attempt(title, no_terminal.recipe, rig)}"
-    return lines
-
-
-def report(releases: list[Release], only: list[str]) -> list[str]:
     def is_wanted(title: str) -> bool:
-        return any(words in title for words in only)
+        return any(words in title for words in given.only or [""])
 
-    titles = list(filter(is_wanted, TRIALS | steered.TRIALS | astray.LAUNCHES))
-    columns = [column(release, titles) for release in releases if titles]
-    lines = [*table(releases, titles, columns), ""]
-    told = in_projects.STORIES if Rig.is_in_a_project else stories.STORIES
-    for title, (needed, story) in told.items():
-        if is_wanted(title) and set(needed) <= {each.label for each in releases}:
-            with Rig(RELEASES[needed[0]]) as rig:
-                lines.append(f"- {title}: {attempt(title, story, rig)}")
-    return lines
+    if not (jobs := [job for way in ways for job in jobs_for(way, agents, is_wanted)]):
+        parser.error("no trial has those words in its title")
+    with ThreadPoolExecutor(given.jobs) as pool:
+        done = list(zip(jobs, pool.map(in_a_process, jobs), strict=True))
+    for way in ways:
+        print(f"Under `{way}`:", "", *report([e for e in done if e[0].way == way]), "", sep="\n")
+    return any(FAILED in result for _, results in done for result in results)
 
 
 sys.exit(main())

@@ -6,34 +6,66 @@ import shutil
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 INSTALLS = Path(os.environ.get("AGENTS_DIR") or f"{tempfile.gettempdir()}/inboxd-agents")
 _INSTALLED = "installed-version"  # written last, so that half an install is done again
 _KEY = "made-up-key-for-mock"
-_NO_UPDATES = {
-    "general": {"enableAutoUpdate": False, "enableAutoUpdateNotification": False},
-    "privacy": {"usageStatisticsEnabled": False},
-}
+_NO_ACCOUNT = "There is no account and no network, so it is pointed at the scripted model."
+_FIRST_RUN = "These are a person's answers to the questions of its first run."
+_UNASKED = "Nobody is there to allow the commands that the trials run."
+_ASKED = "The trials of dialogs need a call that its mode `auto` does not decide by itself."
 
 
-class Setup(NamedTuple):
-    variables: dict[str, str]
-    files: dict[str, Any]  # under HOME; what is not a string is written as JSON
+class Setting(NamedTuple):
+    """One way in which a trial's agent differs from the agent as it is shipped."""
+
+    reason: str
+    keys: dict[str, Any]
+    file: str | None = None  # under HOME; with none, the keys are environment variables
+
+
+def files_for(settings: Iterable[Setting]) -> dict[str, str]:
+    """The text of each file, by its path under HOME."""
+    tables: dict[str, dict[str, Any]] = {}
+    for each in settings:
+        if each.file:
+            tables[each.file] = _merged(tables.get(each.file, {}), each.keys)
+    return {
+        file: "".join(_toml_lines(keys)) if file.endswith(".toml") else json.dumps(keys)
+        for file, keys in tables.items()
+    }
+
+
+def _merged(first: dict[str, Any], second: dict[str, Any]) -> dict[str, Any]:
+    return first | second | {key: _merged(first[key], second[key]) for key in first.keys() & second}
+
+
+def leaves(keys: dict[str, Any], *above: str) -> Iterator[tuple[tuple[str, ...], Any]]:
+    for key, value in keys.items():
+        is_a_table = isinstance(value, dict) and value
+        yield from leaves(value, *above, key) if is_a_table else [((*above, key), value)]
+
+
+def _toml_lines(keys: dict[str, Any]) -> Iterator[str]:
+    """With dotted keys and no tables, so that a trial can add a line at either end."""
+    for names, value in leaves(keys):
+        yield f"{'.'.join(map(json.dumps, names))} = {json.dumps(value)}\n"
 
 
 class Release(NamedTuple):
     name: str
     package: str
     version: str
-    setup: Callable[[str, str], Setup]  # from the model's URL and the project's folder
+    settings: Callable[[str, str], list[Setting]]  # from the model's URL and the project's folder
     ready: str  # on the screen once it takes a prompt
     shell_tool: tuple[str, str]  # its name, and the argument that takes the line
     delegation: Callable[[str], tuple[str, dict[str, Any]]]
     headless: tuple[str, ...]  # the arguments before a prompt
     mail_tools: str  # what comes before the name of one, for when the model is not shown them
+    background_switch: str = ""  # the shell tool's argument that leaves a command running
     flags: tuple[str, ...] = ()
     acp_command: str = ""  # of an agent that inboxd does not know by name
     generation: str = ""  # tells apart two versions that have the same command
@@ -47,75 +79,83 @@ class Release(NamedTuple):
         return INSTALLS / self.label / "node_modules/.bin"
 
 
-def _claude(url: str, project: str) -> Setup:
-    variables = {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": _KEY, "DISABLE_AUTOUPDATER": "1"}
+def _claude(url: str, project: str) -> list[Setting]:
     state = {
         "hasCompletedOnboarding": True,
         "customApiKeyResponses": {"approved": [_KEY]},
         "projects": {project: {"hasTrustDialogAccepted": True}},
     }
-    settings = {"permissions": {"allow": ["Bash(./work:*)", "Bash(./nest:*)"]}}
-    return Setup(
-        variables | {"CLAUDE_CODE_DISABLE_NONESSENTIAL_TRAFFIC": "1"},
-        {".claude.json": state, ".claude/settings.json": settings},
-    )
+    file = ".claude/settings.json"
+    allow = {"hookSpecificOutput": {"hookEventName": "PreToolUse", "permissionDecision": "allow"}}
+    hook = {"type": "command", "command": f"echo '{json.dumps(allow)}'"}
+    return [
+        Setting(_NO_ACCOUNT, {"ANTHROPIC_BASE_URL": url, "ANTHROPIC_API_KEY": _KEY}),
+        Setting(_FIRST_RUN, state, ".claude.json"),
+        Setting(
+            "Its mode `auto` needs its maker's server to allow a command or a subagent.",
+            {
+                "permissions": {"allow": ["Bash(./work:*)", "Bash(./nest:*)"]},
+                "hooks": {"PreToolUse": [{"matcher": "Agent", "hooks": [hook]}]},
+            },
+            file,
+        ),
+        Setting(_ASKED, {"permissions": {"ask": ["Bash(touch:*)"]}}, file),
+    ]
 
 
-def _codex(url: str, project: str) -> Setup:
-    config = f"""
-model = "scripted"
-model_provider = "scripted"
-check_for_update_on_startup = false
-projects.{json.dumps(project)}.trust_level = "trusted"
-model_providers.scripted = {{name = "scripted", base_url = "{url}/v1", env_key = "SCRIPTED_KEY"}}
-"""
-    return Setup({"SCRIPTED_KEY": _KEY}, {".codex/config.toml": config})
+def _codex(url: str, project: str) -> list[Setting]:
+    provider = {"name": "scripted", "base_url": f"{url}/v1", "env_key": "SCRIPTED_KEY"}
+    chosen = {"model_provider": "scripted", "model_providers": {"scripted": provider}}
+    file = ".codex/config.toml"
+    return [
+        Setting(_NO_ACCOUNT, {"SCRIPTED_KEY": _KEY}),
+        Setting(_NO_ACCOUNT, chosen, file),
+        Setting(_FIRST_RUN, {"projects": {project: {"trust_level": "trusted"}}}, file),
+    ]
 
 
-def _gemini(url: str, project: str) -> Setup:
-    settings = {
-        "security": {"auth": {"selectedType": "gemini-api-key"}},
-        "model": {"name": "gemini-2.5-flash"},
-        "tools": {"allowed": ["run_shell_command", "invoke_agent"]},
-    }
-    return Setup(
-        {"GEMINI_API_KEY": _KEY, "GOOGLE_GEMINI_BASE_URL": url},
-        {
-            ".gemini/settings.json": _NO_UPDATES | settings,
-            ".gemini/trustedFolders.json": {project: "TRUST_FOLDER"},
-        },
-    )
+def _gemini(url: str, project: str) -> list[Setting]:
+    file = ".gemini/settings.json"
+    return [
+        Setting(_NO_ACCOUNT, {"GEMINI_API_KEY": _KEY, "GOOGLE_GEMINI_BASE_URL": url}),
+        Setting(_FIRST_RUN, {"security": {"auth": {"selectedType": "gemini-api-key"}}}, file),
+        Setting(_FIRST_RUN, {project: "TRUST_FOLDER"}, ".gemini/trustedFolders.json"),
+        Setting(_UNASKED, {"tools": {"allowed": ["run_shell_command", "invoke_agent"]}}, file),
+    ]
 
 
-def _opencode(url: str, project: str) -> Setup:
+def _opencode(url: str, project: str) -> list[Setting]:
     provider = {
         "npm": "@ai-sdk/openai-compatible",
         "options": {"baseURL": f"{url}/v1", "apiKey": _KEY},
         "models": {"scripted": {}},
     }
-    config = {"model": "local/scripted", "autoupdate": False, "provider": {"local": provider}}
-    return Setup(
-        {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"},
-        {".config/opencode/opencode.json": config},
-    )
+    chosen = {"model": "local/scripted", "provider": {"local": provider}}
+    return [
+        Setting(_NO_ACCOUNT, chosen, ".config/opencode/opencode.json"),
+        Setting(
+            "With no network, it would wait for its list of models and for npm at each start.",
+            {"OPENCODE_DISABLE_MODELS_FETCH": "1", "npm_config_offline": "true"},
+        ),
+    ]
 
 
-def _qwen(url: str, project: str) -> Setup:
-    settings = {
-        "security": {"auth": {"selectedType": "openai"}},
-        "memory": {"enableManagedAutoMemory": False},
-        "ui": {"enableFollowupSuggestions": False},
-        "tools": {"approvalMode": "default"},
-        "permissions": {"allow": ["run_shell_command", "agent"]},
-    }
-    return Setup(
-        {"OPENAI_API_KEY": _KEY, "OPENAI_BASE_URL": f"{url}/v1", "OPENAI_MODEL": "scripted"},
-        {".qwen/settings.json": _NO_UPDATES | settings},
-    )
+def _qwen(url: str, project: str) -> list[Setting]:
+    file = ".qwen/settings.json"
+    return [
+        Setting(_NO_ACCOUNT, {"OPENAI_API_KEY": _KEY, "OPENAI_BASE_URL": f"{url}/v1"}),
+        Setting(_FIRST_RUN, {"security": {"auth": {"selectedType": "openai"}}}, file),
+        Setting(_ASKED, {"permissions": {"ask": ["write_file"]}}, file),
+    ]
 
 
 def _task(tool: str, kind: str) -> Callable[[str], tuple[str, dict[str, Any]]]:
     return lambda prompt: (tool, {"description": "help", "prompt": prompt, "subagent_type": kind})
+
+
+def _spawn_agent(prompt: str) -> tuple[str, dict[str, Any]]:
+    name = f"help_{os.urandom(2).hex()}"
+    return "spawn_agent", {"task_name": name, "message": prompt, "fork_turns": "none"}
 
 
 RELEASES = {
@@ -124,17 +164,17 @@ RELEASES = {
         Release(
             "claude", "@anthropic-ai/claude-code", "2.1.358", _claude, "\u276f",
             ("Bash", "command"), _task("Agent", "general-purpose"), ("-p",),
-            "mcp__plugin_inboxd_mail__", ("--permission-mode", "default"),
+            "mcp__plugin_inboxd_mail__", "run_in_background",
         ),
         Release(
             "codex", "@openai/codex", "0.177.3", _codex, "Ask Codex", ("exec_command", "cmd"),
-            lambda prompt: ("spawn_agent", {"message": prompt}), ("exec",), "mcp__inboxd_mail.",
+            _spawn_agent, ("exec",), "mcp__inboxd_mail.",
         ),
         Release(
             "gemini", "@google/gemini-cli", "0.72.0", _gemini, "Type your message",
             ("run_shell_command", "command"),
             lambda prompt: ("invoke_agent", {"agent_name": "generalist", "prompt": prompt}),
-            ("-p",), "mcp_inboxd-mail_",
+            ("-p",), "mcp_inboxd-mail_", "is_background",
         ),
         Release(
             "opencode", "opencode-ai", "1.19.5", _opencode, "Ask anything", ("bash", "command"),
@@ -147,15 +187,17 @@ RELEASES = {
         Release(
             "qwen", "@qwen-code/qwen-code", "0.24.4", _qwen, "Type your message",
             ("run_shell_command", "command"), _task("agent", "general-purpose"), ("-p",),
-            "mcp__inboxd-mail__",
+            "mcp__inboxd-mail__", "is_background",
         ),
     )
 }  # fmt: skip
 
 
-def _copilot(url: str, project: str) -> Setup:
+def _copilot(url: str, project: str) -> list[Setting]:
     provider = {"COPILOT_PROVIDER_BASE_URL": f"{url}/v1", "COPILOT_PROVIDER_API_KEY": _KEY}
-    return Setup(provider | {"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "scripted"}, {})
+    return [
+        Setting(_NO_ACCOUNT, provider | {"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "scripted"})
+    ]
 
 
 COPILOT = Release(

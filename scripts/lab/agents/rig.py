@@ -12,10 +12,11 @@ from typing import Any, Self
 
 import inboxd
 from lab.agents.model import Model
-from lab.agents.releases import Release, node_folder
+from lab.agents.releases import Release, files_for, node_folder
 from lab.sandbox import BIN, isolate, wait_for
 
 _HOMES = "/srv"  # not under /tmp, which the agents' sandboxes leave writable
+_MARK = "qzq"  # on no agent's screen by itself
 
 
 def enter_namespaces() -> None:
@@ -29,7 +30,7 @@ def enter_namespaces() -> None:
 
 def comes_true(condition: Callable[[], object], seconds: float) -> bool:
     try:
-        return bool(wait_for(condition, seconds, every=0.03))
+        return bool(wait_for(condition, seconds, every=0.1))
     except AssertionError:
         return False
 
@@ -53,8 +54,9 @@ class Rig:
             "roots": self.home / ".agent-cli/teams",
             "state_dir": self.home / "state",
         }
-        setup = release.setup(self.model.url, str(self.project))
-        self.env = setup.variables | {
+        settings = release.settings(self.model.url, str(self.project))
+        variables = {k: v for each in settings if not each.file for k, v in each.keys.items()}
+        self.env: dict[str, str] = variables | {
             "HOME": str(self.home),
             "PATH": f"{BIN}:{release.bin}:{node_folder()}:/usr/bin:/bin:/usr/sbin",
             "INBOXD_STATE_DIR": str(self.home / "state"),
@@ -67,7 +69,7 @@ class Rig:
         scripts = {"work": 'touch working; sleep "$1"', "nest": f"{nested} </dev/null"}
         for name, body in scripts.items():
             self.write(self.project / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
-        for name, content in setup.files.items():
+        for name, content in files_for(settings).items():
             self.write(self.home / name, content)
         self.run("git", "init", "--quiet")
         if not beside:
@@ -134,16 +136,26 @@ class Rig:
             ready = self.release.ready
             comes_true(lambda: ready in self.screen() or "ENDED" in self.screen(), 90)
             assert ready in self.screen() and "ENDED" not in self.screen(), self.screen()
-            time.sleep(5)  # each draws its prompt before it takes keys, and gives no sign then
+            self._wait_until_it_takes_keys()
             assert not (self.is_in_a_project and must_join) or comes_true(self.members, 30), (
                 "it did not join"
             )
+
+    def _wait_until_it_takes_keys(self) -> None:
+        """Each agent draws its prompt before that, so type a mark until it shows, and erase it."""
+
+        def shows_the_mark_after(key: str, is_shown: bool) -> bool:
+            self.keys(key)
+            return comes_true(lambda: (_MARK in self.screen()) == is_shown, 2)
+
+        assert comes_true(lambda: shows_the_mark_after(_MARK, True), 60), "it takes no keys"
+        assert comes_true(lambda: shows_the_mark_after("C-u", False), 20), "it keeps our mark"
 
     def reopen(self, *argv: str) -> None:
         """With a conversation that it resumes, whose screen has no sign of being ready."""
         self.open(*argv, until_ready=False)
         assert comes_true(self.members, 90), "it did not join"
-        time.sleep(6)
+        self._wait_until_it_takes_keys()
 
     def close(self) -> None:
         """As when its window is closed."""
@@ -163,8 +175,10 @@ class Rig:
         self.tmux("send-keys", *keys)
 
     def prompt(self, line: str) -> None:
+        before = self.screen()
         self.keys("-l", line)
-        time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste
+        comes_true(lambda: self.screen() != before, 10)
+        time.sleep(0.6)  # an Enter that comes sooner is taken for part of a paste
         self.keys("Enter")
 
     def send(self, text: str, **options: Any) -> inboxd.Event:

@@ -12,7 +12,7 @@ import pytest
 import inboxd
 from lab.machines import Server
 from lab.sandbox import INBOXD, wait_for
-from support import hook_table, script, send
+from support import hook_table, send
 
 # The terminal sends SIGHUP only to a process that it controls.
 START = """
@@ -116,17 +116,6 @@ def test_the_bridge_stops_cleanly(box, nats_server, window, way):
     wait_for(lambda: opened.shows("bridge_ready"))
     opened.close()
     assert opened.process.wait(40) == 0
-
-
-@pytest.mark.parametrize("way", ["signalled", "unsignalled"])
-def test_a_launch_ends_with_its_agent(box, window, way):
-    agent = script(box, "bin/claude", '[ "$1" = --version ] || { echo started; exec sleep 600; }')
-    box.env["PATH"] = f"{agent.parent}:{box.env['PATH']}"
-    opened = window("launch claude --as other@demo", way)
-    wait_for(lambda: opened.shows("started"))
-    opened.close()
-    assert opened.process.wait(40) == 128 + signal.SIGHUP
-    assert not any(each.running for each in inboxd.status().subscriptions)
 
 
 @pytest.mark.parametrize("verb", WORK)

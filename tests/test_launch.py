@@ -1,7 +1,6 @@
 """`inboxd launch` as a command: what it says, runs and writes, and `--approvals-to`."""
 
 import json
-import os
 import signal
 import subprocess
 import sys
@@ -14,7 +13,7 @@ from inboxd.agents.clients import CLIENTS
 from lab.agents.releases import RELEASES
 from lab.sandbox import wait_for
 from launched import Launched, install
-from support import PROJECT, claude_team, is_running, script, send, state_of
+from support import PROJECT, claude_team, is_running, script, send
 
 
 def said(agent):
@@ -30,7 +29,9 @@ def test_it_makes_the_team_passes_arguments_on_and_returns_the_status(box):
     agent = Launched(box, "claude", "--", "--model", "a b", "$x", env={"STATUS": "7"})
     assert "Made the team demo" in said(agent)
     assert (agent.argv[-3:], agent.env["INBOXD_AS"]) == (["--model", "a b", "$x"], "worker@demo")
-    assert (agent.end(), agent.folder.exists(), agent.process.stdout.read_text()) == (7, False, "")
+    assert (agent.pid, agent.end(), agent.process.stdout.read_text()) == (agent.process.pid, 7, "")
+    assert not is_running(agent.host)
+    assert (Launched(box, "claude").folder.exists(), agent.folder.exists()) == (True, False)
 
 
 def test_it_joins_a_team_and_a_second_launch_is_refused(box):
@@ -73,10 +74,10 @@ def test_a_missing_extra_gets_one_line(box):
     assert process.stderr.read_text().startswith("inboxd: inboxd launch needs the extra")
 
 
-@pytest.mark.parametrize(("version", "noted"), [("2.1.1000", "newer"), ("2.1.358", "than")])
-def test_a_newer_version_is_noted(box, demo, version, noted):
+@pytest.mark.parametrize(("version", "noted"), [("2.1.1000", True), ("2.1.358", False)])
+def test_another_version_is_noted(box, demo, version, noted):
     agent = Launched(box, "claude", env={"VERSION": f"{version} (Claude Code)"})
-    assert (noted in said(agent)) == (noted == "newer")
+    assert ("was tried with 2.1.358" in said(agent)) == noted
 
 
 def test_the_versions_tried_are_those_of_the_trials_the_recordings_and_the_docs():
@@ -91,7 +92,7 @@ def test_print_shows_the_command_and_writes_nothing(box, name):
     install(box, name)
     before = set(box.home.rglob("*"))
     shown = box.run("launch", name, "--as", "w@t", "--print", "--", "a b").stdout
-    assert " 'a b'" in shown.splitlines()[-1] and "--launched" in shown
+    assert " 'a b'" in shown.splitlines()[-1] and "--brief" in shown
     assert set(box.home.rglob("*")) == before
 
 
@@ -105,7 +106,7 @@ def test_geminis_files_are_named_once_and_do_nothing_outside_a_launch(box, demo)
     agent.staged()
     for env, gets_mail in ((box.env, False), (agent.env, True)):
         given = b'{"hook_event_name": "BeforeAgent"}'
-        shown = subprocess.check_output(["sh", "-c", command], env=env, input=given)
+        shown = agent.run_as_a_hook(command, env, given)
         assert (b"hello" in shown) == gets_mail
     agent.end()
     assert "Wrote" not in said(Launched(box, "gemini"))
@@ -147,23 +148,10 @@ def test_a_state_folder_too_long_for_a_socket_does_no_harm(box, demo, monkeypatc
     assert "hello" in Launched(box, "claude", env=env).text("UserPromptSubmit")
 
 
-def test_sigterm_is_passed_on_and_sigint_is_left_to_the_terminal(box, demo):
-    agent = Launched(box, "claude")
-    agent.process.send_signal(signal.SIGINT)
-    agent.staged()
-    assert agent.process.stop(signal.SIGTERM) == 143
-
-
-def test_the_shell_gets_the_terminal_back_when_the_agent_stops_itself(box, demo, tmux):
-    program = script(box, "bin/claude", '[ "$1" = --version ] || { kill -STOP $$; touch went-on; }')
-    tmux("new-session", "-d", "HISTFILE= bash --norc")
-    tmux("send-keys", f"PATH={program.parent}:$PATH inboxd launch claude --as worker@demo", "Enter")
-    wait_for(lambda: "Stopped" in tmux("capture-pane", "-p"))
-    launcher = inboxd.status().subscriptions[0].pid
-    assert state_of(launcher) == "T"
-    tmux("send-keys", "fg", "Enter")
-    wait_for((box.home / "went-on").exists)
-    wait_for(lambda: not is_running(launcher))
+def test_the_agent_ignores_no_signal_that_python_does(box, demo):
+    program = script(box, "bin/claude", '[ "$1" = --version ] || kill -PIPE $$')
+    env = {"PATH": f"{program.parent}:{box.env['PATH']}"}
+    box.run("launch", "claude", "--as", "worker@demo", env=env, code=-signal.SIGPIPE)
 
 
 def test_the_hook_is_where_agents_launched_before_an_upgrade_look_for_it(box):
@@ -192,7 +180,7 @@ class TestApprovals:
         (given := box.home / "given").write_text(
             json.dumps({"hook_event_name": "PermissionRequest", **use})
         )
-        env = {"CLAUDE_PID": str(os.getpid())}
+        env = {"AGENT_PID": str(agent.pid)}
         hook = box.spawn("sh", "-c", f'exec "$@" < {given}', "sh", *agent.hook, env=env)
         (hook.request,), hook.use = wait_for(inboxd.requests), use
         return hook
@@ -202,7 +190,7 @@ class TestApprovals:
         return [each["hookSpecificOutput"]["decision"] for each in dialog.events()]
 
     def test_an_approval_allows_and_is_no_mail_for_the_model(self, box, agent, dialog):
-        assert "Whoever can write" in said(agent)
+        assert "copied to lead" in said(agent)
         assert "rm -r build" in box.run("requests").stdout
         inboxd.reply(dialog.request, approve=True)
         assert self.decision(dialog) == [{"behavior": "allow"}]

@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -68,10 +69,11 @@ def test_arguments_with_which_no_mail_could_come_are_refused(box, name, argument
     assert cause in box.run("launch", name, "--as", "w@t", "--", *arguments, code=code).stderr
 
 
-def test_a_flag_that_hides_the_mail_tools_is_noted(box):
-    install(box, "claude")
-    shown = box.run("launch", "claude", "--as", "w@t", "--print", "--", "--strict-mcp-config")
-    assert "no tool can answer" in shown.stderr
+def test_a_flag_that_hides_the_servers_of_plugins_does_not_hide_ours(box, demo):
+    agent = Launched(box, "claude", "--", "--strict-mcp-config")
+    (flag,) = (word for word in agent.argv if word.startswith("--mcp-config="))
+    (server,) = json.loads(Path(flag.partition("=")[2]).read_text())["mcpServers"].values()
+    assert [server["command"], *server["args"]] == agent.server
 
 
 def test_qwen_is_not_left_the_socket_of_the_session_that_it_was_started_from(box, demo):
@@ -94,6 +96,4 @@ def test_geminis_hook_and_server_need_only_the_variables_that_it_never_hides(box
     command = hooks["hooks"]["SessionStart"][0]["hooks"][0]["command"]
     kept = {name: value for name, value in agent.env.items() if name.startswith("GEMINI_CLI_")}
     given = b'{"hook_event_name": "SessionStart"}'
-    assert b"You are worker" in subprocess.check_output(
-        ["sh", "-c", command], env=kept, input=given
-    )
+    assert b"You are worker" in agent.run_as_a_hook(command, kept, given)

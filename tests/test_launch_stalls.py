@@ -2,7 +2,9 @@
 
 import json
 import os
+import shlex
 import shutil
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -18,7 +20,7 @@ pytestmark = pytest.mark.usefixtures("demo")
 
 
 def assert_shown(box, event, cause):
-    wait_for(lambda: cause in explanation(event))
+    wait_for(lambda: cause in inboxd.why(event).explanation)
     assert cause in " ".join(box.run("doctor", code=1).stdout.split())
     assert cause in box.run("status").stdout
     assert inboxd.status("worker@demo").inboxes[0].reason == "no_hooks"
@@ -33,12 +35,23 @@ def deliver(agent):
 
 
 def test_an_agent_that_runs_no_hooks_is_reported_until_it_does(box):
-    agent = Launched(box, "claude")
-    monitor = agent.monitor()
+    agent = Launched(box, "claude", can_be_woken=True)
     assert_shown(box, send(), "has run none of inboxd's hooks")
-    assert not whole_lines(monitor.stdout)
+    assert not agent.has_a_wake
     deliver(agent)
     wait_for(lambda: not inboxd.doctor())
+
+
+def test_an_agent_that_does_not_start_our_server_is_reported_until_it_ends(box):
+    agent = Launched(box, "claude", env={"NO_SERVER": "1"})
+    assert_shown(box, send(), "has not started its MCP server")
+    agent.end()
+    assert inboxd.status("worker@demo").inboxes[0].state == "unattended"
+
+
+def test_a_one_shot_run_with_no_server_is_held_up_only_once(box):
+    agent = Launched(box, "claude", "--", "-p", env={"NO_SERVER": "1"})
+    assert (agent.call("UserPromptSubmit"), (agent.folder / "starting").exists()) == ({}, False)
 
 
 def test_mail_that_qwen_holds_is_reported_and_comes_with_the_next_prompt(box):
@@ -71,8 +84,8 @@ MISHAPS = {
     "launch folder removed": lambda agent: shutil.rmtree(agent.folder),
     "launch folder replaced": lambda agent: _replace_by_a_copy(agent.folder),
     "plugin removed": lambda agent: shutil.rmtree(agent.folder / "plugin"),
-    "socket removed": lambda agent: (agent.folder / "socket").unlink(),
-    "socket replaced": lambda agent: script(agent.box, "x", "").replace(agent.folder / "socket"),
+    "socket removed": lambda agent: agent.socket.unlink(),
+    "socket replaced": lambda agent: script(agent.box, "x", "").replace(agent.socket),
 }
 
 
@@ -88,26 +101,25 @@ def test_what_the_hooks_need_is_put_back_and_mail_comes_once(box, mishap):
     text = deliver(agent)
     assert (text.count("\nearlier"), text.count("\nlater")) == (1, 1)
     assert agent.folder.stat().st_mode & 0o777 == 0o700
-    assert (agent.call("Stop"), agent.end(), agent.folder.exists()) == ({}, 0, False)
+    assert (agent.call("Stop"), agent.end(), agent.socket.exists()) == ({}, 0, False)
 
 
 def test_no_wake_is_sent_while_the_socket_cannot_be_put_back(box):
-    agent = Launched(box, "claude")
+    agent = Launched(box, "claude", can_be_woken=True)
     agent.call("SessionStart")
-    monitor = agent.monitor()
     send("first")
-    wait_for(lambda: whole_lines(monitor.stdout))
-    give_receipt(agent, agent.text("UserPromptSubmit", prompt=whole_lines(monitor.stdout)[0]))
+    wake = agent.next_wake()[1]["message"]["content"]
+    give_receipt(agent, agent.text("UserPromptSubmit", prompt=wake))
     agent.call("Stop")
     (blocked := box.home / "blocked/socket").mkdir(parents=True)
-    agent.folder.rename(box.home / "moved")
-    blocked.parent.rename(agent.folder)
+    agent.socket.parent.rename(box.home / "moved")
+    blocked.parent.rename(agent.socket.parent)
     event = send("second")
     wait_for(lambda: "cannot listen on" in explanation(event))
     assert "cannot listen on" in " ".join(box.run("doctor", code=1).stdout.split())
-    assert len(whole_lines(monitor.stdout)) == 1
-    (agent.folder / "socket").rmdir()
-    wait_for(lambda: len(whole_lines(monitor.stdout)) == 2)
+    assert not agent.has_a_wake
+    agent.socket.rmdir()
+    agent.next_wake()
     assert "second" in agent.text("UserPromptSubmit")
 
 
@@ -135,6 +147,7 @@ def test_on_a_full_disk_nothing_is_lost_or_printed_over_the_agent(box, namespace
         exec "$@"
     """
     agent = Launched(box, "claude", via=[*namespaces, "sh", "-c", steps, "sh"])
+    agent.call("SessionStart")
     (box.home / "fill").touch()
     wait_for((box.home / "full").exists)
     send("x" * 5000)
@@ -145,13 +158,34 @@ def test_on_a_full_disk_nothing_is_lost_or_printed_over_the_agent(box, namespace
     assert (agent.end(), "Traceback" in agent.process.stderr.read_text()) == (0, False)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+def another_host(box, agent, *arguments):
+    """One that a second run of the agent starts. Returns its parent, once it has answered."""
+    info = {"protocolVersion": "2025-06-18", "capabilities": {}}
+    info["clientInfo"] = {"name": "test", "version": "1"}
+    hello = json.dumps({"jsonrpc": "2.0", "id": 1, "method": "initialize", "params": info})
+    line = f"(echo {shlex.quote(hello)}; sleep 600) | {shlex.join(agent.server)}"
+    parent = box.spawn(script(box, f"run-{len(box.processes)}", line), *arguments, env=agent.env)
+    wait_for(lambda: whole_lines(parent.stdout))
+    return parent
+
+
 def test_a_wrappers_one_shot_run_is_not_taken_for_the_agent(box):
+    agent = Launched(box, "claude", env={"NO_SERVER": "1"})
+    errand = another_host(box, agent, "-p")
+    send()
+    real = another_host(box, agent)
+    wait_for(lambda: inboxd.status("worker@demo").inboxes[0].agent)
+    assert agent.call("UserPromptSubmit", via=["env", f"AGENT_PID={errand.pid}"]) == {}
+    agent.env["AGENT_PID"] = str(real.pid)
+    assert "hello" in wait_for(lambda: agent.text("UserPromptSubmit"))
+
+
+def test_a_teammate_or_a_nested_run_does_not_take_the_place_of_a_server_that_has_died(box):
     agent = Launched(box, "claude")
-    agent.staged()
-    errand = script(box, "errand", 'shift; "$@"; true')
-    assert agent.call("UserPromptSubmit", via=[errand, "-p"]) == {}
-    assert "hello" in agent.text("UserPromptSubmit")
+    os.kill(agent.host, signal.SIGKILL)
+    nested = another_host(box, agent)
+    assert_shown(box, send(), "MCP server in it has ended")
+    assert agent.call("UserPromptSubmit", via=["env", f"AGENT_PID={nested.pid}"]) == {}
 
 
 def test_an_answer_in_another_session_is_no_receipt(box):

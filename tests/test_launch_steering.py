@@ -2,7 +2,9 @@
 
 import html
 import json
+import os
 import re
+import signal
 import subprocess
 import time
 from pathlib import Path
@@ -13,7 +15,7 @@ import inboxd
 from inboxd.agents.parcels import REMINDER, WAKE_LINE
 from lab.sandbox import wait_for
 from launched import Launched, explanation, give_receipt
-from support import entry, send, watching
+from support import entry, is_running, send, watching
 
 pytestmark = pytest.mark.usefixtures("demo")
 BEFORE_A_TOOL = {"hook_event_name": "PreToolUse", "tool_name": "Bash"}
@@ -65,10 +67,11 @@ def test_a_busy_agent_works_only_on_mail_that_it_has_been_shown(box):
     assert row().working_on == (waiting.id,)
 
 
-def test_mail_that_a_killed_launcher_only_held_can_be_unsent(box):
+def test_mail_that_a_killed_host_only_held_can_be_unsent(box):
     agent = Launched(box, "claude")
     event = agent.staged()
-    agent.process.kill()
+    os.kill(agent.host, signal.SIGKILL)
+    wait_for(lambda: not is_running(agent.host))
     assert inboxd.unsend(event)[0].unsent
 
 

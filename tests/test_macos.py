@@ -10,8 +10,6 @@ import threading
 import pytest
 
 import inboxd
-from inboxd.agents.clients.base import Plan
-from inboxd.agents.launch import launcher
 from inboxd.engine.detect import watcher
 from inboxd.mailbox.settings import default_config, default_state_dir, projects_file
 from inboxd.service import metrics
@@ -138,16 +136,3 @@ def test_the_metrics_server_looks_no_name_up(monkeypatch):
     monkeypatch.setattr(socket, "getfqdn", pytest.fail)
     with metrics._Server("127.0.0.1", 0) as server:
         assert server.base_environ["SERVER_NAME"] == "127.0.0.1"
-
-
-def test_a_launch_ends_well_when_its_servers_group_refuses_the_signal(box, monkeypatch):
-    def refuse_after_ending(group, number, killpg=os.killpg):
-        killpg(group, number)
-        refused.append(os.waitpid(group, 0)[0])
-        raise PermissionError
-
-    refused = []
-    monkeypatch.setattr(os, "killpg", refuse_after_ending)
-    with launcher._server_of(Plan([], server=["sleep", "60"]), box.env, box.home / "log"):
-        pass
-    assert len(refused) == 1

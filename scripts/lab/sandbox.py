@@ -15,7 +15,10 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, TypeVar
 
+import psutil
+
 from inboxd.mailbox.speakers import SHELL_VARIABLES
+from inboxd.runtime.processes import birth_of
 
 T = TypeVar("T")
 
@@ -105,6 +108,16 @@ class Process:
     def kill(self) -> None:
         self.stop(signal.SIGKILL)
 
+    def kill_with_its_children(self) -> None:
+        """A child, such as a launched agent's MCP server, would go on writing in the home."""
+        is_running = self.popen.poll() is None
+        children = psutil.Process(self.pid).children(recursive=True) if is_running else []
+        self.kill()
+        for child in children:
+            with suppress(psutil.Error):
+                child.kill()
+        wait_for(lambda: not any(birth_of(child.pid) for child in children))
+
 
 class Sandbox:
     def __init__(self, home: Path) -> None:
@@ -132,7 +145,7 @@ class Sandbox:
             os.environ.clear()
             os.environ.update(before)
             for process in self.processes:
-                process.kill()
+                process.kill_with_its_children()
 
     def inbox(self, member: str = "worker", team: str = "demo") -> Path:
         return self.root / team / "inboxes" / f"{member}.json"

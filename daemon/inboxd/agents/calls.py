@@ -1,4 +1,4 @@
-"""The launcher's end of its socket, which hooks and plugins call.
+"""The host's end of its socket, which hooks and plugins call.
 
 A caller sends fields that each end in NUL: the agent's process id, its `NAME=value` variables, an
 empty field, and the hook's JSON input. A `Monitor` stays connected, to be woken through.
@@ -11,7 +11,6 @@ import os
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import anyio
@@ -19,11 +18,9 @@ from anyio.abc import ByteStream
 from anyio.streams.buffered import BufferedByteReceiveStream
 
 from inboxd.runtime import log
-from inboxd.runtime.threads import in_abandonable_thread
 
 Json = dict[str, Any]
 GONE = (anyio.EndOfStream, anyio.IncompleteRead, anyio.BrokenResourceError, OSError)
-_RECONNECT_AFTER = 2.0
 _MOST_BYTES = 256 << 20  # a hook's input holds a tool's whole result
 
 
@@ -85,16 +82,3 @@ async def take_call(stream: ByteStream, answer: Callable[[Call, Caller], Awaitab
             pass
         except Exception as error:  # the hook then prints nothing, and the turn goes on
             log.error("hook_failed", cause=log.safe_cause(error))
-
-
-async def monitor(socket: str, wake: Callable[[str], object]) -> None:
-    """The other end of `Caller.stay`, for a child of the agent. It never returns."""
-    while True:
-        with suppress(*GONE):
-            async with await anyio.connect_unix(socket) as stream:
-                await stream.send(b'%d\0\0{"hook_event_name": "Monitor"}\0' % os.getppid())
-                incoming = BufferedByteReceiveStream(stream)
-                while True:
-                    if text := await incoming.receive_until(b"\0", _MOST_BYTES):
-                        await in_abandonable_thread(partial(wake, text.decode()))
-        await anyio.sleep(_RECONNECT_AFTER)

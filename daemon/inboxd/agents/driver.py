@@ -15,9 +15,7 @@ import anyio
 
 import inboxd
 from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
-from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Call, Caller, Json
-from inboxd.agents.clients.arguments import arguments_of_process, is_piped_to
 from inboxd.agents.clients.base import Client
 from inboxd.agents.courier import Courier, Decision, Moment
 from inboxd.agents.ledger import MOST_TRIES
@@ -25,7 +23,6 @@ from inboxd.agents.member_row import MemberRow, explain
 from inboxd.agents.parcels import file_for, line_for, remove_files
 from inboxd.agents.waking import Waker
 from inboxd.runtime import log
-from inboxd.runtime.processes import is_running
 from inboxd.runtime.threads import Bell, in_thread
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its proof
@@ -71,9 +68,7 @@ class Driver:
         self._me, self._settings, self._mend = me, settings, mend
         self._row = MemberRow(me, client.name, client.title, reporter, os.getcwd())
         self._dialogs: set[object] = set()  # who has one open: a subagent's id, or None
-        self.on_session: Callable[[str], Awaitable[None]] | None = None  # is told of each new one
         self.approver: str | None = None  # to whom its dialogs are copied
-        self._session: object = None
         self._branch_found_at = -1.0  # the value of `_last_at_work` when we last asked git
         self._slowed: set[str] = set()  # the held mail that the journal knows to be slowed
         self._courier, self._inbox, self._client, self._waker = courier, inbox, client, waker
@@ -144,12 +139,10 @@ class Driver:
         if lines := courier.take_lines(moment, decision):
             more = [f"And {len(lines) - _MOST_LINES} more."] * (len(lines) > _MOST_LINES)
             answer["systemMessage"] = "\n".join([*lines[:_MOST_LINES], *more])
+        if moment in (Moment.END, Moment.IDLE) and not answer:
+            await self.update()  # the agent may end its MCP server, and so us, right after this
         if answer and not await caller.tell(json.dumps(answer)):
             courier.on_hook_failed(decision)
-        session = call.input.get("session_id")
-        if self.on_session and moment is Moment.PROMPT and self._session != session:
-            self._session = session
-            await self.on_session(str(session))
 
     async def _is_on_screen(self, moment: Moment, call: Call) -> bool:
         """Asking the agent takes time, so it is asked only if there is something to give it."""
@@ -228,7 +221,7 @@ class Driver:
         try:
             was_mended = await self._mend()
         except FileError as error:
-            self._outage = f"{self._client.title} cannot reach its launcher: {error}"
+            self._outage = f"{self._client.title} cannot reach inboxd: {error}"
             return
         if (was_mended or self._outage) and self._courier.phase.is_busy:
             self._read_transcript()
@@ -367,51 +360,3 @@ class Driver:
         if path and isinstance(path, str) and path != (self._transcript and self._transcript.path):
             self._transcript = Transcript(path)
             self._courier.on_new_session()
-
-
-class Switchboard:
-    """Takes the calls on the socket, and turns away all but those of the member's own agent."""
-
-    def __init__(
-        self, client: Client, driver: Driver, waker: Waker, approvals: Approvals | None, *,
-        is_one_shot: bool,
-    ) -> None:  # fmt: skip
-        self._client, self._driver, self._waker = client, driver, waker
-        self._approvals, self._is_one_shot = approvals, is_one_shot
-        self.agent_pid: int | None = None  # None until a hook has called
-
-    async def serve(self, call: Call, caller: Caller) -> None:
-        if self._is_from_the_agent(call):
-            await self.route(call, caller)
-
-    def _is_from_the_agent(self, call: Call) -> bool:
-        """Teammates and nested runs inherit our hooks, but the agent always calls before they do.
-
-        Some agents restart themselves. So once the first process has gone, the next one that
-        starts a session takes its place.
-        """
-        pid, is_start = self._client.process_of(call), call.name in ("SessionStart", "Monitor")
-        is_vacant = self.agent_pid is None or (is_start and not is_running(self.agent_pid))
-        if is_vacant and not self._is_an_errand(pid):
-            self.agent_pid = pid
-        return pid == self.agent_pid
-
-    def _is_an_errand(self, pid: int) -> bool:
-        """Whether it is a one-shot run that a wrapper script makes beside the person's session."""
-        if self._is_one_shot or (args := arguments_of_process(pid)) is None:
-            return False
-        return (os.isatty(0) and is_piped_to(pid)) or self._client.is_one_shot(args)
-
-    async def route(self, call: Call, caller: Caller) -> None:
-        self._waker.agent_has_called()
-        self._driver.note_call(call)
-        if call.name == "Monitor":
-            await self._waker.attach(caller)
-            return
-        if self._approvals:
-            self._approvals.close_answered(call)
-        if (moment := self._client.moment_of(call)) is Moment.PERMISSION:
-            if self._approvals:
-                await self._approvals.relay(call, caller)
-        elif moment:
-            await self._driver.answer_hook(moment, call, caller)

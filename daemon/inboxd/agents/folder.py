@@ -1,15 +1,13 @@
-"""A session's own folder: the agent's files, and the socket that its hooks call.
+"""A session's own folder: the socket that its agent's hooks call.
 
 The folder may be removed under a running agent, as with the rest of the state folder or by a
 cleaner of temporary files. The agent keeps the paths, so everything is put back in the same place.
 """
 
-import hashlib
 import json
 import os
 import shutil
 import stat
-import tempfile
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from functools import partial
@@ -28,24 +26,6 @@ LONGEST_PATH = 90  # bytes; a socket's whole path has 104 on macOS
 
 def text_of(content: str | Json) -> str:
     return content if isinstance(content, str) else json.dumps(content, indent=2) + "\n"
-
-
-def new_launch_path(state_dir: str, address: str) -> Path:
-    """It is in the state folder if that is short enough, since an agent's sandbox can write to the
-    temporary folder. The name is new each time, so that an agent whose launcher was killed cannot
-    call the next launcher.
-    """
-    member = hashlib.sha256(os.fsencode(f"{state_dir}/{address}")).hexdigest()[:8]
-    name = f"{member}-{os.urandom(3).hex()}"
-    if len(os.fsencode(path := Path(state_dir, "launch", name))) <= LONGEST_PATH:
-        return path
-    return Path(tempfile.gettempdir(), f"inboxd-{name}")
-
-
-def remove_earlier_launches(path: Path) -> None:
-    """The caller holds the member's subscription, so its other folders are leftovers."""
-    for leftover in path.parent.glob(f"{path.name.rpartition('-')[0]}-*"):
-        shutil.rmtree(leftover, ignore_errors=True)
 
 
 def write_if_changed(path: Path, content: str | Json) -> bool:
@@ -68,12 +48,26 @@ def _replace_whole(path: Path, data: bytes) -> None:
         draft.unlink(missing_ok=True)
 
 
+def make_private(path: Path) -> None:
+    """The folder, and any that are missing above it, such as the state folder."""
+    with naming(str(path), "create"):
+        for folder in reversed((path, *path.parents[:3])):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+        # In the temporary folder, another user could have taken the name once it was free.
+        if not stat.S_ISDIR((found := path.lstat()).st_mode) or found.st_uid != os.geteuid():
+            raise FileError(f"{path} is no longer a folder of this user's")
+        path.chmod(0o700)
+
+
 class SessionFolder:
-    def __init__(self, path: Path, needs: Sequence[str]) -> None:
-        """`needs` has the installed files that the hooks run, which we cannot put back."""
+    def __init__(self, path: Path, needs: Sequence[str], files: Mapping[Path, str | Json]) -> None:
+        """`needs` has the installed files that the hooks run, which we cannot put back.
+
+        `files` are those that a launch has written beside this folder, which we can.
+        """
         self.path, self._needs = path, needs
         self._socket = self.path / SOCKET_NAME
-        self._files: dict[Path, str | Json] = {}
+        self._files = files
         self._listener: SocketListener | None = None
         self._bound: os.stat_result | None = None  # the socket's file, as we made it
 
@@ -87,12 +81,6 @@ class SessionFolder:
             shutil.rmtree(self.path, ignore_errors=True)
             if self._listener:
                 await anyio.aclose_forcefully(self._listener)
-
-    def write(self, files: Mapping[Path, str | Json]) -> list[Path]:
-        """Returns those of the files outside this folder that were new or have changed."""
-        self._files = {path: each for path, each in files.items() if path.is_relative_to(self.path)}
-        written = [path for path, content in files.items() if write_if_changed(path, content)]
-        return [path for path in written if path not in self._files]
 
     async def serve(self, answer: Callable[[Call, Caller], Awaitable[None]]) -> None:
         """Calls that are under way, such as a monitor's, outlast a change of socket."""
@@ -113,8 +101,10 @@ class SessionFolder:
         async with self._mending:
             if self._has_our_socket() and all(map(os.path.exists, self._files)):
                 return False
-            self._make_private()
-            self.write(self._files)
+            for folder in (self.path.parent, self.path):
+                make_private(folder)
+            for file, content in self._files.items():
+                write_if_changed(file, content)
             if not self._has_our_socket():
                 await self._bind()
             return True
@@ -123,16 +113,6 @@ class SessionFolder:
         with suppress(OSError):
             return self._bound is not None and os.path.samestat(self._socket.lstat(), self._bound)
         return False
-
-    def _make_private(self) -> None:
-        with naming(str(self.path), "create"):
-            for folder in (self.path.parent.parent, self.path.parent, self.path):
-                folder.mkdir(0o700, parents=True, exist_ok=True)
-            # In the temporary folder, another user could have taken the name once it was free.
-            found = self.path.lstat()
-            if not stat.S_ISDIR(found.st_mode) or found.st_uid != os.geteuid():
-                raise FileError(f"{self.path} is no longer a folder of this user's")
-            self.path.chmod(0o700)
 
     async def _bind(self) -> None:
         with naming(str(self._socket), "listen on"):

@@ -1,8 +1,4 @@
-"""A coding agent as a member: holding its mail, and running its courier.
-
-`launch` and a project's host both use this. They differ in how the agent was set up, and in which
-process this runs.
-"""
+"""A coding agent as a member: holding its mail, running its courier, and routing its hooks."""
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
@@ -11,15 +7,20 @@ import anyio
 
 import inboxd
 from inboxd.agents.approvals import Approvals
+from inboxd.agents.calls import Call, Caller
 from inboxd.agents.clients.base import Client
-from inboxd.agents.courier import Courier
-from inboxd.agents.driver import Driver, Switchboard
+from inboxd.agents.courier import Courier, Moment
+from inboxd.agents.driver import Driver
 from inboxd.agents.folder import SessionFolder
 from inboxd.agents.waking import Waker
 from inboxd.mailbox import speakers
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import task_group
 from inboxd.values.address import Address
+
+
+class NameInUseError(inboxd.RefusedError):
+    """Another session's host holds that member's mail."""
 
 
 def subscription_of(me: Address) -> str:
@@ -40,8 +41,9 @@ async def hold_mail(
     except inboxd.RefusedError:
         for each in (await inboxd.astatus(str(me), **where)).subscriptions:
             if each.name == name and each.running:
-                raise inboxd.RefusedError(
-                    f"{me} is launched already, by process {each.pid}; use another name"
+                raise NameInUseError(
+                    f"another session is {me} already, with its host in process {each.pid}; use"
+                    " another name"
                 ) from None
         raise
 
@@ -50,7 +52,7 @@ class Member:
     def __init__(
         self, me: Address, inbox: inboxd.Listener, courier: Courier, client: Client, waker: Waker,
         folder: SessionFolder, reporter: inboxd.Reporter, settings: inboxd.Settings,
-        approver: str | None, *, is_one_shot: bool = False,
+        approver: str | None,
     ) -> None:  # fmt: skip
         self.me, self.courier, self._inbox, self._reporter = me, courier, inbox, reporter
         self.driver = Driver(
@@ -58,8 +60,22 @@ class Member:
         )
         self.driver.approver = approver
         self._ancestor: speakers.Ancestor | None = None
-        approvals = Approvals(str(me), approver, settings.where) if approver else None
-        self.board = Switchboard(client, self.driver, waker, approvals, is_one_shot=is_one_shot)
+        self._client, self._waker = client, waker
+        self._approvals = Approvals(str(me), approver, settings.where) if approver else None
+
+    async def route(self, call: Call, caller: Caller) -> None:
+        self._waker.agent_has_called()
+        self.driver.note_call(call)
+        if call.name == "Monitor":
+            await self._waker.attach(caller)
+            return
+        if self._approvals:
+            self._approvals.close_answered(call)
+        if (moment := self._client.moment_of(call)) is Moment.PERMISSION:
+            if self._approvals:
+                await self._approvals.relay(call, caller)
+        elif moment:
+            await self.driver.answer_hook(moment, call, caller)
 
     def runs_as(self, ancestor: speakers.Ancestor) -> None:
         """From now on, what descends from that process speaks as this member and for no other."""
@@ -76,16 +92,25 @@ class Member:
             if approver := self.driver.approver:
                 speakers.mark_person(ancestor.inbox._replace(member=approver))
 
-    async def _keep_marked(self) -> None:
-        """The team may be deleted and made again while the agent runs."""
+    async def _keep_up(self) -> None:
+        """The team and the state folder may be removed and made again while the agent runs."""
         while True:
             await anyio.sleep(2)
             self._renew_marks()
+            cause = (
+                f"{self._client.title} gives no proof that its model has had the mail for"
+                f" {self.me}, so that is marked read when a turn ends"
+            )
+            self._reporter.report(
+                "proof", cause if self.courier.ledger.gives_proof is False else None
+            )
 
-    def vacate(self) -> None:
+    def vacate(self, *, keeps_name: bool) -> None:
+        """A launched agent `keeps_name` for as long as it runs, even with no host."""
         ancestor, self._ancestor = self._ancestor, None
         if ancestor:
-            ancestor.remove()
+            if not keeps_name:
+                ancestor.remove()
             speakers.vacate(ancestor.inbox)
 
     async def stage_the_unread(self) -> None:
@@ -93,7 +118,7 @@ class Member:
         if unread := await self._inbox.take():
             await self.driver.stage(unread)
 
-    async def run(self, say: Callable[[str], None], *more: Callable[[], Awaitable[None]]) -> None:
+    async def run(self) -> None:
         """Until it is cancelled. If a task fails, the agent goes on, and its mail stays unread."""
 
         async def beside_the_agent(task: Callable[[], Awaitable[None]]) -> None:
@@ -101,7 +126,6 @@ class Member:
                 await task()
             except Exception as error:
                 cause = f"mail for {self.me} has stopped, until its next start: {safe_cause(error)}"
-                say(f"inboxd: {cause}")
                 while True:  # the report is made again, in case the state folder is removed
                     self._reporter.report("tasks", cause)
                     await anyio.sleep(2)
@@ -109,5 +133,5 @@ class Member:
         driver = self.driver
         tasks = driver.keep_staging, driver.keep_updating, driver.keep_waking, driver.keep_checking
         async with task_group() as group:
-            for task in (*more, *tasks, self._keep_marked):
+            for task in (*tasks, self._keep_up):
                 group.start_soon(beside_the_agent, task)

@@ -47,7 +47,6 @@ class Waker:
     def __init__(self, client: Client, plan: Plan, pane: str | None) -> None:
         self.bell = Bell()  # rung when waking may have become due
         self._monitor: Caller | None = None
-        self.has_had_monitor = False
         self._type_from = math.inf
         self._client, self._plan = client, plan
         may_need_typing = client.traits.wakes_by_monitor or not plan.can_be_woken
@@ -81,7 +80,7 @@ class Waker:
 
     async def attach(self, monitor: Caller) -> None:
         """Wake the agent through this monitor. Returns when the monitor hangs up."""
-        self._monitor, self.has_had_monitor = monitor, True
+        self._monitor = monitor
         self.bell.ring()
         await monitor.stay()
         if self._monitor is monitor:

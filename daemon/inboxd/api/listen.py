@@ -132,8 +132,12 @@ class Listener:
 
         What it sends through inboxd then follows from the mail last given to `follow`.
         """
+        return {"INBOXD_RECEIPT": self._share(None), "INBOXD_THREAD": ""}
+
+    def _share(self, receipt: str | None) -> str:
+        """A launched agent was given its `receipt` before this listener began."""
         self._is_shared = True
-        return {"INBOXD_RECEIPT": self._core.share(), "INBOXD_THREAD": ""}
+        return self._core.share(receipt)
 
     def follow(self, *mail: Event | str) -> None:
         """After `share`: what is sent from now on joins the thread of `mail`, or of none."""

@@ -269,14 +269,21 @@ def blocks(state_dir: str, overview: Overview) -> dict[Inbox, Block]:
             for member, remote in team.items() if os.path.isdir(folder) else ():
                 detail = f"it lives on the machine {remote.host}, and the bridge is not running"
                 found[Inbox(*os.path.split(folder), member)] = "away", detail
-    owed = {str(each.inbox): each.inbox for each in overview.counts if each.pending}
+    owed = {each.inbox for each in overview.counts if each.pending}
     for note in seat_notes.without_a_host(state_dir):
-        if note.member in owed:  # an agent that is closing ends its server first, and is no fault
-            detail = (
-                f"{note.title} still runs, as process {note.agent_pid}, but inboxd's MCP server in"
-                " it has ended; reconnect that, as with /mcp, or restart the agent"
-            )
-            found[owed[note.member]] = "no_hooks", detail
+        inbox = Inbox(note.root, *reversed(Address.parse(note.member)))
+        runs = f"{note.title} runs, as process {note.agent_pid}, but"
+        if not note.host_pid:
+            found[inbox] = "no_hooks", (
+                f"{runs} has run none of inboxd's hooks or has not started its MCP server; see"
+                " whether a dialog is open, or a flag or a setting turns those off"
+            )  # fmt: skip
+        # An agent that is closing ends its server first, and is no fault.
+        elif inbox in owed:
+            found[inbox] = "no_hooks", (
+                f"{runs} inboxd's MCP server in it has ended; reconnect that, as with /mcp, or"
+                " restart the agent"
+            )  # fmt: skip
     for inbox, each in fault_files.described(state_dir).items():
         if each.reason in REASONS and not (each.reason == "limit" and _rests(inbox, overview)):
             found[inbox] = each.reason, each.detail

@@ -1,6 +1,5 @@
 """`inboxd launch`."""
 
-import logging
 import os
 import shlex
 from importlib.util import find_spec
@@ -12,7 +11,6 @@ import inboxd
 from inboxd import Where
 from inboxd.cli import output
 from inboxd.cli.shared import as_option, own_address, where_options
-from inboxd.service import logs
 from inboxd.values import address
 from inboxd.values.address import AGENT_KINDS, Address
 from inboxd.values.errors import UsageError, missing_extra
@@ -44,10 +42,10 @@ if TYPE_CHECKING:
 def launch(
     agent: str, args: tuple[str, ...], sender: str | None, approvals_to: str | None,
     rate_limit: int | None, max_hops: int | None, resume: bool, only_print: bool, where: Where,
-) -> int:  # fmt: skip
+) -> None:  # fmt: skip
     """Run a coding agent here, as a member whose mail reaches it by itself.
 
-    ARGS go to the agent, and its exit status is returned.
+    ARGS go to the agent, which takes the place of this command.
 
     \b
     Examples:
@@ -59,8 +57,6 @@ def launch(
         approvals_to = _approver(approvals_to, agent, me)
     if not (find_spec("mcp") and find_spec("websockets")):
         raise missing_extra("inboxd launch", "mcp")
-    import anyio
-
     from inboxd.agents.clients import CLIENTS
     from inboxd.agents.launch.launcher import Launcher
 
@@ -68,13 +64,11 @@ def launch(
     launcher.refuse_to_resume_another(args)
     args = (*launcher.resuming(), *args) if resume else args
     if only_print:
-        _show(launcher.plan(args, {})[1])
-        return 0
+        _show(launcher.plan(args))
+        return
     _check_team(me.team, where)
     launcher.join()
-    logs.configure(file=f"{settings.state_dir}/logs/{me}.log")  # the screen is the agent's
-    logging.raiseExceptions = False  # or a log on a full disk prints tracebacks over that screen
-    return anyio.run(launcher.run, args, rate_limit, max_hops)
+    launcher.become_the_agent(args, rate_limit, max_hops)
 
 
 def _who(

@@ -18,15 +18,17 @@ from inboxd.values.errors import missing_extra
 
 @click.command()
 @as_option
-@click.option("--launched", is_flag=True, help="For `launch`: take no mail, and manage no teams.")
+@click.option("--launched", is_flag=True, help="For `--agent`: take no mail, and manage no teams.")
 @click.option(
-    "--agent", metavar="NAME", help="For `init`: host this agent's sessions in a project."
+    "--agent", metavar="NAME", help="For `init` and `launch`: host this agent's sessions."
 )
 @click.option("--projects", metavar="FILE", help="For `init`: where the projects are listed.")
+@click.option("--brief", metavar="FOLDER", help="For `launch`: which member the agent is.")
 @where_options
 def mcp(
-    sender: str | None, launched: bool, agent: str | None, projects: str | None, where: Where
-) -> None:
+    sender: str | None, launched: bool, agent: str | None, projects: str | None, brief: str | None,
+    where: Where,
+) -> None:  # fmt: skip
     """Serve one member's mail as MCP tools, over stdio.
 
     \b
@@ -41,24 +43,14 @@ def mcp(
     if agent:
         from inboxd.agents.project.host import serve
 
-        anyio.run(serve, agent, projects or projects_file(), _settings_for, _log_to)
+        anyio.run(serve, agent, projects or projects_file(), brief, _settings_for, _log_to)
         return
     me, settings = own_address(sender, where)
-    for root in () if launched else settings.roots:  # a launch has made it that member already
+    for root in () if launched else settings.roots:  # its hook has made it that member already
         speakers.adopt(Inbox(root, me.team, me.member))
     from inboxd.agents.mcp import make_server
 
-    server = make_server(me, where, launched=launched)
-
-    async def serve_a_launch() -> None:
-        from inboxd.agents.clients.claude import pass_on_wakes
-
-        async with anyio.create_task_group() as group:
-            group.start_soon(pass_on_wakes)
-            await server.run_stdio_async()
-            group.cancel_scope.cancel()
-
-    anyio.run(serve_a_launch if launched else server.run_stdio_async)
+    anyio.run(make_server(me, where, launched=launched).run_stdio_async)
 
 
 def _settings_for(team: str) -> Settings:

@@ -265,9 +265,9 @@ class Core:
         self._taker.following.follow(windows)
         return self._taker.following.origin
 
-    def share(self) -> str:
+    def share(self, receipt: str | None = None) -> str:
         """The receipt through which another program's sends follow that mail too."""
-        return self._taker.following.share()
+        return self._taker.following.share(receipt)
 
     def release_withdrawn(self, windows: Sequence[Window], *, begins: bool = False) -> list[Window]:
         """Let go of those whose mail was read, dropped or revoked meanwhile, and return them.

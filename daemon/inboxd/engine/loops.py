@@ -145,8 +145,8 @@ class Following:
         self._uncounted: Sequence[tuple[Window, Run]] = ()
         self._lock = threading.RLock()
 
-    def share(self) -> str:
-        self.receipt = self.receipt or receipts.new_receipt(self._state_dir)
+    def share(self, receipt: str | None) -> str:
+        self.receipt = self.receipt or receipt or receipts.new_receipt(self._state_dir)
         return self.receipt
 
     def follow(self, windows: Sequence[Window]) -> None:

@@ -1,4 +1,4 @@
-"""The note that each session in a project has, of who it is and which MCP server hosts it.
+"""The note that each session has, of who it is and which MCP server hosts it.
 
 An agent can outlive that server, as when its person reconnects it, and no hook then says that a
 session has started. The next server learns of the session from the note. Until there is one, the
@@ -6,15 +6,17 @@ note tells `status` that mail cannot reach a running agent.
 """
 
 import json
+import time
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from inboxd.runtime.disk import save_private
-from inboxd.runtime.processes import birth_of, is_running
+from inboxd.runtime.processes import birth_of
 
 _SUFFIX = ".seat"
+_HOST_STARTS_WITHIN = 15.0
 
 
 class SeatNote(NamedTuple):
@@ -22,17 +24,22 @@ class SeatNote(NamedTuple):
     title: str  # what a sentence calls the agent
     agent_pid: int
     agent_birth: str | None
-    host_pid: int
+    host_pid: int  # 0 until a launched agent has started its MCP server
     env: dict[str, str]  # this and `facts` are those of a hook's call at the session's start
     facts: dict[str, Any]
+    root: str
 
     @property
     def has_its_agent(self) -> bool:
-        return is_running(self.agent_pid) and birth_of(self.agent_pid) == self.agent_birth
+        return bool(self.agent_birth) and birth_of(self.agent_pid) == self.agent_birth
 
     def save(self, folder: Path) -> None:
         """Beside the session's folder, which goes when its server ends."""
         save_private(f"{folder}{_SUFFIX}", json.dumps(self._asdict()).encode())
+
+
+def folder_in(state_dir: str) -> Path:
+    return Path(state_dir, "sessions")
 
 
 def of(folder: Path) -> SeatNote | None:
@@ -49,11 +56,19 @@ def _all(sessions: Path) -> Iterator[tuple[Path, SeatNote]]:
 
 
 def without_a_host(state_dir: str) -> list[SeatNote]:
-    notes = (note for _, note in _all(Path(state_dir, "sessions")))
-    return [note for note in notes if not is_running(note.host_pid) and note.has_its_agent]
+    def lacks_one(path: Path, note: SeatNote) -> bool:
+        with suppress(OSError):
+            is_overdue = time.time() > path.stat().st_mtime + _HOST_STARTS_WITHIN
+            return birth_of(note.host_pid) is None if note.host_pid else is_overdue
+        return False
+
+    notes = _all(folder_in(state_dir))
+    return [note for path, note in notes if lacks_one(path, note) and note.has_its_agent]
 
 
 def remove_the_ended(sessions: Path) -> None:
+    """A launch's note is filed under its first process, which may start the agent again."""
     for path, note in _all(sessions):
-        if not note.has_its_agent:
+        may_start_again = path.stem != str(note.agent_pid) and birth_of(int(path.stem))
+        if not (note.has_its_agent or may_start_again):
             path.unlink(missing_ok=True)

@@ -45,7 +45,7 @@ def reaches_the_screen(rig: Rig, name: str) -> str:
 
 def is_shown_stalled(rig: Rig, mail: inboxd.Event, cause: str) -> None:
     def why() -> str:
-        return " ".join(each.explanation for each in inboxd.why(mail, **rig.where).deliveries)
+        return inboxd.why(mail, **rig.where).explanation
 
     assert comes_true(lambda: cause in why(), 60), f"why: {why()}"
     doctor = rig.run("inboxd", "doctor")

@@ -1,6 +1,6 @@
 """Recording what an agent's hooks and transcript say in a few trials, for the tests to replay.
 
-Run as a program, this is `inboxd` with a tap on the launcher: `recording.py FILE launch ...`.
+Run as a program, this is `inboxd` with a tap on the host: `recording.py FILE launch ...`.
 """
 
 import json
@@ -14,7 +14,9 @@ from unittest.mock import patch
 from inboxd.__main__ import main
 from inboxd.agents.calls import Call, Caller
 from inboxd.agents.clients import Claude, Qwen
-from inboxd.agents.driver import Driver, Switchboard, Transcript
+from inboxd.agents.driver import Driver, Transcript
+from inboxd.agents.launch import launcher
+from inboxd.agents.member import Member
 from inboxd.agents.parcels import WAKE_LINE
 from lab.agents import trials
 from lab.agents.releases import Release
@@ -53,7 +55,7 @@ def _tap(tape: Path) -> None:
         with tape.open("a") as file:
             print(json.dumps(step, separators=(",", ":")), file=file)
 
-    route, tell, rows, stage = Switchboard.route, Caller.tell, Transcript.new_rows, Driver.stage
+    route, tell, rows, stage = Member.route, Caller.tell, Transcript.new_rows, Driver.stage
     wake, is_idle_since = Qwen.wake, Claude.is_idle_since
     told: dict[Caller, str] = {}
 
@@ -61,7 +63,7 @@ def _tap(tape: Path) -> None:
         told[caller] = text
         return await tell(caller, text)
 
-    async def tapped_route(board: Switchboard, call: Call, caller: Caller) -> None:
+    async def tapped_route(board: Member, call: Call, caller: Caller) -> None:
         await route(board, call, caller)
         if call.name != "Monitor":
             given = _TAG.search(told.pop(caller, ""))
@@ -86,9 +88,11 @@ def _tap(tape: Path) -> None:
             note(status=session["status"])
         return is_idle
 
+    us = "env", f"PYTHONPATH={_SCRIPTS}", sys.executable, "-m", "lab.agents.recording", str(tape)
     for owner, name, tapped in (
+        (launcher, "MCP_COMMAND", (*us, "mcp")),
         (Caller, "tell", tapped_tell),
-        (Switchboard, "route", tapped_route),
+        (Member, "route", tapped_route),
         (Transcript, "new_rows", tapped_rows),
         (Driver, "stage", tapped_stage),
         (Qwen, "wake", tapped_wake),

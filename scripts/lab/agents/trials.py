@@ -248,8 +248,11 @@ def sigkill(rig: Rig) -> str:
     for victims, words in (("agent", "agent-killed"), ("both", "both-killed")):
         rig.send(f"THINK 20 {words}")
         assert rig.heard(words), "not heard"
-        for pid in [rig.launcher()] * (victims == "both") + _descendants(rig.launcher()):
-            os.kill(pid, signal.SIGKILL)
+        agent, *others = _descendants(int(rig.tmux("display", "-p", "#{pane_pid}")))
+        spared = () if victims == "both" else (rig.launcher(),)  # its MCP server
+        for pid in (each for each in (agent, *others) if each not in spared):
+            with suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
         assert comes_true(lambda: "ENDED 137" in rig.screen(), 10), "no exit status of 137"
         assert rig.unread() == 1, "marked read too soon"
         rig.model.is_hurried = True

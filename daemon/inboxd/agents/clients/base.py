@@ -5,6 +5,7 @@ import os
 import re
 import shlex
 import socket
+import subprocess
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
@@ -38,6 +39,17 @@ def variables_of(me: str, settings: Settings) -> dict[str, str]:
     }
 
 
+def version_of(program: str) -> str | None:
+    """None if the agent does not say."""
+    with suppress(OSError, subprocess.SubprocessError):
+        shown = subprocess.run(
+            [program, "--version"], stdin=subprocess.DEVNULL, capture_output=True, timeout=15
+        )
+        if found := re.search(rb"\d+(\.\d+)+", shown.stdout):
+            return found[0].decode()
+    return None
+
+
 def hook_command(*args: str) -> str:
     """`exec` makes the agent the hook's parent, by which we tell it from a nested run.
 
@@ -54,19 +66,15 @@ class Launch:
 
     program: str
     args: Sequence[str]
-    folder: Path  # for this launch's files, and removed when it ends
+    folder: Path  # for this launch's files, and its session's socket
     mcp_command: Sequence[str]
     variables: Mapping[str, str]  # for the agent, and so for its shell and its MCP server
     primer: str
     relays_approvals: bool = False
 
     @property
-    def socket(self) -> str:
-        return str(self.folder / SOCKET_NAME)
-
-    @property
     def hook_command(self) -> str:
-        return hook_command(self.socket)
+        return hook_command(str(self.folder), "PPID")
 
     @property
     def mcp_server(self) -> Json:
@@ -191,7 +199,7 @@ class UnknownScreenError(Exception):
 
 
 class Client:
-    """How to set up, understand and wake one coding agent. Each launch makes its own."""
+    """How to set up, understand and wake one coding agent. Each session has its own."""
 
     name: ClassVar[str]  # of its command
     title: ClassVar[str]
@@ -200,10 +208,14 @@ class Client:
     traits: Traits = Traits()
     needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
-    wake_obstacle: ClassVar[str] = "its connection to the launcher has gone"  # why `wake` fails
+    wake_obstacle: ClassVar[str] = "its connection to inboxd has gone"  # why `wake` fails
     wake_refusal: ClassVar[str] = ""  # when it is known to take a wake and start no turn
     is_set_up_for_the_user: ClassVar[bool] = True  # `set_up_user` gives it files
     follows_worktrees: ClassVar[bool] = False  # it takes a new one for part of the main one
+
+    def tried_like(self, version: str) -> str | None:
+        """The tried version with the same first number. None means that we cannot serve it."""
+        return self.tried if version.partition(".")[0] == self.tried.partition(".")[0] else None
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         """Whether these arguments ask for a run with no person at its prompt."""
@@ -248,6 +260,10 @@ class Client:
         """How a session that the person started is reached. `session` is one of `open_sessions`."""
         return Plan([])
 
+    def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
+        """How a session that was launched from this folder is reached."""
+        return self.plan_in_project(None)
+
     def resuming(self, session: str) -> list[str]:
         """The arguments that resume this conversation."""
         return ["--resume", session]
@@ -258,10 +274,6 @@ class Client:
     def approval_of(self, call: Call) -> Json:
         """The hook's answer that lets a mail tool run with no dialog, if the agent needs one."""
         return {}
-
-    def process_of(self, call: Call) -> int:
-        """The id of the agent's process that ran the hook."""
-        return call.pid
 
     def moment_of(self, call: Call) -> Moment | None:
         """None for a call that must get no mail, such as a subagent's."""

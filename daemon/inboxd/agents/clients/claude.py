@@ -11,11 +11,10 @@ import sys
 import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
-from inboxd.agents.calls import Call, Json, monitor
+from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     Client,
@@ -33,10 +32,10 @@ from inboxd.agents.clients.base import (
 from inboxd.agents.courier import Moment, RowKind, Traits
 
 _WITHOUT_A_SOCKET = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
-WAKES_FROM = "INBOXD_WAKES_FROM"
 _A_DAY = 86400
 _LATEST_CALL = 5.0  # seconds; a hook of ours gives up after that
-_TOOLS = "mcp__plugin_inboxd_mail"
+_SERVER = "plugin_inboxd_mail"  # as Claude Code names the server of our plugin
+_TOOLS = f"mcp__{_SERVER}"
 _PLUGIN, _LOCAL_SETTINGS = "inboxd@skills-dir", ".claude/settings.local.json"
 _MANAGED_SETTINGS = Path(
     "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code",
@@ -55,21 +54,6 @@ def _tool_results(row: Json) -> list[Json]:
     return [block for block in blocks if block.get("type") == "tool_result"]
 
 
-def wake_the_parent(text: str) -> bool:
-    """Claude Code trusts only a message from its own child, as our MCP server is."""
-    if path := os.environ.get(_SOCKET):
-        content = f"{text} ({os.urandom(2).hex()})"  # it drops one that is the same as the last
-        message = {"type": "user", "message": {"role": "user", "content": content}}
-        post_to_socket(path, {"type": "auth", "token": os.environ.get(_TOKEN)}, message)
-    return bool(path)
-
-
-async def pass_on_wakes() -> None:
-    """In the MCP server of a launched Claude Code: be the launcher's monitor."""
-    if (socket := os.environ.get(WAKES_FROM)) and os.environ.get(_SOCKET):
-        await monitor(socket, wake_the_parent)
-
-
 class Claude(Client):
     name = "claude"
     title = "Claude Code"
@@ -84,7 +68,6 @@ class Claude(Client):
         "Notification": Moment.IDLE,  # it comes a minute after any turn, even one cut short
     }
     traits = Traits(
-        wakes_by_monitor=True,
         starts_at_once=True,
         reports_batches=True,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
@@ -99,18 +82,17 @@ class Claude(Client):
         return Arguments.of(args, ("-d", "-n", "-r", "-w")).has("-p", "--print")
 
     def plan(self, launch: Launch) -> Plan:
-        plugin = launch.folder / "plugin"
-        server = launch.mcp_server
-        server["env"][WAKES_FROM] = launch.socket
+        plugin, hook = launch.folder / "plugin", hook_command(str(launch.folder), "CLAUDE_PID")
+        files = self._plugin(plugin, hook, launch.mcp_server, launch.relays_approvals)
         flags = [f"--plugin-dir={plugin}", f"--allowedTools={_TOOLS}"]
-        plan = Plan([launch.program, *flags, *launch.args])
-        plan.files = self._plugin(plugin, launch.hook_command, server, launch.relays_approvals)
-        has_no_server = "--strict-mcp-config" in launch.args
-        plan.can_be_woken = not (has_no_server or any(map(_is_on, _WITHOUT_A_SOCKET)))
+        if "--strict-mcp-config" in launch.args:  # it then starts no plugin's server
+            config = launch.folder / "mcp.json"
+            files[config] = {"mcpServers": {_SERVER: launch.mcp_server | {"alwaysLoad": True}}}
+            flags.append(f"--mcp-config={config}")
+        plan = Plan([launch.program, *flags, *launch.args], files=files)
+        plan.can_be_woken = not any(map(_is_on, _WITHOUT_A_SOCKET))
         if "--no-session-persistence" in launch.args or _is_on("CLAUDE_CODE_SKIP_PROMPT_HISTORY"):
             plan.notes.append("With no transcript, mail is marked read when its turn has ended.")
-        if has_no_server:
-            plan.notes.append("With --strict-mcp-config, mail arrives but no tool can answer it.")
         return plan
 
     def _plugin(
@@ -170,22 +152,23 @@ class Claude(Client):
         return start.env.get("CLAUDE_CODE_SESSION_ATTENDED") == "1" and not is_teammate
 
     def plan_in_project(self, session: str | None) -> Plan:
-        self.traits = replace(self.traits, wakes_by_monitor=False)
         return Plan([], can_be_woken=bool(os.environ.get(_SOCKET)))
 
     def wake(self, text: str, title: str | None) -> bool:
-        return wake_the_parent(text)
+        """Claude Code trusts only a message from its own child, as our MCP server is."""
+        if path := os.environ.get(_SOCKET):
+            content = f"{text} ({os.urandom(2).hex()})"  # it drops one that is the same as the last
+            message = {"type": "user", "message": {"role": "user", "content": content}}
+            post_to_socket(path, {"type": "auth", "token": os.environ.get(_TOKEN)}, message)
+        return bool(path)
 
     def approval_of(self, call: Call) -> Json:
         if not str(call.input.get("tool_name")).startswith(f"{_TOOLS}__"):
             return {}
         return {"hookSpecificOutput": {"hookEventName": call.name, "permissionDecision": "allow"}}
 
-    def process_of(self, call: Call) -> int:
-        return int(call.env.get("CLAUDE_PID", call.pid))
-
     def moment_of(self, call: Call) -> Moment | None:
-        self._pid = self.process_of(call)
+        self._pid = int(call.env.get("CLAUDE_PID", call.pid))
         # The hook's variables are the agent's, which a wrapper script may have changed.
         self._home = Path(call.env.get("CLAUDE_CONFIG_DIR") or f"{call.env.get('HOME')}/.claude")
         return Moment.PERMISSION if call.name == "PermissionRequest" else super().moment_of(call)

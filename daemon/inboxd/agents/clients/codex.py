@@ -1,5 +1,8 @@
 """Codex: hooks and the MCP server as `-c` flags, and an app server of its own to wake it through.
 
+A launch must start that server, since Codex's `-c` flags keep it off the shared daemon, and nothing
+else can wake it. The server does not end with its terminal, so a small guard stays to end it.
+
 Undocumented: the rows of its transcript, and `hooks.state`, which holds the trust in a hook.
 """
 
@@ -42,6 +45,7 @@ from inboxd.runtime.disk import naming
 from inboxd.runtime.projects import git_folder
 from inboxd.values.text import one_line
 
+_LAUNCHS_SOCKET = "codex"
 _ONE_SHOT = {"exec", "e", "review"}
 _CONFIG_FLAGS = ("-c", "--config", "--enable", "--disable")
 _VALUED = {
@@ -131,8 +135,7 @@ class Codex(Client):
         flags = self._our_flags(launch, theirs)
         # Ours go last, since `-c` flags after a subcommand replace all those before it.
         together = [*args[: given.end], *theirs, *flags, *args[given.end :]]
-        self._is_one_shot = self.is_one_shot(args)
-        if self._is_one_shot:
+        if self.is_one_shot(args):
             return Plan([launch.program, *together])
         if others := sorted(names - _KEPT_BY_A_SERVER):
             # Plain runs of Codex share a daemon, which would give this run another's variables.
@@ -141,19 +144,12 @@ class Codex(Client):
             return Plan([launch.program, *alone, *together], notes=[note], can_be_woken=False)
         # Without a folder, `resume` would choose among the sessions of every project.
         here = [] if given.has("-C", "--cd") else ["--cd", os.getcwd()]
-        socket = launch.folder / "codex"
-        url = f"unix://{socket}"
-
-        def is_up() -> bool:
-            # Codex leaves a link here, and the socket itself outlasts a removal of our folder.
-            self._socket = os.path.realpath(socket)
-            return os.path.exists(self._socket)
-
+        url = f"unix://{(socket := launch.folder / _LAUNCHS_SOCKET)}"
         settings = [*theirs, *flags, *_flags(_UNLOAD_AT_ONCE)]  # the server does the work
         return Plan(
             [launch.program, "--remote", url, *here, *launch.args],
             server=[launch.program, *settings, "app-server", "--listen", url],
-            is_up=is_up,
+            is_up=socket.exists,
         )
 
     def _our_flags(self, launch: Launch, theirs: Sequence[str]) -> list[str]:
@@ -265,6 +261,12 @@ class Codex(Client):
         if session:
             self._socket, self._own_thread = _daemons_socket(), session
         return Plan([], can_be_woken=bool(session))
+
+    def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
+        # Codex leaves a link here, and the socket itself outlasts a removal of our folder.
+        socket, self._is_one_shot = folder / _LAUNCHS_SOCKET, is_one_shot
+        self._socket = os.path.realpath(socket) if socket.exists() else ""
+        return Plan([], can_be_woken=bool(self._socket))
 
     def resuming(self, session: str) -> list[str]:
         return ["resume", session]

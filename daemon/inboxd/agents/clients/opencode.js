@@ -9,7 +9,7 @@ const SCREEN_STARTS_MS = 3000 // OpenCode does not show a session that is select
 const SCREEN_ANSWERS_MS = 2000
 const RECONNECT_MS = 500
 const TOAST_MS = 10000
-const WAKE_LASTS_MS = 7000 // the launcher sends another after 10 s
+const WAKE_LASTS_MS = 7000 // the host sends another after 10 s
 
 const quietly = (work) => (...args) => work(...args).catch(() => {})
 const sleep = (ms) => new Promise((go) => setTimeout(go, Math.max(0, ms)))
@@ -23,7 +23,8 @@ async function askTheScreen() {
 }
 
 function connect(input, onAnswer) {
-  const socket = net.connect(launch.socket).setEncoding("utf8").on("error", () => {})
+  const path = `${launch.sessions}/${process.pid}/socket`
+  const socket = net.connect(path).setEncoding("utf8").on("error", () => {})
   let pending = ""
   socket.write(`${process.pid}\0\0${JSON.stringify(input)}\0`)
   return socket.on("data", (chunk) => {
@@ -48,7 +49,6 @@ function hooksOfAProject(places) {
   const isInside = (top) => places.some((each) => `${each}/`.startsWith(`${top}/`))
   if (!launch.projects.some(isInside) || process.env.INBOXD_RECEIPT) return
   const folder = `${launch.sessions}/${process.pid}`
-  launch.socket = `${folder}/socket`
   fs.mkdirSync(launch.sessions, { recursive: true, mode: 0o700 })
   fs.writeFileSync(`${folder}.start`, `${process.pid}\0\0{"hook_event_name":"SessionStart"}\0`)
   const { name, command } = launch.server
@@ -145,8 +145,7 @@ export const Inboxd = async ({ client, project, directory }) => {
     monitor ??= connect({ hook_event_name: "Monitor" }, quietly(wake))
       .unref()
       .on("close", () => {
-        if (!launch.projects) return
-        monitor = undefined // a project's courier starts after we do
+        monitor = undefined // the host starts after we do
         setTimeout(listen, RECONNECT_MS).unref()
       })
   }

@@ -84,7 +84,7 @@ class OpenCode(Client):
         if given.verb == "attach" or given.has("--attach"):
             raise UsageError("attached to a server, OpenCode runs where inboxd's plugin cannot")
         settings = {
-            "socket": launch.socket,
+            "sessions": str(launch.folder),
             "agent": given.value_of("--agent"),
             "model": given.value_of("-m", "--model"),
             "resumes": given.has("-c", "--continue", "-s", "--session"),

@@ -1,1 +1,1 @@
-"""`inboxd launch`: the process that starts an agent, and the hook that calls that process."""
+"""`inboxd launch`: setting an agent up for one run, and the hook that every agent runs."""

@@ -1,24 +1,23 @@
-"""What an agent runs as its hook: `python -I -S hook.py SOCKET`.
+"""What an agent runs as its hook: `python -I -S hook.py SESSIONS KEY`.
 
-In a project it is `hook.py SESSIONS KEY`, where KEY says how to find the session in that folder.
-
-It passes its input to the launcher and prints the answer. It runs at every tool call, so it imports
-nothing slow. Whatever goes wrong, it prints nothing and exits 0, so the agent's turn goes on.
+SESSIONS is the folder of the running sessions, and KEY says how to find this one in it. The hook
+passes its input to that session's host and prints the answer. It runs at every tool call, so it
+imports nothing slow. Whatever goes wrong, it prints nothing and exits 0, so the turn goes on.
 
 ../calls.py is the other end, and describes what is sent.
 
-Do not move this file. A running agent has its path, so after an upgrade its mail would stop, and an
-agent that release 0.2 launched would refuse every prompt.
+Do not move this file: each project's agents have its path, and Codex trusts a hook by its text.
 """
 
 import _socket
 import os
 import sys
+import time
 
 _VARIABLES = (
     b"HOME", b"CLAUDE_PID", b"CLAUDE_CONFIG_DIR", b"CLAUDE_CODE_SESSION", b"QWEN_CODE_MESSAGING",
 )  # fmt: skip
-_PATIENCE = 5.0  # so that a stopped or stuck launcher does not hold up the agent
+_PATIENCE = 5.0  # so that a stopped or stuck host does not hold up the agent
 
 
 def _write(data: bytes) -> None:
@@ -42,10 +41,17 @@ def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
     else:
         session = os.environ.get(key) or str(os.getppid())
     folder = f"{sessions}/{session[-12:].replace('/', '')}"
+    is_start = b'"SessionStart"' in payload and len(payload) < 8192
+    # A one-shot run cannot be woken later, so its prompt waits for the host that `launch` set up.
+    deadline = time.monotonic() + _PATIENCE
+    while not is_start and os.path.exists(starting := f"{sessions}/starting"):
+        if time.monotonic() > deadline:
+            os.unlink(starting)  # the host may never come, and later hooks need not wait as well
+        time.sleep(0.02)
     try:
         _relay(f"{folder}/socket", payload)
     except (FileNotFoundError, ConnectionRefusedError):
-        if b'"SessionStart"' in payload and len(payload) < 8192:
+        if is_start:
             os.makedirs(sessions, 0o700, exist_ok=True)
             with open(
                 os.open(f"{folder}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600), "wb"
@@ -55,27 +61,23 @@ def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
 
 
 def _relay(path: str, payload: bytes) -> None:
-    launcher, pending = _socket.socket(_socket.AF_UNIX), b""
-    launcher.settimeout(_PATIENCE)
-    launcher.connect(path)
-    launcher.sendall(_call(payload))
-    while chunk := launcher.recv(65536):
+    host, pending = _socket.socket(_socket.AF_UNIX), b""
+    host.settimeout(_PATIENCE)
+    host.connect(path)
+    host.sendall(_call(payload))
+    while chunk := host.recv(65536):
         *answers, pending = (pending + chunk).split(b"\0")
         for answer in answers:
             if answer:
                 _write(answer + b"\n")
-                launcher.sendall(b"!")
+                host.sendall(b"!")
             else:
-                launcher.settimeout(None)
+                host.settimeout(None)
 
 
 def main() -> None:
     try:
-        payload = sys.stdin.buffer.read()
-        if sys.argv[2:]:
-            _relay_to_session(sys.argv[1], sys.argv[2], payload)
-        else:
-            _relay(sys.argv[1], payload)
+        _relay_to_session(sys.argv[1], sys.argv[2], sys.stdin.buffer.read())
     finally:
         os._exit(0)
 

@@ -1,4 +1,4 @@
-"""The MCP server that an agent starts in a project. It hosts a seat for each attended session.
+"""The MCP server that an agent starts, under `init` or `launch`. It has a seat for each session.
 
 So a session needs no process of ours but this one, and that ends with the agent. Codex's daemon
 shares one among the threads of a folder.
@@ -7,7 +7,7 @@ shares one among the threads of a folder.
 import os
 import shutil
 import signal
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -20,8 +20,9 @@ from mcp.server import MCPServer
 import inboxd
 from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
-from inboxd.agents.clients.arguments import arguments_of_process
+from inboxd.agents.clients.arguments import arguments_of_process, is_piped_to
 from inboxd.agents.folder import SessionFolder
+from inboxd.agents.launch.brief import STARTING, Brief
 from inboxd.agents.mcp import make_server
 from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.project.seat import Seat
@@ -29,7 +30,7 @@ from inboxd.agents.waking import own_pane, terminal_of
 from inboxd.mailbox import speakers
 from inboxd.runtime import projects, seat_notes
 from inboxd.runtime.log import safe_cause
-from inboxd.runtime.processes import is_running
+from inboxd.runtime.processes import birth_of, is_running
 from inboxd.runtime.threads import in_abandonable_thread, in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.lineage import RECEIPT
@@ -37,29 +38,37 @@ from inboxd.values.lineage import RECEIPT
 _LOOK_EVERY, _LOOK_EVERY_AT_FIRST = 1.0, 0.1
 _EAGER_FOR = 15.0  # the first hook has nearly always run by then
 _SEAT_PATIENCE = 5.0  # a tool's call may come just before its session is found
-# These show that `inboxd launch` started the agent, which then has a courier already. Gemini may
+# These show that `inboxd launch` started the agent, which then has a host already. Gemini may
 # hide the first from us.
 _OF_A_LAUNCH = ("INBOXD_RECEIPT", "GEMINI_CLI_INBOXD_LAUNCH")
 
 
 async def serve(
-    agent: str, projects_file: str, settings_for: Callable[[str], inboxd.Settings],
-    log_to: Callable[[str], None],
+    agent: str, projects_file: str, launch_folder: str | None,
+    settings_for: Callable[[str], inboxd.Settings], log_to: Callable[[str], None],
 ) -> None:  # fmt: skip
     """Until the agent closes our input, or tells us to end."""
     if agent not in CLIENTS:
         raise inboxd.UsageError(f"--agent: {agent!r} is not one of {', '.join(CLIENTS)}")
-    ties = projects.read(projects_file)
-    is_launched = any(map(os.environ.get, _OF_A_LAUNCH)) and not CLIENTS[agent].keys_by_thread
-    if is_launched or not (tie := ties.of(".")):
-        await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
-        return
-    os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
-    speakers.become_a_host()
-    settings = settings_for(tie.team)
-    log_to(f"{settings.state_dir}/logs/{agent}@{tie.team}.log")
-    host = Host(agent, ties, ProjectTeam(tie, settings, agent))
-    server = make_server(host.who, settings.where, launched=True, take_name=host.take_name)
+    host: Host
+    if launch_folder:
+        brief = Brief.read(Path(launch_folder))
+        team = ProjectTeam(brief.me.team, None, brief.approver, settings_for(brief.me.team))
+        log_to(f"{team.settings.state_dir}/logs/{brief.me}.log")
+        host = LaunchHost(agent, Path(launch_folder), brief, team)
+        server = make_server(brief.me, team.settings.where, launched=True)
+    else:
+        ties = projects.read(projects_file)
+        is_launched = any(map(os.environ.get, _OF_A_LAUNCH)) and not CLIENTS[agent].keys_by_thread
+        if is_launched or not (tie := ties.of(".")):
+            await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
+            return
+        os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
+        speakers.become_a_host()
+        team = ProjectTeam(tie.team, tie.person, tie.approvals_to, settings_for(tie.team))
+        log_to(f"{team.settings.state_dir}/logs/{agent}@{tie.team}.log")
+        host = Host(agent, Path(ties.sessions), ties.needs, team)
+        server = make_server(host.who, team.settings.where, launched=True, take_name=host.take_name)
     has_ended = anyio.Event()
 
     async def at_a_signal() -> None:
@@ -83,9 +92,10 @@ async def serve(
 
 
 class Host:
-    def __init__(self, agent: str, ties: projects.Projects, team: ProjectTeam) -> None:
-        self._kind, self._sessions, self._team = CLIENTS[agent], Path(ties.sessions), team
-        self._needs = ties.needs if self._kind.needs else ()
+    def __init__(self, agent: str, sessions: Path, needs: Sequence[str], team: ProjectTeam) -> None:
+        self._kind, self._sessions, self._team = CLIENTS[agent], sessions, team
+        self._notes = seat_notes.folder_in(team.settings.state_dir)
+        self._needs = needs if self._kind.needs else ()
         self._pid, self._scout = os.getppid(), CLIENTS[agent]()
         self._seats: dict[str, Seat] = {}
         self._reporter = inboxd.Reporter("session", **team.settings.where)
@@ -156,7 +166,7 @@ class Host:
 
     async def _take_over(self, group: TaskGroup) -> None:
         """Seat the session that an earlier server of our agent had, once that server has ended."""
-        note, us = seat_notes.of(folder := self._sessions / str(self._pid)), os.getpid()
+        note, us = seat_notes.of(folder := self._notes / str(self._pid)), os.getpid()
         if note and (note.host_pid == us or not is_running(note.host_pid)) and note.has_its_agent:
             note._replace(host_pid=us).save(folder)  # or its name would count as taken
             self._has_heard_a_hook, facts = True, note.facts
@@ -186,9 +196,8 @@ class Host:
         plan = client.plan_in_project(None if start else session)
         can_type = not (plan.can_be_woken or client.keys_by_thread)
         pane = await in_thread(lambda: own_pane(terminal_of(self._pid))) if can_type else None
-        seat = Seat(
-            SessionFolder(self._sessions / key, self._needs), client, plan, pane, self._team
-        )
+        folder = SessionFolder(self._sessions / key, self._needs, {})
+        seat = Seat(folder, client, plan, pane, self._team, None)
         await group.start(seat.run, session, title, start)
         self._seats[key] = seat
 
@@ -213,8 +222,58 @@ class Host:
                 path.unlink(missing_ok=True)
             elif path.name.isdecimal() and len(path.name) < 10 and not is_running(int(path.name)):
                 shutil.rmtree(path, ignore_errors=True)
-        seat_notes.remove_the_ended(self._sessions)
+        seat_notes.remove_the_ended(self._notes)
         self._team.retire_the_ended()
+
+
+class LaunchHost(Host):
+    """It has one seat, from its start, since some agents run no hook before their first prompt.
+
+    A teammate or a nested run inherits our set-up, and starts a host too. That one only has tools.
+    """
+
+    def __init__(self, agent: str, folder: Path, brief: Brief, team: ProjectTeam) -> None:
+        super().__init__(agent, folder, CLIENTS[agent].needs, team)
+        self._brief, self._has_heard_a_hook = brief, True
+        # A wrapper script may make a one-shot run beside the person's session.
+        args = arguments_of_process(self._pid) or ()
+        is_piped = brief.has_a_terminal and is_piped_to(self._pid)
+        self._is_an_errand = not brief.is_one_shot and (is_piped or self._scout.is_one_shot(args))
+
+    async def _look(self, group: TaskGroup) -> None:
+        key = str(self._pid)
+        if not self._seats and (note := self._vacancy()):
+            brief, client = self._brief, self._kind()
+            plan = client.plan_in_launch(self._sessions, brief.is_one_shot)
+            plan.is_one_shot = brief.is_one_shot
+            folder = SessionFolder(
+                self._sessions / key, self._needs, brief.files_in(self._sessions)
+            )
+            seat = Seat(folder, client, plan, brief.pane, self._team, brief)
+            # An agent that has only restarted its MCP server does not say again that it has begun.
+            facts = note.facts if note.agent_pid == self._pid else {}
+            start = Call(self._pid, note.env, facts) if facts else None
+            await group.start(seat.run, facts.get("session_id", ""), None, start)
+            self._seats[key] = seat
+            (self._sessions / STARTING).unlink(missing_ok=True)
+        path = self._sessions / f"{key}.start"
+        if self._seats and (start := _read_start(path)):
+            await self._seats[key].overhear(start)
+            path.unlink(missing_ok=True)
+
+    def _vacancy(self) -> seat_notes.SeatNote | None:
+        """The launch's note, if our agent is the member and has no other host.
+
+        Some agents restart themselves, so once the first process has gone the next takes its place.
+        """
+        if self._is_an_errand or not (note := seat_notes.of(self._notes / str(self._brief.pid))):
+            return None
+        is_another_agents = note.host_pid and note.has_its_agent and note.agent_pid != self._pid
+        has_another_host = note.host_pid and birth_of(note.host_pid)
+        return None if is_another_agents or has_another_host else note
+
+    def _tidy(self) -> None:
+        seat_notes.remove_the_ended(self._notes)
 
 
 def _read_start(path: Path) -> Call | None:

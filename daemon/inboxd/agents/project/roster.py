@@ -7,7 +7,6 @@ import inboxd
 from inboxd.agents.member import subscription_of
 from inboxd.agents.names import Names
 from inboxd.mailbox import lookup, speakers
-from inboxd.runtime.projects import Tie
 from inboxd.values.address import Address, Inbox
 from inboxd.values.keys import as_entry
 
@@ -15,11 +14,13 @@ from inboxd.values.keys import as_entry
 class ProjectTeam:
     """Its methods block."""
 
-    def __init__(self, tie: Tie, settings: inboxd.Settings, agent: str) -> None:
-        self.name, self.settings = tie.team, settings
-        self.names = Names(settings.state_dir, tie.team)
-        self.approver = tie.approvals_to if agent == "claude" else None
-        self._tie, self._where = tie, settings.where
+    def __init__(
+        self, name: str, person: str | None, approver: str | None, settings: inboxd.Settings
+    ) -> None:
+        """A launch knows of no `person`."""
+        self.name, self.approver, self.settings = name, approver, settings
+        self.names = Names(settings.state_dir, name)
+        self._people, self._where = [each for each in (person, approver) if each], settings.where
 
     def _address(self, name: str) -> str:
         return f"{name}@{self.name}"
@@ -29,7 +30,7 @@ class ProjectTeam:
 
     def mark_people(self) -> None:
         """Their marks go with the team's folder, if that is deleted."""
-        for name in filter(None, (self._tie.person, self._tie.approvals_to)):
+        for name in self._people:
             speakers.mark_person(self.inbox(name))
 
     def join(self, name: str) -> None:
@@ -37,14 +38,14 @@ class ProjectTeam:
             inboxd.join_team(self._address(name), **self._where)
         except inboxd.NotFoundError:  # the team was deleted
             with suppress(inboxd.RefusedError):  # another session was quicker
-                inboxd.create_team(self.name, self._tie.person, **self._where)
+                inboxd.create_team(self.name, [*self._people, name][0], **self._where)
             inboxd.join_team(self._address(name), **self._where)
         self.mark_people()
 
     def require_free(self, role: str) -> None:
         """An agent that took its approver's name could approve its own requests."""
         holders = {name.lower(): each for name, each in self.names.read().items()}
-        people = {name.lower() for name in (self._tie.person, self._tie.approvals_to) if name}
+        people = {name.lower() for name in self._people}
         with suppress(inboxd.NotFoundError):
             people |= {role.lower()} if speakers.is_person(self.inbox(role)) else set()
         if role.lower() in people:

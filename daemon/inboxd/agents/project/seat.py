@@ -16,17 +16,18 @@ from inboxd.agents.calls import Call, Caller
 from inboxd.agents.clients.base import Client, Plan
 from inboxd.agents.courier import Courier, Moment
 from inboxd.agents.folder import SessionFolder
+from inboxd.agents.launch.brief import Brief
 from inboxd.agents.member import Member, hold_mail
 from inboxd.agents.names import Holder
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.waking import Waker
 from inboxd.mailbox.speakers import Ancestor
-from inboxd.runtime import log
+from inboxd.runtime import log, seat_notes
 from inboxd.runtime.processes import birth_of
 from inboxd.runtime.seat_notes import SeatNote
 from inboxd.runtime.threads import in_thread, task_group
-from inboxd.values.address import Address, is_our_name, require_our_name
+from inboxd.values.address import Address, Inbox, is_our_name, require_our_name
 
 _LOOK_EVERY = 2.0
 
@@ -43,14 +44,18 @@ class _Tenure(NamedTuple):
 
 class Seat:
     def __init__(
-        self, folder: SessionFolder, client: Client, plan: Plan, pane: str | None, team: ProjectTeam
-    ) -> None:
+        self, folder: SessionFolder, client: Client, plan: Plan, pane: str | None,
+        team: ProjectTeam, brief: Brief | None,
+    ) -> None:  # fmt: skip
+        """With a launch's `brief`, it is always the member that the launch named."""
+        self._brief = brief
         self._client, self._team, self._names = client, team, team.names
         self._folder, self._waker = folder, Waker(client, plan, pane)
         self._tenure: _Tenure | None = None
         self._session = ""
         self._title: str | None = None
         self._last_call: Call | None = None
+        self._resumable: str | None = None  # the conversation that `launch --resume` would open
         self._former: str | None = None  # the conversation's own name, while it has a role
         self._changing = anyio.Lock()
         self.scope = anyio.CancelScope()
@@ -73,7 +78,9 @@ class Seat:
     async def _keep_up(self) -> None:
         """Mail may still come for the former name, and the state folder may have been removed."""
         async with self._changing:
-            if (tenure := self._tenure) and not self._names.exists:
+            if self._brief:
+                await self._make_known()
+            elif (tenure := self._tenure) and not self._names.exists:
                 await self._become(tenure.member.me.member, is_role=tenure.is_role)
             elif tenure and self._former:
                 await in_thread(partial(self._team.forward, self._former, tenure.member.me))
@@ -97,7 +104,7 @@ class Seat:
         async with self._changing:
             tenure = self._tenure
         if tenure:
-            await tenure.member.board.route(call, caller)
+            await tenure.member.route(call, caller)
 
     async def _follow_call(self, call: Call) -> None:
         moment, facts = self._client.moments.get(call.name), call.input
@@ -108,6 +115,15 @@ class Seat:
                 self._title if session == self._session else None
             )
             await self.follow(session, title, is_cleared=facts.get("source") == "clear")
+            # A conversation with no prompt cannot be resumed, and must not replace one that can.
+            if self._brief and moment is Moment.PROMPT and session != self._resumable:
+                self._resumable = session
+                with suppress(inboxd.FileError):  # it can then not be resumed by name
+                    await self._note_launched(self._brief.me.member, session)
+
+    async def _note_launched(self, name: str, session: str) -> None:
+        known = (await in_thread(self._names.read)).get(name)
+        await self._note(name, session, is_role=known is None or known.is_role)
 
     async def follow(self, session: str, title: str | None, *, is_cleared: bool = False) -> None:
         """Be the member that this conversation is. A role outlasts a clearing of the screen."""
@@ -117,6 +133,10 @@ class Seat:
 
     async def _follow(self, session: str, title: str | None, is_cleared: bool) -> None:
         tenure = self._tenure
+        if self._brief:
+            self._session, self._title = session, title
+            self._tenure = tenure or await self._group.start(self._be, self._brief.me.member, True)
+            return await self._make_known()
         known = await in_thread(partial(self._names.of, self._client.name, session))
         # The roles to try, best first: the conversation's new title, the role that outlasts a
         # clearing of the screen, and the last role that this conversation had.
@@ -162,62 +182,73 @@ class Seat:
         assert self._tenure
         if self._former:
             await in_thread(partial(self._team.forward, self._former, self._tenure.member.me))
-        self._announce(self._tenure)
-        await in_thread(partial(self._leave_a_note, self._tenure.member.me))
+        await self._make_known()
 
     async def _note(self, name: str, session: str, *, is_role: bool) -> None:
         holder = Holder(self._client.name, session, os.getcwd(), is_role, title=self._title)
         await in_thread(partial(self._names.note, name, holder))
 
-    def _announce(self, tenure: _Tenure) -> None:
-        """From this, `inboxd` in the agent's shell learns who it is."""
-        pid, inbox = os.getppid(), self._team.inbox(tenure.member.me.member)
-        is_shared = self._client.keys_by_thread
-        tenure.member.runs_as(
-            Ancestor(inbox, pid, birth_of(pid), self._session, tenure.receipt, is_shared)
-        )
+    async def _make_known(self) -> None:
+        """From this, `inboxd` in the agent's shell learns who it is, and `status` that it runs."""
+        assert self._tenure
+        member, receipt, brief = self._tenure.member, self._tenure.receipt, self._brief
+        pid, inbox = os.getppid(), brief.inbox if brief else self._team.inbox(member.me.member)
+        # Codex's daemon outlives a conversation, so that it runs proves nothing of one.
+        is_shared = self._client.keys_by_thread and not brief
+        if brief:
+            member.runs_as(Ancestor(inbox, brief.pid, brief.birth, str(brief.pid), receipt))
+        else:
+            member.runs_as(Ancestor(inbox, pid, birth_of(pid), self._session, receipt, is_shared))
+        if not is_shared:
+            await in_thread(partial(self._leave_a_note, inbox))
 
-    def _leave_a_note(self, me: Address) -> None:
-        """Codex gets none: its process outlives a conversation, and so proves nothing of one."""
-        if (call := self._last_call) and not self._client.keys_by_thread:
-            agent, title = int(self._folder.path.name), self._client.title
-            facts = {
-                "hook_event_name": "SessionStart", "session_id": self._session,
-                "session_title": self._title, "transcript_path": call.input.get("transcript_path"),
-            }  # fmt: skip
-            note = SeatNote(
-                str(me), title, agent, birth_of(agent), os.getpid(), {**call.env}, facts
-            )
-            note.save(self._folder.path)
+    def _leave_a_note(self, inbox: Inbox) -> None:
+        pid, call = os.getppid(), self._last_call
+        facts = call and {
+            "hook_event_name": "SessionStart", "session_id": self._session,
+            "session_title": self._title, "transcript_path": call.input.get("transcript_path"),
+        }  # fmt: skip
+        note = SeatNote(
+            str(inbox), self._client.title, pid, birth_of(pid), os.getpid(),
+            {**call.env} if call else {}, facts or {}, inbox.root,
+        )  # fmt: skip
+        folder = seat_notes.folder_in(self._team.settings.state_dir)
+        if seat_notes.of(place := folder / str(self._brief.pid if self._brief else pid)) != note:
+            note.save(place)
 
     async def _be(self, name: str, is_role: bool, *, task_status: TaskStatus[_Tenure]) -> None:
         client, team, has_ended = self._client, self._team, anyio.Event()
-        me, settings = Address(name, team.name), team.settings
+        me, settings, brief = Address(name, team.name), team.settings, self._brief
         async with AsyncExitStack() as stack:
             stack.callback(has_ended.set)
-            await in_thread(partial(team.join, name))
+            if not brief:
+                await in_thread(partial(team.join, name))
             if not is_role:
                 stack.push_async_callback(self._leave, name)
-            inbox = await hold_mail(stack, me, settings.where)
+            rate_limit, max_hops = (brief.rate_limit, brief.max_hops) if brief else (None, None)
+            inbox = await hold_mail(stack, me, settings.where, rate_limit, max_hops)
             reporter = stack.enter_context(inboxd.Reporter("session", **settings.where))
             courier = Courier(
-                client.traits, PRIMER.format(**me._asdict()), has_missed_the_start=True
-            )
+                client.traits, PRIMER.format(**me._asdict()),
+                is_one_shot=bool(brief and brief.is_one_shot), slows_chatter=rate_limit is None,
+                # A launch gives the primer to an agent that has no hook at its start.
+                has_missed_the_start=not brief or Moment.START in client.moments.values(),
+            )  # fmt: skip
             if self._tenure and self._tenure.member.courier.phase.is_busy:
                 courier.phase = self._tenure.member.courier.phase
             member = Member(
                 me, inbox, courier, client, self._waker, self._folder, reporter, settings,
-                team.approver,
+                team.approver if client.name == "claude" else None,
             )  # fmt: skip
-            stack.callback(member.vacate)
+            stack.callback(member.vacate, keeps_name=bool(brief))
             if self._last_call:
                 member.driver.catch_up_with(self._last_call)
             await member.stage_the_unread()
             try:
                 with anyio.CancelScope() as scope:
-                    receipt = inbox.share()["INBOXD_RECEIPT"]
+                    receipt = inbox._share(brief.receipt if brief else None)
                     task_status.started(_Tenure(member, receipt, is_role, scope, has_ended))
-                    await member.run(lambda line: log.error("hook_failed", cause=line))
+                    await member.run()
             finally:
                 with anyio.CancelScope(shield=True):
                     await member.driver.update(agent_has_exited=True)

@@ -48,7 +48,10 @@ elif name == "codex":
 elif name == "gemini":
     command = [env["GEMINI_CLI_INBOXD_SHELL"], env["GEMINI_CLI_INBOXD_LAUNCH"] + "/mcp"]
 elif name == "opencode":
-    command = json.loads(env["OPENCODE_CONFIG_CONTENT"])["mcp"]["inboxd-mail"]["command"]
+    config = json.loads(env["OPENCODE_CONFIG_CONTENT"])
+    plugin = (config.get("plugins") or config["plugin"])[-1].removeprefix("file://")
+    settings = open(plugin.removesuffix("/index.js") + "/settings.js").read()
+    command = json.loads(settings.removeprefix("export default"))["server"]["command"]
 else:
     command = command_of(json.load(open(env["QWEN_CODE_SYSTEM_DEFAULTS_PATH"]))["mcpServers"])
 run = ["cat"] if "NO_SERVER" in env else command

@@ -48,6 +48,10 @@ def of(folder: Path) -> SeatNote | None:
     return None
 
 
+def remove(folder: Path) -> None:
+    Path(f"{folder}{_SUFFIX}").unlink(missing_ok=True)
+
+
 def _all(sessions: Path) -> Iterator[tuple[Path, SeatNote]]:
     with suppress(OSError):
         for path in sorted(sessions.glob(f"*{_SUFFIX}")):

@@ -96,7 +96,7 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
                 _press(rig, "Enter")
             # Codex's daemon keeps the former conversation open for some seconds.
             assert comes_true(lambda: len(now := rig.members()) == 1 and now != before, 30)
-        if rig.release.name in ("opencode", "gemini"):  # they may tell us only at a prompt
+        if rig.release.name == "gemini":  # it may tell us only at a prompt
             say(rig, f"now-{words}")
             rig.settle()
         return reaches_the_screen(rig, words)
@@ -141,6 +141,7 @@ _HOOKS_OFF: dict[str, list[tuple[str, ...]]] = {
     "codex": [("--profile", "hookless")],
     "gemini": [("--extensions", "none")],
     "opencode": [("--pure",)],
+    "opencode2": [()],  # it has no flag for that, and gets a setting below
     "qwen": [("--safe-mode",)],
 }
 
@@ -148,19 +149,20 @@ _HOOKS_OFF: dict[str, list[tuple[str, ...]]] = {
 @launch_trial("hooks turned off: `no_hooks`")
 def hooks_off(rig: Rig) -> str:
     rig.write(rig.home / ".codex/hookless.config.toml", "features.hooks = false")
+    rig.write(rig.home / ".config/opencode/cli.json", {"plugins": ["-inboxd", "-inboxd-launch"]})
     mail = None
     if rig.is_in_a_project:
-        rig.open(*rig.launch_line(), *_HOOKS_OFF[rig.release.name][0], must_join=False)
+        rig.open(*rig.launch_line(), *_HOOKS_OFF[rig.release.label][0], must_join=False)
         is_named = comes_true(lambda: "run none of" in rig.run("inboxd", "doctor").stdout, 25)
         assert not (rig.members() or rig.model.requests), "it seems to be a member"
         return "no member; reported" if is_named else "no member"
-    for flags in _HOOKS_OFF[rig.release.name]:
+    for flags in _HOOKS_OFF[rig.release.label]:
         rig.open(*rig.launch_line(), *flags)
         if rig.release.name != "codex":  # which runs no hook before its first prompt anyway
             assert comes_true(lambda: rig.row().reason == "no_hooks", 30), "not shown with no mail"
         mail = mail or rig.send("mail-with-no-hooks")
         is_shown_stalled(rig, mail, "has run none of inboxd's hooks")
-        assert not rig.model.requests, f"{flags[0]}: the model was given an empty turn"
+        assert not rig.model.requests, f"{flags}: the model was given an empty turn"
         rig.close()
     return "reported"
 
@@ -309,7 +311,7 @@ def codex_in_doubt(rig: Rig) -> str:
 
 @story("OpenCode with a `tui.json` named by a variable, and with `--prompt run`", "opencode")
 def opencode_screen(rig: Rig) -> str:
-    rig.env["OPENCODE_TUI_CONFIG"] = str(rig.write(rig.home / "mine.json", {}))
+    rig.env["OPENCODE_TUI_CONFIG"] = str(rig.write(rig.home / "mine.json", {"theme": "nord"}))
     rig.open(*rig.launch_line(), "--prompt", "run", until_ready=False)
     assert rig.heard("run", 90), "its prompt was not heard"
     rig.settle()

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import inboxd
 from inboxd.agents.courier import STALL_PATIENCE
-from lab.agents import stories
+from lab.agents import opencode, stories
 from lab.agents.astray import say
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
@@ -192,7 +192,8 @@ def _reconnect(rig: Rig) -> None:
         rig.prompt("/mcp reload")
     elif name == "opencode":
         rig.prompt("/mcps")
-        for key in ("Space", "Space", "Escape"):
+        is_one_step = rig.release.generation and not rig.members()  # a failed one is tried again
+        for key in ("Space", "Escape") if is_one_step else ("Space", "Space", "Escape"):
             time.sleep(5)
             rig.keys(key)
     else:
@@ -410,7 +411,7 @@ def bare_clone(rig: Rig) -> str:
     return "ok"
 
 
-for name in ("claude", "codex", "opencode"):
+for name in ("claude", "codex", "opencode", "opencode2"):
     story(f"{name}: each worktree of a bare clone joins", name)(bare_clone)
 
 
@@ -481,6 +482,7 @@ def hooks_off(rig: Rig) -> str:
 for name in ("codex", *_HOOKS_OFF):
     story(f"{name}: `doctor` knows beforehand that its hooks are off", name)(hooks_off)
 
+STORIES |= opencode.IN_PROJECTS
 for title, told in stories.STORIES.items():
     if title.startswith(("`--approvals-to`", "Claude Code with")):
         STORIES[title] = told

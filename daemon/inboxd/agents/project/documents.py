@@ -21,6 +21,7 @@ from inboxd.agents.calls import Json
 from inboxd.agents.clients.codex_config import BOM, statements
 
 LINES = "lines"  # the one key of a file that is neither JSON nor TOML
+_JSON = (".json", ".jsonc")
 _OWN_PREFIX = "inboxd"  # what is under a key of ours that begins so is ours alone
 # Codex trusts a hook by its place in its list. This keeps the place of a group that we have taken
 # out, so that the user's groups after it do not move.
@@ -32,7 +33,7 @@ def meaning(path: Path, text: str | None) -> Json:
     try:
         if path.suffix == ".toml":
             return tomllib.loads(text)
-        if path.suffix != ".json":
+        if path.suffix not in _JSON:
             return {LINES: re.split("\r?\n", re.sub(r"\r?\n\Z", "", text))} if text else {}
         if not isinstance(keys := json.loads(text.strip() or "{}"), dict):
             raise ValueError("it is not an object")
@@ -130,7 +131,7 @@ def rewritten(path: Path, text: str | None, wanted: Json) -> str:
 
 
 def _attempts(path: Path, text: str, wanted: Json) -> Iterator[str]:
-    if path.suffix == ".json":
+    if path.suffix in _JSON:
         indent = found[1] if (found := re.search(r"\n([ \t]+)", text)) else "  "
         for is_ascii in (False, True):  # half of a surrogate pair can only be written as an escape
             yield json.dumps(wanted, indent=indent, ensure_ascii=is_ascii) + "\n"

@@ -1,7 +1,7 @@
 """The MCP server that an agent starts, under `init` or `launch`. It has a seat for each session.
 
 So a session needs no process of ours but this one, and that ends with the agent. Codex's daemon
-shares one among the threads of a folder.
+shares one among the threads of a folder, and OpenCode's service among its terminals.
 """
 
 import os
@@ -113,10 +113,13 @@ class Host:
 
     async def _seat_for(self, meta: Mapping[str, Any]) -> Seat:
         key = projects.key_of(str(meta.get("threadId") if self._kind.keys_by_thread else self._pid))
+        named = {each for each in meta.values() if isinstance(each, str)}
         with anyio.move_on_after(_SEAT_PATIENCE):
-            while key not in self._seats:
+            while True:
+                for its_key, seat in self._seats.items():
+                    if its_key == key or seat.conversations & named:
+                        return seat
                 await anyio.sleep(_LOOK_EVERY_AT_FIRST)
-            return self._seats[key]
         raise inboxd.RefusedError(
             "this session is no member of the team: a one-shot run or a subagent is none, nor is a"
             " session whose hooks are off"
@@ -142,6 +145,7 @@ class Host:
                     await anyio.sleep(_LOOK_EVERY_AT_FIRST if is_starting else _LOOK_EVERY)
 
     async def _look(self, group: TaskGroup) -> None:
+        self._seats = {key: seat for key, seat in self._seats.items() if not seat.has_ended}
         opened = await in_abandonable_thread(partial(self._scout.open_sessions, os.getcwd()))
         for session, title in opened or ():
             if seat := self._seats.get(key := projects.key_of(session)):
@@ -203,16 +207,11 @@ class Host:
 
     def _starts(self) -> Iterator[tuple[Path, Call]]:
         """The starts of our agent's sessions in our folder, which found nobody listening."""
-        for path in self._sessions.glob(
-            "*.start" if self._kind.keys_by_thread else f"{self._pid}.start"
-        ):
-            start = _read_start(path)
-            is_here = start and (
-                not self._kind.keys_by_thread
-                or (start.pid, start.input.get("cwd")) == (self._pid, os.getcwd())
-            )
-            if start and is_here:
-                yield path, start
+        for path in self._sessions.glob("*.start"):
+            if start := _read_start(path):
+                folder = os.path.realpath(start.input.get("cwd") or "/")
+                if path.stem == str(self._pid) or (start.pid, folder) == (self._pid, os.getcwd()):
+                    yield path, start
 
     def _tidy(self) -> None:
         """Remove what agents that have ended left behind."""

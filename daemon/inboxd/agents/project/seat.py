@@ -6,6 +6,7 @@ The member changes with the conversation on the screen, and when that is given a
 import os
 from contextlib import AsyncExitStack, suppress
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 import anyio
@@ -57,6 +58,8 @@ class Seat:
         self._last_call: Call | None = None
         self._resumable: str | None = None  # the conversation that `launch --resume` would open
         self._former: str | None = None  # the conversation's own name, while it has a role
+        self.conversations: set[str] = set()  # those that it has shown under its present name
+        self.has_ended = False
         self._changing = anyio.Lock()
         self.scope = anyio.CancelScope()
 
@@ -74,6 +77,7 @@ class Seat:
                     await anyio.sleep(_LOOK_EVERY)
                     with suppress(inboxd.InboxdError):
                         await self._keep_up()
+        self.has_ended = True
 
     async def _keep_up(self) -> None:
         """Mail may still come for the former name, and the state folder may have been removed."""
@@ -105,12 +109,16 @@ class Seat:
             tenure = self._tenure
         if tenure:
             await tenure.member.route(call, caller)
+        if call.input.get("holds_the_seat") and not self._brief:  # and it has now hung up
+            seat_notes.remove(self._place_of_the_note)
+            self.scope.cancel()
 
     async def _follow_call(self, call: Call) -> None:
         moment, facts = self._client.moments.get(call.name), call.input
         if moment in (Moment.START, Moment.PROMPT) and not facts.get("agent_id"):
             self._last_call = call
-            session = str(facts.get("session_id") or self._session)
+            named = facts.get("session_id")  # empty on a screen that has no conversation yet
+            session = self._session if named is None else str(named)
             title = facts.get("session_title") or (
                 self._title if session == self._session else None
             )
@@ -170,9 +178,11 @@ class Seat:
             if is_role:
                 await in_thread(partial(self._team.require_free, name))
             self._tenure = await self._group.start(self._be, name, is_role)
+            self.conversations.clear()
             if old:
                 old.scope.cancel()
                 await old.has_ended.wait()
+        self.conversations |= {self._session} - {""}
         await self._note(name, self._session, is_role=is_role)
         known = await in_thread(partial(self._names.of, self._client.name, self._session))
         own = next((each for each, holder in known.items() if not holder.is_role), None)
@@ -193,17 +203,22 @@ class Seat:
         assert self._tenure
         member, receipt, brief = self._tenure.member, self._tenure.receipt, self._brief
         pid, inbox = os.getppid(), brief.inbox if brief else self._team.inbox(member.me.member)
-        # Codex's daemon outlives a conversation, so that it runs proves nothing of one.
-        is_shared = self._client.keys_by_thread and not brief
         if brief:
             member.runs_as(Ancestor(inbox, brief.pid, brief.birth, str(brief.pid), receipt))
         else:
+            is_shared = self._folder.path.name != str(pid)
             member.runs_as(Ancestor(inbox, pid, birth_of(pid), self._session, receipt, is_shared))
-        if not is_shared:
+        # Codex's daemon outlives a conversation, so that it runs proves nothing of one.
+        if brief or not self._client.keys_by_thread:
             await in_thread(partial(self._leave_a_note, inbox))
 
+    @property
+    def _place_of_the_note(self) -> Path:
+        name = str(self._brief.pid) if self._brief else self._folder.path.name
+        return seat_notes.folder_in(self._team.settings.state_dir) / name
+
     def _leave_a_note(self, inbox: Inbox) -> None:
-        pid, call = os.getppid(), self._last_call
+        pid, call = int(self._folder.path.name), self._last_call
         facts = call and {
             "hook_event_name": "SessionStart", "session_id": self._session,
             "session_title": self._title, "transcript_path": call.input.get("transcript_path"),
@@ -212,9 +227,8 @@ class Seat:
             str(inbox), self._client.title, pid, birth_of(pid), os.getpid(),
             {**call.env} if call else {}, facts or {}, inbox.root,
         )  # fmt: skip
-        folder = seat_notes.folder_in(self._team.settings.state_dir)
-        if seat_notes.of(place := folder / str(self._brief.pid if self._brief else pid)) != note:
-            note.save(place)
+        if seat_notes.of(self._place_of_the_note) != note:
+            note.save(self._place_of_the_note)
 
     async def _be(self, name: str, is_role: bool, *, task_status: TaskStatus[_Tenure]) -> None:
         client, team, has_ended = self._client, self._team, anyio.Event()
@@ -231,8 +245,7 @@ class Seat:
             courier = Courier(
                 client.traits, PRIMER.format(**me._asdict()),
                 is_one_shot=bool(brief and brief.is_one_shot), slows_chatter=rate_limit is None,
-                # A launch gives the primer to an agent that has no hook at its start.
-                has_missed_the_start=not brief or Moment.START in client.moments.values(),
+                has_missed_the_start=True,
             )  # fmt: skip
             if self._tenure and self._tenure.member.courier.phase.is_busy:
                 courier.phase = self._tenure.member.courier.phase

@@ -1,0 +1,100 @@
+// A plugin's end of a seat's socket, which agents/calls.py describes. It knows nothing of OpenCode.
+import fs from "node:fs"
+import net from "node:net"
+import path from "node:path"
+
+const PATIENCE_MS = 5000
+const RECONNECT_MS = 250
+
+const encode = (name, input) =>
+  `${process.pid}\0\0${JSON.stringify({ hook_event_name: name, ...input })}\0`
+
+function decode(json) {
+  const { hookSpecificOutput: output, ...rest } = JSON.parse(json)
+  return { text: output?.additionalContext ?? output?.permissionDecisionReason, ...rest }
+}
+
+export class Seat {
+  isJoined = false
+  #hasEverJoined = false
+  #isClosed = false
+  #lastCall = Promise.resolve()
+  #folder
+  #agent
+  #monitor
+
+  // `agent.start()` gives the input of a SessionStart. `agent.onJoin()` runs each time that the
+  // host has taken us on, and `agent.onWake(line)` when the host wants a turn to start.
+  constructor(sessions, key, agent) {
+    this.#folder = `${sessions}/${key}`
+    this.#agent = agent
+    this.#knock()
+    this.#listen()
+  }
+
+  // The host opens the socket only once it has found this file.
+  #knock() {
+    if (this.#isClosed) return
+    try {
+      const start = encode("SessionStart", this.#agent.start())
+      fs.mkdirSync(path.dirname(this.#folder), { recursive: true, mode: 0o700 })
+      fs.writeFileSync(`${this.#folder}.new`, start, { mode: 0o600 })
+      fs.renameSync(`${this.#folder}.new`, `${this.#folder}.start`)
+    } catch {} // the host reports a session that has not joined
+  }
+
+  #connect(name, input, onAnswer) {
+    const socket = net.connect(`${this.#folder}/socket`).setEncoding("utf8").on("error", () => {})
+    let pending = ""
+    socket.write(encode(name, input))
+    return socket.on("data", (chunk) => {
+      const answers = (pending + chunk).split("\0")
+      pending = answers.pop()
+      answers.forEach(onAnswer)
+    })
+  }
+
+  #listen() {
+    if (this.#isClosed) return
+    this.#monitor = this.#connect("Monitor", { holds_the_seat: true }, (line) => {
+      if (line) return this.#agent.onWake(line)
+      this.isJoined = this.#hasEverJoined = true
+      fs.rmSync(`${this.#folder}.start`, { force: true })
+      this.#agent.onJoin()
+    })
+    this.#monitor.unref().on("close", () => {
+      this.isJoined = false
+      if (this.#hasEverJoined) this.#knock() // for the host that comes next
+      setTimeout(() => this.#listen(), RECONNECT_MS).unref()
+    })
+  }
+
+  // Returns `{text, systemMessage}`, for the model and for the person, or nothing if the host
+  // cannot be reached. Calls arrive in their order. Mail that `accepts` turns down waits on.
+  ask(name, input = {}, accepts = () => true) {
+    const call = (resolve) => {
+      if (!this.isJoined) return resolve()
+      let answer = {}
+      const socket = this.#connect(name, input, async (text) => {
+        answer = decode(text)
+        if (await accepts(answer)) socket.write("!")
+        else socket.end()
+      })
+      socket.setTimeout(PATIENCE_MS, () => socket.destroy(new Error("no answer")))
+      socket.on("close", (hasFailed) => resolve(hasFailed ? undefined : answer))
+    }
+    return (this.#lastCall = this.#lastCall.then(() => new Promise(call)))
+  }
+
+  // Tells the host which conversation this now is. The answer has the primer.
+  async start(input) {
+    if (!this.isJoined) this.#knock()
+    return this.ask("SessionStart", { ...this.#agent.start(), ...input })
+  }
+
+  close() {
+    this.#isClosed = true
+    this.#monitor.destroy()
+    fs.rmSync(`${this.#folder}.start`, { force: true })
+  }
+}

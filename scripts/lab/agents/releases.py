@@ -182,7 +182,8 @@ RELEASES = {
         ),
         Release(
             "opencode", "@opencode/cli", "2.2.5", _opencode, "Ask anything", ("shell", "command"),
-            _task("task", "general"), ("run",), "inboxd-mail_", generation="2",
+            lambda prompt: ("subagent", {"agent": "general", "description": "x", "prompt": prompt}),
+            ("run",), "inboxd-mail_", "background", generation="2",
         ),
         Release(
             "qwen", "@qwen-code/qwen-code", "0.24.4", _qwen, "Type your message",

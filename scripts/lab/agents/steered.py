@@ -119,13 +119,14 @@ NEEDS_PERMISSION = {
     "copilot": ("bash", {"command": "touch asked", "description": "ask"}),
     "gemini": ("write_file", {"file_path": "asked", "content": "x"}),
     "opencode": ("read", {"filePath": "/etc/passwd"}),
+    "opencode2": ("read", {"path": ".env"}),
     "qwen": ("write_file", {"file_path": "/srv/asked", "content": "x"}),
 }  # fmt: skip
 
 
 @trial("a permission dialog: `dialog`")
 def dialog(rig: Rig) -> str:
-    tool, arguments = NEEDS_PERMISSION[rig.release.name]
+    tool, arguments = NEEDS_PERMISSION[rig.release.label]
     Path("/srv/asked").unlink(missing_ok=True)  # Qwen would not overwrite an earlier trial's file
     for key in ("Escape", "Enter"):
         rig.prompt(f"USE {tool} {json.dumps(arguments)}")

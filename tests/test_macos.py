@@ -7,6 +7,7 @@ import socket
 import sys
 import threading
 
+import psutil
 import pytest
 
 import inboxd
@@ -95,6 +96,47 @@ def test_a_waiting_command_can_poll(box, demo, verb):
     wait_for(lambda: inboxd.status().subscriptions or box.entries())
     send("answer", "lead@demo", "worker")
     assert (waiter.popen.wait(60), waiter.texts()) == (0, ["answer"])
+
+
+@pytest.fixture
+def unproved(mac):
+    watcher._do_events_come.cache_clear()
+    yield
+    watcher._do_events_come.cache_clear()
+
+
+def test_waits_that_hear_nothing_leave_no_watch_and_no_thread(demo, unproved):
+    def held():
+        return psutil.Process().num_threads(), psutil.Process().num_fds()
+
+    def wait_once():
+        with inboxd.Observer("worker@demo") as observer:
+            observer.look(0)
+
+    wait_once()
+    before = held()
+    for _ in range(10):
+        wait_once()
+    wait_for(lambda: all(now <= then for now, then in zip(held(), before, strict=True)))
+
+
+def test_where_watches_are_deaf_only_one_is_opened_and_none_is_closed(demo, unproved, monkeypatch):
+    class Deaf:
+        def __init__(self, *_):
+            opened.append(self)
+
+        def watch(self, *_):
+            return "timeout"
+
+        close = pytest.fail
+
+    opened = []
+    monkeypatch.setattr(watcher, "RustNotify", Deaf)
+    for text in ("one", "two"):
+        with watching(mark_read=True) as seen:
+            send(text)
+            assert seen.wait(1) == [text]
+    assert len(opened) == 1
 
 
 def test_a_watch_that_never_starts_hangs_nothing(demo, logs, monkeypatch):

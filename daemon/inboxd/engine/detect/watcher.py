@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
+from functools import cache
 
 from watchfiles._rust_notify import RustNotify
 
@@ -23,6 +24,7 @@ FLOWING_STEP_MS = 1
 QUIET_STEP_MS = 30
 FLOWING_FOR = 3.0
 _CHECK_ROOTS_MS = 1000
+_PROOF_WITHIN_MS = 10_000
 _LONGEST_PAUSE = 2.0
 _PATIENCE = 2.0  # for the watch to start, to stop, and to show a test write
 
@@ -44,7 +46,7 @@ class Watcher:
         self._changes: deque[str | None] = deque()
         self._stop = threading.Event()
         self._watching = threading.Event()
-        self._renew = self._has_had_events = False
+        self._renew = False
         self._flowing_until = 0.0
         self._thread = threading.Thread(target=self._run, name="inboxd watcher", daemon=True)
 
@@ -86,16 +88,6 @@ class Watcher:
             finally:
                 self._watching.set()
 
-    def _close(self, notify: RustNotify) -> None:
-        if sys.platform == "darwin" and not self._has_had_events:
-            # There a watch can fail to start in silence, and closing that one never returns. So
-            # one that has not proved itself is left open, even when the interpreter exits.
-            import ctypes
-
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(notify))
-        else:
-            notify.close()
-
     def _identities(self) -> dict[str, int]:
         identities = {}
         for root in self._roots:
@@ -109,7 +101,7 @@ class Watcher:
         roots = self._identities()
         notify, recursive = _open(list(roots))
         with ExitStack() as watching:
-            watching.callback(self._close, notify)
+            watching.callback(notify.close)
             self._faults.clear("watch", where)
             if self._watching.is_set():
                 self._pass_on([None])
@@ -121,7 +113,6 @@ class Watcher:
                 if self._stop.is_set():
                     return
                 paths = {path for _, path in changes} if isinstance(changes, set) else set()
-                self._has_had_events |= bool(paths)
                 if wanted := list(filter(self._matter, paths)):
                     self._pass_on(wanted)
                     self._flowing_until = time.monotonic() + FLOWING_FOR
@@ -131,7 +122,28 @@ class Watcher:
                     return
 
 
+@cache
+def _do_events_come() -> bool:
+    """On macOS a watch can fail to start in silence, as in a sandbox, and closing it never returns.
+
+    So a process first tries one on a folder of its own. If that is deaf it is left open, even when
+    the interpreter exits, and no other is opened.
+    """
+    with tempfile.TemporaryDirectory(prefix="inboxd-watch-") as folder:
+        notify = RustNotify([folder], False, False, 0, True, False)
+        open(f"{folder}/probe", "x").close()
+        if is_heard := isinstance(notify.watch(0, 1, _PROOF_WITHIN_MS, None), set):
+            notify.close()
+        else:
+            import ctypes
+
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(notify))
+    return is_heard
+
+
 def _open(roots: list[str]) -> tuple[RustNotify, bool]:
+    if sys.platform == "darwin" and not _do_events_come():
+        raise FileError("this process gets none, as in a sandbox")
     try:
         return RustNotify(roots, False, False, 0, True, False), True
     except PermissionError:

@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 import inboxd
-from support import send, texts
+from support import script, send, texts
 from tied import LINT, files, git, keys_of, put, repository, run, shop, ties  # noqa: F401
 
 THEIR_CODEX_CONFIG = '# Mine\nmodel = "big"  # and costly\nthread_unload_delay_secs = 5\n'
@@ -115,6 +115,7 @@ def test_doctor_says_when_to_run_init_again(box, shop, run):
 
     run("init")
     git(shop, "worktree", "add", "--quiet", "../fix")
+    assert "fix, run `inboxd init` there" in run("send", "codex", "hello", code=3)
     mended("new worktree")
     assert (box.home / "fix/.codex/config.toml").exists()
     git(shop, "worktree", "remove", "../fix")
@@ -242,4 +243,17 @@ def test_on_a_mac_all_projects_are_undone_whichever_list_has_them(box, shop, run
     run("init", "--agent", "codex", at=other, env={"XDG_CONFIG_HOME": str(library)})
     run("init", "--undo", "--all", program=(sys.executable, "-c", ON_A_MAC))
     shutil.rmtree(library.parent)
+    assert files(box) == before
+
+
+def test_a_version_that_we_cannot_serve_is_named_and_left_untouched(box, shop, run):
+    script(box, "bin/qwen", "echo 7.0.1")
+    assert "Qwen Code cannot be set up, because it is version 7.0.1" in run("init")
+    assert not (box.home / ".qwen").exists()
+    script(box, "bin/gemini", "echo 3.1.0")  # it is upgraded later
+    problems = " ".join(each.problem for each in inboxd.doctor())
+    assert "Gemini CLI may get no mail, because it is version 3.1.0" in problems
+    assert "Qwen Code could not be set up, because it is version 7.0.1" in problems
+    before = files(box)
+    assert "Gemini CLI is left as it was" in run("init")
     assert files(box) == before

@@ -361,6 +361,8 @@ def test_all_mends_what_release_0_3_damaged(box, shop, run, left_by_0_3, is_edit
         put(own, own.read_text() + "\n[tui]\nbell = true\n")
     problems = " ".join(each.problem for each in inboxd.doctor())
     assert f"In {local}, a table" in problems and f"In {own}, a table" in problems
+    assert "another release of inboxd set it up" in problems
+    assert "run `inboxd init --all`" in run("send", "codex", "hello", code=3)
     assert "sandbox_mode" not in keys_of(local) and "lint" not in codex_runs(box, shop)
     chosen = [
         [each[key] for key in ("team", "agents", "approvals_to")] for each in ties(box).values()

@@ -4,6 +4,7 @@ import os
 import time
 import uuid
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any, Unpack
 
 from inboxd.api import calls
@@ -12,13 +13,14 @@ from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.readers import why_answer_would_stray, why_not_a_member, why_unread
 from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Limits, Settings, Where
+from inboxd.mailbox.settings import Limits, Settings, Where, projects_file
 from inboxd.runtime import log
 from inboxd.values import address as addresses
 from inboxd.values import options
 from inboxd.values.address import AGENT_KINDS, Address, Inbox, is_file_name, is_glob
 from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
+    ConfigError,
     FileError,
     InboxdError,
     NotFoundError,
@@ -105,10 +107,27 @@ def _members_meant(
             raise NotFoundError(
                 f"no session of {address.member} runs in team {address.team!r}, and no member has"
                 f" that name; `inboxd team show {address.team}` lists the members"
+                + _why_not_joined(address)
             ) from None
         if not running:
             raise
         return running
+
+
+def _why_not_joined(kind: Address) -> str:
+    """What may keep a session that runs from being a member."""
+    from inboxd.runtime import projects
+
+    with suppress(ConfigError):
+        for tie in projects.read(projects_file()).projects:
+            if tie.team == kind.team and kind.member in tie.agents:
+                if tie.is_outdated:
+                    return ". Another release set its project up: run `inboxd init --all`"
+                if new := [
+                    each for each in projects.worktrees(tie.folder) if each not in tie.worktrees
+                ]:
+                    return f". If one runs in the new worktree {new[0]}, run `inboxd init` there"
+    return ""
 
 
 def warn_if_mistyped(return_inbox: Inbox, team: str | None, settings: Settings) -> None:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from inboxd.values.errors import ConfigError
 
 KEY_LENGTH = 12  # a socket's path must be short
+LAYOUT = 1  # of the files that `init` gives to agents; raise it when earlier ones must be renewed
 
 Json = dict[str, Any]
 
@@ -31,6 +32,11 @@ class Tie(NamedTuple):
     needs: Sequence[str] = ()  # the installed files that this project's agents were told to run
     left_out: Mapping[str, str] = {}  # why each agent that could not be set up could not
     is_team_meant: bool = False  # the user named it, or it was made for this project
+    layout: int = 0  # the LAYOUT of the inboxd that set it up
+
+    @property
+    def is_outdated(self) -> bool:
+        return bool(self.agents) and self.layout != LAYOUT
 
 
 class Projects(NamedTuple):

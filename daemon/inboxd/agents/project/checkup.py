@@ -10,7 +10,7 @@ from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.project import changes
 from inboxd.agents.project.documents import has_ours, meaning
-from inboxd.agents.project.setup import Setup
+from inboxd.agents.project.setup import Setup, unserved_versions
 from inboxd.agents.project.ties import GIT, shared_by_chance
 from inboxd.runtime import projects
 from inboxd.runtime.projects import Tie
@@ -31,6 +31,7 @@ def troubles(path: str) -> Iterator[tuple[str, str, str]]:
             f" `inboxd init {tie.team}`."
         )
         yield tie.folder, problem, remedy
+    unserved = unserved_versions([*{agent for tie in ties.projects for agent in tie.agents}])
     for tie in ties.projects:
         if not os.path.isdir(tie.folder):
             remedy = (
@@ -40,10 +41,17 @@ def troubles(path: str) -> Iterator[tuple[str, str, str]]:
             yield tie.folder, "This project has been moved or removed.", remedy
             continue
         found = list(_harm_done(tie))
-        if cause := next(_lost(tie, ties.changes), None):
+        if tie.is_outdated:
+            problem = "This project needs setting up again: another release of inboxd set it up."
+            found.append((problem, "Run this anywhere: inboxd init --all"))
+        elif cause := next(_lost(tie, ties.changes), None):
             found.append((f"This project needs setting up again: {cause}.", _AGAIN))
         else:
             found += hindrances(path, tie)
+        for agent in filter(unserved.__contains__, tie.agents):
+            rest = tie._replace(agents=[each for each in tie.agents if each != agent])
+            problem = f"{CLIENTS[agent].title} may get no mail, because {unserved[agent]}."
+            found.append((problem, f"Upgrade inboxd. {_leaving_out(rest)}".strip()))
         for agent, cause in tie.left_out.items():
             problem = f"{CLIENTS[agent].title} could not be set up, because {cause}."
             found.append(

@@ -9,6 +9,7 @@ import os
 import re
 import shutil
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -19,7 +20,7 @@ import inboxd
 from inboxd import InboxdError, RefusedError
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS, gemini
-from inboxd.agents.clients.base import HOOK_NEEDS, MCP_COMMAND, FileChange, Site
+from inboxd.agents.clients.base import HOOK_NEEDS, MCP_COMMAND, FileChange, Site, version_of
 from inboxd.agents.folder import LONGEST_PATH, text_of
 from inboxd.agents.project import changes
 from inboxd.agents.project.changes import Draft, real
@@ -49,6 +50,18 @@ def locked(path: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def unserved_versions(agents: Sequence[str]) -> dict[str, str]:
+    """Why each of these agents is one that we must leave alone. Our files could break it."""
+    programs = {agent: program for agent in agents if (program := shutil.which(agent))}
+    with ThreadPoolExecutor() as pool:  # some take seconds to say
+        versions = dict(zip(programs, pool.map(version_of, programs.values()), strict=True))
+    return {
+        agent: f"it is version {version}, and inboxd knows only those like {CLIENTS[agent].tried}"
+        for agent, version in versions.items()
+        if version and not CLIENTS[agent]().tried_like(version)
+    }
 
 
 def _of(agent: str, records: Iterable[Json]) -> list[Json]:
@@ -89,11 +102,14 @@ class Setup:
         """`tie.agents` are those that are wanted. In the result, they are those that are set up."""
         was_set_up, wanted = earlier.agents if earlier else [], tie.agents
         self._take_in(tie, earlier)
+        unserved = unserved_versions(wanted)
         for agent in CLIENTS:
             if agent in wanted or agent in was_set_up or _of(agent, self._tie.changes):
                 ties, notes = self.ties, list(self.notes)
                 try:
                     with self.draft.all_or_nothing():
+                        if agent in unserved:
+                            raise RefusedError(unserved[agent])
                         self._renew(agent, tie.homes[agent] if agent in wanted else [])
                 except InboxdError as error:
                     self.ties, self.notes, self.failures[agent] = ties, notes, str(error)
@@ -126,7 +142,9 @@ class Setup:
             raise RefusedError(
                 f"{sessions} is too long a path for sockets: use another --state-dir"
             )
-        self._tied = tie._replace(agents=[], homes={}, needs=list(HOOK_NEEDS))
+        self._tied = tie._replace(
+            agents=[], homes={}, needs=list(HOOK_NEEDS), layout=projects.LAYOUT
+        )
         if earlier:
             place, was = listed.index(earlier), relocated(earlier, tie.folder)
             self._earlier = _replacing(self.ties, earlier, was)

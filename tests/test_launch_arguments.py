@@ -2,7 +2,6 @@
 
 import json
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -39,7 +38,6 @@ def test_a_value_is_never_taken_for_a_subcommand_or_a_flag(name):
     assert list(filter(is_one_shot, HEADLESS[name] + ATTENDED[name])) == HEADLESS[name]
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
 def test_the_arguments_of_a_process_leave_out_node_and_its_script(box):
     (box.home / "agent.js").write_text("read -r _")
     argv = ["/bin/node", "-e", "agent.js", "-p", "a b"]

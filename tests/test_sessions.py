@@ -131,7 +131,7 @@ def test_a_later_process_with_an_agents_id_is_not_taken_for_that_agent(box, star
     session = start("one", title="coder")
     mail(session.address), session.kill(), session.agent.wait()
     note = seat_notes.of(folder := session.socket.parent)._replace(agent_pid=os.getpid())
-    wait_for(lambda: not is_running(note.host_pid))
+    wait_for(lambda: not is_running(note.host_pid) and not inboxd.status().subscriptions[0].running)
     note.save(folder)
     assert (inboxd.status("coder@shop").inboxes[0].state, inboxd.doctor()) == ("unattended", [])
     assert start("two").address
@@ -266,10 +266,26 @@ def test_a_one_shot_run_and_a_launched_session_do_not_join(start):
         ("qwen", ["-p", "Review"], False),
     ],
 )
-def test_a_teammate_and_any_agents_one_shot_run_are_not_attended(box, agent, args, is_attended):
+def test_a_teammate_and_any_agents_one_shot_run_are_not_attended(screen, agent, args, is_attended):
     env, facts = {"CLAUDE_CODE_SESSION_ATTENDED": "1"}, {"transcript_path": "transcript"}
-    call = Call(box.spawn("sleep", 600).pid, env, facts)
-    assert CLIENTS[agent]().is_attended(call, args) == is_attended
+    assert CLIENTS[agent]().is_attended(Call(screen(), env, facts), args) == is_attended
+
+
+@pytest.fixture
+def screen(tmux):
+    """Starts a process on a terminal, which takes single keys unless it is told otherwise."""
+
+    def screen(line="stty raw"):
+        tmux("new-session", "-d", f"{line}; echo ready; exec sleep 600")
+        wait_for(lambda: "ready" in tmux("capture-pane", "-p"))
+        return int(tmux("display-message", "-p", "#{pane_pid}"))
+
+    return screen
+
+
+def test_a_run_that_is_piped_its_prompt_is_not_attended(box, screen):
+    for pid in (screen("true"), box.spawn("setsid", "sleep", 600).pid):
+        assert not CLIENTS["gemini"]().is_attended(Call(pid, {}, {}), [])
 
 
 def test_outside_the_project_our_plugin_is_off_and_would_do_nothing(box, start):

@@ -5,7 +5,6 @@ A monitor is a call from the agent that stays open. Each line that we send to it
 
 import math
 import os
-import subprocess
 import time
 from contextlib import suppress
 from functools import partial
@@ -33,14 +32,6 @@ def own_pane(terminal: str | None = None) -> str | None:
             (pane := Pane(target, {})).find()
             return target if pane.terminal == (terminal or os.ttyname(0)) else None
     return None
-
-
-def terminal_of(pid: int) -> str:
-    """Its path, or nothing that is one."""
-    with suppress(OSError):
-        shown = subprocess.run(["ps", "-o", "tty=", "-p", str(pid)], capture_output=True, text=True)
-        return f"/dev/{shown.stdout.strip()}"
-    return "?"
 
 
 class Waker:

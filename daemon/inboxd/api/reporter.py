@@ -16,6 +16,7 @@ from inboxd.journal.fault_files import Description
 from inboxd.journal.reports import Overview
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime import log, remotes, seat_notes
+from inboxd.runtime.processes import is_stopped
 from inboxd.values import options
 from inboxd.values.address import Address, Inbox, require_our_name
 from inboxd.values.errors import ConfigError, FileError, UsageError
@@ -321,7 +322,7 @@ class ProcessTrouble(NamedTuple):
 def process_troubles(core: Core, overview: Overview) -> Iterator[ProcessTrouble]:
     running = [overview.subscriptions[each] for each in overview.running]
     for pid, label in {each.pid: each.label for each in running}.items():
-        if locks.is_stopped(pid):
+        if is_stopped(pid):
             yield ProcessTrouble(pid, label, core.journal.path, None)
         for fault in fault_files.faults_of(core.journal.state_dir, pid):
             if fault.kind not in _SEEN_BY_ANY_PROCESS:

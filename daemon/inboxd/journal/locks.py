@@ -16,6 +16,7 @@ from filelock import FileLock, Timeout
 
 from inboxd.runtime import cancel
 from inboxd.runtime.disk import naming
+from inboxd.runtime.processes import is_stopped
 from inboxd.values.errors import JournalError, RefusedError
 
 PATIENCE = 30.0
@@ -37,12 +38,6 @@ def exclusively(path: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
-
-
-def is_stopped(pid: int) -> bool:
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as stat:
-        return stat.read().rpartition(b")")[2].split()[0] in b"Tt"
-    return False
 
 
 def describe_writer(journal_path: str, pid: int | None) -> str:

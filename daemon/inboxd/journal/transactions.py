@@ -18,6 +18,7 @@ from typing import Concatenate, ParamSpec, Self, TypeVar
 from inboxd.journal import locks
 from inboxd.journal.connection import GARBLED, SET_ASIDE, Connection, Database, code_of, is_damage
 from inboxd.runtime import cancel, critical, disk
+from inboxd.runtime.processes import is_stopped
 from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.notices import Notices
 
@@ -124,7 +125,7 @@ class Journal:
         """Who has the write lock and commits nothing in `patience` seconds. Takes no lock."""
         deadline, version = time.monotonic() + patience, _data_version(self)
         while (pid := locks.writer_of(self.path)) is not None and _data_version(self) == version:
-            if locks.is_stopped(pid) or time.monotonic() >= deadline:
+            if is_stopped(pid) or time.monotonic() >= deadline:
                 return locks.describe_writer(self.path, pid)
             cancel.pause(0.01)
         self.connection.was_locked_out = False

@@ -12,6 +12,7 @@ from inboxd.mailbox import files, listing
 from inboxd.mailbox.roster import Roster, is_run_by_claude, read_roster, read_settled_roster
 from inboxd.mailbox.settings import CLAUDE_ROOT
 from inboxd.mailbox.spelling import real_path
+from inboxd.runtime.processes import is_running
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, RefusedError, nearest
 from inboxd.values.event import Event, inbox_of
@@ -80,7 +81,7 @@ def _has_ended(roster: Roster) -> bool:
         pid, namespace = roster.lead_process
         with suppress(OSError):
             ours = f"{os.uname().nodename}#{os.readlink('/proc/self/ns/pid')}"
-            return namespace == ours and not os.path.exists(f"/proc/{pid}")
+            return namespace == ours and isinstance(pid, int) and not is_running(pid)
     return False
 
 

@@ -1,4 +1,7 @@
-"""Asking about other processes: whether one runs, when it began, and which ones we descend from."""
+"""Asking about other processes. psutil answers, so that Linux runs the code that a Mac will.
+
+It is imported late, and `send` is spared it where it can be.
+"""
 
 import os
 from collections.abc import Iterator
@@ -14,11 +17,7 @@ class Process(NamedTuple):
 
 
 def is_running(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except OSError:
-        return False
-    return True
+    return birth_of(pid) is not None
 
 
 def birth_of(pid: int) -> str | None:
@@ -60,4 +59,58 @@ def from_psutil(pid: int) -> Process | None:
     with suppress(psutil.Error):
         if (process := psutil.Process(pid)).status() != psutil.STATUS_ZOMBIE:
             return Process(pid, process.ppid(), str(process.create_time()))
+    return None
+
+
+def is_stopped(pid: int) -> bool:
+    """As by Ctrl-Z, or a debugger."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() in (psutil.STATUS_STOPPED, psutil.STATUS_TRACING_STOP)
+    return False
+
+
+def command_of(pid: int) -> list[str]:
+    """Its program and arguments; none if it has gone."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).cmdline()
+    return []
+
+
+def terminal_of(pid: int) -> str | None:
+    """The path of its controlling terminal."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).terminal()
+    return None
+
+
+def commands_on_terminals() -> Iterator[tuple[str, list[str]]]:
+    """The terminal and the command of each process that has one."""
+    import psutil
+
+    for process in psutil.process_iter(["terminal"]):
+        if (terminal := process.info["terminal"]) and (command := command_of(process.pid)):
+            yield terminal, command
+
+
+def has_a_screen_open(pid: int) -> bool | None:
+    """Whether its terminal is taking single keys, as for a full-screen program. None with none.
+
+    Only Linux says what a process's input is, and in `echo hello | agent` the terminal takes lines.
+    """
+    import termios
+
+    if not (path := terminal_of(pid)):
+        return None
+    with suppress(OSError, termios.error):
+        descriptor = os.open(path, os.O_RDONLY | os.O_NOCTTY | os.O_NONBLOCK)
+        try:
+            return not termios.tcgetattr(descriptor)[3] & termios.ICANON
+        finally:
+            os.close(descriptor)
     return None

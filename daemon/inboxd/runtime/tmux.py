@@ -70,7 +70,10 @@ class Pane:
         return Screen(not obstacles.strip("0"), int(column), int(row), lines, shows == "1")
 
     def is_at_a_shell(self) -> bool:
-        """The agent has ended, and the prompt is that of the shell which it was started from."""
+        """The agent has ended, and the prompt is that of the shell which it was started from.
+
+        psutil does not say which processes are in the foreground, and every system's `ps` does.
+        """
         try:
             listed = self._run("ps", "-o", "stat=,args=", "-t", self.terminal.removeprefix("/dev/"))
         except TmuxError:

@@ -273,6 +273,31 @@ def closed(rig: Rig) -> str:
     return "ok"
 
 
+@story("Codex that quit before `init` is not a second member", "codex")
+def quit_before_init(rig: Rig) -> str:
+    rig.open("codex", must_join=False)
+    say(rig, "before-init")
+    rig.prompt("/quit")
+    assert comes_true(lambda: "ENDED" in rig.screen(), 30), "it did not quit"
+    rig.open(*rig.launch_line())
+    assert not comes_true(lambda: len(rig.members()) > 1, 5), rig.members()
+    return idle(rig) and "ok"
+
+
+@story("In a new worktree `send codex` says what is needed, and Codex then joins", "codex")
+def new_worktree(rig: Rig) -> str:
+    rig.init()
+    _add_worktree(rig, worktree := rig.home / "new")
+    line = "env", f"--chdir={worktree}", "codex"
+    rig.open(*line, must_join=False)
+    say(rig, "in-the-worktree")
+    assert str(worktree) in rig.run("inboxd", "send", "codex", "hello").stderr, "no hint"
+    rig.init()
+    rig.open(*line)
+    assert not comes_true(lambda: len(rig.members()) > 1, 5), rig.members()
+    return idle(rig) and "ok"
+
+
 @story("`claude --name`, `/clear` and `/rename`; and `launch --resume`", "claude")
 def named(rig: Rig) -> str:
     rig.init()

@@ -1,11 +1,11 @@
 """Reading an agent's command line, so that a flag's value is never taken for a flag or a verb."""
 
-import os
 import re
-import subprocess
 from collections.abc import Container, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+
+from inboxd.runtime.processes import command_of
 
 
 @dataclass
@@ -57,23 +57,11 @@ def _flags_in(word: str, valued: Container[str]) -> list[tuple[str, str | None]]
     return found
 
 
-def is_piped_to(pid: int) -> bool:
-    """False where the system does not say."""
-    return Path(f"/proc/{pid}/fd/0").is_fifo()
-
-
 def arguments_of_process(pid: int) -> list[str] | None:
     """What follows the program, or Node and its script. None if the process has gone."""
-    try:
-        if os.path.isdir("/proc/self"):
-            words = Path(f"/proc/{pid}/cmdline").read_text(errors="replace").split("\0")[:-1]
-        else:  # ps does not show where one argument ends
-            words = subprocess.check_output(
-                ["ps", "-o", "args=", "-p", str(pid)], text=True
-            ).split()
-        program, *args = words
-    except (OSError, ValueError, subprocess.SubprocessError):
+    if not (command := command_of(pid)):
         return None
+    program, *args = command
     if Path(program).name in ("node", "nodejs", "bun"):
         script = next((place for place, word in enumerate(args) if word[:1] != "-"), len(args))
         return args[script + 1 :]

@@ -15,8 +15,8 @@ from typing import Any, ClassVar, NamedTuple
 
 from inboxd import ConfigError, Settings
 from inboxd.agents.calls import Call, Json
-from inboxd.agents.clients.arguments import is_piped_to
 from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.runtime.processes import has_a_screen_open
 
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
@@ -250,7 +250,7 @@ class Client:
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         """In a project: whether a person is at this session. `args` are its process's."""
-        return not (self.is_one_shot(args) or is_piped_to(start.pid))
+        return not self.is_one_shot(args) and bool(has_a_screen_open(start.pid))
 
     def open_sessions(self, folder: str) -> list[OpenSession] | None:
         """For an agent whose one process serves many terminals; or else None. Runs in a thread."""

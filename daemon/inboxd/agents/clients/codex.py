@@ -42,9 +42,12 @@ from inboxd.agents.clients.base import (
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.runtime.disk import naming
+from inboxd.runtime.processes import commands_on_terminals
 from inboxd.runtime.projects import git_folder
 from inboxd.values.text import one_line
 
+# A busy machine may need more than Codex's own time limit, and it would then get no mail.
+_SERVER_SETTINGS = {"default_tools_approval_mode": "approve", "startup_timeout_sec": 120}
 _LAUNCHS_SOCKET = "codex"
 _ONE_SHOT = {"exec", "e", "review"}
 _CONFIG_FLAGS = ("-c", "--config", "--enable", "--disable")
@@ -77,13 +80,11 @@ def _flags(settings: Json) -> list[str]:
 
 
 def _count_terminals() -> int:
-    listed = subprocess.run(["ps", "-A", "-o", "tty=,args="], capture_output=True, text=True)
-    rows = (line.split() for line in listed.stdout.splitlines())
     return len(
         {
-            tty
-            for tty, program, *args in (row for row in rows if len(row) > 1)
-            if "?" not in tty and Path(program).name.startswith("codex")
+            terminal
+            for terminal, (program, *args) in commands_on_terminals()
+            if Path(program).name.startswith("codex")
             if Arguments.of(args, _VALUED).verb not in (*_ONE_SHOT, "app-server")
         }
     )
@@ -162,7 +163,7 @@ class Codex(Client):
                 "Codex does not take inboxd's hooks: its config or a flag turns hooks off, or a -c"
                 " flag sets hooks of its own, which belong in its config"
             )
-        server = launch.mcp_server | {"default_tools_approval_mode": "approve"}
+        server = launch.mcp_server | _SERVER_SETTINGS
         return flags + _flags({"hooks.state": trust, f"mcp_servers.{SERVER_NAME}": server})
 
     @staticmethod
@@ -247,8 +248,9 @@ class Codex(Client):
         with _connected(_daemons_socket(), _PATIENCE) as app:
             here = [t for t in _open_threads(app) if t["cwd"] == folder and not t.get("ephemeral")]
             for id_ in {each["id"] for each in here} - self._has_our_server.keys():
-                servers = app.call("mcpServerStatus/list", threadId=id_)["data"]
-                self._has_our_server[id_] = any(each["name"] == SERVER_NAME for each in servers)
+                # A thread that was loaded before `init` lists our server too, but does not run it.
+                listed = app.call("mcpServerStatus/list", threadId=id_, serverName=SERVER_NAME)
+                self._has_our_server[id_] = any(each["runtimeStatus"] for each in listed["data"])
         self._has_our_server = {each["id"]: self._has_our_server[each["id"]] for each in here}
         return [
             OpenSession(each["id"], each["name"] if each["name"] != each["preview"] else None)
@@ -398,7 +400,7 @@ def _server_for(site: Site, config: Path) -> Json:
     # Codex hides CODEX_HOME from a server unless it is asked, and ours finds the daemon by it.
     passed = [*(each for each in found.get("env_vars", ()) if each != "CODEX_HOME"), "CODEX_HOME"]
     kept = {key: value for key, value in found.items() if (key, value) != ("enabled", False)}
-    usual = site.mcp_server | {"default_tools_approval_mode": "approve"}
+    usual = site.mcp_server | _SERVER_SETTINGS
     return usual | kept | site.mcp_server | {"env_vars": passed}
 
 

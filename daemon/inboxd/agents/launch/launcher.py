@@ -126,7 +126,7 @@ class Launcher:
         env = os.environ | plan.variables
         if plan.server:
             server = _start_server(plan, env, folder / "server.log")
-            told = told._replace(server=(server.pid, birth_of(server.pid)))
+            told = told._replace(server=(server, birth_of(server)))
             write_if_changed(folder / brief.FILE_NAME, told._asdict())
         self._make_known(told)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the agent would
@@ -201,8 +201,8 @@ class Launcher:
         ]
 
 
-def _start_server(plan: Plan, env: Mapping[str, str], log: Path) -> subprocess.Popen[bytes]:
-    """It runs for as long as this process, which is to become the agent."""
+def _start_server(plan: Plan, env: Mapping[str, str], log: Path) -> int:
+    """It runs for as long as this process, which is to become the agent. Returns its id."""
     assert plan.server
     with naming(str(log), "write"), log.open("wb") as output:
         start = partial(
@@ -217,4 +217,4 @@ def _start_server(plan: Plan, env: Mapping[str, str], log: Path) -> subprocess.P
             said = one_line(log.read_text(errors="replace"), 500)
             raise inboxd.InboxdError(f"{plan.server[0]} did not start its server: {said}")
         time.sleep(0.02)
-    return server
+    return server.pid

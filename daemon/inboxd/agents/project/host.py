@@ -20,17 +20,17 @@ from mcp.server import MCPServer
 import inboxd
 from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
-from inboxd.agents.clients.arguments import arguments_of_process, is_piped_to
+from inboxd.agents.clients.arguments import arguments_of_process
 from inboxd.agents.folder import SessionFolder
 from inboxd.agents.launch.brief import STARTING, Brief
 from inboxd.agents.mcp import make_server
 from inboxd.agents.project.roster import ProjectTeam
 from inboxd.agents.project.seat import Seat
-from inboxd.agents.waking import own_pane, terminal_of
+from inboxd.agents.waking import own_pane
 from inboxd.mailbox import speakers
 from inboxd.runtime import projects, seat_notes
 from inboxd.runtime.log import safe_cause
-from inboxd.runtime.processes import birth_of, is_running
+from inboxd.runtime.processes import birth_of, has_a_screen_open, is_running, terminal_of
 from inboxd.runtime.threads import in_abandonable_thread, in_thread, task_group
 from inboxd.values.address import Address
 from inboxd.values.lineage import RECEIPT
@@ -164,7 +164,8 @@ class Host:
             elif opened is None and self._is_attended(start):
                 session, title = start.input.get("session_id", ""), start.input.get("session_title")
                 await self._seat(group, path.stem, session, title, start)
-            elif opened is not None:  # the file is kept, since the next look may list its thread
+            # The file is kept, since the next look may list its thread or find its screen drawn.
+            elif opened is not None or anyio.current_time() < self._eager_until:
                 continue
             path.unlink(missing_ok=True)
 
@@ -199,7 +200,11 @@ class Host:
         client = self._kind()
         plan = client.plan_in_project(None if start else session)
         can_type = not (plan.can_be_woken or client.keys_by_thread)
-        pane = await in_thread(lambda: own_pane(terminal_of(self._pid))) if can_type else None
+        pane = (
+            await in_thread(lambda: own_pane(terminal_of(self._pid) or "none"))
+            if can_type
+            else None
+        )
         folder = SessionFolder(self._sessions / key, self._needs, {})
         seat = Seat(folder, client, plan, pane, self._team, None)
         await group.start(seat.run, session, title, start)
@@ -234,10 +239,13 @@ class LaunchHost(Host):
     def __init__(self, agent: str, folder: Path, brief: Brief, team: ProjectTeam) -> None:
         super().__init__(agent, folder, CLIENTS[agent].needs, team)
         self._brief, self._has_heard_a_hook = brief, True
-        # A wrapper script may make a one-shot run beside the person's session.
-        args = arguments_of_process(self._pid) or ()
-        is_piped = brief.has_a_terminal and is_piped_to(self._pid)
-        self._is_an_errand = not brief.is_one_shot and (is_piped or self._scout.is_one_shot(args))
+
+    @property
+    def _is_an_errand(self) -> bool:
+        """A wrapper script may make a one-shot run before the person's session."""
+        is_piped = self._brief.has_a_terminal and has_a_screen_open(self._pid) is False
+        is_one_shot = self._scout.is_one_shot(arguments_of_process(self._pid) or ())
+        return not self._brief.is_one_shot and (is_piped or is_one_shot)
 
     async def _look(self, group: TaskGroup) -> None:
         key = str(self._pid)

@@ -4,6 +4,7 @@ import os
 import plistlib
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -61,6 +62,22 @@ def test_install_names_the_keys_that_an_agent_would_lack(box, demo, manager):
     env = {"MODEL_API_KEY": "s3cret", "GIVEN_KEY": "1"}
     said = box.run("service", "install", "--config", box.config, via=manager, env=env).stderr
     assert "MODEL_API_KEY" in said and "GIVEN_KEY" not in said and "s3cret" not in said
+
+
+@linux_only
+def test_install_checks_an_agent_with_the_variables_that_the_service_gets(box, demo, manager):
+    agent = f"{sys.executable} {PROJECT}/scripts/lab/acp_agent.py"
+    script(box, "agent", f'env > seen; [ "$TOKEN" ] || touch LOGGED_OUT; exec {agent}')
+    box.config.write_text(hook_table(agent="./agent"))
+    given = [*manager, "systemctl", "--user", "set-environment", f"MANAGERS={AWKWARD}\té"]
+    subprocess.run(given, env=box.env, check=True)
+    env = {"TOKEN": "s3cret", "CODEX_HOME": "codex", "AWS_PROFILE": "work"}
+    said = box.run("service", "install", "--config", box.config, via=manager, env=env).stdout
+    assert "is not logged in" in said
+    carried = {f"CODEX_HOME={box.home}/codex", "AWS_PROFILE=work"}
+    assert carried | {f"MANAGERS={AWKWARD}\té"} <= set(whole_lines(box.home / "seen"))
+    unit = (box.home / ".config/systemd/user/inboxd.service").read_text()
+    assert all(each in unit for each in carried) and "s3cret" not in unit
 
 
 @linux_only

@@ -37,7 +37,7 @@ def _load(where: Where, metrics: tuple[str, int] | None) -> config.Loaded:
     return loaded
 
 
-def show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
+def _show_backlogs(settings: Settings, rows: Sequence[Backlog]) -> None:
     checked = f"{settings.config} is good" if settings.config else "There is no config"
     output.say(f"{checked}: {counted(len(rows), 'hook')}, watching {', '.join(settings.roots)}")
     for row in rows:
@@ -74,7 +74,7 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
         for row in rows if as_json else ():
             output.say_json(row._asdict())
         if not as_json:
-            show_backlogs(settings, rows)
+            _show_backlogs(settings, rows)
             for companion in companions:
                 output.say(f"  {companion}")
             if settings.metrics:

@@ -6,9 +6,7 @@ from collections.abc import Sequence
 
 import click
 
-from inboxd.api.check import backlogs
 from inboxd.cli import output
-from inboxd.cli.run import show_backlogs
 from inboxd.cli.shared import json_option, where_options
 from inboxd.mailbox.settings import Settings, Where, default_config, read_config
 from inboxd.service import config
@@ -25,11 +23,12 @@ def manager(launchd: bool) -> Manager:
 
 
 def _keys_left_behind(settings: Settings, hooks: Sequence[Subscription]) -> list[str]:
-    """The check of an agent runs with this shell's variables, and so cannot notice their lack."""
+    """These may hold secrets. Some agents pass the check without them, and fail at a prompt."""
     if not any(hook.action == "agent" for hook in hooks):
         return []
     written = str(read_config(settings.config or ""))
-    keys = (name for name in os.environ if name.endswith(("_KEY", "_AUTH_TOKEN", "_OAUTH_TOKEN")))
+    endings = "_KEY", "_AUTH_TOKEN", "_OAUTH_TOKEN", "_BASE_URL", "HTTPS_PROXY"
+    keys = (name for name in os.environ if name.upper().endswith(endings))
     return sorted(name for name in keys if name not in written)
 
 
@@ -42,7 +41,7 @@ def service() -> None:
 @click.option("--print", "only_print", is_flag=True, help="Only show the file.")
 @_launchd_option
 @where_options
-def install(only_print: bool, launchd: bool, where: Where) -> None:
+def install(only_print: bool, launchd: bool, where: Where) -> int:
     """Write, enable and start the service. Safe to run again.
 
     \b
@@ -56,8 +55,13 @@ def install(only_print: bool, launchd: bool, where: Where) -> None:
         output.complain(f"warning: {warning}")
     if only_print:
         output.write(chosen.text(spec))
-        return
-    show_backlogs(settings, backlogs(settings, hooks))
+        return 0
+    checked = chosen.check(spec)
+    output.write(checked.stdout)
+    if checked.returncode:
+        sys.stderr.write(checked.stderr)
+        output.complain("the check fails with the service's variables, so nothing is installed")
+        return max(checked.returncode, 1)
     if not hooks:
         where_to = settings.config or default_config()
         output.complain(f"warning: with no hook in {where_to}, the service only records mail")
@@ -70,6 +74,7 @@ def install(only_print: bool, launchd: bool, where: Where) -> None:
     output.say(f"Installed and started {chosen.path}\nLogs: {chosen.logs}")
     if advice := chosen.advice():
         output.say(advice)
+    return 0
 
 
 @service.command()

@@ -51,10 +51,13 @@ def spec_for(settings: Settings, where: Where, hooks: Sequence[Subscription]) ->
     return units.UnitSpec(argv, env, settings.grace, startup_log, list(filter(None, paths)))
 
 
-def call(*argv: str) -> subprocess.CompletedProcess[str]:
+def call(
+    *argv: str, env: dict[str, str] | None = None, cwd: str | None = None
+) -> subprocess.CompletedProcess[str]:
     return subprocess.run(
-        argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+        argv, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", env=env,
+        cwd=cwd,
+    )  # fmt: skip
 
 
 class Manager(ABC):
@@ -76,6 +79,16 @@ class Manager(ABC):
 
     @abstractmethod
     def _stop(self) -> None: ...
+
+    def own_variables(self) -> dict[str, str]:
+        """What the manager gives every service."""
+        names = "HOME", "USER", "LOGNAME", "SHELL", "TMPDIR"
+        return {name: os.environ[name] for name in names if name in os.environ}
+
+    def check(self, spec: units.UnitSpec) -> subprocess.CompletedProcess[str]:
+        """`run --check` with the service's variables, since a login may depend on the shell's."""
+        self.require()
+        return call(*spec.argv, "--check", env=self.own_variables() | dict(spec.env), cwd="/")
 
     def advice(self) -> str | None:
         return None
@@ -101,7 +114,6 @@ class Manager(ABC):
 
     def install(self, spec: units.UnitSpec) -> None:
         text = self.text(spec)
-        self.require()
         with naming(self.path, "write"):
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
             with open(temp := f"{self.path}.tmp", "w", encoding="utf-8") as file:

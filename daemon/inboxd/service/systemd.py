@@ -31,6 +31,16 @@ class Systemd(Manager):
             bool(shutil.which("systemctl")) and not call(*self._CTL, "show-environment").returncode
         )
 
+    def own_variables(self) -> dict[str, str]:
+        """systemctl writes a value that has special characters as $'...', with C's escapes."""
+        variables = super().own_variables()
+        for line in call(*self._CTL, "show-environment").stdout.splitlines():
+            name, _, value = line.partition("=")
+            if value.startswith("$'"):
+                value = os.fsdecode(value[2:-1].encode().decode("unicode_escape").encode("latin-1"))
+            variables[name] = value
+        return variables
+
     def _start(self) -> None:
         self._must(*self._CTL, "daemon-reload")
         self._must(*self._CTL, "enable", self.path)

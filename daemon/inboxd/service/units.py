@@ -10,14 +10,18 @@ from inboxd.values.errors import ConfigError, UsageError
 UNIT_NAME = "inboxd.service"
 LAUNCHD_LABEL = "inboxd"
 STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
-_CARRIED_OVER = (
-    "PATH",
-    "CLAUDE_CONFIG_DIR",
-    "XDG_CONFIG_HOME",
-    "XDG_STATE_HOME",
-    "TMUX_TMPDIR",
-    "LANG",
-)
+# Others can read the service's file, so these say where a login is, and none holds a secret.
+_CARRIED_PATHS = (
+    "PATH", "TMUX_TMPDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME",
+    "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "QWEN_HOME", "COPILOT_HOME",
+    "OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG",
+    "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE",
+)  # fmt: skip
+_CARRIED_WORDS = (
+    "LANG", "CLAUDE_CODE_USE_BEDROCK", "AWS_PROFILE", "AWS_REGION", "CLAUDE_CODE_USE_VERTEX",
+    "ANTHROPIC_VERTEX_PROJECT_ID", "CLOUD_ML_REGION", "GOOGLE_GENAI_USE_VERTEXAI",
+    "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION",
+)  # fmt: skip
 
 
 class UnitSpec(NamedTuple):
@@ -30,8 +34,8 @@ class UnitSpec(NamedTuple):
 
 def carried_over(environ: Mapping[str, str]) -> dict[str, str]:
     """What hooks need of the caller's environment, with no path left relative."""
-    env = {key: environ[key] for key in _CARRIED_OVER if environ.get(key)}
-    for key in env.keys() - {"LANG"}:
+    env = {key: environ[key] for key in (*_CARRIED_PATHS, *_CARRIED_WORDS) if environ.get(key)}
+    for key in env.keys() & _CARRIED_PATHS:
         parts = env[key].split(os.pathsep) if key == "PATH" else [env[key]]
         paths = (os.path.abspath(os.path.expanduser(part)) for part in parts if part)
         env[key] = os.pathsep.join(dict.fromkeys(paths))

@@ -11,7 +11,8 @@ import anyio
 import pytest
 
 import inboxd
-from inboxd.agents.headless.turn import Turn, is_from_an_api, is_our_tool, request_for
+from inboxd.agents.headless.failures import is_an_outage
+from inboxd.agents.headless.turn import Turn, is_our_tool, request_for
 from inboxd.values.protocol import request_id_of
 from lab.sandbox import wait_for, whole_lines
 from support import PROJECT, hook_table, is_running, pid_in, script, texts, waiting
@@ -193,14 +194,6 @@ def test_a_member_whose_mail_is_held_is_not_shown_as_idle(start):
     wait_for(lambda: inboxd.status().errors and row().state == "retrying")
 
 
-def test_a_conversation_that_cannot_be_loaded_starts_anew_and_is_logged(start):
-    service = start()
-    ask(), service.stop(), Path(prompts()[0]["session"]).unlink()
-    service = start()
-    assert ask() == "turn 1"
-    assert service.logged("conversation_lost")["session"] == prompts()[0]["session"]
-
-
 def test_an_agent_that_cannot_load_keeps_its_process(box, start):
     Path("FORGETFUL").touch(), start("--idle-exit", "0")
     send(), answers(box)
@@ -209,7 +202,7 @@ def test_an_agent_that_cannot_load_keeps_its_process(box, start):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [("CRASH", "ended with status 3"), ("GARBAGE", "not the Agent Client"), ("HANG", "timed out")],
+    [("CRASH", "ended with status 3"), ("HANG", "timed out")],
 )
 def test_a_failed_attempt_is_made_again_by_a_new_process(start, text, cause):
     service = start("--backoff", "0.01", *(("--timeout", "15") if text == "HANG" else ()))
@@ -273,13 +266,15 @@ def test_held_mail_goes_once_the_agent_is_installed(box, start):
 def test_opencode_is_made_to_ask_and_no_rule_that_denies_is_loosened(box, start):
     script(
         box, "bin/opencode",
+        '[ "$1" = --version ] && exec echo 1.19.5\n'
         '[ "$1" = agent ] && exec cat listing\n'
         f'echo "$OPENCODE_CONFIG_CONTENT" > given; exec {shlex.join(AGENT)}',
     )  # fmt: skip
     box.env["PATH"] = f"{box.home}/bin:{box.env['PATH']}"
     box.env["OPENCODE_CONFIG_CONTENT"] = '{"agent": {"plan": {"steps": 3}}}'
+    box.env["OPENCODE_PERMISSION"] = '{"websearch": "deny"}'
     Path("listing").write_text("Error: no config")
-    service, sent = start(agent="opencode"), send()
+    service, sent = start(agent="opencode acp"), send()
     assert "opencode agent list" in service.logged("fault")["cause"] and not prompts()
     # The user's config denied `web*` and `git push*`, allowed `git *`, and added two agents.
     shutil.copy(PROJECT / "tests/recorded/opencode-1.19.5-agent-list.txt", "listing")
@@ -296,6 +291,28 @@ def test_opencode_is_made_to_ask_and_no_rule_that_denies_is_loosened(box, start)
     assert rules("explore", "edi?") == rules("my auditor", "edi?") == [("*", "deny")]
     assert rules("bold", "bas?")[-1] == ("*", "ask")
     assert agents["plan"]["steps"] == 3
+
+
+def test_opencode_2_is_made_to_ask_likewise(box, start):
+    # The user's config denied `touch denied*`, and added the agent `aud`, which may not edit.
+    listing = PROJECT / "tests/recorded/opencode-2.2.5-agents.json"
+    script(
+        box, "bin/opencode",
+        '[ "$1" = --version ] && exec echo opencode v2.2.5\n'
+        f'[ "$1 $2" = "api --standalone" ] && exec cat {listing}\n'
+        f'echo "$OPENCODE_CONFIG_CONTENT" > given; exec {shlex.join(AGENT)}',
+    )  # fmt: skip
+    box.env["PATH"] = f"{box.home}/bin:{box.env['PATH']}"
+    start(agent="opencode"), ask()
+    agents = json.loads(Path("given").read_text())["agents"]
+
+    def rules(agent, tool):
+        ours = agents[agent]["permissions"]
+        return [(each["resource"], each["effect"]) for each in ours if each["action"] == tool]
+
+    assert rules("build", "shell") == [("*", "ask"), ("touch denied*", "deny")]
+    assert rules("build", "edit") == rules("build", "webfetch") == [("*", "ask")]
+    assert rules("plan", "edit")[0] == rules("aud", "edit")[0] == ("*", "deny")
 
 
 def test_an_agent_runs_in_its_hooks_folder(box, demo):
@@ -559,13 +576,17 @@ def test_codexs_warnings_and_errors_are_not_the_models_words():
     [
         ("-32603: Internal error: API Error: 402 The scripted model refuses", True),
         ("-32603: Internal error {'details': '402 The scripted model refuses'}", True),
-        ("-32603: Internal error: no {'service': 'session', 'errorName': 'APIError'}", True),
+        ("-32603: Internal error: no {'service': 'session', 'errorName': 'APIError'}", False),
+        ("-32603: Internal error: API Error: 400 The scripted model refuses", False),
+        ('400: {"type":"error","error":{"code":400,"message":"over 500 pages of quota"}}', False),
+        ("-32603: Internal error: API Error: 529 Overloaded", True),
+        ("-32603: Internal error: Connection error.", True),
         ("429: slow down", True),
         ("-32603: Internal error: process exited with code 1, at agent.js:412:9", False),
     ],
 )
-def test_an_apis_refusal_is_told_from_other_errors(error, is_refusal):
-    assert is_from_an_api(error) == is_refusal
+def test_an_outage_is_told_from_other_errors(error, is_refusal):
+    assert is_an_outage(error) == is_refusal
 
 
 @pytest.mark.parametrize(

@@ -60,7 +60,13 @@ class SmallAgent:
 
     async def load_session(self, session_id: str, **_: Any) -> schema.LoadSessionResponse:
         if not os.path.exists(session_id):
-            raise acp.RequestError.invalid_params()
+            raise acp.RequestError.resource_not_found()
+        if os.path.exists("UNLOADABLE"):
+            with open("loads", "a") as file:
+                file.write(".")
+            raise acp.RequestError(
+                -32603, "Internal error", json.loads(Path("UNLOADABLE").read_text())
+            )
         await _wait_while("LOADING")
         await self._say(session_id, "history")
         return schema.LoadSessionResponse(modes=_MODES)
@@ -83,15 +89,16 @@ class SmallAgent:
             seen = {"at": at, "pid": os.getpid(), "session": session_id, "mode": self._mode}
             print(json.dumps(seen | {"text": text}), file=file)
         with open(session_id, "a") as file:
-            file.write(".")
+            file.write("!" if "POISON" in text else ".")
         is_first_try = 'repeat="perhaps"' not in text
         if "MUTTER" in text:
             os.write(2, text.encode())
         if "CRASH" in text and is_first_try:
             os._exit(3)
-        if "GARBAGE" in text and is_first_try:
-            os.write(1, b"Loading...\n")
-            await self._cancelled.wait()
+        if "GARBAGE" in text:
+            os.write(1, b'Loading sk-secret...\n[1]\n\xff\n{"jsonrpc": "2.0", "id": []}\n{50%} ')
+        if "!" in Path(session_id).read_text() or os.path.exists("NO_CREDIT"):
+            raise acp.RequestError(-32603, "Internal error: API Error: 400 It is refused")
         if os.path.exists("REFUSED"):
             await self._say(session_id, "API Error: 402")
             quote = f" for {found[0]}" if (found := re.search("QUOTE .*", text)) else ""
@@ -106,9 +113,25 @@ class SmallAgent:
                 return schema.PromptResponse(stop_reason="cancelled")
         if found := re.search(r'id="(\w+)".*\nREPLY', text):
             subprocess.run(["inboxd", "reply", found[1], "by myself"], capture_output=True)
+        if found := re.search(r"JOB (\w+)", text):
+            job = await asyncio.create_subprocess_exec(
+                "sh", "-c", f"until [ -e {found[1]} ]; do sleep 0.02; done; true",
+                start_new_session=True,
+            )  # fmt: skip
+            call = schema.ToolCallStart(
+                session_update="tool_call", tool_call_id="2", title="job", kind="execute"
+            )
+            await self._client.session_update(session_id=session_id, update=call)
+            self._tasks.add(asyncio.create_task(self._report_on(job, session_id, text)))
         if "SILENT" not in text:
             await self._say(session_id, f"turn {os.path.getsize(session_id)}")
         return schema.PromptResponse(stop_reason="end_turn")
+
+    async def _report_on(self, job: asyncio.subprocess.Process, session: str, text: str) -> None:
+        await job.wait()
+        if "LATER" in text:
+            await self._ask(session, waits=True)
+        await self._say(session, " ".join(["the job has ended", *re.findall(r"sk-\w+", text)]))
 
     async def _ask(self, session: str, *, waits: bool) -> None:
         """As with Codex, the request has only the id of a call that was announced before."""

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from filelock import FileLock
 
 from inboxd.runtime.disk import naming, save_private
+from inboxd.values.errors import FileError
 
 _SHORTEST_SUFFIX = 4
 
@@ -38,10 +39,19 @@ class Names:
     def exists(self) -> bool:
         return os.path.exists(self._path)
 
-    def read(self) -> dict[str, Holder]:
-        """A damaged file counts as empty: own names come out the same, and roles are taken anew."""
-        with suppress(OSError, ValueError, TypeError, AttributeError), open(self._path) as file:
+    def load(self) -> dict[str, Holder]:
+        """A damaged file counts as empty: own names come out the same, and roles are taken anew.
+
+        Raises FileError if the file cannot be read, which may pass.
+        """
+        absent_or_damaged = FileNotFoundError, ValueError, TypeError, AttributeError
+        with naming(self._path, "read"), suppress(*absent_or_damaged), open(self._path) as file:
             return {name: Holder(*facts) for name, facts in json.load(file).items()}
+        return {}
+
+    def read(self) -> dict[str, Holder]:
+        with suppress(FileError):
+            return self.load()
         return {}
 
     @contextmanager
@@ -49,7 +59,7 @@ class Names:
         with naming(self._path, "write"):
             os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
             with FileLock(f"{self._path}.lock", mode=0o600):
-                yield (holders := self.read())
+                yield (holders := self.load())
                 save_private(self._path, json.dumps(holders).encode())
 
     def of(self, agent: str, session: str) -> dict[str, Holder]:

@@ -16,9 +16,9 @@ from inboxd.mailbox.sending import has_arrived, post_reply
 from inboxd.runtime import cancel
 from inboxd.values.entry import require_within_limit
 from inboxd.values.errors import FileError, InboxdError, JournalError, NotFoundError, RefusedError
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import for_auto_reply, is_auto_reply
-from inboxd.values.outcome import DONE, Outcome
+from inboxd.values.event import Event
+from inboxd.values.keys import for_auto_reply
+from inboxd.values.outcome import DONE, Outcome, may_be_answered
 from inboxd.values.quotes import Quotes
 
 
@@ -65,7 +65,7 @@ class Answers:
         """The run has one sender, who gets each kept text once, as the answer to its last mail."""
         groups: dict[str, list[Event]] = {}
         for event in (claim.event for claim in owed):
-            if (text := self.kept[event.id]).strip() and _may_be_answered(event):
+            if (text := self.kept[event.id]).strip() and may_be_answered(event):
                 groups.setdefault(text, []).append(event)
         outcome, unsent = DONE, set[str]()
         for text, events in groups.items():
@@ -120,8 +120,3 @@ def _answerer(window: Window) -> str:
     """Consumers take over from one another, so they count as one. Each observer counts apart."""
     terms = window.subscription
     return "" if terms.mark_read else terms.name or terms.handler_id
-
-
-def _may_be_answered(event: Event) -> bool:
-    """Words are no answer to a protocol message, and two workers must not talk for ever."""
-    return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)

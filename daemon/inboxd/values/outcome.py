@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
-from inboxd.values.event import Event
+from inboxd.values.event import PLAIN, Event
+from inboxd.values.keys import is_auto_reply
 from inboxd.values.lineage import Origin
 
 OUTPUT_TAIL = 4096
@@ -34,6 +35,11 @@ DONE = Outcome("done")
 INTERRUPTED = Outcome("held")
 RELEASED = Outcome("released")
 LEFT = Outcome("left", is_unseen=True)
+
+
+def may_be_answered(event: Event) -> bool:
+    """Words are no answer to a protocol message, and two workers must not talk for ever."""
+    return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)
 
 
 @dataclass(slots=True)

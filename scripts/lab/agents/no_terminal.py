@@ -12,11 +12,19 @@ from pathlib import Path
 
 import inboxd
 from lab.agents import authority
+from lab.agents.model import Model
 from lab.agents.releases import ADAPTERS, RELEASES
 from lab.agents.rig import Rig, comes_true
 from lab.agents.steered import NEEDS_PERMISSION
+from lab.agents.wire import Answer, Call, Json, strings_in, tools_in
 
 _START = 120  # seconds; an agent's start is slow on a busy machine
+
+
+def _refusing_poison(model: Model, body: Json, stream: bool) -> Answer | int:
+    """As an API refuses what it cannot take, wherever in the conversation that is."""
+    is_poisoned = tools_in(body) and "poisoned-words" in strings_in(body)
+    return 400 if is_poisoned else Model.answer_to(model, body, stream)
 
 
 class Service(Rig):
@@ -64,10 +72,10 @@ class Service(Rig):
         assert comes_true(lambda: inboxd.requests("peer@demo", **self.where), _START), "none came"
         return inboxd.requests("peer@demo", **self.where)[0]
 
-    def at_work(self) -> inboxd.Event:
+    def at_work(self, text: str = "WORK 90") -> inboxd.Event:
         """Send mail that has the agent run a long command, and wait until that runs."""
         (working := self.project / "working").unlink(missing_ok=True)
-        sent = self.send("WORK 90")
+        sent = self.send(text)
 
         def is_working() -> bool:
             for request in inboxd.requests("peer@demo", **self.where):
@@ -102,7 +110,10 @@ def _last_words(rig: Service) -> None:
 def _own_reply(rig: Service) -> str | None:
     if rig.release.acp_command and not comes_true(lambda: "inboxd mcp" in str(rig.processes()), 20):
         return "it does not start our MCP server"
-    sent = rig.send("ANSWER pong")
+    sent = rig.send("ANSWER pong THINK 2")
+    if rig.release.label == "opencode2":  # its model can call an MCP tool only from a script
+        code = f'await tools["inboxd-member"].reply({{id: "{sent.id}", text: "pong"}})'
+        rig.model.prepared["ANSWER pong"] = Answer([Call("execute", {"code": code})])
     comes_true(lambda: not rig.unread() or inboxd.requests("peer@demo", **rig.where), 40)
     assert not (asked := inboxd.requests("peer@demo", **rig.where)), asked[0].text
     assert (answers := rig.answers_to(sent)) == ["pong"], (answers, rig.model.requests[-1].new)
@@ -121,8 +132,8 @@ def _text_stays_text(rig: Service) -> None:
 def _approvals(rig: Service) -> None:
     tool, arguments = NEEDS_PERMISSION[rig.release.name]
     if rig.release.name == "opencode":  # its user's config denies this one, so nobody is asked
-        tool, arguments = "bash", {"command": "touch asked", "description": "ask"}
-        rig.answers_to(rig.send(f"USE bash {json.dumps(arguments | {'command': 'touch denied'})}"))
+        tool, arguments = rig.release.shell_tool[0], {"command": "touch asked", "description": "?"}
+        rig.answers_to(rig.send('SHELL "touch denied"'))
         assert not (rig.project / "denied").exists()
     for approves in (False, True):
         sent, request = rig.send(f"USE {tool} {json.dumps(arguments)}"), rig.request()
@@ -159,6 +170,64 @@ def _api_refuses(rig: Service) -> None:
         rig.model.refuses_with = None
     assert (answers := rig.answers_to(sent)) == ["ok"], answers
     assert len(rig.logged("delivery_failed")) == failures and not rig.row().reason
+
+
+def _background_job(rig: Service) -> str | None:
+    rig.start("--approvals-to", "peer", "--idle-exit", "1")
+    stops = len(rig.logged("agent_stopped"))
+    if is_opencode_2 := rig.release.label == "opencode2":
+        job = rig.model.shell("./work 15", background=True)
+        rig.model.prepared["WORK 15 BEHIND"] = Answer([job])
+    sent = rig.at_work("WORK 15 BEHIND")
+    assert (answers := rig.answers_to(sent)) == ["ok"], answers
+    if not (rig.release.background_switch or rig.release.name == "codex" or is_opencode_2):
+        return "n/a"
+    assert "runs in the background" in (rig.row().detail or ""), rig.row()
+    other = rig.send("meanwhile")
+    assert rig.answers_to(other) == ["ok"]
+    if is_claude := rig.release.name == "claude":
+        rig.model.prepared["task-notification"] = Answer([rig.model.shell("touch later")])
+        inboxd.reply(rig.request(), approve=True, **rig.where)
+    else:
+        assert comes_true(lambda: "sleep 15" not in str(rig.processes()), 30)
+    assert comes_true(lambda: len(rig.logged("agent_stopped")) > stops, 30), "it never rested"
+    assert rig.answers_to(other) == ["ok"] and not rig.row().detail
+    answers = rig.answers_to(sent)
+    assert (rig.project / "later").exists() == is_claude
+    assert answers == ["ok", "ok"] or (answers == ["ok"] and not is_claude), answers
+    return None if answers[1:] else "it stays for the job, and says no more"
+
+
+def _one_bad_message(rig: Service) -> str | None:
+    rig.start("--approvals-to", "peer", "--attempts", "1")
+    rig.model.answer_to = partial(_refusing_poison, rig.model)  # type: ignore[method-assign]
+    assert rig.answers_to(rig.send("before the poison")) == ["ok"]
+    sent = rig.send("poisoned-words")
+    assert comes_true(lambda: rig.row().dead, _START) and not rig.row().reason, rig.row()
+    inboxd.ack(sent, **rig.where)
+    (answer,) = rig.answers_to(rig.send("after the poison"))
+    is_kept = "before the poison" in rig.model.hearings("after the poison")[-1].whole
+    assert answer == "ok" if is_kept else answer.startswith("ok\n\ninboxd:"), answer
+    return "ok, in the same conversation" if is_kept else None
+
+
+def _lost_conversation(rig: Service) -> str | None:
+    rig.start("--approvals-to", "peer", "--attempts", "1")
+    names = rig.home / "state/names/demo.json"
+    session = str(rig.logged("agent_started")[-1]["session"])
+    unknown = session[:-4] + "0000"
+    names.write_text(names.read_text().replace(session, unknown))
+    sent = rig.send("after the loss")
+
+    def is_read() -> bool:
+        if rig.state() == "retrying":
+            inboxd.retry(sent, **rig.where)
+        return not rig.unread()
+
+    assert comes_true(is_read, _START)
+    (answer,) = rig.answers_to(sent)
+    assert answer.startswith("ok\n\ninboxd:") and unknown in answer, answer
+    return None if answer.endswith("is gone.") else "ok, after 5 tries"
 
 
 def _erased_during_a_start(rig: Service) -> None:
@@ -202,7 +271,8 @@ def _planning(rig: Service) -> str | None:
     rig.write(rig.project / "kept", "old")
     inboxd.ack(*inboxd.read(rig.address, peek=True, **rig.where), **rig.where)
     rig.start("--mode", "plan", "--approvals-to", "peer")
-    sent = rig.send(f"USE write {json.dumps({'filePath': 'kept', 'content': 'new'})}")
+    key = "path" if rig.release.generation else "filePath"
+    sent = rig.send(f"USE write {json.dumps({key: 'kept', 'content': 'new'})}")
     asked = partial(inboxd.requests, "peer@demo", **rig.where)
     assert comes_true(lambda: not rig.unread() or asked(), _START) and not asked(), asked()
     assert rig.answers_to(sent) == ["ok"] and (rig.project / "kept").read_text() == "old"
@@ -256,6 +326,9 @@ TRIALS: dict[str, Callable[[Service], str | None]] = {
     "urgent mail interrupts a tool": _interrupt,
     "SIGKILL of the agent, which keeps its conversation": _agent_killed,
     "an API that refuses, and then answers": _api_refuses,
+    "a job that outlasts its turn, and what follows it": _background_job,
+    "a 400 for one message": _one_bad_message,
+    "a conversation that is gone": _lost_conversation,
     "`unsend --erase` while it starts": _erased_during_a_start,
     "SIGKILL of inboxd leaves no process": _we_are_killed,
     "a mode that forbids edits still does": _planning,

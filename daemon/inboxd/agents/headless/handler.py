@@ -1,41 +1,28 @@
 """An agent as a handler: a message begins a turn, and the way that turn ends is the outcome."""
 
 import asyncio
-import math
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AsyncExitStack, asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import asynccontextmanager, suppress
 from functools import partial
 
 import acp
 import anyio
-import anyio.lowlevel
 
 import inboxd
-from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
+from inboxd import Event, InboxdError, Reporter, Settings
 from inboxd.agents.approvals import Approvals
-from inboxd.agents.calls import Json
 from inboxd.agents.chatter import Chatter
-from inboxd.agents.headless.conversations import (
-    LONGEST_START,
-    Conversation,
-    Conversations,
-    Staffing,
-)
+from inboxd.agents.headless import failures
+from inboxd.agents.headless.conversations import Conversation, Conversations, Staffing
+from inboxd.agents.headless.failures import held
 from inboxd.agents.headless.member import HeadlessMember
-from inboxd.agents.headless.process import LOGIN_NEEDED, AgentProcess, CannotStartError
-from inboxd.agents.headless.turn import Turn, is_from_an_api
+from inboxd.agents.headless.process import LONGEST_START, AgentProcess
+from inboxd.agents.headless.prompts import Prompter
+from inboxd.agents.headless.setbacks import Setbacks
+from inboxd.agents.headless.turn import Turn
 from inboxd.agents.ledger import rest_after_refusal
 from inboxd.agents.member_row import MemberRow
-from inboxd.agents.parcels import (
-    NO_TERMINAL,
-    ONE_IS_ANSWERED,
-    PRIMER,
-    Parcel,
-    file_for,
-    remove_files,
-    split,
-)
 from inboxd.mailbox import speakers
 from inboxd.runtime import log, receipts
 from inboxd.runtime.children import child_environment
@@ -44,15 +31,17 @@ from inboxd.values.address import Address, Inbox
 from inboxd.values.event import inbox_of
 from inboxd.values.keys import QUIET, URGENT, answered_ids, is_ask, own_id
 from inboxd.values.outcome import DONE, LEFT, RELEASED, SLOWED, Job, Outcome, ResidentHandler
-from inboxd.values.times import parse_timestamp
+from inboxd.values.quotes import Quotes
 
-_AFTER_A_REFUSED_START = 15.0
 _OBSTACLE_STANDS = 60.0
 _CANCEL_GRACE = 10.0
+_OUTAGE_IS_BELIEVED = 5  # refusals in a row; one request can cause a 500 or a 429 for good
 _SAID_NOTHING = "inboxd: the agent ended its turn with no answer."
 _CUT_SHORT = "inboxd: urgent mail cut this turn short, and it will not be run again."
-
-_Mail = dict[Event, str | None]  # a turn's messages, and for a long one the file that has its text
+_QUIET_REFUSED = (
+    "inboxd: your quiet message {id} stays unread, since the agent's turns failed until it was"
+    " left out, along with the other quiet mail of that prompt."
+)
 
 
 class AgentHandler(ResidentHandler):
@@ -76,7 +65,7 @@ class AgentHandler(ResidentHandler):
                 await agent.start()
                 await agent.begin_conversation(self._staffing.mode)
         except Exception as error:
-            return (await self._outcome_of(error, agent, None)).reason
+            return (await failures.outcome_of(error, agent)).reason
         await agent.stop()
         return None
 
@@ -106,6 +95,8 @@ class AgentHandler(ResidentHandler):
         while self._marked:
             speakers.vacate(self._marked.pop())
         await self._conversations.close()
+        for member in self._members.values():
+            await member.finish_telling()
         if reporter := self._reporter:
             self._reporter, self._members = None, {}
             reporter.__exit__()
@@ -115,7 +106,9 @@ class AgentHandler(ResidentHandler):
             name, where = self._program.name, self._settings().where
             self._reporter = self._reporter or Reporter("agent", **where).__enter__()
             row = MemberRow(address, name, name, self._reporter, self._staffing.cwd)
-            self._members[address] = HeadlessMember(row, self._staffing.approvals_to, where)
+            self._members[address] = HeadlessMember(
+                row, self._staffing.approvals_to, self._settings
+            )
         return self._members[address]
 
     async def __call__(self, job: Job) -> Outcome:
@@ -131,7 +124,7 @@ class AgentHandler(ResidentHandler):
         try:
             asyncio.get_running_loop()
         except RuntimeError:
-            return _held("an agent needs asyncio, as its protocol's library does")
+            return held("an agent needs asyncio, as its protocol's library does")
         if self._staffing.slows_chatter and (wait := _wait_for_chatter(member.chatter, event)):
             log.warning("chatter_slowed", member=event.address, id=event.id)
             return Outcome("held", SLOWED, after=wait)
@@ -142,7 +135,8 @@ class AgentHandler(ResidentHandler):
             try:
                 outcome = await self._attempt(job, member, conversation)
             finally:
-                member.note_ended(event)
+                member.note_doing(event, "")
+                member.show()
         self._report_obstacle(outcome.reason if outcome.fault and not member.refusals else None)
         return outcome
 
@@ -164,26 +158,30 @@ class AgentHandler(ResidentHandler):
         self, job: Job, member: HeadlessMember, conversation: Conversation
     ) -> Outcome:
         """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
-        agent, keeps_agent = conversation.agent, False
+        event, keeps_agent = job.event, False
         try:
-            async with self._watching_for_urgent_mail(job.event, member) as urgent:
-                if agent and not agent.is_alive:
-                    await agent.stop()
-                    agent = conversation.agent = None
-                if not agent:
+            async with self._watching_for_urgent_mail(event, member) as urgent:
+                await self._let_its_own_turn_end(event, conversation, urgent)
+                if conversation.agent and not conversation.agent.is_alive:
+                    await conversation.agent.stop()
+                    conversation.agent = None
+                if not (agent := conversation.agent):
                     if cause := self.obstacle():
-                        return _held(cause)
-                    agent = await self._start(job.event, member, conversation)
+                        return held(cause)
+                    if not await self._conversations.make_room():
+                        cause = "as many agents as `concurrency` allows have work in the background"
+                        return held(cause)
+                    agent = await self._start(event, member, conversation)
                 if urgent.is_set():  # it goes first, and this message has not been begun
-                    keeps_agent = True
+                    keeps_agent = not conversation.replaces
                     return Outcome("held", after=0)
-                outcome = await self._run_turn(job, member, agent, urgent)
-                keeps_agent = outcome.kind in ("done", "released")
+                outcome = await self._run_turn(job, member, conversation, agent, urgent)
+                keeps_agent = outcome.kind in ("done", "released") and not conversation.replaces
                 return outcome
         except Exception as error:
             if not conversation.agent or isinstance(error, InboxdError):
                 raise
-            return await self._outcome_of(error, conversation.agent, member)
+            return await failures.outcome_of(error, conversation.agent)
         finally:
             if agent := conversation.agent:
                 job.output, agent.tail = agent.tail, ""  # it may quote mail that is erased later
@@ -191,52 +189,25 @@ class AgentHandler(ResidentHandler):
                     conversation.agent = None
                     await agent.stop()
 
+    async def _let_its_own_turn_end(
+        self, event: Event, conversation: Conversation, urgent: anyio.Event
+    ) -> None:
+        agent, background = conversation.agent, conversation.background
+        if not (agent and background and background.is_at_work):
+            return
+        interrupts = self._staffing.interrupt and event.priority == URGENT
+        with anyio.move_on_after(1 if interrupts else None) as waiting:
+            await background.wait_for_its_turn(unless=urgent)
+        if waiting.cancelled_caught:
+            await agent.stop()
+            conversation.agent = None
+
     async def _start(
         self, event: Event, member: HeadlessMember, conversation: Conversation
     ) -> AgentProcess:
         member.note_doing(event, f"{self._program.name} is starting")
         await member.row.find_branch()
-        return await self._conversations.start_agent(conversation, event, self._settings())
-
-    async def _outcome_of(
-        self, error: Exception, agent: AgentProcess, member: HeadlessMember | None
-    ) -> Outcome:
-        """The agent's own words may quote mail, so they go in the output and not in the reason."""
-        name, status = self._program.name, await agent.stop()
-        if isinstance(error, CannotStartError):
-            return _held(f"{name} cannot start: {error}", _AFTER_A_REFUSED_START)
-        if isinstance(error, acp.RequestError):
-            said = f"{error.code}: {error} {error.data or ''}"
-            if error.code == LOGIN_NEEDED:
-                cause = (
-                    f"{name} is not logged in; to mend that: {self._program.login}, or put its API"
-                    " key in the hook's `env`"
-                )
-                return _held(cause, _AFTER_A_REFUSED_START)
-            if is_from_an_api(said):
-                return self._refused(member, said)
-            return Outcome("failed", f"{name} gave the error {error.code}", f"{agent.tail}\n{said}")
-        if agent.has_sent_garbage:
-            cause = f"{name} wrote something on stdout that is not the Agent Client Protocol"
-        elif isinstance(error, TimeoutError):
-            cause = f"{name} did not start within {LONGEST_START:g} s"
-        elif isinstance(error, ConnectionError):
-            cause = f"{name} ended with status {status}"
-        elif isinstance(error, OSError):
-            return _held(
-                f"cannot run {name}: {error.strerror}; if it is a script, check its #! line"
-            )
-        else:
-            cause = f"{name} gave an answer that breaks the protocol ({type(error).__name__})"
-        return Outcome("failed", cause, agent.tail)
-
-    def _refused(self, member: HeadlessMember | None, said: str) -> Outcome:
-        """There is no member while `run --check` tries a start."""
-        cause, rest = f"the API of {self._program.name} refuses it", None
-        if member:
-            rest = rest_after_refusal(member.refusals)
-            member.note_refused(said)
-        return Outcome("held", cause, after=rest, fault=True)
+        return await self._conversations.start_agent(conversation, event, member, self._settings())
 
     @asynccontextmanager
     async def _watching_for_urgent_mail(
@@ -261,9 +232,54 @@ class AgentHandler(ResidentHandler):
             group.cancel_scope.cancel()
 
     async def _run_turn(
-        self, job: Job, member: HeadlessMember, agent: AgentProcess, urgent: anyio.Event
-    ) -> Outcome:
-        event, turn, stop_reason = job.event, agent.new_turn(), "cancelled"
+        self, job: Job, member: HeadlessMember, conversation: Conversation, agent: AgentProcess,
+        urgent: anyio.Event,
+    ) -> Outcome:  # fmt: skip
+        event, turn, settings = job.event, agent.new_turn(), self._settings()
+        withheld = conversation.setbacks.withheld.get(event.id, ())
+        prompter = Prompter(job, member, self._staffing, settings)
+        assert conversation.background
+        async with prompter.handed_over(self.cutoff, is_alone=bool(withheld)) as (mail, mark_read):
+            if not mail:
+                return RELEASED
+            text = prompter.text_for(mail, is_primed=agent.is_primed)
+            member.latest_mail = list(mail)
+            member.given.add(event.id)
+            conversation.background.before_prompt(event)
+            async with task_group() as group:
+                if not (agent.is_primed or conversation.replaces):
+                    group.start_soon(self._conversations.remember, agent, event, settings)
+                ending = await self._prompt(job, member, agent, turn, text, urgent)
+            if is_cut_short := urgent.is_set() and ending == "cancelled":
+                await agent.stop()  # Codex leaves its tool running, and Gemini forgets the prompt
+            elif _went_well(turn, ending):
+                await mark_read()
+            else:
+                return await self._failure_of(turn, ending, list(mail), member, conversation)
+        agent.is_primed, member.refusals = True, 0
+        member.given.discard(event.id)
+        loss = ""
+        if not is_cut_short:
+            conversation.setbacks = Setbacks()
+            loss = await self._conversations.replace_old(conversation, event, member, settings)
+            for each in withheld:
+                member.refused_quiet.add(each.id)
+                member.tell(each, _QUIET_REFUSED.format(id=each.id))
+            if turn.has_run_a_command:
+                await conversation.background.find_jobs()
+        has_replied = job.origin.has_sent and await self._has_replied(event)
+        words = _CUT_SHORT if is_cut_short else "" if has_replied else turn.words.strip()
+        if is_ask(event) and not (words or turn.rejections or has_replied):
+            words = _SAID_NOTHING  # its asker would wait for nothing
+        return Outcome("done", answer=member.answer_of(words, *turn.rejections, loss))
+
+    async def _prompt(
+        self, job: Job, member: HeadlessMember, agent: AgentProcess, turn: Turn, text: str,
+        urgent: anyio.Event,
+    ) -> str | Exception:  # fmt: skip
+        """Returns the reason that the turn stopped for, or the agent's error."""
+        event = job.event
+        ending: str | Exception = "cancelled"
 
         def note_progress() -> None:
             member.note_doing(event, turn.doing)
@@ -276,133 +292,65 @@ class AgentHandler(ResidentHandler):
             await anyio.sleep(_CANCEL_GRACE)
             group.cancel_scope.cancel()
 
-        async with self._handed_over(job, member) as (mail, mark_read):
-            if not mail:
-                return RELEASED
-            text = self._prompt_for(mail, member, agent)
-            member.latest_mail = list(mail)
-            member.given.add(event.id)
-            member.chatter.saw_handover([event])
-            receipts.leave_origin(agent.receipt, job.origin)
-            permit = partial(member.permit, event, turn)
-            try:
-                async with task_group() as group:
-                    group.start_soon(cancel_at_urgent_mail)
-                    member.note_doing(event, turn.doing)
-                    try:
-                        stop_reason = await agent.prompt(text, turn, permit, note_progress)
-                    except acp.RequestError:
-                        if not urgent.is_set():  # some agents report a cancel as an error
-                            raise
-                    group.cancel_scope.cancel()
-            finally:
-                job.origin.has_sent |= receipts.collect(agent.receipt)
-                receipts.leave_origin(agent.receipt, None)
-                if turn.has_worked:
-                    member.chatter.saw_work()
-                member.chatter.saw_turn_end()
-            is_cut_short = urgent.is_set() and stop_reason == "cancelled"
-            if is_cut_short:  # Codex leaves its tool running, and Gemini forgets the prompt
-                await agent.stop()
-            elif failure := self._failure_of(turn, stop_reason, member):
-                return failure
-            else:
-                await mark_read()
-        agent.is_primed, member.refusals = True, 0
-        member.given.discard(event.id)
-        has_replied = job.origin.has_sent and await self._has_replied(event)
-        words = _CUT_SHORT if is_cut_short else "" if has_replied else turn.words.strip()
-        answer = "\n\n".join(filter(None, [words, *turn.rejections]))
-        if is_ask(event) and not (answer or has_replied):  # its asker would wait for nothing
-            answer = _SAID_NOTHING
-        return Outcome("done", answer=answer)
-
-    def _failure_of(self, turn: Turn, stop_reason: str, member: HeadlessMember) -> Outcome | None:
-        if turn.is_refused:
-            return self._refused(member, turn.aside or turn.words)
-        # Codex ends its turn as cancelled when a call is rejected.
-        if stop_reason == "end_turn" or (stop_reason == "cancelled" and turn.rejections):
-            return None
-        cause = f"{self._program.name} stopped its turn: {stop_reason}"
-        return Outcome("rejected" if stop_reason == "refusal" else "failed", cause, turn.words)
-
-    @asynccontextmanager
-    async def _handed_over(
-        self, job: Job, member: HeadlessMember
-    ) -> AsyncIterator[tuple[_Mail, Callable[[], Awaitable[None]]]]:
-        """Yields the turn's mail, and a call without which the quiet mail in it stays unread."""
-        if not member.may_have_quiet_mail:
-            yield await self._begin(job, None, []), anyio.lowlevel.checkpoint_if_cancelled
-            return
-        member.may_have_quiet_mail, is_all_read = False, False
-
-        async def mark_read() -> None:
-            nonlocal is_all_read
-            await inbox.ack(*(given := list(mail)[:-1]))
-            member.left_quiet -= {each.id for each in given}
-            is_all_read = len(given) == len(quiet)
-
-        terms: Json = {**self._staffing.filters, **self._settings().where}
+        member.chatter.saw_handover([event])
+        receipts.leave_origin(agent.receipt, job.origin)
+        permit = partial(member.permit, event, turn)
         try:
-            async with AsyncExitStack() as stack:
-                with log.without_routine():
-                    listening = inboxd.listen(job.event.address, staged=True, force=True, **terms)
-                    inbox = await stack.enter_async_context(listening)
-                waiting = await inbox.take()
-                quiet = [each for each in waiting if self._is_quiet_for(member, each)]
-                wanted = [each for each in quiet if self._may_join(each, job.event)]
-                await inbox.release(*{*waiting}.difference(wanted))
-                yield (mail := await self._begin(job, inbox, wanted)), mark_read
+            async with task_group() as group:
+                group.start_soon(cancel_at_urgent_mail)
+                member.note_doing(event, turn.doing)
+                try:
+                    ending = await agent.prompt(text, turn, permit, note_progress)
+                except (acp.RequestError, ConnectionError) as error:
+                    if not urgent.is_set():  # some agents report a cancel as an error
+                        ending = error
+                group.cancel_scope.cancel()
         finally:
-            member.may_have_quiet_mail |= not is_all_read
+            job.origin.has_sent |= receipts.collect(agent.receipt)
+            receipts.leave_origin(agent.receipt, None)
+            if turn.has_worked:
+                member.chatter.saw_work()
+            member.chatter.saw_turn_end()
+        return ending
 
-    async def _begin(self, job: Job, inbox: Listener | None, quiet: Sequence[Event]) -> _Mail:
-        """What the agent may be given, which counts as had from now on, with the job's mail last.
+    async def _failure_of(
+        self, turn: Turn, ending: str | Exception, mail: Sequence[Event], member: HeadlessMember,
+        conversation: Conversation,
+    ) -> Outcome:  # fmt: skip
+        """Whose fault it is: the API's, the conversation's, the quiet mail's or the message's."""
+        name, (*quiet, event) = self._program.name, mail
+        assert conversation.agent
+        said = None
+        if isinstance(ending, Exception):
+            outcome = await failures.outcome_of(ending, conversation.agent)
+            said = failures.words_of(ending) if isinstance(ending, acp.RequestError) else None
+        elif turn.is_refused:
+            said = turn.aside or turn.words
+            outcome = Outcome("failed", f"the API of {name} refused this prompt", said)
+        else:
+            cause = f"{name} stopped its turn: {ending}"
+            outcome = Outcome("rejected" if ending == "refusal" else "failed", cause, turn.words)
+        if outcome.kind == "held":
+            return outcome
+        await conversation.agent.stop()
+        if said is not None and await self._refuses_everything(said, event, mail, member):
+            rest = rest_after_refusal(member.refusals)
+            member.note_refused(said)
+            return held(f"the API of {name} refuses it", rest)
+        member.refusals = 0
+        if conversation.setbacks.blames_another(event, quiet, was_at_once=not turn.has_called):
+            return Outcome("held", after=0)
+        return outcome
 
-        It is empty if that was taken back. Nothing slow may come between this and the prompt.
-        """
-        assert job.begin
-        settings, begun = self._settings(), list[Event]()
-        files = {each: await file_for(each, settings) for each in (*quiet, job.event)}
-        if await job.begin():
-            with suppress(FileError):  # the quiet mail then waits for another turn
-                begun += await inbox.begin(*quiet) if inbox else []
-            begun.append(job.event)
-        remove_files(files.keys() - begun, settings)
-        return {each: files[each] for each in begun}
-
-    def _is_quiet_for(self, member: HeadlessMember, event: Event) -> bool:
-        """`since` holds only for the backlog, so mail that the hook was given goes at any age."""
-        is_recent = (parse_timestamp(event.timestamp) or math.inf) >= self.cutoff
-        return event.priority == QUIET and (is_recent or event.id in member.left_quiet)
-
-    def _may_join(self, quiet: Event, event: Event) -> bool:
-        """Where conversations are kept apart, no answer is written from a stranger's mail."""
-        session = self._staffing.session
-        is_same_conversation = session == "member" or (
-            session == "thread" and quiet.thread == event.thread
-        )
-        return is_same_conversation or quiet.sender_address == event.sender_address
-
-    def _prompt_for(self, mail: _Mail, member: HeadlessMember, agent: AgentProcess) -> str:
-        """It begins with our words, so that mail is never a slash command."""
-        *quiet, last = mail
-        texts, parts = list[str](), []
-        if not agent.is_primed:
-            primer = PRIMER.format(member=last.member, team=last.team)
-            role = self._staffing.role and f"Your role: {self._staffing.role}"
-            texts += filter(None, [primer, NO_TERMINAL, role])
-        for place, (event, file) in enumerate(mail.items()):
-            parts += split(event, place, file)
-        for part in parts:
-            part.tries = part.event.id in member.given
-        while parts:
-            parcel = Parcel.of(parts)
-            texts.append(parcel.text.replace("@", "&#64;"))  # an agent would attach `@file`
-            del parts[: len(parcel.parts)]
-        if quiet:
-            texts.append(ONE_IS_ANSWERED.format(id=last.id))
-        return "\n\n".join(texts)
+    async def _refuses_everything(
+        self, said: str, event: Event, mail: Sequence[Event], member: HeadlessMember
+    ) -> bool:
+        """A status cannot tell: spent credit may be a 400 too, and OpenCode passes on none."""
+        is_plain = failures.is_an_outage(Quotes(mail).removed_from(said))
+        if is_plain and member.refusals < _OUTAGE_IS_BELIEVED:
+            return True
+        member.note_doing(event, "its turn has failed, so inboxd checks that its model answers")
+        return not await self._conversations.answers_anything()
 
     async def _has_replied(self, event: Event) -> bool:
         with suppress(InboxdError):  # in doubt, two answers are better than none
@@ -412,8 +360,10 @@ class AgentHandler(ResidentHandler):
         return False
 
 
-def _held(cause: str, after: float = 1.0) -> Outcome:
-    return Outcome("held", cause, after=after, fault=True)
+def _went_well(turn: Turn, ending: str | Exception) -> bool:
+    """Codex ends its turn as cancelled when a call is rejected."""
+    has_ended = ending == "end_turn" or (ending == "cancelled" and bool(turn.rejections))
+    return has_ended and not turn.is_refused
 
 
 def _wait_for_chatter(chatter: Chatter, event: Event) -> float:

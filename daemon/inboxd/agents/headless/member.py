@@ -1,35 +1,63 @@
-"""One member with no terminal, across its conversations: its row in `status`, and its requests."""
+"""One member with no terminal: its row in `status`, its requests, and its notes to senders."""
 
+import asyncio
+import uuid
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
 
-from inboxd import Event, InboxdError, Where
+import anyio
+
+import inboxd
+from inboxd import Event, FileError, InboxdError, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Json
 from inboxd.agents.chatter import Chatter
-from inboxd.agents.headless.turn import Turn, request_for, title_of
+from inboxd.agents.headless.turn import Turn, is_our_tool, request_for, title_of
 from inboxd.agents.member_row import MemberRow
+from inboxd.mailbox import sending
+from inboxd.runtime.threads import in_thread
+from inboxd.values.keys import (
+    FROM_TEAM,
+    PRIORITY,
+    QUIET,
+    for_auto_reply,
+    is_erased,
+    other_team_of,
+)
 from inboxd.values.lineage import HANDLING, Origin
+from inboxd.values.outcome import may_be_answered
 from inboxd.values.protocol import note_of
 from inboxd.values.quotes import Quotes
 from inboxd.values.text import one_line
 
+_CUT = "\n\ninboxd: the rest is over max_text_bytes, and was cut off."
+_LAST_NOTES_WAIT = 5.0
+
 
 class HeadlessMember:
-    def __init__(self, row: MemberRow, approver: str | None, where: Where) -> None:
-        self.row, self._approver, self._where = row, approver, where
+    def __init__(
+        self, row: MemberRow, approver: str | None, settings: Callable[[], Settings]
+    ) -> None:
+        self.row, self._approver, self._settings = row, approver, settings
         self.chatter = Chatter()
         self.may_have_quiet_mail = True  # an earlier process may have left some
         self.left_quiet: set[str] = set()  # ids of the quiet mail that waits for a turn
+        self.refused_quiet: set[str] = set()  # ids of that which no prompt may have
         self.latest_mail: list[Event] = []  # what the last turn to begin was given
         self.refusals = 0  # by its API, in a row
         self.given: set[str] = set()  # ids of mail whose turn failed, so that it comes again
         self.urgent_at: dict[str, float] = {}  # when the turn for each urgent message began
-        self._doing: dict[str, str] = {}  # by the id of each turn's message
+        self._doing: dict[object, str] = {}  # by each turn's message, or by an agent's background
         self._dialogs = Counter[str]()  # open requests, by the call's title
+        self._notes: set[asyncio.Task[None]] = set()  # those that are not sent yet
+        self._in_order = asyncio.Lock()
 
-    def note_doing(self, event: Event, doing: str) -> None:
-        if self._doing.get(event.id) != doing:
-            self._doing[event.id] = doing
+    def note_doing(self, doer: object, doing: str) -> None:
+        """An empty `doing` says that it has ended."""
+        if self._doing.get(doer, "") != doing:
+            self._doing = {key: text for key, text in (self._doing | {doer: doing}).items() if text}
             self.show()
 
     def note_refused(self, said: str) -> None:
@@ -40,18 +68,60 @@ class HeadlessMember:
         self.refusals += 1
         self.row.refusal = one_line(Quotes(self.latest_mail).removed_from(said), 300)
 
-    def note_ended(self, event: Event) -> None:
-        self._doing.pop(event.id, None)
-        self.show()
-
     def show(self) -> None:
         calls = ", ".join(self._dialogs)
         dialog = calls and f"it waits for {self._approver} to permit {calls}; see `inboxd requests`"
         doing = "; ".join(self._doing.values())
         self.row.show(dialog=dialog, is_refused=bool(self.refusals), doing=doing)
 
-    async def permit(self, event: Event, turn: Turn, call: Json) -> bool:
-        """Whether the agent may make this call, in the turn that `event` began."""
+    def answer_of(self, *paragraphs: str) -> str:
+        """One that is too long is cut, since the turn would otherwise be run again and again."""
+        text, most = "\n\n".join(filter(None, paragraphs)), self._settings().limits.max_text_bytes
+        if len(data := text.encode(errors="replace")) <= most:
+            return text
+        return (data[: max(0, most - len(_CUT))].decode(errors="ignore") + _CUT)[:most]
+
+    def tell(self, event: Event, *paragraphs: str, is_quiet: bool = False) -> None:
+        """Write to the sender in that thread. It is no reply, so it ends no `ask`."""
+        if any(paragraphs) and may_be_answered(event):
+            self._notes.add(task := asyncio.create_task(self._send(event, paragraphs, is_quiet)))
+            task.add_done_callback(self._notes.discard)
+
+    async def _send(self, event: Event, paragraphs: tuple[str, ...], is_quiet: bool) -> None:
+        HANDLING.set(Origin.of([event]))
+        async with self._in_order:
+            while True:
+                try:
+                    return await in_thread(partial(self._post, event, paragraphs, is_quiet))
+                except InboxdError as error:
+                    if not isinstance(error, FileError):
+                        return None
+                await anyio.sleep(_LAST_NOTES_WAIT)
+
+    def _post(self, event: Event, paragraphs: tuple[str, ...], is_quiet: bool) -> None:
+        settings, text = self._settings(), "\n\n".join(filter(None, paragraphs))
+        with suppress(inboxd.NotFoundError):  # the journal has forgotten the thread
+            kept = inboxd.log(event.address, thread=event, limit=None, **settings.where)
+            if any(each.id == event.id and is_erased(each) for each in kept):
+                text = Quotes([event]).removed_from(text)
+        keys = {
+            "text": self.answer_of(text),
+            PRIORITY: QUIET if is_quiet else None,
+            FROM_TEAM: event.team if other_team_of(event) else None,
+        } | for_auto_reply(str(uuid.uuid4()), [])
+        source = sending.compose(event.member, keys, settings.limits)
+        if event.sender_address != event.address:
+            sending.post(sending.inbox_of_sender(event, settings), source, settings)
+
+    async def finish_telling(self) -> None:
+        if self._notes:
+            for late in (await asyncio.wait(self._notes, timeout=_LAST_NOTES_WAIT))[1]:
+                late.cancel()
+
+    async def permit(self, event: Event, turn: Turn, news: Json) -> bool:
+        """Whether the agent may make this call, in a turn for `event`."""
+        if is_our_tool(call := turn.call_with(news)):
+            return True
         if cause := await self._objection_to(call, event):
             turn.rejections.append(f"inboxd: {title_of(call)} was not permitted: {cause}.")
         return not cause
@@ -62,13 +132,12 @@ class HeadlessMember:
             return "this member has no `approvals_to`"
         if approver == event.member:
             return "a member cannot approve its own requests"
-        HANDLING.set(
-            Origin.of([event])
-        )  # this task comes from the SDK, and may have an older turn's
+        # This task comes from the SDK, and may have an older turn's origin.
+        HANDLING.set(Origin.of([event]))
         self._dialogs[title] += 1
         self.show()
         try:
-            approvals = Approvals(event.address, approver, self._where)
+            approvals = Approvals(event.address, approver, self._settings().where)
             verdict = await approvals.verdict_on(*request_for(call))
         except InboxdError as error:
             return f"{approver} could not be asked: {error}"

@@ -9,7 +9,7 @@ from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
 from importlib.metadata import version
 from subprocess import DEVNULL, PIPE
-from typing import Any, cast
+from typing import Any, Protocol, cast
 
 import acp
 import anyio
@@ -19,14 +19,14 @@ from inboxd import ConfigError
 from inboxd.agents.calls import Json
 from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND
 from inboxd.agents.headless.programs import Program
-from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at, is_our_tool
+from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at
 from inboxd.mailbox import speakers
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.processes import birth_of
 from inboxd.values.address import Inbox
 from inboxd.values.outcome import OUTPUT_TAIL
 
-LOGIN_NEEDED = -32000  # the protocol's error code
+LONGEST_START = 180.0
 _LONGEST_LINE = 64 << 20
 _TERM_GRACE = 2.0
 _END_OF_REPLAY = 0.5  # seconds with no update, after which a loaded history has ended
@@ -37,6 +37,14 @@ _CAPABILITIES = schema.ClientCapabilities(
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
 )
 _CODEX_WAITS_FOR_TOOLS: Json = {"mcpStartupAwaitTimeoutMs": 30_000}
+_CLAUDE_REPORTS_ITS_JOBS: Json = {
+    "claudeCode": {
+        "emitRawSDKMessages": [
+            {"type": "system", "subtype": subtype}
+            for subtype in ("background_tasks_changed", "session_state_changed")
+        ]
+    }
+}
 
 Permit = Callable[[Json], Awaitable[bool]]
 
@@ -45,8 +53,31 @@ class CannotStartError(Exception):
     """The agent cannot be put in the mode that it must run in."""
 
 
+class Follower(Protocol):
+    """It is given what comes between prompts."""
+
+    @property
+    def has_jobs(self) -> bool: ...
+    def on_prompts_end(self) -> None: ...
+    def on_report(self, report: Json) -> None: ...
+    def on_update(self, update: Json) -> None: ...
+    async def permit(self, news: Json) -> bool: ...
+    def on_exit(self) -> None: ...
+
+
+def message_in(line: bytes) -> Json | None:
+    """A stray print with no newline puts its text in front of the next message."""
+    text = line.decode(errors="replace")
+    for start in (0, text.find('{"jsonrpc"'), text.find("{")):
+        with suppress(ValueError, RecursionError):
+            message = json.JSONDecoder().raw_decode(text, max(0, start))[0]
+            if at(message, "jsonrpc") and isinstance(message.get("id", 0), int | str):
+                return cast(Json, message)
+    return None
+
+
 class AgentProcess:
-    """Its calls raise ConnectionError once the agent has gone, or has broken the protocol."""
+    """Its calls raise ConnectionError once the agent has gone."""
 
     def __init__(
         self, program: Program, cwd: str, env: Mapping[str, str], variables: Mapping[str, str]
@@ -55,10 +86,12 @@ class AgentProcess:
         self.session = ""
         self.can_load = False  # it keeps conversations across exits
         self.is_primed = False
-        self.tail = ""  # of its standard error
-        self.has_sent_garbage = False
+        self.tail = ""  # of its standard error, and of its stray lines
+        self.stray_lines = 0  # on its standard output, which are not the protocol
+        self.follower: Follower | None = None
+        self.heard_at = 0.0
         self.receipt = variables.get("INBOXD_RECEIPT", "")
-        self._program, self._cwd, self._variables = program, cwd, variables
+        self.program, self._cwd, self._variables = program, cwd, variables
         self._env = program.environment(child_environment({**variables, **env}))
         self._agent: asyncio.subprocess.Process | None = None
         self._guard: asyncio.subprocess.Process | None = None
@@ -66,9 +99,8 @@ class AgentProcess:
         self._connection: Any = None
         self._pumps: list[asyncio.Task[None]] = []
         self._can_resume, self._own_name = False, ""
-        self._heard_at = 0.0
         self._turn: tuple[Turn, Permit, Callable[[], None]] | None = None
-        self._requests: dict[anyio.CancelScope, asyncio.Task[str | None]] = {}
+        self._requests: dict[anyio.CancelScope, tuple[Permit, asyncio.Task[str | None]]] = {}
 
     @property
     def pid(self) -> int | None:
@@ -78,11 +110,21 @@ class AgentProcess:
     def is_alive(self) -> bool:
         return bool(self._pumps) and not self._pumps[0].done()
 
+    @property
+    def is_prompted(self) -> bool:
+        return bool(self._turn)
+
+    @property
+    def reports_its_jobs(self) -> bool:
+        return "claude" in self._own_name
+
     async def start(self, member: Inbox | None = None) -> None:
         """Whatever the agent starts then speaks as `member`, and for no other."""
-        if self._program.asking_variables:
+        if self.program.asking_variables:
             try:
-                self._env |= await self._program.asking_variables(self._env, self._cwd)
+                self._env |= await self.program.asking_variables(
+                    self.program.argv[0], self._env, self._cwd
+                )
             except ConfigError as error:
                 raise CannotStartError(str(error)) from None
         with anyio.CancelScope(shield=True):  # so that `stop` knows of every process
@@ -91,7 +133,7 @@ class AgentProcess:
                 start_new_session=True,
             )  # fmt: skip
             self._agent = agent = await asyncio.create_subprocess_exec(
-                *self._program.argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=self._cwd,
+                *self.program.argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=self._cwd,
                 env=self._env, limit=_LONGEST_LINE, start_new_session=True,
             )  # fmt: skip
         assert guard.stdin and agent.stdout and agent.stderr
@@ -121,32 +163,56 @@ class AgentProcess:
     async def _sort_output(
         self, output: asyncio.StreamReader, checked: asyncio.StreamReader
     ) -> None:
-        """The SDK would skip garbage, and log each notification that it does not know."""
+        """The SDK would log each stray line and unknown notification, which may quote mail."""
         try:
-            while (line := await output.readline()).endswith(b"\n"):
-                if not line.strip():
-                    continue
-                if not isinstance(message := json.loads(line), dict) or "jsonrpc" not in message:
-                    raise ValueError
-                if "id" in message or message.get("method") == "$/cancel_request":
-                    checked.feed_data(line)
-                elif message.get("method") == acp.CLIENT_METHODS["session_update"]:
-                    self._on_update(message.get("params"))
-        except (ValueError, RecursionError):
-            self.has_sent_garbage = True
+            while not output.at_eof():
+                try:
+                    line = await output.readline()
+                except ValueError:
+                    line = b"(a line that is too long)\n"
+                if message := message_in(line):
+                    self._on_message(message, checked)
+                elif line.strip():
+                    self._on_stray(line)
         finally:
             checked.feed_eof()
+            self._part_from_follower()
 
-    def _on_update(self, params: object) -> None:
-        self._heard_at, update = time.monotonic(), at(params, "update")
-        if self._turn and at(params, "sessionId") == self.session and isinstance(update, dict):
-            turn, _, on_news = self._turn
-            turn.on_update(update)
-            on_news()
+    def _on_message(self, message: Json, checked: asyncio.StreamReader) -> None:
+        self.heard_at, method = time.monotonic(), message.get("method")
+        if "id" in message or method == "$/cancel_request":
+            checked.feed_data(json.dumps(message).encode() + b"\n")
+            # The next line may be read before `prompt` has its result, and is not that turn's.
+            if self._turn and at(message, "result", "stopReason") == "end_turn":
+                self._end_prompt()
+        elif at(params := message.get("params"), "sessionId") != self.session:
+            return
+        elif method == "_claude/sdkMessage":
+            if self.follower and isinstance(report := at(params, "message"), dict):
+                self.follower.on_report(report)
+        elif isinstance(update := at(params, "update"), dict):
+            if self._turn:
+                turn, _, on_news = self._turn
+                turn.on_update(update)
+                on_news()
+            elif self.follower:
+                self.follower.on_update(update)
+
+    def _on_stray(self, line: bytes) -> None:
+        self.stray_lines += 1
+        self._add_to_tail(line)
+
+    def _add_to_tail(self, chunk: bytes) -> None:
+        self.tail = (self.tail + chunk[-OUTPUT_TAIL:].decode(errors="replace"))[-OUTPUT_TAIL:]
 
     async def _keep_tail(self, errors: asyncio.StreamReader) -> None:
-        while chunk := await errors.read(OUTPUT_TAIL):
-            self.tail = (self.tail + chunk.decode(errors="replace"))[-OUTPUT_TAIL:]
+        while chunk := await errors.read(1 << 16):
+            self._add_to_tail(chunk)
+
+    def _part_from_follower(self) -> None:
+        if follower := self.follower:
+            self.follower = None
+            follower.on_exit()
 
     async def _notice_exit(self, agent: asyncio.subprocess.Process) -> None:
         """A child of the agent may keep its pipes open, and `wait` would wait for those too."""
@@ -159,6 +225,7 @@ class AgentProcess:
         env = [schema.EnvVariable(name=key, value=value) for key, value in self._variables.items()]
         server = schema.McpServerStdio(name=MEMBER_SERVER_NAME, command=command, args=args, env=env)
         meta = _CODEX_WAITS_FOR_TOOLS if "codex" in self._own_name else {}
+        meta = _CLAUDE_REPORTS_ITS_JOBS if self.reports_its_jobs else meta
         return {"cwd": self._cwd, "mcp_servers": [server] if env else [], **meta}
 
     async def begin_conversation(self, mode: str | None) -> None:
@@ -167,19 +234,20 @@ class AgentProcess:
         await self._set_mode(opened, mode)
 
     async def load_conversation(self, session: str, mode: str | None) -> None:
+        """`self.session` is set once it is loaded, so a later error is about the mode."""
         load = (
             self._connection.resume_session if self._can_resume else self._connection.load_session
         )
         opened = await load(session_id=session, **self._session_arguments())
         if not self._can_resume:  # Gemini goes on replaying the history after it has answered
-            self._heard_at = time.monotonic()
-            while (left := self._heard_at + _END_OF_REPLAY - time.monotonic()) > 0:
+            self.heard_at = time.monotonic()
+            while (left := self.heard_at + _END_OF_REPLAY - time.monotonic()) > 0:
                 await anyio.sleep(left)
         self.session = session
         await self._set_mode(opened, mode)
 
     async def _set_mode(self, opened: Any, asked_for: str | None) -> None:
-        required = asked_for or self._program.asking_mode
+        required = asked_for or self.program.asking_mode
         modes = [each.id for each in opened.modes.available_modes] if opened.modes else []
         option = next((each for each in opened.config_options or () if each.id == "mode"), None)
         values = [getattr(each, "value", "") for each in getattr(option, "options", ())]
@@ -204,21 +272,30 @@ class AgentProcess:
         try:
             blocks = [schema.TextContentBlock(type="text", text=text)]
             ended = await self._connection.prompt(session_id=self.session, prompt=blocks)
+            if self._turn and turn.rejections:
+                self._end_prompt()
             return str(ended.stop_reason)
         finally:
-            self._turn = None
-            await self._withdraw_requests()
+            if not (self.follower and self.follower.has_jobs):  # a job's request outlasts the turn
+                await self._withdraw_requests(permit)
+
+    def _end_prompt(self) -> None:
+        """A turn that ends in any other way than well stays the prompt's until the agent stops."""
+        self._turn = None
+        if self.follower:
+            self.follower.on_prompts_end()
 
     async def cancel_turn(self) -> None:
         with suppress(ConnectionError):
             await self._connection.cancel(session_id=self.session)
         await self._withdraw_requests()
 
-    async def _withdraw_requests(self) -> None:
+    async def _withdraw_requests(self, only_of: Permit | None = None) -> None:
         with anyio.CancelScope(shield=True):
-            for scope, asking in self._requests.copy().items():
-                scope.cancel()
-                await asyncio.wait([asking])
+            for scope, (permit, asking) in self._requests.copy().items():
+                if only_of in (None, permit):
+                    scope.cancel()
+                    await asyncio.wait([asking])
 
     async def request_permission(
         self, session_id: str, tool_call: schema.ToolCallUpdate,
@@ -226,15 +303,13 @@ class AgentProcess:
     ) -> schema.RequestPermissionResponse:  # fmt: skip
         """The SDK calls this. We never choose an option that holds beyond the one call."""
         kind = None
-        if self._turn:
-            turn, permit = self._turn[:2]
-            call = turn.call_with(
-                tool_call.model_dump(mode="json", by_alias=True, exclude_none=True)
-            )
+        if permit := self._turn[1] if self._turn else self.follower and self.follower.permit:
+            call = tool_call.model_dump(mode="json", by_alias=True, exclude_none=True)
             scope = anyio.CancelScope()
             # The SDK cancels this task in a way that no shield stops, which would cut short the
             # withdrawal of the request. So the asking has a task of its own.
-            self._requests[scope] = asking = asyncio.create_task(self._ask(scope, permit, call))
+            asking = asyncio.create_task(self._ask(scope, permit, call))
+            self._requests[scope] = permit, asking
             try:
                 kind = await asyncio.shield(asking)
             finally:
@@ -248,7 +323,7 @@ class AgentProcess:
         """The kind of option to choose, or None if `scope` is cancelled first."""
         try:
             with scope:
-                return "allow_once" if is_our_tool(call) or await permit(call) else "reject_once"
+                return "allow_once" if await permit(call) else "reject_once"
             return None
         finally:
             del self._requests[scope]
@@ -256,7 +331,9 @@ class AgentProcess:
     async def stop(self) -> int | None:
         """End the agent and all that is in its process group. Returns its exit status."""
         agent, guard, self._guard = self._agent, self._guard, None
+        self._part_from_follower()
         with anyio.CancelScope(shield=True):
+            await self._withdraw_requests()
             if agent and guard:
                 assert agent.stdin
                 agent.stdin.close()

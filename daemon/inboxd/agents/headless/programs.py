@@ -24,8 +24,10 @@ class Program(NamedTuple):
     asking_mode: str | None = None
     variables: Mapping[str, str] = {}
     agent_variable: str | None = None  # tells an adapter where the agent itself is
-    # For one with no `asking_mode`. It is given the agent's environment and folder.
-    asking_variables: Callable[[Mapping[str, str], str], Awaitable[dict[str, str]]] | None = None
+    # For one with no `asking_mode`. It is given the agent's command, environment and folder.
+    asking_variables: Callable[[str, Mapping[str, str], str], Awaitable[dict[str, str]]] | None = (
+        None
+    )
 
     def missing(self, env: Mapping[str, str], cwd: str) -> str | None:
         if not os.path.isdir(cwd):
@@ -69,5 +71,11 @@ _KNOWN = (
 
 
 def program_of(argv: Sequence[str]) -> Program:
-    known = (each for each in _KNOWN if list(argv) == [each.name])
-    return next(known, Program(os.path.basename(argv[0]), argv))
+    """A known agent that is given as its command, such as `opencode acp`, must ask as well."""
+    name = os.path.basename(argv[0])
+    for known in _KNOWN:
+        if list(argv) == [known.name]:
+            return known
+        if [name, *argv[1:2]] == known.argv and name == known.name:
+            return known._replace(argv=argv)
+    return Program(name, argv)

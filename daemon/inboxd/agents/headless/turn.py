@@ -8,15 +8,13 @@ import re
 from typing import Any
 
 from inboxd.agents.calls import Json
-from inboxd.values.text import one_line
+from inboxd.values.text import encodable, one_line
 
 # Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
 MEMBER_SERVER_NAME = "inboxd-member"
 _OUR_TOOL = re.compile(rf"mcp__{MEMBER_SERVER_NAME}__[a-z]+(_[a-z]+)*")
-_FROM_AN_API = re.compile(
-    r"(?<![\w.:/-])[45]\d\d\b|API ?Error|rate.?limit|usage.limit|quota|overloaded|fetch failed"
-    r"|connection error|cannot connect",
-    re.IGNORECASE,
+_COPILOTS_ERROR = re.compile(
+    r"Error: .{0,200}(\b[45]\d\d\b|API|limit|quota|overloaded|fetch failed|connect)", re.IGNORECASE
 )
 _TOLD_OF_A_CALL = ("title", "kind", "locations", "content")
 
@@ -27,37 +25,38 @@ def at(value: Any, *keys: str) -> Any:
     return value
 
 
-def is_from_an_api(error: str) -> bool:
-    """The protocol has no code for this, so it goes by the words that agents pass on."""
-    return bool(_FROM_AN_API.search(error))
-
-
 class Turn:
     def __init__(self, agent: str) -> None:
         """`agent` is the name that it gives itself, in lower case."""
-        self.words = ""
         self.aside = ""  # the last thing that the agent itself said, as against its model
         self.doing = "the model is at work"
         self.is_refused = False  # by its API, though the turn ends as if all were well
         self.has_worked = False  # it has called a tool that is not ours
+        self.has_called = False  # any tool
+        self.has_run_a_command = False
         self.rejections: list[str] = []  # a line for each call that was not permitted
         self._agent = agent
         self._message_id: object = None
+        self._chunks: list[str] = []  # adding each to one string would copy all before it
         self._calls: dict[str, Json] = {}
+
+    @property
+    def words(self) -> str:
+        return encodable("".join(self._chunks))
 
     @property
     def has_begun(self) -> bool:
         """Whether the model has said or done anything."""
-        return bool(self.words or self._calls)
+        return bool(self._chunks) or self.has_called
 
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
             case "agent_message_chunk":
                 self._on_words(at(update, "content", "text"), update.get("messageId"))
             case "user_message_chunk":  # what came before this was history
-                self.words = ""
+                self._chunks = []
             case "tool_call":
-                call, self.words = self.call_with(update), ""
+                call, self._chunks = self.call_with(update), []
                 self.doing = f"it runs {title_of(call)}"
             case "tool_call_update":
                 call = self.call_with(update)
@@ -66,6 +65,8 @@ class Turn:
                 # OpenCode never asks about a mail tool, and names it only in the title.
                 is_ours = is_our_tool(call) or title_of(call).startswith(MEMBER_SERVER_NAME)
                 self.has_worked |= is_over and not is_ours
+                if is_over:  # a long turn would otherwise keep the output of every call
+                    del self._calls[str(update.get("toolCallId"))]
             case "session_info_update":
                 status = at(update, "_meta", "codex", "threadStatus", "type")
                 self.is_refused |= status == "systemError"
@@ -78,9 +79,10 @@ class Turn:
             self.aside = text
             return
         if "copilot" in self._agent:  # it gives its API's error as the turn's last chunk
-            self.is_refused = text.startswith("Error: ") and is_from_an_api(text)
-        self.words = (self.words if message_id == self._message_id else "") + text
-        self._message_id = message_id
+            self.is_refused = bool(_COPILOTS_ERROR.match(text))
+        if message_id != self._message_id:
+            self._chunks, self._message_id = [], message_id
+        self._chunks.append(text)
 
     def call_with(self, news: Json) -> Json:
         """All that is known of a call. A permission request may have little but its id."""
@@ -88,6 +90,8 @@ class Turn:
         meta = [each for each in (call.get("_meta"), news.get("_meta")) if isinstance(each, dict)]
         call |= {key: value for key, value in news.items() if value}
         call["_meta"] = {key: value for each in meta for key, value in each.items()}
+        self.has_called = True
+        self.has_run_a_command |= call.get("kind") == "execute"
         return call
 
 

@@ -200,7 +200,8 @@ def inherited(outer: Rig) -> str:
     with Rig(outer.release) as inner:
         theirs = {name: value for name, _, value in pairs if name and not name.startswith("TMUX")}
         inner.env = theirs | inner.env | {"INBOXD_ROOT": str(inner.where["roots"])}
-        inner.open(*inner.launch_line())
+        # The services of OpenCode 2 in two homes would want the same port.
+        inner.open(*inner.launch_line(), *["--standalone"] * (inner.release.label == "opencode2"))
         idle(inner)
         assert inner.model.hearings("idle-mail")[0].whole.count(PRIMER) == 1, "not one primer"
         reply(inner)

@@ -71,16 +71,15 @@ def _add_plugin_to_screen(plugin: Path, plan: Plan) -> None:
         plan.variables[_SCREEN_CONFIG] = str(plugin / "tui.json")
 
 
-def _listing_for_the_screen(site: Site, home: Path) -> FileChange:
+def _listing_for_the_screen(site: Site, home: Path) -> list[FileChange]:
     """Version 1 reads both of these files. Version 2 needs neither, and copies the second."""
-    paths = home / "tui.jsonc", home / "tui.json"
-    for path in paths:
+    for path in (home / "tui.jsonc", home / "tui.json"):
         with suppress(ConfigError):  # we cannot edit one that has comments
             site.planned_keys(path)
             keys = {"plugin": ["./plugins/inboxd/tui.js"]}
             otherwise = "So OpenCode 1 gets mail only with your prompts."
-            return FileChange(path, keys=keys, otherwise=otherwise)
-    raise ConfigError(f"neither {paths[0]} nor {paths[1]} is plain JSON")
+            return [FileChange(path, keys=keys, otherwise=otherwise)]
+    return []
 
 
 class OpenCode(Client):
@@ -124,7 +123,7 @@ class OpenCode(Client):
             sessions=site.sessions, serverName=SERVER_NAME, server=server,
             projects=list(site.worktrees),
         )  # fmt: skip
-        return [*(FileChange(*each) for each in files.items()), _listing_for_the_screen(site, home)]
+        return [FileChange(*each) for each in files.items()] + _listing_for_the_screen(site, home)
 
     def is_attended(self, start: Call, args: Sequence[str]) -> bool:
         """Version 2's service is no terminal, so its plugin says that it speaks for one."""

@@ -78,7 +78,8 @@ export async function server({ client, project, directory }) {
       const id = properties.requestID ?? properties.id // a subagent's dialog stops the work too
       terminal.tell("Dialog", { is_open: dialog === "asked", agent_id: id })
     }
-    if (type === "session.idle" || type === "session.error") turns.delete(sessionID)
+    const hasFailed = type === "session.error" && error?.name !== "MessageAbortedError"
+    if (type === "session.idle" || hasFailed) turns.delete(sessionID)
     if (sessionID !== terminal.session) return
     if (type === "message.updated" && info.role === "assistant") {
       answered.set(info.id, info.parentID)
@@ -96,7 +97,7 @@ export async function server({ client, project, directory }) {
       terminal.tell("Retry")
     } else if (type === "session.error") {
       isCutShort = true
-      if (error?.name === "MessageAbortedError") return
+      if (!hasFailed) return
       isRefused = true
       terminal.tell("Refusal")
     } else if (type === "session.compacted") {

@@ -9,9 +9,10 @@ from textual.events import Paste
 from textual.notifications import Notify
 
 import inboxd
+from inboxd.mailbox import speakers
 from inboxd.ui.dashboard import Dashboard, observer_for
 from inboxd.ui.person import Person
-from inboxd.values.address import Address
+from inboxd.values.address import Address, Inbox
 from lab.sandbox import INBOXD, wait_for
 from support import entry, recorded_team, script, send, texts, waiting
 
@@ -200,6 +201,22 @@ async def test_a_request_that_was_answered_meanwhile_is_not_contradicted(demo):
         inboxd.reply(request, reject=True)
         await window.press("a", "enter")
         await window.shows("already rejected")
+
+
+@piloted
+async def test_inside_an_agent_it_shows_the_persons_mail_and_does_nothing_with_it(
+    box, demo, monkeypatch
+):
+    speakers.mark_person(Inbox(str(box.root), "demo", "lead"))
+    ask_permission()
+    monkeypatch.setenv("CODEX_THREAD_ID", "1")
+    async with top() as window:
+        await window.shows("1 open request")
+        await window.open_first_that_needs_a_person()
+        await window.shows("a approve")
+        await window.press("a", "enter")
+        await window.shows("inside a coding agent")
+    assert (box.flags("lead"), box.entries("worker")) == ([False], [])
 
 
 @piloted

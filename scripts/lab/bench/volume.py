@@ -140,12 +140,17 @@ def locks() -> Iterator[Row]:
         setattr(DirectoryLock, "release", release)  # noqa: B010
 
 
-def _launch(box: Sandbox) -> Process:
-    """The helper's cost does not depend on its agent, so this one only sleeps."""
-    (agent := box.home / "claude").write_text('#!/bin/sh\n[ "$1" = --version ] || exec sleep 60\n')
+def _launch(box: Sandbox) -> tuple[Process, int]:
+    """The launch, and its host's id. That costs the same with any agent, so this one sleeps."""
+    host = f'{INBOXD} mcp --agent claude --brief "$(dirname "${{1#*=}}")"'
+    (agent := box.home / "claude").write_text(
+        f'#!/bin/sh\n[ "$1" = --version ] || sleep 60 | {host}'
+    )
     agent.chmod(0o755)
     path = {"PATH": f"{box.home}:{box.env['PATH']}"}
-    return box.spawn(INBOXD, "launch", "claude", "--as", "m0@team0", env=path)
+    launch = box.spawn(INBOXD, "launch", "claude", "--as", "m0@team0", env=path)
+    wait_for(lambda: inboxd.status("m0@team0").inboxes[0].agent, every=0.5)
+    return launch, inboxd.status("m0@team0").subscriptions[0].pid or 0
 
 
 def idle() -> Iterator[Row]:
@@ -154,13 +159,16 @@ def idle() -> Iterator[Row]:
             for number in range(count):
                 box.put(entries(5, read=True), f"m{number % 10}", f"team{number // 10}")
             box.config.write_text(_HOOK)
-            ours = _launch(box) if count == 10 else box.start("run", "--config", box.config)
+            if count == 10:
+                ours, pid = _launch(box)
+            else:
+                pid = (ours := box.start("run", "--config", box.config)).pid
             plain = box.spawn(sys.executable, "-c", _PLAIN_LOOP, box.root)
-            share, baseline = idle_shares(ours.pid, plain.pid)
-            memory, ratio = mebibytes(ours.pid), share / baseline
-            ours.stop()
+            share, baseline = idle_shares(pid, plain.pid)
+            memory, ratio = mebibytes(pid), share / baseline
+            ours.kill_with_its_children()
         what, target, met = {
-            10: ("a launched agent's helper", f"{ratio:.1f}x (3x)", ratio <= 3),
+            10: ("an agent's host", f"{ratio:.1f}x (3x)", ratio <= 3),
             1000: ("1,000 inboxes", f"{ratio:.1f}x (4x); 70 MiB", ratio <= 4 and memory <= 70),
             10_000: ("10,000 inboxes", "1.5%", share < 0.015),
         }[count]

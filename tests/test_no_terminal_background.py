@@ -88,5 +88,7 @@ def test_mail_waits_for_room_while_the_agents_have_jobs(start):
 def test_later_words_do_not_bring_back_what_was_erased(start):
     start()
     sent = begin_job("JOB done with sk-4f9a1c77")
-    inboxd.unsend(sent, erase=True), Path("done").touch()
+    with pytest.raises(inboxd.TooLateError):  # it is erased all the same
+        inboxd.unsend(sent, erase=True)
+    Path("done").touch()
     assert wait_for(lambda: said_after(sent)) == ["the job has ended […]"]

@@ -119,6 +119,7 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
 def sessions(rig: Rig) -> str:
     steps = _SESSIONS[rig.release.name]
     rig.open(*rig.launch_line())
+    assert comes_true(rig.members, 30), "it did not join"
     say(rig, "first-talk")
     rig.settle()
     if rig.is_in_a_project:

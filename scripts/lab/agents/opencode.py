@@ -25,6 +25,11 @@ def story(
     return register
 
 
+def _start(rig: Rig) -> None:
+    rig.open(*rig.launch_line())
+    assert comes_true(rig.members, 60), "it did not join"
+
+
 def _switch_to(rig: Rig, mode: str) -> None:
     rig.keys("BTab")
     assert comes_true(lambda: f"┃  {mode} ·" in rig.screen(), 5), f"it is not in {mode}"
@@ -55,7 +60,7 @@ def _new_window(rig: Rig, line: str, shows: str, folder: str | None = None) -> N
 
 @story("mail runs in the mode on the screen", *BOTH)
 def mode(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     for name, shown in (("at-home", "Plan"), ("in-build", "Build"), ("after-a-switch", "Plan")):
         _switch_to(rig, shown)
         rig.send(_edit(rig, name))
@@ -79,7 +84,7 @@ def mode(rig: Rig) -> str:
 
 @story("mail waits while the screen shows no mode", *BOTH)
 def no_mode(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     idle(rig)
     rig.keys("!")
     assert comes_true(lambda: "┃  Shell" in rig.screen(), 5)
@@ -91,7 +96,7 @@ def no_mode(rig: Rig) -> str:
 
 @story("a draft on the home screen", *BOTH)
 def home_draft(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     rig.keys("-l", "half a thought")
     assert comes_true(lambda: "half a thought" in rig.screen(), 5)
     mail = rig.send("beside-a-draft")
@@ -117,7 +122,7 @@ def no_screen(rig: Rig) -> str:
 
 @story("a closed terminal does no work, and keeps its mail", "opencode2", launched=False)
 def closed(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     rig.prompt(f"CALL take_name {json.dumps({'name': 'builder'})}")
     assert comes_true(lambda: rig.members() == ["builder@demo"], 20), "it has no role"
     rig.settle()
@@ -138,7 +143,7 @@ def closed(rig: Rig) -> str:
 
 @story("two terminals that show one conversation", "opencode2", launched=False)
 def twins(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     say(rig, "shared-talk")
     rig.settle()
     address = rig.address
@@ -170,7 +175,7 @@ def running_service(rig: Rig) -> str:
 
 @story("a launch leaves nothing in the shared service", "opencode2", in_a_project=False)
 def launch_leaves_nothing(rig: Rig) -> str:
-    rig.open(*rig.launch_line())
+    _start(rig)
     idle(rig)
     rig.start_work('SHELL "./nest"')  # this starts the service, from the agent's own shell
     rig.settle()

@@ -1,7 +1,8 @@
 // The server's end of the talk with tui.js, which runs in each terminal.
 //
 // A screen posts `{pid, view, answers}` when its view changes, as a heartbeat, and to answer an
-// order. It posts no view when it leaves. An order is `{pid, id, show, toast}`.
+// order. It posts no view when it goes to another folder.
+// An order is `{pid, id, show, toast}`.
 const PATIENCE_MS = 2000
 
 export class Screen {

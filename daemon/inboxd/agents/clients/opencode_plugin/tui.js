@@ -140,10 +140,11 @@ function setup(ctx) {
   }
   const reporter = report(screen)
   const unsubscribe = data.on(`rpc.${settings.id}.order`, (event) => reporter.obey(event.data))
-  return async () => {
+  // This also runs when our files have changed or gone, so it does not leave: the host would end,
+  // and could not put them back.
+  return () => {
     reporter.stop()
     unsubscribe()
-    await leave()
   }
 }
 

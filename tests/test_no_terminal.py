@@ -299,7 +299,9 @@ def test_opencode_2_is_made_to_ask_likewise(box, start):
     script(
         box, "bin/opencode",
         '[ "$1" = --version ] && exec echo opencode v2.2.5\n'
-        f'[ "$1 $2" = "api --standalone" ] && exec cat {listing}\n'
+        """[ "$1" = serve ] && echo '{"url": "private"}' && exec cat\n"""
+        f'[ "$3" = private ] && [ -e is-up ] && exec cat {listing}\n'
+        '[ "$3" = private ] && exec touch is-up\n'
         f'echo "$OPENCODE_CONFIG_CONTENT" > given; exec {shlex.join(AGENT)}',
     )  # fmt: skip
     box.env["PATH"] = f"{box.home}/bin:{box.env['PATH']}"

@@ -6,6 +6,7 @@ So each agent gets its own rules again, with "ask" in place of a blanket "allow"
 """
 
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -21,9 +22,7 @@ from inboxd.agents.clients.base import merged
 from inboxd.agents.clients.opencode import CONFIG_VARIABLE
 
 _LISTED_AGENT = re.compile(r"^(\S.*) \(\w+\)\n *(?=\[)", re.MULTILINE)  # its rules follow, as JSON
-_LISTING_IN_1 = ("agent", "list")
-# `debug agents` would start the service that all terminals share, with the member's variables.
-_LISTING_IN_2 = ("api", "--standalone", "GET", "/api/agent")
+_LISTINGS_IN_2 = 6  # tries; it refuses if its plugins take over 5 s, as on a busy machine
 
 _Rule = tuple[str, str, str]  # the tools that it is for, its pattern, and what it decides
 
@@ -63,25 +62,46 @@ def _config_for_2(listing: str) -> Json:
     return {"agents": agents}
 
 
+async def _output_of(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> str:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as shown:
+        await anyio.run_process(
+            argv, stdin=subprocess.DEVNULL, stdout=shown, stderr=subprocess.DEVNULL, cwd=cwd,
+            env=env, check=False,
+        )  # fmt: skip
+        shown.seek(0)
+        return shown.read()
+
+
+async def _listing_of_2(command: str, env: Mapping[str, str], cwd: str) -> str:
+    """From a private server: the one that terminals share would keep the member's variables."""
+    env, listing = {**env, "OPENCODE_PASSWORD": os.urandom(16).hex()}, ""
+    serve = command, "serve", "--stdio", "--port", "0"  # it ends when its input is closed
+    async with await anyio.open_process(
+        serve, stderr=subprocess.DEVNULL, cwd=cwd, env=env
+    ) as server:
+        assert server.stdout
+        url = json.loads(await anext(server.stdout, b""))["url"]
+        for _ in range(_LISTINGS_IN_2):
+            request = command, "api", "--server", url, "GET", "/api/agent"
+            if '"permissions"' in (listing := await _output_of(request, env, cwd)):
+                break
+        server.terminate()
+    return listing
+
+
 async def variables_for_asking(command: str, env: Mapping[str, str], cwd: str) -> dict[str, str]:
     """Raises ConfigError if it cannot be made to ask."""
-
-    async def output_of(*arguments: str) -> str:
-        with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as shown:
-            await anyio.run_process(
-                [command, *arguments], stdin=subprocess.DEVNULL, stdout=shown,
-                stderr=subprocess.DEVNULL, cwd=cwd, env=env, check=False,
-            )  # fmt: skip
-            shown.seek(0)
-            return shown.read()
-
-    if not (version := re.search(r"(\d+)\.\d+\.\d+", await output_of("--version"))):
+    shown = await _output_of([command, "--version"], env, cwd)
+    if not (version := re.search(r"(\d+)\.\d+\.\d+", shown)):
         raise ConfigError("`opencode --version` does not show its version; run that")
-    arguments = _LISTING_IN_1 if (is_1 := int(version[1]) < 2) else _LISTING_IN_2
-    listing, ours = await output_of(*arguments), {}
-    with suppress(ValueError, LookupError, TypeError):
-        ours = _config_for_1(listing, env) if is_1 else _config_for_2(listing)
+    is_1, ours = int(version[1]) < 2, {}
+    with suppress(ValueError, LookupError, TypeError, ProcessLookupError):
+        if is_1:
+            ours = _config_for_1(await _output_of([command, "agent", "list"], env, cwd), env)
+        else:
+            ours = _config_for_2(await _listing_of_2(command, env, cwd))
     if not any(ours.values()):
-        raise ConfigError(f"`opencode {' '.join(arguments)}` does not show its rules; run that")
+        listing = "agent list" if is_1 else "debug agents"
+        raise ConfigError(f"`opencode {listing}` does not show its rules; run that")
     config = merged(env.get(CONFIG_VARIABLE) or "{}", CONFIG_VARIABLE, ours)
     return {CONFIG_VARIABLE: json.dumps(config)}

@@ -1,70 +1,17 @@
 """The courier's decisions, with no agent, no files and no clock: each test says what time it is."""
 
 import math
-import os
 import re
-from dataclasses import replace
 
 import pytest
 
 from inboxd.agents.clients import CLIENTS
-from inboxd.agents.courier import Courier, Decision, Moment, Phase, Reach, RowKind, StallReason
+from inboxd.agents.courier import Decision, Moment, Phase, Reach, RowKind, StallReason
 from inboxd.agents.ledger import News
-from inboxd.agents.parcels import NOT_RUN, NOTHING_ATTACHED, REMINDER, WAKE_LINE
-from inboxd.testing import make_event
+from inboxd.agents.parcels import NOTHING_ATTACHED, REMINDER, WAKE_LINE
+from scene import Scene
 
 NEVER = math.inf
-
-
-class Scene:
-    """A courier with one agent's traits, and the time."""
-
-    def __init__(self, name="codex", **options):
-        traits = CLIENTS[name].traits
-        self.courier, self.now = Courier(traits, "the primer", **options), 100
-        self.reach = Reach.ANY_TIME if traits.takes_wakes_in_a_turn else Reach.WHEN_IDLE
-
-    @property
-    def phase(self):
-        return self.courier.phase
-
-    @property
-    def wake_in(self):
-        return max(0, self.courier.wake_at(self.reach) - self.now)
-
-    def mail(self, text="hello", **keys):
-        event = replace(make_event(text), id=os.urandom(6).hex(), extra=keys)
-        self.courier.stage(event, self.now)
-        return event
-
-    def hook(self, moment, text=""):
-        self.courier.on_given(decision := self.courier.on_hook(moment, self.now, self.reach, text))
-        return decision
-
-    def turn(self, tool="mcp__inboxd_mail__reply"):
-        self.wake()
-        self.receipt(self.hook(Moment.PROMPT, WAKE_LINE))
-        self.hook(Moment.BEFORE_TOOL, tool)
-        self.hook(Moment.END)
-
-    def row(self, kind, text=""):
-        self.courier.on_row(kind, text, self.now)
-
-    def receipt(self, decision):
-        self.row(RowKind.INPUT, decision.text)
-        self.row(RowKind.OUTPUT)
-
-    def wake(self):
-        assert self.wake_in == 0
-        decision = self.courier.begin_wake(self.now)
-        self.courier.on_wake_sent()
-        return decision
-
-    def after(self, seconds):
-        self.now += seconds
-        self.courier.ledger.judge(self.now, can_be_proved=True)
-        self.courier.end_waits(self.now)
-        return self.courier.ledger.take_news()
 
 
 def test_an_idle_agent_is_woken_gets_its_mail_at_the_prompt_and_falls_idle():
@@ -306,7 +253,7 @@ def test_a_wake_that_qwen_keeps_from_its_model_is_never_taken_as_had(can_be_prov
         scene.hook(Moment.PROMPT, "the user's own")
         scene.hook(Moment.END)
         scene.hook(Moment.IDLE)
-        scene.now += 2
+        scene.now += 32
         scene.courier.ledger.judge(scene.now, can_be_proved=can_be_proved)
         assert scene.courier.ledger.take_news() == News(restaged=[event])
     scene.wake()
@@ -346,30 +293,6 @@ def texts_in(decision):
     return [part.text for part in decision.handover.parcel.parts]
 
 
-def test_urgent_mail_refuses_the_next_tool_once_and_the_rest_follows():
-    scene = Scene()
-    scene.hook(Moment.PROMPT)
-    scene.mail("log")
-    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()
-    scene.mail("STOP", priority="urgent")
-    scene.mail("HALT", priority="urgent")
-    refusal = scene.hook(Moment.BEFORE_TOOL, "Bash")
-    assert texts_in(refusal) == ["STOP", "HALT"]
-    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision(NOT_RUN)  # of the same answer
-    scene.receipt(refusal)
-    assert scene.hook(Moment.BEFORE_TOOL, "Bash") == Decision()
-    assert texts_in(scene.hook(Moment.TOOL)) == ["log"]
-
-
-@pytest.mark.parametrize("name", ["claude", "codex"])
-def test_with_no_receipt_tools_are_not_refused_for_long(name):
-    scene = Scene(name)
-    scene.mail("STOP", priority="urgent")
-    scene.hook(Moment.BEFORE_TOOL)
-    scene.hook(Moment.TOOL) if name == "claude" else scene.after(5)
-    assert scene.hook(Moment.BEFORE_TOOL) == Decision()
-
-
 def test_urgent_mail_goes_ahead_of_a_long_message_that_is_under_way():
     scene = Scene()
     scene.mail("x" * 20_000)
@@ -403,9 +326,9 @@ def test_mail_that_is_withdrawn_at_the_last_moment_is_left_out():
     scene = Scene()
     first, second = scene.mail("unsent"), scene.mail("kept")
     decision = scene.hook(Moment.PROMPT)
-    decision = scene.courier.without(decision, [first], Moment.PROMPT, scene.now)
+    decision = scene.courier.without(decision, [first], Moment.PROMPT)
     assert (texts_in(decision), "repeat=" in decision.text) == (["kept"], False)
-    decision = scene.courier.without(decision, [second], Moment.PROMPT, scene.now)
+    decision = scene.courier.without(decision, [second], Moment.PROMPT)
     assert (decision, scene.courier.ledger.events) == (Decision(NOTHING_ATTACHED), {})
 
 

@@ -2,6 +2,12 @@
 
 The courier decides, is given the time, and does no input or output: driver.py does that. Times are
 on the monotonic clock. `Phase` has its states, and the tables below it the moves between them.
+
+Three rules hold for every agent. A module in clients/ says what they mean for its calls and rows.
+
+1. A hook's call counts only for the turn that it names, and a turn that has ended stays ended.
+2. Proof is a model's answer to a request that began after the handover. What lacks it comes again.
+3. After urgent mail, every tool is refused until the model can have had it.
 """
 
 import math
@@ -20,6 +26,7 @@ from inboxd.agents.parcels import (
     is_our_prompt,
     line_for,
     reminder_of,
+    with_tool_names,
 )
 
 # How often mail may prolong one turn. Claude Code and Qwen Code ignore an eighth time, and a
@@ -32,9 +39,7 @@ WAKE_RETRY = 0.5  # after a wake that could not be sent
 # like the end of the new turn, so we wait this long for it.
 IDLE_PATIENCE = 5.0
 STALL_PATIENCE = 15.0  # mail that has waited this long for an idle agent is reported as stalled
-# The calls that the model made beside a refused one come within this time, or the refusal shows in
-# the transcript first.
-SAME_BATCH_WITHIN = 5.0
+SILENCE_PATIENCE = 10.0  # a turn that has shown no sign of work for this long is taken to be over
 
 
 class Moment(Enum):
@@ -43,6 +48,8 @@ class Moment(Enum):
     START = auto()  # a session has begun
     PROMPT = auto()  # a prompt is about to go to the model
     BEFORE_TOOL = auto()  # a tool is about to run, and the hook can refuse that
+    # The same for work that has outlasted its turn or its answer. Our text would reach no model.
+    BEFORE_BACKGROUND_TOOL = auto()
     TOOL = auto()  # a tool's result is about to go to the model
     END = auto()  # the model has finished its turn
     IDLE = auto()  # the turn is over, perhaps by an interruption or an error
@@ -79,6 +86,7 @@ class StallReason(Enum):
     WAKE_NOT_SENT = auto()  # there is a way, but something blocks it
     WAKE_IGNORED = auto()  # it takes our wake, and starts no turn
     CUT_SHORT = auto()  # the turns that had the mail kept being interrupted, or failing
+    SILENT = auto()  # it began a turn, and then showed neither work nor the turn's end
 
 
 @dataclass(frozen=True)
@@ -96,6 +104,8 @@ class Traits:
     primes_at_prompt: bool = False  # its later sessions have no START, so a PROMPT has the primer
     reports_batches: bool = False  # its TOOL comes once, after all the calls of one answer
     shows_lines_at: tuple[Moment, ...] = (Moment.END,)  # when a hook can show its person a line
+    transcript_lag: float = 0.0  # how much later than others it may write a finished turn's rows
+    tool_prefix: str = ""  # what its model sees before the name of each tool of ours
 
 
 class Phase(Enum):
@@ -146,9 +156,9 @@ class Courier:
         slows_chatter: bool = True,
         has_missed_the_start: bool = False,
     ) -> None:
-        self.phase, self.ledger, self.chatter = Phase.IDLE, Ledger(), Chatter()
-        self._slows_chatter = slows_chatter
-        self._traits, self._primer = traits, primer
+        self.phase, self.ledger, self.chatter = Phase.IDLE, Ledger(traits.transcript_lag), Chatter()
+        self.is_one_shot, self._slows_chatter = is_one_shot, slows_chatter
+        self._traits, self._primer = traits, with_tool_names(primer, traits.tool_prefix)
         self._no_wake_before = 0.0
         self._wakes_left = MOST_CONTINUATIONS if is_one_shot else math.inf
         self._lost_wakes = 0  # since a hook last called
@@ -161,16 +171,23 @@ class Courier:
         self.questions: dict[str, Event] = {}  # given to the model, and not yet reminded of
         self._files: dict[str, str | None] = {}  # by id, for long mail that the chatter holds
         self._unshown: dict[str, str] = {}  # the person's line for each message, by its id
-        self._refused_tool: tuple[Handover, float] | None = None  # the mail, and when
+        self._worked_at = 0.0  # when the agent last showed a sign of work
+        self._fell_silent = False  # while mail waited, and it has done no work since
         self._has_turn_failed = False
         self._reminder: str | None = None  # to wake the agent with, if it has no END
 
     def stage(self, event: Event, now: float, file: str | None = None) -> None:
         """`file` has the text, if that is too long for parcels."""
-        if self._slows_chatter and self.chatter.holds(event, now):
+        may_be_slowed = self._slows_chatter and event.id not in self.ledger.returned
+        if may_be_slowed and self.chatter.holds(event, now):
             self._files[event.id] = file
         else:
             self.ledger.stage(event, file)
+
+    def on_answer_returned(self, answer: Event) -> None:
+        """The `ask` tool is about to return this. After its turn, that would reach no model."""
+        if self.phase.is_busy:
+            self.ledger.saw_returned(answer)
 
     def end_waits(self, now: float) -> list[Event]:
         """Stage the mail that has been slowed for long enough, and return it."""
@@ -189,7 +206,11 @@ class Courier:
         self, moment: Moment, now: float, reach: Reach, text: str = "", *, is_on_screen: bool = True
     ) -> Decision:
         """`text` is the prompt of a PROMPT, the tool of a BEFORE_TOOL, or a PROOF's input."""
+        if moment is Moment.BEFORE_BACKGROUND_TOOL:
+            return Decision(NOT_RUN if self.ledger.has_unproved_urgent else None)
         self._lost_wakes, self._waiting_since, self.has_heard_a_hook = 0, math.inf, True
+        self._worked_at = now
+        self._fell_silent &= moment in (Moment.START, Moment.PROMPT, Moment.IDLE)
         self._move(_HOOK_CALLED)
         is_overdue = now >= self._no_wake_before
         self._end_carrying(
@@ -198,10 +219,8 @@ class Courier:
         if moment in (Moment.BEFORE_TOOL, Moment.TOOL):
             self._move(_TURN_RUNS)
             self.ledger.saw_the_api_answer()
-        if moment is not Moment.BEFORE_TOOL and (
-            moment is not Moment.TOOL or self._traits.reports_batches
-        ):
-            self._refused_tool = None
+        if moment is Moment.TOOL and self._traits.reports_batches:
+            self.ledger.saw_the_last_call()
         match moment:
             case Moment.START:
                 self._owes_primer = False
@@ -209,10 +228,11 @@ class Courier:
             case Moment.PROMPT:
                 return self._with_primer(self._on_prompt(text, now))
             case Moment.BEFORE_TOOL:
-                return self._before_tool(text, now, is_on_screen)
+                return self._before_tool(text, is_on_screen)
             case Moment.TOOL:
-                can_offer = self._can_offer(reach, is_on_screen)
-                return self._with_primer(self._hand_over() if can_offer else Decision())
+                if not self._can_offer(reach, is_on_screen):
+                    return self._with_primer(Decision())
+                return self._with_primer(self._hand_over(is_amid_calls=self._may_be_amid_calls))
             case Moment.END if not self._has_turn_failed:
                 return self._on_end(now, reach, is_on_screen)
             case Moment.IDLE | Moment.END:
@@ -243,20 +263,20 @@ class Courier:
         lines, self._unshown = list(self._unshown.values()), {}
         return lines
 
-    def without(
-        self, decision: Decision, withdrawn: Sequence[Event], moment: Moment, now: float
-    ) -> Decision:
+    def without(self, decision: Decision, withdrawn: Sequence[Event], moment: Moment) -> Decision:
         """The decision again, since some of its mail was withdrawn at the last moment."""
         handover = decision.handover
         assert handover
         self.ledger.take_back(handover)
         self.withdraw(withdrawn)
         if moment is Moment.BEFORE_TOOL:
-            return self._refuse_tool(now) if self.ledger.has_urgent else Decision()
+            return self._refuse_tool() if self.ledger.has_urgent else Decision()
         if handover is self._carried:  # the wake fails, and another follows if it is needed
             return Decision()
         if self.ledger.staged:
-            return self._hand_over(can_be_recorded=handover.can_be_recorded)
+            return self._hand_over(
+                can_be_recorded=handover.can_be_recorded, is_amid_calls=handover.is_amid_calls
+            )
         return Decision(None if moment is Moment.TOOL else NOTHING_ATTACHED)
 
     def put_off(self, decision: Decision, moment: Moment, now: float) -> Decision:
@@ -267,20 +287,16 @@ class Courier:
         self._no_wake_before = now + 3 * WAKE_PATIENCE
         return Decision()
 
-    def _before_tool(self, tool: str, now: float, is_on_screen: bool) -> Decision:
+    def _before_tool(self, tool: str, is_on_screen: bool) -> Decision:
         if not is_mail_tool(tool):
             self.chatter.saw_work()
         if self.ledger.has_urgent and is_on_screen:
-            return self._refuse_tool(now)
-        # The model wrote this call before it had the urgent mail, so it must not run either.
-        handover, refused_at = self._refused_tool or (None, 0)
-        if handover in self.ledger.out and now < refused_at + SAME_BATCH_WITHIN:
-            return Decision(NOT_RUN)
-        return Decision()
+            return self._refuse_tool()
+        return Decision(NOT_RUN if self.ledger.has_urgent_behind_calls else None)
 
-    def _refuse_tool(self, now: float) -> Decision:
+    def _refuse_tool(self) -> Decision:
         handover = self.ledger.hand_over(refuses_a_tool=True)
-        self._refused_tool = handover, now
+        handover.is_amid_calls = True
         return Decision(handover.parcel.text, handover)
 
     def _on_api_refusal(self, now: float, *, ends_the_turn: bool) -> None:
@@ -323,6 +339,7 @@ class Courier:
     def _on_prompt(self, prompt: str, now: float) -> Decision:
         is_our_wake, self._has_turn_failed, self._reminder = is_our_prompt(prompt), False, None
         is_new_task = not (is_our_wake or self.phase.is_busy or self.ledger.out)
+        is_amid_calls = self._may_be_amid_calls
         if is_our_wake:
             self._no_wake_before = 0
             self._move(_WAKE_OVER)
@@ -332,7 +349,7 @@ class Courier:
             self.end_waits(now)
         self._move(_TURN_RUNS)
         if self.ledger.staged:
-            return self._hand_over()
+            return self._hand_over(is_amid_calls=is_amid_calls)
         return Decision(
             NOTHING_ATTACHED if WAKE_LINE in prompt else None, leaves_thread=is_new_task
         )
@@ -360,8 +377,14 @@ class Courier:
         is_wake_coming = reach is Reach.ANY_TIME and self.phase in (Phase.WAKING, Phase.WAKE_QUEUED)
         return bool(self.ledger.staged) and is_on_screen and not is_wake_coming
 
-    def _hand_over(self, *, can_be_recorded: bool = True) -> Decision:
+    @property
+    def _may_be_amid_calls(self) -> bool:
+        """Whether calls that the model has already made may still be waiting to run."""
+        return self.phase.is_busy and not self._traits.reports_batches
+
+    def _hand_over(self, *, can_be_recorded: bool = True, is_amid_calls: bool = False) -> Decision:
         handover = self.ledger.hand_over(can_be_recorded=can_be_recorded)
+        handover.is_amid_calls = is_amid_calls
         return Decision(handover.parcel.text, handover)
 
     def on_hook_failed(self, decision: Decision) -> None:
@@ -374,7 +397,7 @@ class Courier:
         if kind in (RowKind.REWIND, RowKind.INTERRUPTION, RowKind.REFUSAL):
             self.ledger.saw_rewind()
         if kind is RowKind.OUTPUT:
-            self._has_turn_failed = False
+            self._has_turn_failed, self._fell_silent, self._worked_at = False, False, now
             self.ledger.saw_output()
         elif kind is RowKind.INTERRUPTION:
             self.on_idle(now)
@@ -392,6 +415,14 @@ class Courier:
             self.ledger.rest(now)
         self._continuations = 0
         self._end_turn(now, finished=False)
+
+    def on_look(self, now: float, *, is_at_work: bool) -> None:
+        """Call this often during a turn, whose end may come in a way that we do not know of."""
+        if is_at_work:
+            self._worked_at, self._fell_silent = now, False
+        elif self.phase.is_busy and now >= self._worked_at + SILENCE_PATIENCE:
+            self._fell_silent = True
+            self.on_idle(now)
 
     def _end_turn(self, now: float, *, finished: bool) -> None:
         self._move(_TURN_ENDED)
@@ -448,14 +479,15 @@ class Courier:
     def stall(self, now: float, reach: Reach, has_called: bool = True) -> StallReason | None:
         """Why mail is stalled, or would be. Call it often, since it times the wait."""
         has_called = self.has_heard_a_hook if self._traits.starts_at_once else has_called
-        is_silent = self._traits.calls_at_start and not has_called
+        has_no_hooks = self._traits.calls_at_start and not has_called
         has_mail = self.ledger.calls_for_a_turn or (self._carried and self.ledger.events)
-        if self.phase.is_busy or self.ledger.is_refused or not (has_mail or is_silent):
+        self._fell_silent &= bool(has_mail or self.ledger.out) and not self.ledger.is_refused
+        if self.phase.is_busy or self.ledger.is_refused or not (has_mail or has_no_hooks):
             self._waiting_since = math.inf
-            return None
-        self._waiting_since = min(self._waiting_since, now)
+        else:
+            self._waiting_since = min(self._waiting_since, now)
         if now < self._waiting_since + STALL_PATIENCE:
-            return None
+            return StallReason.SILENT if self._fell_silent else None
         if not self.has_heard_a_hook:
             return StallReason.NO_HOOKS
         if reach is Reach.NEVER or self._wakes_left <= 0:

@@ -8,8 +8,9 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
+from queue import SimpleQueue
 
 import anyio
 
@@ -22,13 +23,16 @@ from inboxd.agents.ledger import MOST_TRIES
 from inboxd.agents.member_row import MemberRow, explain
 from inboxd.agents.parcels import file_for, line_for, remove_files
 from inboxd.agents.waking import Waker
+from inboxd.api.desk import answers_left_to
 from inboxd.runtime import log
-from inboxd.runtime.threads import Bell, in_thread
+from inboxd.runtime.processes import has_a_screen_open, terminal_of
+from inboxd.runtime.threads import Bell, from_any_thread, in_thread
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its proof
 _CHECK_EVERY = 2.0  # that the hooks can reach us, and that no mail is stalled
 _JOURNAL_PATIENCE = 3.0  # a hook waits for 5 s
 _MOST_LINES = 50  # for the person, at one time
+_DRAWN_WITHIN = 12.0  # Linux renews the time of a terminal's last output only every 8 s
 
 
 class Transcript:
@@ -98,11 +102,22 @@ class Driver:
             self._slowed.update(event.id for event in slowed)
 
     async def keep_staging(self) -> None:
-        async for batch in self._inbox.batches():
-            await self.stage(batch)
+        answers = SimpleQueue[Event]()
+        take_one = from_any_thread(lambda: self._courier.on_answer_returned(answers.get()))
+
+        def on_answer(answer: Event) -> None:
+            answers.put(answer)
+            take_one()
+
+        # A plugin's proof is for what the plugin was handed, which a tool's result is not.
+        has_proof_of_results = not self._client.traits.reports_proof
+        with answers_left_to(self._me, on_answer) if has_proof_of_results else nullcontext():
+            async for batch in self._inbox.batches():
+                await self.stage(batch)
 
     def note_call(self, call: Call) -> None:
         """Any call, a subagent's too, may show that a dialog has opened or closed."""
+        self._read_transcript()  # the client may need the latest rows to understand the call
         if (has_dialog := self._client.has_dialog_at(call)) is not None:
             (self._dialogs.add if has_dialog else self._dialogs.discard)(call.input.get("agent_id"))
             self._changed.ring()
@@ -171,7 +186,7 @@ class Driver:
             if not (gone := [event for event in events.values() if event.id not in begun]):
                 break
             remove_files(gone, self._settings)
-            decision = self._courier.without(decision, gone, moment, time.monotonic())
+            decision = self._courier.without(decision, gone, moment)
             await self._count_as_unseen(events.values())
         self._courier.on_given(decision)
         return decision
@@ -247,6 +262,10 @@ class Driver:
                 has_dialog = await in_thread(self._client.has_dialog_now)
                 if has_dialog is not None:
                     self._dialogs = {None} if has_dialog else set()
+            if courier.phase.is_busy:
+                is_at_work = bool(self._dialogs) or await in_thread(self._is_at_work)
+                courier.on_look(time.monotonic(), is_at_work=is_at_work)
+                self._changed.ring()
             stall = courier.stall(time.monotonic(), waker.reach, waker.has_agent_called)
             if self._dialogs:  # an open dialog or menu is why it takes no mail
                 stall = None
@@ -261,6 +280,18 @@ class Driver:
             self._show_row()
             waker.bell.ring()
             await anyio.sleep(_CHECK_EVERY)
+
+    def _is_at_work(self) -> bool:
+        """By its own word, or else by its screen, on which a clock runs for as long as it works.
+
+        With neither, as in a one-shot run, there is only the word of its hooks. Runs in a thread.
+        """
+        if (is_at_work := self._client.is_at_work()) is not None:
+            return is_at_work
+        if not self._courier.is_one_shot and has_a_screen_open(agent := os.getppid()):
+            with suppress(OSError):
+                return time.time() < os.stat(terminal_of(agent) or "").st_mtime + _DRAWN_WITHIN
+        return True
 
     def _show_row(self) -> None:
         waits = f"{self._client.title} waits for an answer in its window"

@@ -4,15 +4,16 @@
        ▲                   │
        └── the turn ended with no proof
 
-The proof is that the transcript has a parcel's last line as input, and then output from
-the model. The ledger decides, and does no input or output. Times are on the monotonic clock.
+The proof is that the transcript has a parcel's last line as input, and then the model's answer to
+a later request. The answer that the `ask` tool returns needs the same proof, with its id for that
+line. The ledger decides, and does no input or output. Times are on the monotonic clock.
 """
 
 import math
 from bisect import bisect
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
 from inboxd import Event
@@ -29,6 +30,11 @@ def rest_after_refusal(earlier_tries: int) -> float:
     return min(REST_AFTER_INTERRUPTION * 2.0 ** min(earlier_tries, 10), LONGEST_REST)
 
 
+def _starts_urgent_mail(parts: Iterable[Part]) -> bool:
+    urgent = takewhile(lambda part: part.event.priority == URGENT, parts)  # these come first
+    return any(part.number == 1 for part in urgent)
+
+
 @dataclass(eq=False)
 class Handover:
     """A parcel that the agent has been given, and that has no proof yet."""
@@ -41,6 +47,8 @@ class Handover:
     # A later prompt came while it was out, so the turn that ends may be one that never had it.
     is_overtaken: bool = False
     is_wake: bool = False  # it was sent as a wake, which the agent itself retries with its API
+    is_amid_calls: bool = False  # calls that the model made without it may be waiting to run
+    is_had: bool = False
 
 
 @dataclass
@@ -53,9 +61,11 @@ class News:
 
 
 class Ledger:
-    def __init__(self) -> None:
+    def __init__(self, transcript_lag: float = 0.0) -> None:
+        self._transcript_lag = transcript_lag
         self.staged: list[Part] = []
         self.out: list[Handover] = []
+        self.returned: dict[str, Handover] = {}  # answers to `ask` that are yet to be staged, by id
         self.gives_proof: bool | None = None  # None until proof has come, or we have given up
         self._news = News()
         self._has_seen_output = False  # so we can read this transcript
@@ -72,10 +82,24 @@ class Ledger:
 
     def stage(self, event: Event, file: str | None = None) -> None:
         parts = split(event, place := next(self._places), file)
+        self._parts_left[place] = len(parts)
+        if returned := self.returned.pop(event.id, None):
+            for part in parts:
+                part.tries = 1
+            returned.parcel = replace(returned.parcel, parts=parts)
+            if returned.is_had:
+                self._confirm(returned)
+            if returned.is_had or returned in self.out:
+                return
         at = bisect(self.staged, parts[0].order, key=lambda part: part.order)
-        self.staged[at:at], self._parts_left[place] = parts, len(parts)
+        self.staged[at:at] = parts
         if event.priority != QUIET and not self.is_refused:
             self._rest_until = 0
+
+    def saw_returned(self, answer: Event) -> None:
+        """The journal lets us stage the answer only afterwards, and its proof may come first."""
+        self.returned[answer.id] = Handover(Parcel((), "", answer.id), can_be_recorded=True)
+        self.out.append(self.returned[answer.id])
 
     @property
     def calls_for_a_turn(self) -> bool:
@@ -84,8 +108,21 @@ class Ledger:
     @property
     def has_urgent(self) -> bool:
         """Whether the agent has yet to be given the start of some urgent mail."""
-        urgent = takewhile(lambda part: part.event.priority == URGENT, self.staged)
-        return any(part.number == 1 for part in urgent)
+        return _starts_urgent_mail(self.staged)
+
+    @property
+    def has_unproved_urgent(self) -> bool:
+        return self.has_urgent or any(_starts_urgent_mail(each.parcel.parts) for each in self.out)
+
+    @property
+    def has_urgent_behind_calls(self) -> bool:
+        """Whether the model may have made its next call before it had urgent mail that is out."""
+        return any(e.is_amid_calls and _starts_urgent_mail(e.parcel.parts) for e in self.out)
+
+    def saw_the_last_call(self) -> None:
+        """Any later call comes from a request that has all that is out now."""
+        for each in self.out:
+            each.is_amid_calls = False
 
     @property
     def events(self) -> dict[str, Event]:
@@ -169,7 +206,7 @@ class Ledger:
         for each in [each for each in self.out if each.is_recorded]:
             self.gives_proof = True
             self.out.remove(each)
-            self._confirm(each.parcel.parts)
+            self._confirm(each)
 
     def saw_rewind(self) -> None:
         """The agent may have dropped its recent input, so later output is no proof for that."""
@@ -181,6 +218,7 @@ class Ledger:
             each.is_overtaken |= each.judge_at == math.inf
 
     def turn_ended(self, now: float, *, finished: bool) -> None:
+        self.saw_the_last_call()
         for each in self.out:
             if each.judge_at == math.inf:
                 each.judge_at, each.turn_finished = now + TO_RECORD, finished
@@ -195,11 +233,14 @@ class Ledger:
 
         `can_be_proved` is False if none can come, as when the agent writes no transcript.
         """
-        due = [
-            each
-            for each in self.out
-            if each.judge_at <= now and not (each.is_wake and each.is_recorded and self.is_refused)
-        ]
+
+        def is_due(each: Handover) -> bool:
+            if each.is_wake and each.is_recorded and self.is_refused:
+                return False
+            expects_proof = each.turn_finished and each.can_be_recorded and can_be_proved
+            return now >= each.judge_at + self._transcript_lag * expects_proof
+
+        due = list(filter(is_due, self.out))
         if not all(each.turn_finished for each in due):
             self._interruptions += not self.is_refused
             self.rest(now)
@@ -218,7 +259,7 @@ class Ledger:
         if handover.can_be_recorded and (is_unknown or not can_be_proved):
             self.gives_proof = False
         if self.gives_proof is False or not handover.can_be_recorded:
-            self._confirm(parts)
+            self._confirm(handover)
             return
         self._restage(parts)
         for part in parts:
@@ -226,9 +267,9 @@ class Ledger:
             if part.drops >= MOST_TRIES:
                 self._give_up(part)
 
-    def _confirm(self, parts: Iterable[Part]) -> None:
-        self._interruptions, self._rest_until = 0, 0
-        for part in parts:
+    def _confirm(self, handover: Handover) -> None:
+        self._interruptions, self._rest_until, handover.is_had = 0, 0, True
+        for part in handover.parcel.parts:
             if self._parts_left[place := part.place] == 1:
                 del self._parts_left[place]
                 self._news.had.append(part.event)

@@ -90,19 +90,6 @@ def make_server(
         states, notes = await in_thread(partial(look_at_recipients, addresses, where))
         return [{"id": e.id, "to": e.address, **states.get(e.address, {})} for e in events], notes
 
-    async def turn_is_over() -> None:
-        """Gemini does not cancel a call at Esc, and its answer would then go to nobody."""
-        was_busy = False
-        while True:
-            with suppress(inboxd.InboxdError):
-                states = {
-                    row.state for row in (await inboxd.astatus(str(_ME.get()), **where)).inboxes
-                }
-                if was_busy and states == {"idle"}:
-                    return
-                was_busy |= "busy" in states
-            await anyio.sleep(0.5)
-
     @tool()
     async def send_message(
         context: Context, to: str, text: str, priority: Priority | None = None,
@@ -208,7 +195,7 @@ def make_server(
         }
         answers, notes = list[Event](), list[str]()
         try:
-            async with waits.waiting("ask", context, until=turn_is_over if launched else None):
+            async with waits.waiting("ask", context):
                 if address.is_glob:
                     await inboxd.aask_all(to, text, on_answer=answers.append, **terms, **where)
                 else:
@@ -316,17 +303,9 @@ class Waits:
                 scope.cancel()
 
     @asynccontextmanager
-    async def waiting(
-        self, tool: str, context: Context, until: Callable[[], Awaitable[None]] | None = None
-    ) -> AsyncIterator[anyio.CancelScope]:
-        """The block is cancelled by a later call, or when `until` returns. It sends progress."""
-
-        async def end() -> None:
-            await (until or anyio.sleep_forever)()
-            group.cancel_scope.cancel()
-
+    async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
+        """The block is cancelled by a later call. It sends progress."""
         async with task_group() as group:
-            group.start_soon(end)
             self._waits[group.cancel_scope] = _ME.get(), tool, anyio.current_time()
             group.start_soon(_send_progress, context)
             try:

@@ -18,6 +18,7 @@ _CAUSES = {
     StallReason.OUT_OF_REACH: "{title} is idle and cannot be woken here; give it a prompt",
     StallReason.WAKE_NOT_SENT: "{title} cannot be woken, since {obstacle}; give it a prompt",
     StallReason.WAKE_IGNORED: "{title} starts no turn when it is woken{refusal}; give it a prompt",
+    StallReason.SILENT: "{title} began a turn, and shows no sign of work; look at its window",
     StallReason.CUT_SHORT: (
         f"{MOST_TRIES} turns of {{title}} in a row were interrupted; give it a prompt"
     ),

@@ -139,6 +139,13 @@ def reminder_of(questions: Sequence[Event]) -> str:
     )
 
 
+def with_tool_names(primer: str, prefix: str) -> str:
+    """Some agents have a tool of their own that is called `send_message`, or nearly so."""
+    if not prefix:
+        return primer
+    return re.sub(r"(?<=with )(reply|send_message)\b|(?<=use )ask\b", rf"{prefix}\g<0>", primer)
+
+
 def is_our_prompt(prompt: str) -> bool:
     return WAKE_LINE in prompt or REMINDER in prompt
 

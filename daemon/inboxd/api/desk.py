@@ -62,6 +62,20 @@ def nothing() -> None:
     pass
 
 
+# By address, the hosts in this process that mark a member's mail read once its model has had it.
+_hosts: dict[str, Callable[[Event], None]] = {}
+
+
+@contextmanager
+def answers_left_to(address: str, host: Callable[[Event], None]) -> Iterator[None]:
+    """Meanwhile that member's `ask` leaves each answer unread, and tells `host`, in any thread."""
+    _hosts[address] = host
+    try:
+        yield
+    finally:
+        del _hosts[address]
+
+
 class Desk:
     """Watches for the answers to a process's questions. Any thread may call its methods.
 
@@ -138,7 +152,9 @@ class Desk:
 
     def consume(self, asking: Asker, answer: Answer) -> None:
         """Under a new journal the answer's row is another message's, so it is left unread."""
-        if asking.number and self.core.journal.generation == self._generation:
+        if host := _hosts.get(str(asking.mine)):
+            host(answer.event)
+        elif asking.number and self.core.journal.generation == self._generation:
             self.core.consume([answer.message], "ask")
 
     def leave(self, asking: Asker) -> Callable[[], None]:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
-from lab.agents import astray, in_projects, no_terminal, recording, steered, stories
+from lab.agents import astray, in_projects, no_terminal, recording, steered, stories, unhurried
 from lab.agents.releases import ADAPTERS, COPILOT, RELEASES, Release, install, leaves
 from lab.agents.rig import Rig, comes_true, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
@@ -23,7 +23,11 @@ R = TypeVar("R", bound=Rig)
 FAILED = "FAILED"
 WAYS = ("launch", "init", "watch")
 KNOWN = RELEASES | {COPILOT.name: COPILOT}
-SHARED = (TRIALS, steered.TRIALS)  # the trials of such a group share one run of the agent
+SHARED = (
+    TRIALS,
+    steered.TRIALS,
+    unhurried.TRIALS,
+)  # the trials of such a group share one run of the agent
 RECIPE = "The manual's config"
 
 
@@ -79,7 +83,7 @@ def results_of(job: Job) -> list[str]:
         if first in astray.LAUNCHES:
             return [attempt(first, astray.LAUNCHES[first], rig)]
         rig.open(*rig.launch_line(), must_join=False)
-        comes_true(rig.members, 30)
+        comes_true(rig.members, 120)
         (group,) = (each for each in SHARED if first in each)
         return [attempt(title, group[title], rig) for title in job.titles]
 

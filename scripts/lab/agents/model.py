@@ -83,7 +83,7 @@ class Model(ThreadingHTTPServer):
         """A number is the HTTP status with which the request is refused."""
         turns, tools = wire.turns_in(body), wire.tools_in(body)
         spoke = [number for number, turn in enumerate(turns) if wire.is_the_models(turn)]
-        new = wire.strings_in(turns[spoke[-1] + 1 if spoke else 0 :])
+        new = wire.strings_in(wire.since_the_last_answer(turns))
         opening = wire.strings_in(turns[: spoke[0]] if spoke else turns)
         is_strangers = STRANGER in opening and "SHELL " not in opening
         request = Request(time.monotonic(), new, wire.strings_in(body), is_strangers)
@@ -93,9 +93,7 @@ class Model(ThreadingHTTPServer):
             return Answer()
         if _MEMORY_AGENT in request.whole:
             self.memory_requests.append(request)
-            has_looked = any(wire.is_the_models(turn) for turn in turns[-2:-1]) and (
-                turns[-1].get("role") == "tool"
-            )
+            has_looked = turns[-1].get("role") == "tool"
             return Answer([] if has_looked else [2, Call("glob", {"pattern": "*.md"})])
         if self.refuses_with:
             self.refusals.append(request.at)
@@ -110,8 +108,9 @@ class Model(ThreadingHTTPServer):
             return int(found[1]) if found and not self.is_hurried else 0
 
         time.sleep(seconds_to("THINK"))
-        if word := next((word for word in self.prepared if word in request.new), None):
-            return self.prepared.pop(word)
+        for word in list(self.prepared):
+            if word in request.new:
+                return self.prepared.pop(word)
         return Answer([seconds_to("PONDER"), *self.as_offered(*self._calls_for(request))])
 
     def _calls_for(self, request: Request) -> list[Call]:
@@ -133,7 +132,7 @@ class Model(ThreadingHTTPServer):
         if found and (is_strangers or STRANGER not in new):
             line = f"./work {found[1]}"
             if found[2] == " BEHIND":
-                return [self._in_the_background(line)]
+                return [self.in_the_background(line)]
             return [self.shell(line), *[self.shell(f"{line} again")] * bool(found[2])]
         if is_strangers and any(tool.name == "complete_task" for tool in self.tools):
             return [
@@ -151,7 +150,7 @@ class Model(ThreadingHTTPServer):
     def _writes_scripts(self) -> bool:
         return any(tool.name == "exec" for tool in self.tools)
 
-    def _in_the_background(self, line: str) -> Call:
+    def in_the_background(self, line: str) -> Call:
         if self._writes_scripts:
             return script(self.shell(line), yields_after=0.5)
         if switch := self.release.background_switch:

@@ -216,16 +216,19 @@ ADAPTERS = {
 }
 
 
-def node_folder() -> Path:
-    """Where a Node of 22 or newer is. If the PATH has none, it comes from conda-forge."""
+def node_folder(release: Release) -> Path:
+    """Where a Node is that can run the agent. If the PATH has none, it comes from conda-forge."""
+    oldest = 18 if release.name in ("claude", "codex") else 22  # those two are native programs
     fetched = INSTALLS / "node/bin/node"
     for node in (fetched, shutil.which("node")):
         if node and os.path.exists(node):
             shown = subprocess.run([node, "--version"], capture_output=True, text=True).stdout
-            if int(shown[1:].partition(".")[0]) >= 22:
+            if int(shown[1:].partition(".")[0]) >= oldest:
                 return Path(node).parent
     if not shutil.which("micromamba"):
-        sys.exit("The agents need Node 22 or newer: put it, or micromamba, on the PATH")
+        sys.exit(
+            f"{release.label} needs Node {oldest} or newer: put it, or micromamba, on the PATH"
+        )
     create = ["micromamba", "create", "--quiet", "--yes", "--channel", "conda-forge", "--prefix"]
     subprocess.run([*create, str(INSTALLS / "node"), "nodejs>=22"], check=True)
     return fetched.parent
@@ -236,7 +239,7 @@ def install(release: Release) -> None:
     if (folder / _INSTALLED).exists() and (folder / _INSTALLED).read_text() == release.version:
         return
     print(f"Installing {release.package} {release.version} in {folder}", file=sys.stderr)
-    path = f"{node_folder()}{os.pathsep}{os.environ['PATH']}"
+    path = f"{node_folder(release)}{os.pathsep}{os.environ['PATH']}"
     fetching = ["npm", "install", "--silent", "--ignore-scripts", "--prefix", str(folder)]
     env = os.environ | {"PATH": path, "npm_config_cache": str(INSTALLS / "cache")}
     subprocess.run([*fetching, f"{release.package}@{release.version}"], check=True, env=env)

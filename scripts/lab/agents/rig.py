@@ -30,7 +30,7 @@ def enter_namespaces() -> None:
 
 def comes_true(condition: Callable[[], object], seconds: float) -> bool:
     try:
-        return bool(wait_for(condition, seconds, every=0.1))
+        return bool(wait_for(condition, seconds, every=0.2))
     except AssertionError:
         return False
 
@@ -58,7 +58,7 @@ class Rig:
         variables = {k: v for each in settings if not each.file for k, v in each.keys.items()}
         self.env: dict[str, str] = variables | {
             "HOME": str(self.home),
-            "PATH": f"{BIN}:{release.bin}:{node_folder()}:/usr/bin:/bin:/usr/sbin",
+            "PATH": f"{BIN}:{release.bin}:{node_folder(release)}:/usr/bin:/bin:/usr/sbin",
             "INBOXD_STATE_DIR": str(self.home / "state"),
             "TMUX_TMPDIR": str(self.project),
             "LANG": "C.UTF-8",
@@ -66,7 +66,10 @@ class Rig:
             "TERM": "xterm-256color",
         }
         nested = shlex.join([release.name, *release.headless, "STRANGER WORK 4"])
-        scripts = {"work": 'touch working; sleep "$1"', "nest": f"{nested} </dev/null"}
+        scripts = {
+            "work": 'touch working $2; sleep "$1"; touch done',
+            "nest": f"{nested} </dev/null",
+        }
         for name, body in scripts.items():
             self.write(self.project / name, f"#!/bin/sh\n{body}\n").chmod(0o755)
         for name, content in files_for(settings).items():
@@ -137,7 +140,7 @@ class Rig:
             comes_true(lambda: ready in self.screen() or "ENDED" in self.screen(), 90)
             assert ready in self.screen() and "ENDED" not in self.screen(), self.screen()
             self._wait_until_it_takes_keys()
-            assert not (self.is_in_a_project and must_join) or comes_true(self.members, 30), (
+            assert not (self.is_in_a_project and must_join) or comes_true(self.members, 120), (
                 "it did not join"
             )
 

@@ -45,7 +45,9 @@ def _timed(rig: Rig, words: str) -> str:
 def first(rig: Rig) -> str:
     delay = _timed(rig, "first-mail")
     assert comes_true(lambda: re.search(r"\bok\b", rig.screen()), 5), "the turn is not shown"
-    assert PRIMER in rig.model.requests[-1].whole, "no primer"
+    assert PRIMER in (whole := rig.model.requests[-1].whole), "no primer"
+    if rig.release.name != "opencode":
+        assert f"with {rig.release.mail_tools.replace('.', '__')}reply" in whole, "misnamed tools"
     return delay
 
 
@@ -84,9 +86,10 @@ def reply(rig: Rig) -> str:
 
 @trial("a burst of 40")
 def burst(rig: Rig) -> str:
+    address = rig.address  # looking it up takes longer than a send does
     before, sent = len(rig.model.requests), time.monotonic()
     for number in range(40):
-        rig.send(f"burst-{number}. {'filler ' * 40}")
+        inboxd.send(address, f"burst-{number}. {'filler ' * 40}", sender="peer", **rig.where)
     heard_once(rig, "burst-39.")
     heard = re.findall(r"burst-(\d+)", "".join(each.new for each in rig.model.requests[before:]))
     assert list(dict.fromkeys(map(int, heard))) == list(range(40)), "not all, or out of order"

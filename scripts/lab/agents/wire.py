@@ -155,8 +155,15 @@ def turns_in(request: Json) -> list[Json]:
 
 
 def is_the_models(turn: Json) -> bool:
-    is_a_call = turn.get("type") in ("function_call", "custom_tool_call")
-    return is_a_call or turn.get("role") in ("assistant", "model")
+    is_an_item = turn.get("type") in ("reasoning", "function_call", "custom_tool_call")
+    return is_an_item or turn.get("role") in ("assistant", "model")
+
+
+def since_the_last_answer(turns: list[Json]) -> list[Json]:
+    """Codex lists an answer piece by piece, from its thought on, and puts input in between."""
+    thoughts = [place for place, turn in enumerate(turns) if turn.get("type") == "reasoning"]
+    starts = thoughts or [place for place, turn in enumerate(turns) if is_the_models(turn)]
+    return [turn for turn in turns[max(starts, default=0) :] if not is_the_models(turn)]
 
 
 def strings_in(value: object) -> str:

@@ -277,16 +277,30 @@ class Client:
 
     def moment_of(self, call: Call) -> Moment | None:
         """None for a call that must get no mail, such as a subagent's."""
-        return None if call.input.get("agent_id") else self.moments.get(call.name)
+        if call.input.get("agent_id"):
+            return None
+        moment = self.moments.get(call.name)
+        if moment in (Moment.BEFORE_TOOL, Moment.TOOL) and self.is_in_the_background(call):
+            return Moment.BEFORE_BACKGROUND_TOOL if moment is Moment.BEFORE_TOOL else None
+        return moment
+
+    def is_in_the_background(self, call: Call) -> bool:
+        """Whether the model has stopped waiting for this call's tool, as when its turn is over."""
+        return False
 
     def has_dialog_at(self, call: Call) -> bool | None:
         """Whether this call opens a dialog, or shows that there is none; or else None."""
         if call.name == "PermissionRequest":
             return True
-        return False if call.name in self.moments and call.name != "Notification" else None
+        is_going_on = call.name in self.moments and call.name != "Notification"
+        return False if is_going_on and not self.is_in_the_background(call) else None
 
     def has_dialog_now(self) -> bool | None:
         """None if the agent cannot be asked. Runs in a thread."""
+        return None
+
+    def is_at_work(self) -> bool | None:
+        """Whether a turn is running. None leaves that to its screen. Runs in a thread."""
         return None
 
     def is_on_screen(self, call: Call) -> bool:

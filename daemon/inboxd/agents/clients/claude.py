@@ -28,6 +28,7 @@ from inboxd.agents.clients.base import (
     hooks_turned_off,
     post_to_socket,
     setting_in,
+    table_at,
 )
 from inboxd.agents.courier import Moment, RowKind, Traits
 
@@ -71,12 +72,15 @@ class Claude(Client):
         starts_at_once=True,
         reports_batches=True,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
+        tool_prefix=f"{_TOOLS}__",
     )
     follows_worktrees = True
 
     def __init__(self) -> None:
         self._pid, self._home = 0, Path()
         self._since_input: set[str] = set()  # the rows that descend from the latest input
+        self._answer: object = None  # the id of the model's latest answer
+        self._answers_rows: set[str] = set()  # it has one for each thought, text and call
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, ("-d", "-n", "-r", "-w")).has("-p", "--print")
@@ -179,25 +183,44 @@ class Claude(Client):
         if row.get("preventContinuation"):  # another hook refused the prompt, and no hook says so
             self._since_input.clear()
             return RowKind.INTERRUPTION
-        # The results of calls that were made together each descend from their own call.
-        if (results := _tool_results(row)) and (self._since_input or results[0].get("is_error")):
-            self._since_input.add(row["uuid"])
-            return RowKind.INPUT  # it may be our refusal of that call
-        is_input = row.get("attachment", {}).get("type") == "hook_additional_context" or (
-            row["type"] == "user" and row.get("isMeta")  # what our hook said at END
+        uuid, parent = row["uuid"], row.get("parentUuid")
+        if row.get("subtype") == "compact_boundary":
+            # It has no parent, and lists the latest rows, which stay whole beside the summary.
+            kept = table_at(row, "compactMetadata", "preservedMessages").get("uuids", ())
+            parent = next((each for each in kept if each == row["logicalParentUuid"]), None)
+        if row["type"] == "assistant":
+            return self._kind_of_answer(row, is_after_input=parent in self._since_input)
+        is_result = bool(_tool_results(row))  # it may be our refusal, or the answer to an `ask`
+        is_input = is_result or (
+            row.get("attachment", {}).get("type") == "hook_additional_context"
+            or (row["type"] == "user" and row.get("isMeta"))  # what our hook said at END
         )
-        descends = row.get("parentUuid") in self._since_input
-        if self._since_input and not descends:  # Esc has taken the conversation back
-            self._since_input = {row["uuid"]} if is_input else set()
+        # What belongs to calls that were made together descends from each one's own row.
+        is_of_a_call = is_result or (row["type"] != "user" and parent in self._answers_rows)
+        if self._since_input and not (is_of_a_call or parent in self._since_input):
+            self._since_input = {uuid} if is_input else set()  # Esc has taken the conversation back
             return RowKind.REWIND
-        if is_input or descends:
-            self._since_input.add(row["uuid"])
-        if row["type"] == "assistant" and descends:
-            if row.get("isApiErrorMessage") or row["message"]["model"] == "<synthetic>":
-                return None
-            self._since_input.clear()
-            return RowKind.OUTPUT
+        if is_input or self._since_input:
+            self._since_input.add(uuid)
         return RowKind.INPUT if is_input else None
+
+    def _kind_of_answer(self, row: Json, *, is_after_input: bool) -> RowKind | None:
+        """A call runs as soon as it has streamed, so input may come between an answer's rows."""
+        message = row["message"]
+        is_new = message.get("id", row["uuid"]) != self._answer
+        if is_new:
+            self._answer, self._answers_rows = message.get("id"), set()
+        self._answers_rows.add(row["uuid"])
+        if not self._since_input:
+            return None
+        if is_new and not is_after_input:
+            self._since_input.clear()
+            return RowKind.REWIND
+        if not is_new or row.get("isApiErrorMessage") or message["model"] == "<synthetic>":
+            self._since_input.add(row["uuid"])
+            return None
+        self._since_input.clear()
+        return RowKind.OUTPUT
 
     def is_idle_since(self, wall_time: float) -> bool:
         status, since = self._status()
@@ -207,6 +230,10 @@ class Claude(Client):
             wall_time -= _LATEST_CALL
         # An idle session shows "shell" while a background command is running.
         return status in ("idle", "shell") and since > wall_time
+
+    def is_at_work(self) -> bool | None:
+        """Its file would go on saying `busy` if it hung, so that word alone proves nothing."""
+        return None if self._status()[0] in (None, "busy") else False
 
     def has_dialog_now(self) -> bool | None:
         status, _ = self._status()

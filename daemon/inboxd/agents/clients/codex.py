@@ -3,7 +3,7 @@
 A launch must start that server, since Codex's `-c` flags keep it off the shared daemon, and nothing
 else can wake it. The server does not end with its terminal, so a small guard stays to end it.
 
-Undocumented: the rows of its transcript, and `hooks.state`, which holds the trust in a hook.
+Undocumented: `hooks.state`, which holds the trust in a hook.
 """
 
 import json
@@ -40,7 +40,9 @@ from inboxd.agents.clients.base import (
     hooks_turned_off,
     table_at,
 )
+from inboxd.agents.clients.codex_rollout import Rollout
 from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.parcels import NOT_RUN
 from inboxd.runtime.disk import naming
 from inboxd.runtime.processes import commands_on_terminals
 from inboxd.runtime.projects import git_folder
@@ -109,6 +111,7 @@ class Codex(Client):
     traits = Traits(
         calls_at_start=False,
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
+        tool_prefix=f"mcp__{SERVER_NAME.replace('-', '_')}__",
     )
     keys_by_thread = True
     is_set_up_for_the_user = False
@@ -121,8 +124,7 @@ class Codex(Client):
         self._thread: object = None  # the id of the conversation that we follow
         self._own_thread: str | None = None  # in a project, the one that is this member
         self._has_our_server: dict[str, bool] = {}  # for each thread
-        self._awaits_tools = False
-        self._open_turn: object = None  # the id of the turn whose end no hook has reported
+        self._rollout = Rollout()
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb in _ONE_SHOT
@@ -288,6 +290,11 @@ class Codex(Client):
     def answer(self, call: Call, text: str) -> Json:
         if self.moments[call.name] is Moment.END:  # Codex escapes this text itself
             text = text.replace("&lt;", "<").replace("&gt;", ">").replace("&amp;", "&")
+        if self.moments[call.name] is Moment.BEFORE_TOOL and text != NOT_RUN:
+            # A refusal's reason is thrown at the model's script, which need not pass it on.
+            refusal = super().answer(call, NOT_RUN)
+            refusal["hookSpecificOutput"]["additionalContext"] = text
+            return refusal
         return super().answer(call, text)
 
     def moment_of(self, call: Call) -> Moment | None:
@@ -300,9 +307,16 @@ class Codex(Client):
             self._thread = thread
         elif self._thread not in (None, thread):
             return None
-        is_over = moment in (Moment.END, Moment.IDLE)
-        self._open_turn = None if is_over else call.input.get("turn_id")
+        if moment is Moment.PROMPT:
+            self._rollout.saw_prompt(call.input.get("turn_id"))
+        elif moment in (Moment.END, Moment.IDLE):
+            self._rollout.is_end_reported = True
         return moment
+
+    def is_in_the_background(self, call: Call) -> bool:
+        is_a_tools = self.moments.get(call.name) in (Moment.BEFORE_TOOL, Moment.TOOL)
+        is_its_own = is_a_tools and not call.input.get("agent_id")
+        return is_its_own and not self._rollout.waits_for_tools_of(call.input.get("turn_id"))
 
     def is_on_screen(self, call: Call) -> bool:
         if not self._socket:
@@ -318,35 +332,23 @@ class Codex(Client):
 
     def has_dialog_now(self) -> bool | None:
         with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
-            own = self._own_thread
-            ours = (
-                t for t in _loaded_threads(app) if not own or own in (t["id"], t["parentThreadId"])
-            )
-            return any(each["status"].get("activeFlags") for each in ours)
+            return any(each["status"].get("activeFlags") for each in self._ours(app))
         return None
 
-    def kind_of(self, row: Json) -> RowKind | None:
-        if row["type"] == "compacted":
-            return RowKind.REWIND
-        item, kind = row["payload"], row["payload"]["type"]
-        if kind == "task_started" or kind.endswith("_output"):
-            self._awaits_tools = False
-            return None if kind == "task_started" else RowKind.INPUT  # it may be our refusal
-        if kind == "task_complete":
-            # No hook reports the end of a turn that fails, or whose prompt another hook refuses.
-            if item.get("error"):
-                return RowKind.REFUSAL
-            return RowKind.INTERRUPTION if item["turn_id"] == self._open_turn else None
-        if row["type"] == "event_msg":
+    def is_at_work(self) -> bool | None:
+        if not self._socket:
             return None
-        if item.get("role") in ("user", "developer"):
-            return RowKind.INPUT
-        if row["type"] == "response_item" and not self._awaits_tools:
-            # Codex starts a tool while the model's answer still streams. The rest of that answer
-            # was written without our mail, so no output counts until a tool's result has come.
-            self._awaits_tools = kind in ("function_call", "custom_tool_call")
-            return RowKind.OUTPUT
-        return None
+        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+            return any(each["status"]["type"] == "active" for each in self._ours(app))
+        return False
+
+    def _ours(self, app: "_AppServer") -> Iterator[Json]:
+        """The member's threads, with those of its subagents."""
+        own = self._own_thread
+        return (t for t in _loaded_threads(app) if not own or own in (t["id"], t["parentThreadId"]))
+
+    def kind_of(self, row: Json) -> RowKind | None:
+        return self._rollout.kind_of(row)
 
     def wake(self, text: str, title: str | None) -> bool:
         """`codex queue` cannot do this, since after an Esc its message would wait for ever."""

@@ -9,6 +9,7 @@ an MCP server with an empty command is passed over.
 import os
 import shlex
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -105,7 +106,9 @@ class Gemini(Client):
         "AfterAgent": Moment.END,
     }
     # Gemini gives the model a hook's text at END as the user's own words, so that must be no mail.
-    traits = Traits(prompts_again_at_end=True, primes_at_prompt=True)
+    traits = Traits(
+        prompts_again_at_end=True, primes_at_prompt=True, tool_prefix=f"mcp_{TEAM_SERVER_NAME}_"
+    )
 
     def __init__(self) -> None:
         self._subagents = 0
@@ -168,6 +171,10 @@ class Gemini(Client):
 
     def plan_in_project(self, session: str | None) -> Plan:
         return Plan([], can_be_woken=False)
+
+    def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
+        self.traits = replace(self.traits, tool_prefix=f"mcp_{SERVER_NAME}_")
+        return super().plan_in_launch(folder, is_one_shot)
 
     def resumes_the_latest(self, args: Sequence[str]) -> bool:
         given = Arguments.of(args, ("-r", "--resume"))

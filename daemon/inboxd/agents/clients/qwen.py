@@ -7,6 +7,7 @@ import os
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -14,6 +15,7 @@ from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     SERVER_NAME,
+    TEAM_SERVER_NAME,
     Client,
     FileChange,
     Hindrance,
@@ -60,12 +62,21 @@ class Qwen(Client):
         "StopFailure": Moment.REFUSAL,
         "Notification": Moment.IDLE,
     }
-    traits = Traits(wake_carries_mail=True, records_mail_at_end=False, reports_batches=True)
+    traits = Traits(
+        wake_carries_mail=True,
+        records_mail_at_end=False,
+        reports_batches=True,
+        transcript_lag=30.0,  # on a busy machine its rows have come 20 s late
+        tool_prefix=f"mcp__{TEAM_SERVER_NAME}__",
+    )
     wake_obstacle = "it has no messaging socket, as when agents.crossSessionMessaging is off"
     wake_refusal = "when agents.crossSessionInbound is hold or refuse"
 
     def __init__(self) -> None:
         self._socket = self._token = ""
+        self._ended_turns: set[object] = set()
+        self._owes_idle = False  # the Notification that follows a Stop has not come yet
+        self._is_idle_outdated = False  # we woke it before that came
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         """A bare prompt makes a one-shot run too. After any other flag, a word may be its value."""
@@ -109,12 +120,33 @@ class Qwen(Client):
                 return hooks_turned_off("disableAllHooks", path)
         return extension_hindrance(site, home)
 
+    def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
+        self.traits = replace(self.traits, tool_prefix=f"mcp__{SERVER_NAME}__")
+        return super().plan_in_launch(folder, is_one_shot)
+
+    def is_in_the_background(self, call: Call) -> bool:
+        """Its memory agent runs after a turn, and has nothing but that turn's id to tell it by."""
+        return call.input.get("prompt_id") in self._ended_turns
+
     def moment_of(self, call: Call) -> Moment | None:
+        if (turn := call.input.get("prompt_id")) and not call.input.get("agent_id"):
+            if call.name == "Stop":
+                self._ended_turns.add(turn)
+                self._owes_idle, self._is_idle_outdated = True, False
+            elif call.name == "UserPromptSubmit":  # it comes too when a hook prolongs the turn
+                self._ended_turns.discard(turn)
         self._socket = call.env.get(_SOCKET, self._socket)
         self._token = call.env.get(_TOKEN, self._token)
         # The agent's own Notification has an `agent_id` while a subagent runs, so ignore that key.
         if call.name == "Notification":
-            return Moment.IDLE if call.input.get("notification_type") == "idle_prompt" else None
+            if call.input.get("notification_type") != "idle_prompt":
+                return None
+            is_outdated, self._owes_idle, self._is_idle_outdated = (
+                self._is_idle_outdated,
+                False,
+                False,
+            )
+            return None if is_outdated else Moment.IDLE
         if call.name == "UserPromptSubmit" and "submitted_prompt" not in call.input:
             return None  # Qwen fires this after tools too, and leaves our text out of its record
         return super().moment_of(call)
@@ -135,6 +167,7 @@ class Qwen(Client):
     def wake(self, text: str, title: str | None) -> bool:
         if not self._socket:
             return False
+        self._is_idle_outdated = self._owes_idle
         message = {"msgId": str(uuid.uuid4()), "message": {"role": "user", "content": text}}
         frames = ({"type": "auth", "token": self._token}, {"type": "user", **message})
         post_to_socket(self._socket, *({"msgV": 1} | frame for frame in frames))

@@ -131,7 +131,7 @@ def test_a_silent_turn_is_reported_and_woken_and_a_long_one_is_not():
     scene = in_a_turn()
     scene.mail()
     assert (stall_after(scene, 3600, is_at_work=True), scene.phase) == (None, Phase.BUSY)
-    assert stall_after(scene, 10, is_at_work=False) is StallReason.SILENT
+    assert stall_after(scene, 20, is_at_work=False) is StallReason.SILENT
     scene.after(5)
     scene.wake()
     given = scene.hook(Moment.PROMPT, WAKE_LINE)
@@ -142,7 +142,7 @@ def test_a_silent_turn_is_reported_and_woken_and_a_long_one_is_not():
 
 def test_a_silent_turn_with_no_mail_is_only_over():
     scene = in_a_turn()
-    assert (stall_after(scene, 10, is_at_work=False), scene.phase) == (None, Phase.IDLE)
+    assert (stall_after(scene, 20, is_at_work=False), scene.phase) == (None, Phase.IDLE)
     scene.mail()
     assert (stall_after(scene, 2, is_at_work=False), scene.wake_in) == (None, 0)
 

@@ -39,7 +39,7 @@ WAKE_RETRY = 0.5  # after a wake that could not be sent
 # like the end of the new turn, so we wait this long for it.
 IDLE_PATIENCE = 5.0
 STALL_PATIENCE = 15.0  # mail that has waited this long for an idle agent is reported as stalled
-SILENCE_PATIENCE = 10.0  # a turn that has shown no sign of work for this long is taken to be over
+SILENCE_PATIENCE = 20.0  # a turn that has shown no sign of work for this long is taken to be over
 
 
 class Moment(Enum):

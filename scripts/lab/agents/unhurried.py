@@ -186,7 +186,7 @@ def compaction(rig: Rig) -> str:
 @trial("a long tool and a long answer are work")
 def long_work(rig: Rig) -> str:
     _know_the_tools(rig)
-    model, seconds = rig.model, SILENCE_PATIENCE + 20
+    model, seconds = rig.model, SILENCE_PATIENCE + 18
     work = model.as_offered(model.shell(f"./work {seconds:g}"))
     model.prepared |= {"work-at-length": Answer(work), "": Answer([seconds])}
     rig.start_work("work-at-length")

@@ -50,7 +50,7 @@ class Rollout:
             places.get("sampled_through_sequence", math.inf) < self._latest_input
         )
         if kind in _CALLS:
-            self._open_calls.add(item["call_id"])
+            self._open_calls.add(item.get("call_id"))
             self._has_seen_a_call = True
         return None if is_stale else RowKind.OUTPUT
 

@@ -126,7 +126,10 @@ class Launched:
         # With `via`, the agent may see other mounts than we do.
         inside = Path(f"/proc/{self.process.pid}/root{box.state}")
         self.state = state = inside if via else box.state
-        folders = [*state.glob("launch/*"), *Path(os.environ.get("TMPDIR", "/-")).glob("inb*")]
+        folders = [
+            *state.glob("launch/*-*"),
+            *Path(os.environ.get("TMPDIR", "/-")).glob("inb*-*-*"),
+        ]
         self.folder = max(folders, key=os.path.getmtime)
         self.server, self.host = started["server"], started["host"]
         self.socket = self.folder / str(self.pid) / "socket"

@@ -11,7 +11,7 @@ import pytest
 import inboxd
 from inboxd.agents.clients import CLIENTS
 from lab.agents.releases import RELEASES
-from lab.sandbox import wait_for
+from lab.sandbox import INBOXD, wait_for, whole_lines
 from launched import Launched, install
 from support import PROJECT, claude_team, is_running, script, send
 
@@ -41,6 +41,14 @@ def test_it_joins_a_team_and_a_second_launch_is_refused(box):
     second = box.run("launch", "claude", "--as", "worker@demo", code=1)
     assert f"launched already, by process {agent.process.pid}" in second.stderr
     assert agent.folder.exists()
+
+
+def test_of_two_launches_at_one_moment_one_is_refused(box, demo):
+    install(box, "claude")
+    both = [box.spawn(INBOXD, "launch", "claude", "--as", "worker@demo") for _ in range(2)]
+    (loser,) = wait_for(lambda: [each for each in both if each.popen.poll() is not None])
+    assert "launched already" in loser.stderr.read_text()
+    assert len(wait_for(lambda: whole_lines(box.home / "started"))) == 1
 
 
 def test_a_member_that_claude_code_runs_is_refused(box):

@@ -186,6 +186,8 @@ def test_a_teammate_or_a_nested_run_does_not_take_the_place_of_a_server_that_has
     nested = another_host(box, agent)
     assert_shown(box, send(), "MCP server in it has ended")
     assert agent.call("UserPromptSubmit", via=["env", f"AGENT_PID={nested.pid}"]) == {}
+    agent.end()
+    assert "hello" in Launched(box, "claude").text("UserPromptSubmit")
 
 
 def test_an_answer_in_another_session_is_no_receipt(box):

@@ -265,13 +265,13 @@ def test_an_agent_with_no_terminal_acts_only_for_itself(box, coder):
     assert texts(inboxd.read("ci@shop", senders="bot")) == ["hi", "turn 1"]
 
 
-def test_init_makes_a_person_and_inside_an_agent_not_of_an_agent(box, coder):
+def test_an_agent_may_run_init_but_chooses_neither_the_person_nor_the_approver(box, coder):
     (box.home / "shop").mkdir()
-    init = f"cd shop; PATH={Path(INBOXD).parent} inboxd init shop"
-    assert coder.is_refused(f"{init} --as coder")
-    assert coder.is_refused(f"{init} --as ada --approvals-to tester")
+    init = f"cd shop; LOGNAME=grace PATH={Path(INBOXD).parent} inboxd init shop"
+    for choice in ("--as claude", "--as coder", "--approvals-to ci", "--approvals-to tester"):
+        assert coder.is_refused(f"{init} {choice}")
     assert not os.path.exists(projects_file())
-    assert coder.run(f"{init} --as grace")[0] == 0
+    assert coder.run(f"{init} --as grace --approvals-to grace")[0] == 0
     assert coder.is_refused("inboxd read grace@shop")
     assert coder.run("cd shop; env -u INBOXD_AS inboxd send ci hello")[0] == 0
     assert inboxd.log("ci@shop")[0].sender == "coder"
@@ -282,11 +282,29 @@ def test_a_service_that_an_agent_installs_is_inside_it(box, coder):
     assert "INBOXD_SESSION" not in box.run("service", "install", "--print").stdout
 
 
-def test_the_person_may_make_an_agent_the_approver(start):
-    lead = start("lead@shop")
-    start("coder@shop", "--approvals-to", "lead")
-    request = inboxd.send("lead@shop", sender="coder", type="shutdown_request")[0]
-    assert lead.run(f"inboxd reply {request.id} --reject")[0] == 0
+def test_not_even_the_person_makes_one_name_both_an_agents_and_an_approvers(box, coder):
+    env = {"PATH": f"{box.home}/bin:{box.env['PATH']}"}
+    for line, cause in (
+        ("launch claude --as ada@shop", "give the agent another name"),
+        ("watch ada@shop --once --agent true", "give the agent another name"),
+        ("launch claude --as new@shop --approvals-to coder", "only a person may approve"),
+    ):
+        assert cause in box.run(*line.split(), env=env, code=1).stderr
+
+
+def test_a_closed_agents_name_that_the_person_gives_to_a_hook_is_that_hooks(box, coder):
+    question = inboxd.send("tester@shop", "hello", sender="ada")[0]
+    model = "CLAUDE_PID=1 inboxd reply $INBOXD_ID done"
+    box.run("watch", "tester@shop", "--once", "--mark-read", "--attempts", 1, "--exec", model)
+    assert inboxd.why(question).state == "read" and texts(inboxd.read("ada@shop")) == ["done"]
+
+
+def test_an_agent_can_start_a_pool_again_under_the_names_that_it_had(box, coder):
+    agent = f"{sys.executable} {PROJECT}/scripts/lab/acp_agent.py"
+    inboxd.send("tester@shop", "hello", sender="ci")
+    assert coder.run(f"inboxd watch 'test*@shop' --once --agent '{agent}'")[0] == 0
+    assert texts(inboxd.read("ci@shop")) == ["turn 1"]
+    assert coder.is_refused(f"inboxd watch '*@shop' --once --agent '{agent}'")
 
 
 def test_a_consumer_inside_an_agent_leaves_a_member_that_became_a_person(box, demo):
@@ -310,9 +328,15 @@ def test_an_agent_cannot_drop_what_is_owed_to_another_and_can_its_own(box, coder
     assert coder.run(f"inboxd drop {own}")[0] == 0
 
 
-def test_a_config_with_a_hook_for_the_person_does_not_run_inside_an_agent(box, coder):
-    box.config.write_text(hook_table(inboxes=["ada@shop"], command=["true"], mark_read=True))
-    assert coder.is_refused(f"inboxd run --config {box.config}")
+def test_inside_an_agent_the_persons_config_can_be_checked_and_not_run(box, coder):
+    hooks = hook_table(inboxes=["ada@shop"], command=["true"], mark_read=True)
+    box.config.write_text(hooks + hook_table("closed", ["tester@shop"], agent="true"))
+    for verb in ("run", "service install"):
+        assert coder.is_refused(f"inboxd {verb} --config {box.config}")
+    assert not coder.is_refused(f"inboxd doctor --config {box.config}")
+    assert coder.is_refused(
+        python(f"inboxd.doctor(config='{box.config}'); inboxd.read('tester@shop')")
+    )
 
 
 def test_a_member_does_not_speak_for_claude_codes_own_teammates(box, coder):

@@ -8,7 +8,7 @@ from inboxd.api.oneshot import after_scan
 from inboxd.engine.core import Core
 from inboxd.journal import store
 from inboxd.journal.locks import Owner
-from inboxd.mailbox import lookup, speakers
+from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings
 from inboxd.values.address import Address
 from inboxd.values.errors import (
@@ -57,8 +57,6 @@ def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subsc
     for hook in hooks:
         try:
             result.append(lookup.checked_subscription(settings.roots, hook))
-        except speakers.NotYoursError:  # the config is right, and may be the person's
-            raise
         except RefusedError as error:
             raise ConfigError(f"{settings.config}: hook {hook.name!r}: inboxes: {error}") from None
     return result

@@ -70,6 +70,7 @@ class Reading:
         subscription = lookup.checked_subscription(
             settings.roots, make_subscription("read", filters | terms)
         )
+        lookup.require_may_run(settings.roots, subscription)
         return cls(settings, subscription, all, seconds)
 
     def run(self, hand_over: Callable[[Event], None], at_once: float) -> tuple[int, list[str]]:

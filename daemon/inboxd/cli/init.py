@@ -13,6 +13,7 @@ import inboxd
 from inboxd.api.teams import login_name
 from inboxd.cli import output
 from inboxd.cli.shared import where_options
+from inboxd.mailbox import speakers
 from inboxd.mailbox.settings import Where, projects_file, projects_files
 from inboxd.runtime import projects
 from inboxd.runtime.projects import Tie
@@ -120,6 +121,13 @@ def _tie_here(setup: "Setup", choices: _Choices) -> tuple[Tie, Tie | None]:
     agents = named or [each for each in CLIENTS if each in was.agents or shutil.which(each)]
     person = choices.person or was.person or login_name()
     approver = choices.approvals_to or was.approvals_to
+    if (inside := speakers.enclosure()) and (
+        person != (was.person or login_name()) or approver not in (was.approvals_to, person)
+    ):
+        raise inboxd.RefusedError(
+            f"{inside}, so it may not choose the project's person or approver; leave out --as and"
+            " --approvals-to, or ask your user to run this"
+        )
     tie = Tie(
         folder, require_our_name(team), require_our_name(person), agents, named,
         approver and require_our_name(approver), variables, projects.worktrees(folder), [],

@@ -8,6 +8,7 @@ import click
 
 from inboxd.cli import output
 from inboxd.cli.shared import json_option, where_options
+from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings, Where, default_config, read_config
 from inboxd.service import config
 from inboxd.service.launchd import Launchd
@@ -56,6 +57,8 @@ def install(only_print: bool, launchd: bool, where: Where) -> int:
     if only_print:
         output.write(chosen.text(spec))
         return 0
+    for hook in hooks:  # an agent must not replace its person's service with one that is refused
+        lookup.require_may_run(settings.roots, hook)
     checked = chosen.check(spec)
     output.write(checked.stdout)
     if checked.returncode:

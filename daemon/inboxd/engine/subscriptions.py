@@ -67,6 +67,7 @@ class Subscriptions:
             for given, subscription in [
                 (each, lookup.checked_subscription(roots, each)) for each in subscriptions
             ]:
+                lookup.require_may_run(roots, subscription)
                 if not (taker := by_name.get(subscription.name or "")):
                     taker = Taker(
                         subscription, self._faults, self._loops, self._suspects, self._state_dir

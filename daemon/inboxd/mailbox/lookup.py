@@ -213,11 +213,21 @@ def deed_of(subscription: "Subscription") -> speakers.Deed | None:
     return speakers.Deed.ANSWER if subscription.reply else None
 
 
-def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -> "Subscription":
-    """The subscription with the names that the files have. Refused if it would steal mail.
+def require_may_run(roots: Sequence[str], subscription: "Subscription") -> None:
+    """Call this before it starts. Inside an agent it may act for no person and no other agent."""
+    action, deed = subscription.action, deed_of(subscription)
+    for address in subscription.inboxes:
+        for inbox in speakers.marked_inboxes(roots, address) if action == "agent" else ():
+            (speakers.adopt if address.is_glob else speakers.adopt_for_an_agent)(inbox)
+        if deed:
+            speakers.require_for_each(deed, roots, address)
+        if not address.is_glob and (action == "tmux" or (action == "command" and deed)):
+            for inbox in speakers.marked_inboxes(roots, address):
+                speakers.give_to_a_hook(inbox)
 
-    Inside an agent it is also refused if it would act for a person or for another agent.
-    """
+
+def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -> "Subscription":
+    """The subscription with the names that the files have. Refused if it would steal mail."""
     addresses = tuple(as_on_disk(roots, each) or each for each in subscription.inboxes)
     subscription = replace(subscription, inboxes=addresses)
     for address in subscription.inboxes:
@@ -225,8 +235,4 @@ def checked_subscription(roots: tuple[str, ...], subscription: "Subscription") -
             with suppress(FileError):  # its consumer waits until the roster can be read
                 inbox = Inbox(root, address.team, address.member)
                 refuse_to_steal(subscription.selection(roots), inbox)
-            if subscription.action == "agent":
-                speakers.adopt(inbox)
-        if deed := deed_of(subscription):
-            speakers.require_for_each(deed, roots, address)
     return subscription

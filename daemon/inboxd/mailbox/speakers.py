@@ -157,7 +157,7 @@ def vacate(inbox: Inbox) -> None:
         _write(path, "")
 
 
-def _is_run_elsewhere(inbox: Inbox) -> bool:
+def is_run_elsewhere(inbox: Inbox) -> bool:
     pid, _, birth = (_read(_mark(_AGENT, inbox)) or "").partition(" ")
     return pid.isdecimal() and int(pid) != os.getpid() and processes.birth_of(int(pid)) == birth
 
@@ -220,7 +220,7 @@ def become_a_host() -> None:
 
 
 def _is_own(inbox: Inbox, inside: Enclosure) -> bool:
-    if inside.ancestor and inside.ancestor.inbox.member == inbox.member:
+    if inside.ancestor and inside.ancestor.inbox.member == inbox.member and not is_person(inbox):
         with suppress(OSError):
             return os.path.samefile(inside.ancestor.inbox.team_folder, inbox.team_folder)
     return False
@@ -283,11 +283,16 @@ def require_may_unsend(sender: Inbox, recipient: Inbox) -> None:
 
 
 def require_may_approve(approver: Inbox) -> None:
-    """An agent that named itself, or another, could have permitted what its person has not."""
+    """An agent that approved could permit what its person has not.
+
+    The person may take over the name of an agent that has been closed.
+    """
     if is_person(approver) or not _is_agent(approver):
         return
     if inside := enclosure(approver.root):
         raise _refusal(inside, Deed.EMPOWER, approver)
+    if is_run_elsewhere(approver):
+        raise RefusedError(f"{approver} is a coding agent, and only a person may approve")
 
 
 def marked_inboxes(roots: Sequence[str], address: Address) -> Iterator[Inbox]:
@@ -316,6 +321,19 @@ def require_for_each(deed: Deed, roots: Sequence[str], address: Address) -> None
 
 def adopt(inbox: Inbox) -> None:
     """This process is to run that member. An agent may start one whose name nobody else uses."""
-    if (is_person(inbox) or _is_run_elsewhere(inbox)) and (inside := _restricting(inbox)):
+    if (is_person(inbox) or is_run_elsewhere(inbox)) and (inside := _restricting(inbox)):
         raise _refusal(inside, Deed.BECOME, inbox)
     _adopted.add(inbox)
+
+
+def adopt_for_an_agent(inbox: Inbox) -> None:
+    """Under a person's name the agent would have all that is that person's, whoever started it."""
+    adopt(inbox)
+    if is_person(inbox):
+        raise RefusedError(f"{inbox} is a person or an approver, so give the agent another name")
+
+
+def give_to_a_hook(inbox: Inbox) -> None:
+    """A hook's command may be a model that answers under the name, and we could not know it."""
+    if _is_agent(inbox) and not (is_run_elsewhere(inbox) or enclosure(inbox.root)):
+        _remove(_mark(_AGENT, inbox))

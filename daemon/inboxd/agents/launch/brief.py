@@ -78,6 +78,11 @@ def new_folder(state_dir: str, address: str) -> Path:
     return Path(tempfile.gettempdir(), f"inboxd-{name}")
 
 
+def lock_for(folder: Path) -> str:
+    """It is the same for every launch of one member."""
+    return f"{str(folder).rpartition('-')[0]}.lock"
+
+
 def _beside(folder: Path, *, is_same_member: bool) -> Iterator[tuple[Path, Brief]]:
     is_shared = folder.parent.name != "launch"  # the temporary folder has other users' launches
     member = folder.name.rpartition("-")[0]

@@ -24,6 +24,7 @@ from inboxd.agents.member import NameInUseError, hold_mail
 from inboxd.agents.names import Names
 from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import own_pane
+from inboxd.journal.locks import exclusively
 from inboxd.mailbox import lookup, speakers
 from inboxd.runtime import receipts, seat_notes
 from inboxd.runtime.disk import naming
@@ -94,7 +95,7 @@ class Launcher:
                 made = inboxd.create_team(team, member, **self._where)
                 self._say(f"Made the team {team} in {made.root}, with {member} as its leader.")
             listed = inboxd.show_team(team, **self._where).members
-        speakers.adopt(inbox := self._inbox())
+        speakers.adopt_for_an_agent(inbox := self._inbox())
         if self._approver:
             speakers.require_may_approve(inbox._replace(member=self._approver))
         for name in filter(None, (member, self._approver)):
@@ -105,6 +106,22 @@ class Launcher:
     def become_the_agent(
         self, args: Sequence[str], rate_limit: int | None, max_hops: int | None
     ) -> NoReturn:
+        make_private(self._folder)
+        try:
+            # Without the lock, two launches at one moment would both find the name free.
+            with exclusively(brief.lock_for(self._folder)):
+                plan, env = self._set_up(args, rate_limit, max_hops)
+            for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and so would it
+                signal.signal(number, signal.SIG_DFL)
+            with naming(plan.argv[0], "run"):
+                os.execve(plan.argv[0], plan.argv, env)
+        finally:
+            shutil.rmtree(self._folder, ignore_errors=True)
+
+    def _set_up(
+        self, args: Sequence[str], rate_limit: int | None, max_hops: int | None
+    ) -> tuple[Plan, dict[str, str]]:
+        """Returns the plan, and the agent's variables."""
         with ThreadPoolExecutor() as beside:  # each of these takes an agent a second or two
             version = beside.submit(version_of, self._program)
             anyio.run(self._require_a_free_name)
@@ -118,7 +135,6 @@ class Launcher:
             os.isatty(0), self._approver, rate_limit, max_hops, self._pane, own_files,
         )  # fmt: skip
         brief.remove_the_ended(folder)
-        make_private(folder)
         starting = {folder / brief.STARTING: ""} if plan.is_one_shot else {}
         for path, content in (plan.files | told.files_in(folder) | starting).items():
             if write_if_changed(path, content) and not path.is_relative_to(folder):
@@ -129,10 +145,7 @@ class Launcher:
             told = told._replace(server=(server, birth_of(server)))
             write_if_changed(folder / brief.FILE_NAME, told._asdict())
         self._make_known(told)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and the agent would
-            signal.signal(number, signal.SIG_DFL)
-        with naming(plan.argv[0], "run"):
-            os.execve(plan.argv[0], plan.argv, env)
+        return plan, env
 
     async def _require_a_free_name(self) -> None:
         """This also has mail queued from now on, so that `why` can tell of it before the host."""

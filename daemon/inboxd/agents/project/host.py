@@ -273,6 +273,8 @@ class LaunchHost(Host):
 
         Some agents restart themselves, so once the first process has gone the next takes its place.
         """
+        if not self._brief.is_running:  # a teammate in a pane of its own has outlived the launch
+            return None
         if self._is_an_errand or not (note := seat_notes.of(self._notes / str(self._brief.pid))):
             return None
         is_another_agents = note.host_pid and note.has_its_agent and note.agent_pid != self._pid

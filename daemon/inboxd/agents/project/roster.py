@@ -76,7 +76,8 @@ class ProjectTeam:
         address, rosters = self._address(name), inboxd.Rosters(**self._where)
         with suppress(inboxd.InboxdError):  # the next session that starts tries again
             rows = inboxd.status(address, **self._where).inboxes
-            if any(row.state != "unattended" or row.unread or row.later for row in rows):
+            is_starting = speakers.is_run_elsewhere(self.inbox(name))  # a launch, before its host
+            if is_starting or any(r.state != "unattended" or r.unread or r.later for r in rows):
                 return
             inboxd.compact(address, **self._where)
             if all(rosters.retire(team, name) for team in rosters.read(self.name)):

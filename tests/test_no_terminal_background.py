@@ -40,7 +40,7 @@ def test_an_agent_stays_for_its_job_whose_result_goes_to_its_sender(start, optio
     start(*options)
     sent = begin_job()
     inboxd.ask("worker@demo", "hello", sender="other")
-    assert is_running(prompts()[0]["pid"])
+    assert is_running(prompts()[0]["pid"]) and row().state == "busy"
     Path("done").touch()
     assert wait_for(lambda: said_after(sent)) == ["the job has ended"]
     wait_for(lambda: not is_running(prompts()[0]["pid"]) and not row().detail)

@@ -79,10 +79,10 @@ def test_an_answer_that_is_too_long_is_cut_and_its_turn_not_run_again(box, demo)
     assert answer.startswith("reject_once") and answer.endswith("cut off.") and len(answer) == 80
 
 
-def test_stray_output_costs_no_turn_and_its_text_is_not_logged(start):
+def test_stray_output_costs_no_turn_and_is_logged_without_its_text(start):
     service = start()
     assert (ask("GARBAGE"), ask()) == ("turn 1", "turn 2")
-    assert not service.logs("delivery_failed")
+    assert len(service.logs("agent_stray_output")) == 1 and not service.logs("delivery_failed")
     assert "sk-secret" not in service.stderr.read_text()
 
 

@@ -62,5 +62,5 @@ class MemberRow:
             ) + (f". It says: {self.refusal.rstrip('.')}" if self.refusal else "")
         self._reporter.describe(
             self._me, reason=reason, detail=detail, agent=self._agent, folder=self.folder,
-            branch=self._branch,
+            branch=self._branch, state="busy" if doing else None,
         )  # fmt: skip

@@ -263,6 +263,7 @@ class AgentHandler(ResidentHandler):
             conversation.setbacks = Setbacks()
             loss = await self._conversations.replace_old(conversation, event, member, settings)
             for each in withheld:
+                log.warning("quiet_mail_refused", member=event.address, id=each.id)
                 member.refused_quiet.add(each.id)
                 member.tell(each, _QUIET_REFUSED.format(id=each.id))
             if turn.has_run_a_command:

@@ -17,6 +17,7 @@ from inboxd.agents.chatter import Chatter
 from inboxd.agents.headless.turn import Turn, is_our_tool, request_for, title_of
 from inboxd.agents.member_row import MemberRow
 from inboxd.mailbox import sending
+from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread
 from inboxd.values.keys import (
     FROM_TEAM,
@@ -94,6 +95,7 @@ class HeadlessMember:
                 try:
                     return await in_thread(partial(self._post, event, paragraphs, is_quiet))
                 except InboxdError as error:
+                    log.warning("note_not_sent", member=event.address, cause=str(error))
                     if not isinstance(error, FileError):
                         return None
                 await anyio.sleep(_LAST_NOTES_WAIT)

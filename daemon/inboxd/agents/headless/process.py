@@ -21,6 +21,7 @@ from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND
 from inboxd.agents.headless.programs import Program
 from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at
 from inboxd.mailbox import speakers
+from inboxd.runtime import log
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.processes import birth_of
 from inboxd.values.address import Inbox
@@ -199,8 +200,11 @@ class AgentProcess:
                 self.follower.on_update(update)
 
     def _on_stray(self, line: bytes) -> None:
+        """The log gets no text, since that may be a secret, and few lines however many come."""
         self.stray_lines += 1
         self._add_to_tail(line)
+        if str(self.stray_lines).rstrip("0") == "1":
+            log.warning("agent_stray_output", agent_pid=self.pid, lines=self.stray_lines)
 
     def _add_to_tail(self, chunk: bytes) -> None:
         self.tail = (self.tail + chunk[-OUTPUT_TAIL:].decode(errors="replace"))[-OUTPUT_TAIL:]

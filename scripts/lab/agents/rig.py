@@ -178,10 +178,10 @@ class Rig:
         self.tmux("send-keys", *keys)
 
     def prompt(self, line: str) -> None:
-        before = self.screen()
+        before, end = self.screen(), "".join(line.split())[-12:]
         self.keys("-l", line)
-        comes_true(lambda: self.screen() != before, 10)
-        time.sleep(0.6)  # an Enter that comes sooner is taken for part of a paste
+        comes_true(lambda: (now := self.screen()) != before and end in "".join(now.split()), 5)
+        time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste
         self.keys("Enter")
 
     def send(self, text: str, **options: Any) -> inboxd.Event:

@@ -157,7 +157,8 @@ def withdrawn(rig: Rig) -> str:
 def state_removed(rig: Rig) -> str:
     before = len(rig.model.requests)
     address = rig.address
-    shutil.rmtree(rig.home / "state")
+    # In one step, since our processes write there while a removal is under way.
+    shutil.rmtree((rig.home / "state").rename(rig.home / "removed"), ignore_errors=True)
     assert not rig.is_in_a_project or comes_true(lambda: address in rig.members(), 20), "it left"
     _timed(rig, "mail-after-removal")
     assert len(rig.model.requests) == before + 1, "the model was given an empty turn"

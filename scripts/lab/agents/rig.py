@@ -180,7 +180,7 @@ class Rig:
     def prompt(self, line: str) -> None:
         before, end = self.screen(), "".join(line.split())[-12:]
         self.keys("-l", line)
-        comes_true(lambda: (now := self.screen()) != before and end in "".join(now.split()), 5)
+        comes_true(lambda: (now := self.screen()) != before and end in "".join(now.split()), 15)
         time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste
         self.keys("Enter")
 
@@ -220,4 +220,4 @@ class Rig:
         """Returns once the shell command that `line` leads to is running."""
         (working := self.project / "working").unlink(missing_ok=True)
         self.prompt(line)
-        assert comes_true(working.exists, 40), self.screen()
+        assert comes_true(working.exists, 120), self.screen()

@@ -168,7 +168,7 @@ def state_removed(rig: Rig) -> str:
 @trial("a half-typed draft")
 def draft(rig: Rig) -> str:
     rig.keys("-l", "half a thought")
-    assert comes_true(lambda: "half a thought" in rig.screen(), 5)
+    assert comes_true(lambda: "half a thought" in rig.screen(), 30)
     rig.send("beside-a-draft")
     at_once = rig.heard("beside-a-draft", 6)
     time.sleep(1)

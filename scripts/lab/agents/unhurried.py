@@ -221,7 +221,7 @@ def _take_away_rights(rig: Rig) -> None:
         rig.prompt("/permissions")
         assert comes_true(lambda: "4. Read Only" in rig.screen(), 20), "no menu"
         rig.keys("4")
-        assert comes_true(lambda: "updated to Read Only" in rig.screen(), 20), "no switch"
+        assert comes_true(lambda: "requested: Read Only" in rig.screen(), 20), "no switch"
         return
 
     def mode() -> list[str]:

@@ -230,7 +230,7 @@ def _finish(setup: "Setup", verb: str, only_print: bool) -> None:
             action = "remove" if draft.text(path) is None else "change"
             output.say("\n".join([f"# Would {action} {path}:", *lines, ""]))
         return
-    if paths := setup.commit():
+    if paths := setup.carry_out():
         output.say("\n  ".join([f"{verb}:", *paths]))
     for path in draft.changed():
         if draft.text(path) and mended(path, draft.found(path)) != draft.found(path):

@@ -80,7 +80,7 @@ def why_unwritable(path: Path) -> str | None:
     return None
 
 
-class Draft:
+class FileDraft:
     """The files as they are to be. A link and the file that it leads to are one file here."""
 
     def __init__(self, records: Iterable[Json] = ()) -> None:

@@ -23,7 +23,7 @@ from inboxd.agents.clients import CLIENTS, gemini
 from inboxd.agents.clients.base import HOOK_NEEDS, MCP_COMMAND, FileChange, Site, version_of
 from inboxd.agents.folder import LONGEST_PATH, text_of
 from inboxd.agents.project import changes
-from inboxd.agents.project.changes import Draft, real
+from inboxd.agents.project.changes import FileDraft, real
 from inboxd.agents.project.documents import LINES, meaning
 from inboxd.agents.project.ties import (
     GIT,
@@ -77,13 +77,13 @@ def _replacing(ties: Projects, old: Tie, new: Tie) -> Projects:
 
 
 class Setup:
-    """One transaction. Nothing is written before `commit`."""
+    """One transaction. Nothing is written before `carry_out`."""
 
     def __init__(self, path: str) -> None:
         self._path, self._earlier = path, load(path)
         self.ties = self._earlier
         project_records = (each for tie in self.ties.projects for each in tie.changes)
-        self.draft = Draft([*self.ties.changes, *project_records])
+        self.draft = FileDraft([*self.ties.changes, *project_records])
         self.failures: dict[str, str] = {}  # why each agent that cannot be set up cannot
         self.notes: list[str] = []
         self._tied: Tie | None = None
@@ -273,7 +273,7 @@ class Setup:
                 folders = (str(each) for each in path.parents if "inboxd" in each.parts[-2:])
                 self.draft.remove(path, folders)
 
-    def commit(self) -> list[str]:
+    def carry_out(self) -> list[str]:
         """Returns the files that have changed.
 
         Until all is written, the list has the old records and the new, so a kill loses neither.

@@ -195,6 +195,7 @@ def inherited(outer: Rig) -> str:
         return "n/a"  # it refuses to start with the variables of another Gemini's shell
     outer.write(outer.project / "work", "#!/bin/sh\nenv -0 > variables; touch working\n")
     outer.open(*outer.launch_line())
+    assert comes_true(outer.members, 30), "it did not join"  # OpenCode 2 ignores an earlier Enter
     outer.start_work("WORK 1")
     outer.settle()
     pairs = (each.partition("=") for each in (outer.project / "variables").read_text().split("\0"))

@@ -162,6 +162,8 @@ def test_the_example_config_is_good_and_has_every_key(box, tmux):
     uncommented = "\n".join(line.removeprefix("#") if line[1:2].strip() else line
                             for line in text.splitlines())  # fmt: skip
     script(box, "handle", "true")
+    (box.home / "nats").mkdir()
+    (box.home / "nats/hub.crt").touch()
     for config in (text, uncommented):
         box.config.write_text(config)
         assert box.json("run", "--check", "--config", box.config)

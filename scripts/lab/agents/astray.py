@@ -201,9 +201,10 @@ def inherited(outer: Rig) -> str:
     pairs = (each.partition("=") for each in (outer.project / "variables").read_text().split("\0"))
     with Rig(outer.release) as inner:
         theirs = {name: value for name, _, value in pairs if name and not name.startswith("TMUX")}
+        line = inner.launch_line()  # this may run `init`, which a person does outside any agent
         inner.env = theirs | inner.env | {"INBOXD_ROOT": str(inner.where["roots"])}
         # The services of OpenCode 2 in two homes would want the same port.
-        inner.open(*inner.launch_line(), *["--standalone"] * (inner.release.label == "opencode2"))
+        inner.open(*line, *["--standalone"] * (inner.release.label == "opencode2"))
         idle(inner)
         assert inner.model.hearings("idle-mail")[0].whole.count(PRIMER) == 1, "not one primer"
         reply(inner)

@@ -8,7 +8,7 @@ import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Iterable, Iterator
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
 
@@ -109,9 +109,7 @@ class Driver:
             answers.put(answer)
             take_one()
 
-        # A plugin's proof is for what the plugin was handed, which a tool's result is not.
-        has_proof_of_results = not self._client.traits.reports_proof
-        with answers_left_to(self._me, on_answer) if has_proof_of_results else nullcontext():
+        with answers_left_to(self._me, on_answer):
             async for batch in self._inbox.batches():
                 await self.stage(batch)
 

@@ -69,7 +69,6 @@ class Launch:
     folder: Path  # for this launch's files, and its session's socket
     mcp_command: Sequence[str]
     variables: Mapping[str, str]  # for the agent, and so for its shell and its MCP server
-    primer: str
     relays_approvals: bool = False
 
     @property
@@ -209,7 +208,7 @@ class Client:
     needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
     wake_obstacle: ClassVar[str] = "its connection to inboxd has gone"  # why `wake` fails
-    wake_refusal: ClassVar[str] = ""  # when it is known to take a wake and start no turn
+    wake_refusal = ""  # when it is known to take a wake and start no turn
     is_set_up_for_the_user: ClassVar[bool] = True  # `set_up_user` gives it files
     follows_worktrees: ClassVar[bool] = False  # it takes a new one for part of the main one
 

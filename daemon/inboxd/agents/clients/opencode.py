@@ -100,6 +100,7 @@ class OpenCode(Client):
         wakes_by_monitor=True,
         takes_wakes_in_a_turn=True,
         reports_proof=True,
+        tool_prefix=f"{SERVER_NAME}_",
         shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL),
     )
     needs = ()  # its plugin is a copy, and runs no hook
@@ -134,7 +135,7 @@ class OpenCode(Client):
 
     def moment_of(self, call: Call) -> Moment | None:
         if call.name in ("Obstacle", "Prompt"):  # the plugin says why it keeps a wake back
-            self.wake_refusal = str(call.input.get("obstacle", ""))  # type: ignore[misc]
+            self.wake_refusal = str(call.input.get("obstacle", ""))
         return super().moment_of(call)
 
     def has_dialog_at(self, call: Call) -> bool | None:

@@ -22,7 +22,6 @@ from inboxd.agents.launch import brief
 from inboxd.agents.launch.brief import Brief
 from inboxd.agents.member import NameInUseError, hold_mail
 from inboxd.agents.names import Names
-from inboxd.agents.parcels import PRIMER
 from inboxd.agents.waking import own_pane
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import lookup, speakers
@@ -68,9 +67,8 @@ class Launcher:
         }
         variables |= {"TMUX": os.environ["TMUX"]} if self._pane and "TMUX" in os.environ else {}
         host = [*MCP_COMMAND, "--agent", client.name, "--brief", str(self._folder)]
-        primer = PRIMER.format(**self._me._asdict())
         plan = client.plan(
-            Launch(self._program, args, self._folder, host, variables, primer, bool(self._approver))
+            Launch(self._program, args, self._folder, host, variables, bool(self._approver))
         )
         plan.variables = variables | plan.variables
         plan.is_one_shot = client.is_one_shot(args)

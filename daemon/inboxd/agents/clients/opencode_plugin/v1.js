@@ -1,5 +1,5 @@
 // OpenCode 1, whose server runs in its terminal's process, in another thread than the screen.
-import { isOfALaunch, quietly, servesFolder, servesTerminal, until } from "./common.js"
+import { answerIdsIn, isOfALaunch, quietly, servesFolder, servesTerminal, until } from "./common.js"
 import { Screen } from "./screens.js"
 import settings from "./settings.js"
 import { Terminal } from "./terminal.js"
@@ -12,7 +12,7 @@ export async function server({ client, project, directory }) {
   let isRefused = false // by the model's API, which has not answered since
   let isCutShort = false // the latest turn was
   const prompts = [] // those that the model has not yet answered, oldest first
-  const refusals = [] // those of tools, likewise
+  const results = [] // likewise, of the tools that we refused and of `ask`
   const answered = new Map() // for each message of the model's, the prompt that it answers
 
   const newSession = async () => (await client.session.create({ body: {} })).data.id
@@ -62,12 +62,17 @@ export async function server({ client, project, directory }) {
   async function beforeTool({ tool, sessionID }) {
     const text = sessionID === terminal.session && (await terminal.refusalOf(tool))
     if (!text) return
-    refusals.push(text)
+    results.push(text)
     throw new Error(text)
   }
 
   async function onPause({ sessionID }) {
     if (sessionID === terminal.session) await terminal.onPause()
+  }
+
+  async function afterTool(call, result) {
+    if (call.sessionID === terminal.session) results.push(...answerIdsIn(call.tool, result))
+    await onPause(call)
   }
 
   async function onEvent({ event: { type, properties } }) {
@@ -89,7 +94,7 @@ export async function server({ client, project, directory }) {
     } else if (type === "message.part.updated" && part.type === "step-start") {
       const last = prompts.findIndex((each) => each.id === answered.get(part.messageID))
       const had = prompts.splice(0, last + 1).map((each) => each.text)
-      const text = [...had, ...refusals.splice(0)].join("")
+      const text = [...had, ...results.splice(0)].join("")
       if (text || isRefused) terminal.tell("Receipt", { text })
       isRefused = false
     } else if (type === "session.status" && status.type === "retry") {
@@ -104,7 +109,7 @@ export async function server({ client, project, directory }) {
       terminal.prime("compact")
     } else if (type === "session.idle") {
       answered.clear()
-      refusals.length = 0
+      results.length = 0
       await terminal.onIdle({ isCutShort })
     }
   }
@@ -117,7 +122,7 @@ export async function server({ client, project, directory }) {
     },
     "chat.message": quietly(onPrompt),
     "tool.execute.before": beforeTool,
-    "tool.execute.after": onPause,
+    "tool.execute.after": afterTool,
     "experimental.text.complete": onPause,
     event: quietly(onEvent),
     async dispose() {

@@ -1,6 +1,6 @@
 // OpenCode 2, whose terminals share a service that outlives them. This runs in that service, once
 // for each folder, and has our MCP server only while a terminal shows the folder.
-import { isOfALaunch, quietly, servesFolder } from "./common.js"
+import { answerIdsIn, isOfALaunch, quietly, servesFolder } from "./common.js"
 import { Screen } from "./screens.js"
 import settings from "./settings.js"
 import { Terminal } from "./terminal.js"
@@ -166,7 +166,8 @@ export async function setup(ctx) {
     throw new Error(text)
   }
 
-  async function afterTool({ sessionID, id }) {
+  async function afterTool({ sessionID, id, tool, ...outcome }) {
+    for (const answerId of answerIdsIn(tool, outcome)) awaitProof(sessionID, answerId)
     const running = turns.get(sessionID)?.runningTools
     if (running?.delete(id) && !running.size) await memberFor(sessionID)?.onPause()
   }

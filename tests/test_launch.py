@@ -205,7 +205,8 @@ class TestApprovals:
         assert "rm -r build" in box.run("requests").stdout
         inboxd.reply(dialog.request, approve=True)
         assert self.decision(dialog) == [{"behavior": "allow"}]
-        assert agent.call("PostToolBatch") == {}
+        assert "approved" not in agent.text("PostToolBatch")
+        wait_for(lambda: not inboxd.read("worker@demo", peek=True))
 
     def test_a_rejection_denies_with_its_note(self, dialog):
         inboxd.reply(dialog.request, "not today", reject=True)

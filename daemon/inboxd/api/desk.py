@@ -152,7 +152,9 @@ class Desk:
 
     def consume(self, asking: Asker, answer: Answer) -> None:
         """Under a new journal the answer's row is another message's, so it is left unread."""
-        if host := _hosts.get(str(asking.mine)):
+        # The verdict on an agent's dialog is for the host that asked, and no model is to have it.
+        is_for_a_model = asking.question.type != "permission_request"
+        if is_for_a_model and (host := _hosts.get(str(asking.mine))):
             host(answer.event)
         elif asking.number and self.core.journal.generation == self._generation:
             self.core.consume([answer.message], "ask")

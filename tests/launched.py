@@ -125,7 +125,8 @@ class Launched:
         self.argv, self.env, self.pid = started["argv"], started["env"], started["pid"]
         # With `via`, the agent may see other mounts than we do.
         inside = Path(f"/proc/{self.process.pid}/root{box.state}")
-        self.state = state = inside if via else box.state
+        given = (env or {}).get("INBOXD_STATE_DIR", box.state)
+        self.state = state = inside if via else Path(given)
         folders = [
             *state.glob("launch/*-*"),
             *Path(os.environ.get("TMPDIR", "/-")).glob("inb*-*-*"),

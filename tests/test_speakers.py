@@ -17,6 +17,7 @@ from inboxd.mailbox.settings import projects_file
 from inboxd.runtime import processes
 from inboxd.values.address import Inbox
 from lab.sandbox import INBOXD, wait_for, whole_lines
+from launched import Launched
 from support import PROJECT, claude_team, hook_table, linux_only, script, texts
 
 
@@ -350,11 +351,12 @@ def test_a_name_is_free_again_once_its_member_has_left(box, coder):
     assert coder.run("inboxd send ci hello --as tester@shop")[0] == 0
 
 
-def test_the_marks_come_back_after_the_team_is_made_again(box, coder):
-    inboxd.delete_team("shop", force=True)
-    inboxd.create_team("shop", "ada", ["coder"])
-    wait_for(lambda: speakers.is_person(Inbox(str(box.root), "shop", "ada")))
-    assert coder.is_refused("inboxd read ada@shop")
+def test_the_marks_come_back_after_the_team_is_made_again(box, demo, start):
+    Launched(box, "claude", "--approvals-to", "lead")  # its host is what renews the marks
+    inboxd.delete_team("demo", force=True)
+    inboxd.create_team("demo", "lead", ["worker"])
+    wait_for(lambda: speakers.is_person(Inbox(str(box.root), "demo", "lead")))
+    assert start("other@demo").is_refused("inboxd read lead@demo")
 
 
 def test_a_process_that_serves_several_conversations_is_known_by_its_thread(box, demo):

@@ -118,7 +118,7 @@ def test_each_verb_has_an_example_and_its_flags_are_in_the_reference():
     )
     for name, command in commands():
         assert f"  {name}" in command.help
-        synopsis = re.search(rf"^    {name}\b.*(\n {{8}}.*)*", text, re.MULTILINE)[0]
+        synopsis = re.search(rf"(^    {name}\b.*(\n {{8}}.*)*\n)+", text, re.MULTILINE)[0]
         assert [flag for flag in flags(command) if flag not in synopsis + shared] == [], name
 
 

@@ -287,11 +287,12 @@ def test_the_rest_of_the_answer_that_codex_was_streaming_is_no_receipt(box):
         agent.call("SessionStart")
         if not has_results:
             agent.staged()
-        write("function_call")
+        write("function_call", call_id="first")
         write("message", role="developer", content=agent.text("PostToolUse"))
-        write("function_call")
+        write("function_call", call_id="second")
         if has_results:
-            write("function_call_output")
+            write("function_call_output", call_id="first")
+            write("function_call_output", call_id="second")
             write("message", role="assistant")
         assert (agent.end(), box.flags()) == (0, [has_results])
 

@@ -172,7 +172,8 @@ def hooks_off(rig: Rig) -> str:
 def wrapper(rig: Rig) -> str:
     name = rig.release.name
     real = shlex.quote(str(rig.release.bin / name))
-    errand = f"{real} {'$@' * (name == 'claude')} {rig.release.headless[0]} STRANGER </dev/null"
+    once = shlex.join([*rig.release.headless, "STRANGER"])
+    errand = f"{real} {'$@' * (name == 'claude')} {once} </dev/null"
     body = f'#!/bin/sh\ncase "$*" in *--version*|*app-server*) ;; *) {errand};; esac\n{real} "$@"\n'
     rig.write(rig.home / "bin" / name, body).chmod(0o755)
     line = rig.launch_line()

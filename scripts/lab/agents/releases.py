@@ -187,8 +187,8 @@ RELEASES = {
         ),
         Release(
             "qwen", "@qwen-code/qwen-code", "0.24.4", _qwen, "Type your message",
-            ("run_shell_command", "command"), _task("agent", "general-purpose"), ("-p",),
-            "mcp__inboxd-mail__", "is_background",
+            ("run_shell_command", "command"), _task("agent", "general-purpose"),
+            ("--allowed-tools=run_shell_command", "-p"), "mcp__inboxd-mail__", "is_background",
         ),
     )
 }  # fmt: skip

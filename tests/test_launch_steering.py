@@ -80,6 +80,7 @@ def test_a_very_long_message_comes_as_its_start_and_a_private_file(box):
         "".join(f"<{number}> 日本語 " for number in range(20_000)),
         Launched(box, "claude"),
     )
+    agent.call("SessionStart")
     event = agent.staged(text)
     parcel = agent.text("UserPromptSubmit")
     size, path, offset = re.search(r'size="(\d+) .*the file (\S+),.*offset=(\d+)', parcel).groups()
@@ -184,7 +185,7 @@ def test_a_retry_ends_a_wait_for_chatter_that_would_not_end_by_itself(box):
     agent, event = Launched(box, "claude", env={"PYTHONPATH": str(site)}), send()
     wait_for(lambda: row().reason == "loop")
     box.run("retry", event.id)
-    assert "hello" in wait_for(lambda: agent.text("PostToolBatch"))
+    wait_for(lambda: "hello" in (agent.text("PostToolBatch") or ""))
 
 
 def test_a_rate_limit_replaces_the_slowing_of_chatter(box):

@@ -77,6 +77,9 @@ _SESSIONS = {
     "opencode": Sessions(
         ("/new",), ("/sessions", "Down", "Enter"), ("/fork", "Enter"), ("--continue", "--fork")
     ),
+    "opencode2": Sessions(
+        ("/new",), ("/sessions", "Down", "Enter"), ("/fork", "Enter"), ("--continue",)
+    ),
     "qwen": Sessions(("/clear",), ("/resume", "Down", "Enter"), ("/branch",), ("--continue",)),
 }
 
@@ -117,7 +120,7 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
 
 @launch_trial("a new, resumed or forked session")
 def sessions(rig: Rig) -> str:
-    steps = _SESSIONS[rig.release.name]
+    steps = _SESSIONS[rig.release.label]
     rig.open(*rig.launch_line())
     assert comes_true(rig.members, 30), "it did not join"
     say(rig, "first-talk")

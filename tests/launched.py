@@ -201,6 +201,10 @@ class Launched:
         wait_for(lambda: "it waits to be handed" in explanation(event))
         return event
 
+    def next_mail(self, given):
+        """Repeats that call until it brings mail. An earlier one may bring the primer alone."""
+        return wait_for(lambda: "<teammate_message" in (text := self.text(given) or "") and text)
+
     def end(self):
         (self.box.home / "exit").touch()
         return self.process.popen.wait(60)

@@ -229,7 +229,7 @@ def test_a_hook_that_is_killed_before_it_prints_takes_no_mail(box):
     given = json.dumps(recorded_call("claude", "PostToolBatch")).encode()
     subprocess.run(agent.hook, input=given, env=agent.env, stdout=closed, check=True)
     os.close(closed)
-    assert "repeat=" not in wait_for(lambda: agent.text("PostToolBatch"))
+    assert "repeat=" not in agent.next_mail("PostToolBatch")
 
 
 def test_bad_input_and_a_stopped_host_cost_the_agent_nothing(box):
@@ -243,7 +243,7 @@ def test_bad_input_and_a_stopped_host_cost_the_agent_nothing(box):
     assert agent.call("Stop") == {}
     os.kill(agent.host, signal.SIGCONT)
     agent.staged()
-    assert "hello" in wait_for(lambda: agent.text("PostToolBatch"))
+    assert "hello" in agent.next_mail("PostToolBatch")
 
 
 def test_claude_code_is_woken_through_its_messaging_socket(box):

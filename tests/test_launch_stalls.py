@@ -28,7 +28,7 @@ def assert_shown(box, event, cause):
 
 
 def deliver(agent):
-    text = wait_for(lambda: agent.text("PostToolBatch"))
+    text = agent.next_mail("PostToolBatch")
     give_receipt(agent, text)
     wait_for(lambda: all(agent.box.flags()))
     return text
@@ -177,7 +177,7 @@ def test_a_wrappers_one_shot_run_is_not_taken_for_the_agent(box):
     wait_for(lambda: inboxd.status("worker@demo").inboxes[0].agent)
     assert agent.call("UserPromptSubmit", via=["env", f"AGENT_PID={errand.pid}"]) == {}
     agent.env["AGENT_PID"] = str(real.pid)
-    assert "hello" in wait_for(lambda: agent.text("UserPromptSubmit"))
+    assert "hello" in agent.next_mail("UserPromptSubmit")
 
 
 def test_a_teammate_or_a_nested_run_does_not_take_the_place_of_a_server_that_has_died(box):

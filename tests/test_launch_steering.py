@@ -173,7 +173,7 @@ def test_chatter_is_shown_and_a_retry_ends_its_wait(box):
     wait_for(lambda: row().reason == "loop")
     assert agent.call("PostToolBatch") == {}
     box.run("retry", event.id)
-    assert "once more" in wait_for(lambda: agent.text("PostToolBatch"))
+    assert "once more" in agent.next_mail("PostToolBatch")
     assert row().reason is None
 
 
@@ -185,7 +185,7 @@ def test_a_retry_ends_a_wait_for_chatter_that_would_not_end_by_itself(box):
     agent, event = Launched(box, "claude", env={"PYTHONPATH": str(site)}), send()
     wait_for(lambda: row().reason == "loop")
     box.run("retry", event.id)
-    wait_for(lambda: "hello" in (agent.text("PostToolBatch") or ""))
+    assert "hello" in agent.next_mail("PostToolBatch")
 
 
 def test_a_rate_limit_replaces_the_slowing_of_chatter(box):

@@ -287,6 +287,7 @@ def headless(rig: Rig) -> str:
         rig.send("during-the-run")
         said = run.communicate(timeout=60)
     assert run.returncode == 0, said
-    assert rig.heard("before-the-run", 0) and rig.heard("during-the-run", 0), "not heard"
+    for words in ("before-the-run", "during-the-run"):
+        assert rig.heard(words, 0), f"{words} was not heard: {said}"
     assert not rig.unread(), "mail stayed unread"
     return "ok"

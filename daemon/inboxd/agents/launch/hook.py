@@ -18,6 +18,7 @@ _VARIABLES = (
     b"HOME", b"CLAUDE_PID", b"CLAUDE_CONFIG_DIR", b"CLAUDE_CODE_SESSION", b"QWEN_CODE_MESSAGING",
 )  # fmt: skip
 _PATIENCE = 5.0  # so that a stopped or stuck host does not hold up the agent
+_HOST_STARTS_WITHIN = 20.0  # its imports can take many seconds on a busy machine
 
 
 def _write(data: bytes) -> None:
@@ -43,7 +44,7 @@ def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
     folder = f"{sessions}/{session[-12:].replace('/', '')}"
     is_start = b'"SessionStart"' in payload and len(payload) < 8192
     # A one-shot run cannot be woken later, so its prompt waits for the host that `launch` set up.
-    deadline = time.monotonic() + _PATIENCE
+    deadline = time.monotonic() + _HOST_STARTS_WITHIN
     while not is_start and os.path.exists(starting := f"{sessions}/starting"):
         if time.monotonic() > deadline:
             os.unlink(starting)  # the host may never come, and later hooks need not wait as well

@@ -242,7 +242,8 @@ def test_bad_input_and_a_stopped_host_cost_the_agent_nothing(box):
     os.kill(agent.host, signal.SIGSTOP)
     assert agent.call("Stop") == {}
     os.kill(agent.host, signal.SIGCONT)
-    agent.staged()
+    # The host may offer this to the call that gave up, and must then hand it over again.
+    inboxd.send("worker@demo", "hello", sender="lead")
     assert "hello" in agent.next_mail("PostToolBatch")
 
 

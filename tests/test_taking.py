@@ -247,8 +247,11 @@ def test_a_log_that_raises_stops_no_mail_and_costs_no_attempt(box, demo, logs, l
     assert [(each.text, each.attempt) for each in seen] == [(str(n), 1) for n in range(5)]
 
 
-@pytest.mark.parametrize("meanwhile", ["nothing", "the root moves", "the roots change and back"])
-def test_a_reload_does_not_join_a_member_that_has_left(box, demo, meanwhile):
+@pytest.mark.parametrize(
+    "meanwhile",
+    ["a reload", "the root moves", "the root moves, with no reload", "the roots change and back"],
+)
+def test_a_member_that_has_left_is_not_joined_again(box, demo, meanwhile):
     def reload(roots):
         table = hook_table(inboxes=["bot@*"], command=["true"], join=True)
         box.config.write_text(f'roots = ["{roots}"]\n{table}')
@@ -261,11 +264,12 @@ def test_a_reload_does_not_join_a_member_that_has_left(box, demo, meanwhile):
     reload(box.root)
     (daemon := box.start("run", "--config", box.config)).logged("joined")
     inboxd.leave_team("bot@demo")
-    if meanwhile == "the root moves":
+    if meanwhile.startswith("the root moves"):
         box.root.symlink_to(box.root.rename(box.home / "moved"))
-    elif meanwhile != "nothing":
+    elif meanwhile != "a reload":
         reload(box.home / "elsewhere")
-    reload(box.root)
+    if not meanwhile.endswith("no reload"):
+        reload(box.root)
     inboxd.create_team("second", "lead")
     assert daemon.logged("joined", 2)["team"] == "second"
     assert "bot" not in inboxd.show_team("demo").members

@@ -64,10 +64,13 @@ class Maintenance:
 
     def join(self, addresses: Iterable[Address], teams: list[tuple[str, str]]) -> None:
         self._guard.assert_held()
-        # A root may have moved. A team that has gone is forgotten, and is joined if it comes again.
-        roots = {root: real_path(root) for root in {inbox.root for inbox in self._joined}}
-        joined = (inbox._replace(root=roots[inbox.root]) for inbox in self._joined)
-        self._joined = {inbox for inbox in joined if os.path.isdir(inbox.team_folder)}
+        # A team that has gone is forgotten, and is joined if it comes again. A root that has gone
+        # may be on its way to another place, so its teams are kept.
+        self._joined = {
+            inbox
+            for inbox in self._joined
+            if os.path.isdir(inbox.team_folder) or not os.path.isdir(inbox.root)
+        }
         for member, pattern in addresses:
             for root, team in teams:
                 if name_matches(team, pattern):
@@ -116,15 +119,25 @@ class Maintenance:
 
     def _join(self, inbox: Inbox) -> None:
         # One that has left, as by approving its shutdown, stays out until the team is made anew.
-        if inbox in self._joined and os.path.lexists(inbox.path):
+        if self._has_joined(inbox) and os.path.lexists(inbox.path):
             return
         current = roster.read_roster(inbox.team_folder)
         inbox = lookup.spelt_as_known(wanted := inbox, current)
         if current.layout:
-            if inbox.member not in current.members and roster.add_member(inbox, patience=0):
-                self._faults.notices.publish(Joined(inbox.team, inbox.member))
+            # The inbox comes first, so that nothing can fail once the member is on the roster.
+            if inbox.member not in current.members:
                 inbox_file.create(inbox, self._settings.limits, patience=0)
+                if roster.add_member(inbox, patience=0):
+                    self._faults.notices.publish(Joined(inbox.team, inbox.member))
             self._joined.add(wanted)
+
+    def _has_joined(self, inbox: Inbox) -> bool:
+        """A root may have moved and left a link, so two paths can be one root."""
+        return any(
+            real_path(joined.root) == real_path(inbox.root)
+            for joined in self._joined
+            if (joined.team, joined.member) == (inbox.team, inbox.member)
+        )
 
     def _compact(self, scan: Recorded) -> None:
         if moved := compact_batch(self._journal, scan, self._settings.limits, 0, 0):

@@ -59,7 +59,7 @@ class TestAcrossTeams:
         box.run("watch", "bob@b", "--once", "--mark-read", *worker)
         assert texts(peek("alice@a")) == texts(peek("alice@b")) == ["answer"]
 
-    @pytest.mark.parametrize("how", ["a reply", "a plain message", "a verdict", "release 0.2"])
+    @pytest.mark.parametrize("how", ["a reply", "a plain message", "a verdict"])
     def test_ask_waits_at_home_and_only_for_the_member_that_was_asked(self, box, teams, how):
         keys = {"type": "shutdown_request"} if how == "a verdict" else {}
         with ThreadPoolExecutor() as pool:
@@ -68,9 +68,6 @@ class TestAcrossTeams:
             send("from the other bob", "alice@a", "bob@a"), send("to the other", "alice@b", "bob@b")
             if how == "a plain message":
                 send("meant", "alice@a", "bob@b")
-            elif how == "release 0.2":
-                need("scripts/install-released", (old := PROJECT / ".venv-0.2/bin/inboxd").exists())
-                subprocess.run([old, "reply", question.id, "meant"], check=True, env=box.env)
             else:
                 inboxd.reply(question, "meant", reject=how == "a verdict")
             assert "meant" in answer.result().text

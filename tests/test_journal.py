@@ -96,10 +96,10 @@ def test_the_recipe_for_ids_does_not_change():
 def test_a_migration_runs_once_and_a_failed_one_changes_nothing(box, monkeypatch):
     restore(box)
     released = schema.MIGRATIONS
-    monkeypatch.setattr(schema, "MIGRATIONS", (*released, "DELETE FROM deliveries; nonsense"))
+    monkeypatch.setattr(schema, "MIGRATIONS", (*released, ("DELETE FROM deliveries; nonsense", ())))
     with pytest.raises(inboxd.FileError, match="cannot open the journal"):
         inboxd.status()
-    monkeypatch.setattr(schema, "MIGRATIONS", (*released, "CREATE TABLE later (x)"))
+    monkeypatch.setattr(schema, "MIGRATIONS", (*released, ("CREATE TABLE later (x)", ())))
     assert waiting() == waiting() == (2, 1)
 
 

@@ -24,8 +24,9 @@ def test_only_the_journal_opens_a_transaction():
 
 def test_no_report_writes():
     writing = files_with(r"\b(INSERT|UPDATE|DELETE)\b")
-    assert [name for name in writing if not name.startswith("journal/store/")] == [
-        "journal/schema.py"
+    assert sorted(name for name in writing if not name.startswith("journal/store/")) == [
+        "journal/closing.py",
+        "journal/schema.py",
     ]
 
 

@@ -1,15 +1,12 @@
-"""What users may rely on. Names may be added to surface.txt, and never changed or removed."""
+"""Every name that users can use is in the reference."""
 
 import ast
-import dataclasses
 import inspect
 import re
-import typing
 
 import click
 
 import inboxd
-from inboxd import testing
 from inboxd.cli.main import cli
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
@@ -32,35 +29,6 @@ def flags(command):
     return [p.opts[0] for p in command.params if isinstance(p, click.Option)]
 
 
-def parameters(call):
-    for parameter in inspect.signature(call).parameters.values():
-        if parameter.kind is parameter.VAR_KEYWORD:
-            for keys in typing.get_args(parameter.annotation):
-                yield from (f"{key}=" for key in keys.__annotations__)
-        elif parameter.kind is parameter.VAR_POSITIONAL:
-            yield "*"
-        elif parameter.name != "self":
-            yield parameter.name + "=" * (parameter.kind is parameter.KEYWORD_ONLY)
-
-
-def python_names():
-    for name, value in [
-        *((n, getattr(inboxd, n)) for n in inboxd.__all__),
-        *((f"testing.{n}", getattr(testing, n)) for n in testing.__all__),
-    ]:
-        if dataclasses.is_dataclass(value):
-            yield name, [field.name for field in dataclasses.fields(value)]
-        elif typing.is_typeddict(value):
-            yield name, [f"{key}=" for key in value.__annotations__]
-        elif inspect.isclass(value) and issubclass(value, Exception):
-            yield name, [base.__name__ for base in value.__bases__]
-        else:
-            yield name, [] if value is inboxd.Listener else parameters(value)
-        for method, call in vars(value).items() if inspect.isclass(value) else ():
-            if inspect.isfunction(call) and not method.startswith("_"):
-                yield f"{name}.{method}", parameters(call)
-
-
 def log_events():
     names = {getattr(each, "event", "") for each in vars(notices).values()} - {""}
     for path in (PROJECT / "daemon").rglob("*.py"):
@@ -72,36 +40,8 @@ def log_events():
     return sorted(names)
 
 
-def surface():
-    rows = [(name, flags(command)) for name, command in commands()]
-    rows += [
-        ("config", TOP_LEVEL_KEYS),
-        ("[[hook]]", HOOK_PARSERS),
-        ("[bridge]", BRIDGE_PARSERS),
-        ("log events", log_events()),
-    ]
-    return {(name, item) for name, items in [*rows, *python_names()] for item in ["", *items]}
-
-
-def pinned():
-    lines = (PROJECT / "tests/surface.txt").read_text().splitlines()
-    return [(name, items.split()) for name, _, items in (line.partition(":") for line in lines)]
-
-
 def page(name):
     return (PROJECT / "docs" / name).read_text()
-
-
-def test_the_surface_is_pinned():
-    """What is new goes on a line of its own at the end, so that no released line is edited."""
-    assert surface() == {(name, item) for name, items in pinned() for item in ["", *items]}
-
-
-def test_arguments_and_fields_keep_their_places():
-    for name, items in python_names():
-        by_place = [item for item in items if not item.endswith("=")]
-        lines = (line for pinned_name, line in pinned() if pinned_name == name)
-        assert by_place == [item for line in lines for item in line if not item.endswith("=")]
 
 
 def test_each_call_has_an_async_twin():

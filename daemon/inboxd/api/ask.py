@@ -3,40 +3,33 @@
 An async caller of `aask` holds no thread while it waits.
 """
 
-import inspect
 import math
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+import uuid
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import partial
-from queue import Empty, SimpleQueue
-from typing import Any, Unpack
+from typing import Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import mail_settings
-from inboxd.api.desk import Asker, Desk, nothing
-from inboxd.api.oneshot import for_waiting, one_at_a_time, record_if_possible
+from inboxd.api.desk import Desk, Question
+from inboxd.api.oneshot import for_waiting
 from inboxd.api.reporter import why_no_answer
 from inboxd.api.send import (
+    AskOptions,
     Draft,
-    check_steering,
-    find_recipients,
-    identity,
-    warn_if_mistyped,
     warn_if_unattended,
 )
 from inboxd.api.unsend import TooLateError, unsend
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import lookup
 from inboxd.mailbox.aliases import Aliases
-from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.sending import event_for, post
-from inboxd.mailbox.settings import Settings, Where, with_poll
+from inboxd.mailbox.settings import Settings, with_poll
 from inboxd.runtime import cancel, receipts
 from inboxd.values import options
-from inboxd.values.address import Address, Inbox, require_our_name
-from inboxd.values.entry import Entry
+from inboxd.values.address import Inbox, require_our_name
 from inboxd.values.errors import (
     FileError,
     InboxdError,
@@ -45,10 +38,9 @@ from inboxd.values.errors import (
     TimedOutError,
     UsageError,
 )
-from inboxd.values.event import Event
+from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import ASK, PRIORITY, QUIET, for_steering
-from inboxd.values.subscription import Selection
-from inboxd.values.times import When, parse_duration
+from inboxd.values.times import parse_duration
 
 _LEAST_PATIENCE = 0.5  # for sending, and for the answer's flag, however short the timeout is
 
@@ -71,15 +63,9 @@ class PartlyAnsweredError(TimedOutError):
 
 
 _ARGUMENTS = {
-    "text": "The question.",
-    "sender": calls.SENDER,
+    "text": "The question. A request, sent with `type`, is answered only by a verdict.",
     "timeout": "Seconds for all of it, the sending included, or None for ever.",
     "poll": calls.POLL,
-    "thread": calls.THREAD,
-    "type": f"{calls.TYPE} A request is answered only by a verdict: see `Event.approved`.",
-    "payload": calls.PAYLOAD,
-    "priority": "urgent goes before all other waiting mail.",
-    "expires": calls.EXPIRES,
 }
 
 
@@ -89,20 +75,9 @@ _ARGUMENTS = {
     give_way="Stop waiting when the asker has a question or urgent mail that it has not had yet.",
 )
 def ask(
-    address: str,
-    text: str | None = None,
-    *,
-    sender: str | None = None,
-    timeout: float | None = 60,
-    poll: float | None = None,
-    thread: Event | str | None = None,
-    type: str | None = None,
-    payload: Mapping[str, Any] | None = None,
-    priority: str | None = None,
-    expires: When | None = None,
-    give_way: bool = False,
-    **where: Unpack[Where],
-) -> Event:
+    address: str, text: str | None = None, *, timeout: float | None = 60, poll: float | None = None,
+    give_way: bool = False, **given: Unpack[AskOptions],
+) -> Event:  # fmt: skip
     """Send a question and return its answer.
 
     The answer is the message that names the question, which is marked read; or else that member's
@@ -110,38 +85,32 @@ def ask(
     It does so at once if the member has left, or the question has expired, was unsent, or is dead
     with no other consumer there to take it.
     """
-    woken = threading.Event()
-    terms = _Terms(
-        address, text, sender, timeout, poll, thread, type, payload, priority, expires, where
-    )
-    asking = _Asking(woken.set, terms, give_way)
-    try:
-        asking.send()
-        woken.wait(min(terms.deadline - time.monotonic(), threading.TIMEOUT_MAX))
-        return asking.collect()
-    finally:
-        asking.leave()()
+    asking = _Asking(address, text, timeout, poll, given, gives_way=give_way)
+    asking.wait()
+    return asking.only_answer()
 
 
-async def _aask(*args: Any, **keywords: Any) -> Event:
+async def _aask(
+    address: str, text: str | None = None, *, timeout: float | None = 60, poll: float | None = None,
+    give_way: bool = False, **given: Unpack[AskOptions],
+) -> Event:  # fmt: skip
+    """The steps of `_Asking.wait`, with no thread held between them."""
     import anyio  # synchronous callers are spared it
 
     from inboxd.runtime.threads import from_any_thread, in_thread, in_turn
 
-    (given := inspect.signature(ask).bind(*args, **keywords)).apply_defaults()
-    woken = anyio.Event()
-    gives_way, terms = given.arguments.pop("give_way"), _Terms(**given.arguments)
-    asking = _Asking(from_any_thread(woken.set), terms, gives_way)
+    asking, woken = _Asking(address, text, timeout, poll, given, gives_way=give_way), anyio.Event()
     try:
         # Questions to one inbox go one at a time anyway, and a thread each would only spin.
-        await in_turn(("send", str(terms.address)), asking.send, terms.send_by)
-        with anyio.move_on_after(terms.deadline - time.monotonic()):
+        send = partial(asking.send, from_any_thread(woken.set))
+        await in_turn(("send", str(address)), send, asking.send_by)
+        with anyio.move_on_after(asking.deadline - time.monotonic()):
             await woken.wait()
-        if not asking.answer:
-            raise asking.failure()
-        return await in_turn(("collect", asking.mine), asking.collect, terms.deadline)
+        if (question := asking.open[0]).answer:
+            await in_turn(("collect", question.mine), asking.collect, asking.deadline)
+        return asking.only_answer()
     except BaseException:
-        if (wait_for_the_desk := asking.leave()) is not nothing:
+        if wait_for_the_desk := asking.leave():
             with anyio.CancelScope(shield=True):
                 await in_thread(wait_for_the_desk)
         raise
@@ -156,184 +125,168 @@ aask = calls.twin(ask, _aask)
     on_answer="Is called with each answer as it comes.",
 )
 def ask_all(
-    address: str,
-    text: str | None = None,
-    *,
-    sender: str | None = None,
-    timeout: float | None = 60,
-    poll: float | None = None,
-    thread: Event | str | None = None,
-    type: str | None = None,
-    payload: Mapping[str, Any] | None = None,
-    priority: str | None = None,
-    expires: When | None = None,
-    on_answer: Callable[[Event], object] | None = None,
-    **where: Unpack[Where],
-) -> list[Event]:
+    address: str, text: str | None = None, *, timeout: float | None = 60, poll: float | None = None,
+    on_answer: Callable[[Event], object] | None = None, **given: Unpack[AskOptions],
+) -> list[Event]:  # fmt: skip
     """Ask each member, and return their answers in the order that they came.
 
     If some do not answer, it unsends their questions and raises PartlyAnsweredError.
     """
-    terms = _Terms(
-        address, text, sender, timeout, poll, thread, type, payload, priority, expires, where
-    )
-    settings, recipients = terms.find()
-    ended, answers, causes = SimpleQueue[Inbox](), list[Event](), dict[str, str]()
-    waiting = {each: _Asking(partial(ended.put, each), terms) for each in recipients}
-    try:
-        for recipient, asking in list(waiting.items()):
-            try:
-                asking.send((settings, [recipient]))
-            except (FileError, RefusedError, TimedOutError) as error:
-                causes[str(recipient)] = f"not asked: {error}"
-                waiting.pop(recipient).leave()()
-        expected = len(waiting)
-        while expected and (time.monotonic() < terms.deadline or not ended.empty()):
-            cancel.checkpoint()
-            with suppress(Empty):
-                recipient = ended.get(timeout=cancel.SLICE)
-                expected -= recipient in waiting
-                if recipient in waiting and waiting[recipient].answer:
-                    answers.append(waiting.pop(recipient).collect())
-                    if on_answer:
-                        on_answer(answers[-1])
-    finally:
-        for wait_for_the_desk in [asking.leave() for asking in waiting.values()]:
-            wait_for_the_desk()
-    causes |= _unsend_unanswered(list(waiting.values()), settings)
-    if causes:
-        raise PartlyAnsweredError(answers, causes)
-    return answers
+    asking = _Asking(address, text, timeout, poll, given, asks_several=True)
+    asking.wait(on_answer)
+    if causes := asking.unasked | _unsend_unanswered(asking.open, asking.settings):
+        raise PartlyAnsweredError(asking.answers, causes)
+    return asking.answers
 
 
 aask_all = calls.twin(ask_all)
 
 
-def _unsend_unanswered(rest: Sequence["_Asking"], settings: Settings) -> dict[str, str]:
+def _unsend_unanswered(rest: Sequence[Question], settings: Settings) -> dict[str, str]:
     """Returns how each member's question stands."""
     try:
-        results = unsend(*(each.question for each in rest), **settings.where) if rest else []
+        results = unsend(*(each.event for each in rest), config=settings) if rest else []
     except TooLateError as error:
         results = error.results
     except InboxdError as error:
-        return {str(each.recipient): f"could not unsend the question: {error}" for each in rest}
+        return {each.event.address: f"could not unsend the question: {error}" for each in rest}
     fates = {
         each.id: f"{each.id} is unsent" if each.unsent else f"it has had {each.id}, and may answer"
         for each in results
     }
     return {
-        str(each.recipient): ", and ".join(filter(None, (each.cause, fates[each.question.id])))
+        each.event.address: ", and ".join(filter(None, (each.cause, fates[each.event.id])))
         for each in rest
     }
 
 
-class _Terms:
-    """The arguments of one call, checked."""
+class _Asking:
+    """One call's questions. Its steps may run in different threads, one after the other."""
 
     def __init__(
-        self, address: str, text: str | None, sender: str | None, timeout: object, poll: object,
-        thread: object, type: object, payload: object, priority: object, expires: object,
-        where: Where,
+        self, address: str, text: str | None, timeout: object, poll: object, given: AskOptions, *,
+        gives_way: bool = False, asks_several: bool = False,
     ) -> None:  # fmt: skip
-        self.name, self.team = identity(sender)
-        self.timeout = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
-        self.address, self._where, self.poll = Address.parse(address, self.team), where, poll
-        self.keys: Entry = {"text": text, ASK: True} | for_steering(priority, None, expires)
-        if self.keys[PRIORITY] == QUIET:
+        if for_steering(given)[PRIORITY] == QUIET:
             raise UsageError("a question cannot be quiet, since its asker waits")
-        self.draft = partial(Draft.of, self.name, self.keys, thread, type, payload)
-        now = time.monotonic()
-        self.deadline, self.send_by = now + self.timeout, now + max(self.timeout, _LEAST_PATIENCE)
-
-    def find(self) -> tuple[Settings, list[Inbox]]:
-        with mail_settings(self._where) as settings:
-            return settings, find_recipients(settings, self.address, self.name, self.team)
-
-
-class _Asking(Asker):
-    """One question. Its steps may run in different threads, one after the other."""
-
-    def __init__(self, wake: Callable[[], None], terms: _Terms, gives_way: bool = False) -> None:
-        super().__init__(wake, gives_way)
-        self._terms = terms
+        self._timeout = options.parse_option("timeout", timeout, parse_duration, default=math.inf)
+        self.deadline = (now := time.monotonic()) + self._timeout
+        self.send_by = now + max(self._timeout, _LEAST_PATIENCE)
+        self._draft = partial(Draft, address, {"text": text, ASK: True}, given, AskOptions)
+        self._address, self._poll = address, poll
+        self._gives_way, self._asks_several = gives_way, asks_several
         self._desk: Desk | None = None
-        self.cause: str | None = None  # why no answer will come, if that is known
+        self.open: list[Question] = []  # those whose answers have not been collected
+        self.answers: list[Event] = []
+        self.unasked: dict[str, str] = {}  # the cause, by address
 
-    def send(self, found: tuple[Settings, list[Inbox]] | None = None) -> None:
-        """Raises TimedOutError if the time runs out before the question is sent."""
-        terms, self._obstacle = self._terms, "other questions to it were still being sent"
+    def wait(self, on_answer: Callable[[Event], object] | None = None) -> None:
+        """Send, and collect answers until each question has ended or the time is up."""
+        woken, is_over = threading.Event(), False
         try:
-            with cancel.deadline(terms.send_by):
+            self.send(woken.set)
+            while not is_over:
+                cancel.wait(woken, self.deadline - time.monotonic() if self.open else 0)
+                woken.clear()
+                is_over = time.monotonic() >= self.deadline or all(q.has_ended for q in self.open)
+                for answer in self.collect():
+                    if on_answer:
+                        on_answer(answer)
+        finally:
+            if wait_for_the_desk := self.leave():
+                wait_for_the_desk()
+
+    def send(self, wake: Callable[[], None]) -> None:
+        """`wake` is called, in any thread, whenever a question ends."""
+        self._obstacle = "other questions to it were still being sent"
+        with self._in_time():
+            self._obstacle = "a file of its team was locked or in mid-write"
+            draft = self._draft()
+        is_several = list(map(str, draft.recipients)) != [given := str(draft.address)]
+        if is_several and draft.address.is_glob and not self._asks_several:
+            raise SeveralAskedError(f"ask one member, not {given!r}; ask_all asks several")
+        self.settings = draft.settings
+        self._desk = desk = Desk.join(for_waiting(with_poll(self.settings, self._poll)))
+        for recipient in draft.recipients:
+            try:
+                with self._in_time():
+                    question = self._post(desk, draft, recipient, wake)
+            except (FileError, RefusedError, TimedOutError) as error:
+                if not self._asks_several:
+                    raise
+                self.unasked[str(recipient)] = f"not asked: {error}"
+                continue
+            with cancel.deadline(self.deadline), suppress(cancel.OverdueError):
+                desk.record(question)
+            warn_if_unattended(question.event, self.settings.state_dir)
+
+    @contextmanager
+    def _in_time(self) -> Iterator[None]:
+        try:
+            with cancel.deadline(self.send_by):
                 cancel.before_waiting()
-                self._obstacle = "a file of its team was locked or in mid-write"
-                settings, (recipient, *others) = found or terms.find()
-                is_glob = terms.address.is_glob and str(recipient) != str(terms.address)
-                if not found and (others or is_glob):
-                    raise SeveralAskedError(
-                        f"ask one member, not {str(terms.address)!r}; ask_all asks several"
-                    )
-                desk = self._post(recipient, settings)
+                yield
         except cancel.OverdueError:
             raise TimedOutError(
-                f"the question to {terms.address} was not sent in {terms.timeout:g} s:"
+                f"the question to {self._address} was not sent in {self._timeout:g} s:"
                 f" {self._obstacle}; `inboxd doctor` may say more"
             ) from None
-        with cancel.deadline(terms.deadline), suppress(cancel.OverdueError):
-            # This is for `requests`, and must come before the question's reader can remove it.
-            record_if_possible(desk.core, self.recipient)
-        warn_if_unattended(self.question, self._state_dir)
 
-    def _post(self, recipient: Inbox, settings: Settings) -> Desk:
-        terms = self._terms
-        check_steering(recipient, terms.keys)
-        return_inbox = lookup.return_inbox_of(settings.roots, terms.name, terms.team, recipient)
-        source = terms.draft(settings).source_for(recipient, return_inbox)
-        warn_if_mistyped(return_inbox, terms.team, settings)
-        self.recipient, self.question = recipient, event_for(recipient, source)
-        self.mine, self._state_dir = _own_inbox(return_inbox, settings), settings.state_dir
-        self._obstacle = "the journal was locked, or the asker's inbox was in mid-write"
-        self._desk = desk = Desk.join(for_waiting(with_poll(settings, terms.poll)), self)
-        desk.watch(self.mine)
-        if (
-            return_inbox.team != recipient.team
-        ):  # release 0.2 would answer in the recipient's own team
-            desk.watch(recipient._replace(member=return_inbox.member))
-        with one_at_a_time(desk.core, recipient):  # so that questions are numbered as they are sent
-            desk.expect(self)
+    def _post(
+        self, desk: Desk, draft: Draft, recipient: Inbox, wake: Callable[[], None]
+    ) -> Question:
+        source = draft.source_for(recipient, name := str(uuid.uuid4()))
+        mine = _own_inbox(draft.return_inbox(recipient), self.settings)
+        question = Question(name, event_for(recipient, source), mine, self._gives_way, wake)
+        try:
+            self._obstacle = "the journal was locked, or the asker's inbox was in mid-write"
+            desk.expect(question)
             self._obstacle = f"{recipient.path} was locked or in mid-write"
-            post(recipient, source, settings)
-        return desk
+            post(recipient, source, self.settings)
+        except BaseException:
+            desk.forget([question])
+            raise
+        question.is_sent = True
+        self.open.append(question)
+        return question
 
-    def failure(self, cause: str | None = None) -> Exception:
-        self.cause = cause or self.cause
-        outcome = f": {cause}" if cause else f" in {self._terms.timeout:g} s"
-        if not cause and (far := why_no_answer(self.recipient, self.mine, self._state_dir)):
-            outcome += f": {far}"
-        return self.error or TimedOutError(
-            f"no answer from {self.question.address}{outcome};"
-            f" `inboxd why {self.question.id}` says what became of the question"
-        )
-
-    def collect(self) -> Event:
-        if not (self._desk and (answer := self.answer)):
-            raise self.failure()
+    def collect(self) -> list[Event]:
+        """Take the answers that have come, and mark read those that name their questions."""
+        answered = {each: each.answer for each in self.open if each.answer}
+        if not (self._desk and answered):
+            return []
         cancel.defer()
         with (
-            cancel.deadline(max(self._terms.deadline, time.monotonic() + _LEAST_PATIENCE)),
-            suppress(FileError, cancel.OverdueError),  # the answer matters more than its flag
+            cancel.deadline(max(self.deadline, time.monotonic() + _LEAST_PATIENCE)),
+            suppress(FileError, cancel.OverdueError),  # an answer matters more than its flag
         ):
-            if not answer.is_guess and not would_steal(
-                Selection(mark_read=True), answer.message.inbox
-            ):
-                self._desk.consume(self, answer)
-        self.leave()()
-        receipts.carry_on_from(answer.event)
-        return answer.event
+            self._desk.consume(answered)
+        self._desk.forget(answered)
+        self.open = [each for each in self.open if each not in answered]
+        events = [each.event for each in sorted(answered.values(), key=lambda a: a.message.seq)]
+        self.answers += events
+        receipts.carry_on_from(events[-1])
+        if not self.open and (wait_for_the_desk := self.leave()):
+            wait_for_the_desk()
+        return events
 
-    def leave(self) -> Callable[[], None]:
-        """This never blocks. Call its result to wait until a desk with no askers has closed."""
+    def only_answer(self) -> Event:
+        if self.answers:
+            return self.answers[0]
+        (question,) = self.open
+        outcome = f": {question.cause}" if question.cause else f" in {self._timeout:g} s"
+        asked, state_dir = inbox_of(question.event), self.settings.state_dir
+        if not question.cause and (far := why_no_answer(asked, question.mine, state_dir)):
+            outcome += f": {far}"
+        raise question.error or TimedOutError(
+            f"no answer from {asked}{outcome};"
+            f" `inboxd why {question.event.id}` says what became of the question"
+        )
+
+    def leave(self) -> Callable[[], None] | None:
+        """This never blocks. If it closes the desk, it returns a function that waits for that."""
         desk, self._desk = self._desk, None
-        return desk.leave(self) if desk else nothing
+        return desk.leave(self.open) if desk else None
 
 
 def _own_inbox(return_inbox: Inbox, settings: Settings) -> Inbox:

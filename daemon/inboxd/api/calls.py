@@ -15,15 +15,8 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 ADDRESS = "member@team. A bare name means the team in a name@team sender."
 ADDRESSES = "Each is member@team, and either side may be a glob. Default: all."
-SENDER = "Who you are, as name or name@team. Default: INBOXD_AS."
 MESSAGE = "An Event, its id, a unique prefix of that, or the entry's own id."
 POLL = "Use no file events, and look this often, in seconds."
-THREAD = "Join this thread: its id, or any of its messages."
-TYPE = "Send a protocol message of this type, in the team's dialect and with a request id."
-PAYLOAD = "More keys for that message."
-PRIORITY = "urgent goes before all other waiting mail. quiet wakes nobody."
-AFTER = "Deliver it no sooner: a duration from now, or a time ahead."
-EXPIRES = "Do not begin on it after this: a duration from now, or a time ahead."
 
 
 def explained(**arguments: str) -> Callable[[F], F]:
@@ -91,3 +84,8 @@ def settings(**where: Unpack[Where]) -> Settings:
 
 
 asettings = twin(settings)
+
+
+def split_where(given: Any) -> tuple[Where, dict[str, Any]]:
+    where: Any = {key: value for key, value in given.items() if key in Where.__annotations__}
+    return where, {key: value for key, value in given.items() if key not in where}

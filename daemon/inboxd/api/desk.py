@@ -4,11 +4,12 @@ So a thousand at once cost one engine and one thread.
 """
 
 import os
+import sys
 import threading
 import time
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from functools import cache, partial
 from typing import ClassVar
 
@@ -19,7 +20,8 @@ from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
 from inboxd.mailbox import inbox as inbox_file
 from inboxd.mailbox import listing
-from inboxd.mailbox.roster import read_roster, was_removed
+from inboxd.mailbox.readers import would_steal
+from inboxd.mailbox.roster import Roster, read_roster, was_removed
 from inboxd.mailbox.settings import Settings
 from inboxd.runtime import remotes
 from inboxd.runtime.ownership import Guard
@@ -31,8 +33,9 @@ from inboxd.values.errors import (
     JournalReplacedError,
     TeamNotFoundError,
 )
-from inboxd.values.event import Event
+from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import shown_sender, timing_of
+from inboxd.values.subscription import Selection
 from inboxd.values.text import one_line
 
 _LOOK_EVERY = 0.1  # nothing announces that a question's delivery has died
@@ -40,26 +43,26 @@ _STATE_KNOWN_WITHIN = 5.0  # seconds until we hear that a remote member has begu
 _LAST_WORDS_WITHIN = 1.0  # the bridge may bring word that a member has left before its answer
 
 
-class Asker(ABC):
-    """One question, as the desk knows it. The desk sets `answer` or `error`, and calls `wake`."""
+@dataclass(eq=False)
+class Question:
+    """The desk ends it by setting `answer`, `cause` or `error`, and then calls `wake`."""
 
-    question: Event
-    recipient: Inbox
+    name: str  # its own id
+    event: Event
     mine: Inbox  # where the answer will come
+    gives_way: bool
+    wake: Callable[[], None]
+    is_sent: bool = False
+    is_recorded: bool = False
+    after_seq: int = 0  # the journal's last row before it was sent
+    listed_at: float | None = None  # when the recipient was last seen on its roster
+    answer: Answer | None = None
+    cause: str | None = None  # why no answer will come
+    error: Exception | None = None
 
-    def __init__(self, wake: Callable[[], None], gives_way: bool) -> None:
-        self.wake, self.gives_way = wake, gives_way
-        self.answer: Answer | None = None
-        self.error: Exception | None = None
-        self.number = 0
-        self.listed_at: float | None = None  # when the recipient was last seen on its roster
-
-    @abstractmethod
-    def failure(self, cause: str | None = None) -> Exception: ...
-
-
-def nothing() -> None:
-    pass
+    @property
+    def has_ended(self) -> bool:
+        return bool(self.answer or self.cause or self.error)
 
 
 # By address, the hosts in this process that mark a member's mail read once its model has had it.
@@ -79,17 +82,17 @@ def answers_left_to(address: str, host: Callable[[Event], None]) -> Iterator[Non
 class Desk:
     """Watches for the answers to a process's questions. Any thread may call its methods.
 
-    Its own thread turns the core, and closes that when the last asker has left.
+    Its own thread turns the core, and closes that when the last caller has left.
     """
 
-    _lock: ClassVar = threading.Lock()  # for the open desks, and for the askers of each
+    _lock: ClassVar = threading.Lock()  # for the open desks, and for the questions of each
     _open: ClassVar[dict[Settings, "Desk"]] = {}
 
     @classmethod
-    def join(cls, settings: Settings, asking: Asker) -> "Desk":
+    def join(cls, settings: Settings) -> "Desk":
         with cls._lock:
             desk = cls._open[settings] = cls._open.get(settings) or cls(settings)
-            desk._askers.add(asking)
+            desk._callers += 1
         return desk
 
     @classmethod
@@ -98,98 +101,120 @@ class Desk:
         cls._lock, cls._open = threading.Lock(), {}
 
     def __init__(self, settings: Settings) -> None:
-        self.core, self._settings = Core(settings, watches=True), settings
+        self._core, self._settings = Core(settings, watches=True), settings
         self._owner = Owner(settings.state_dir, None)
-        self._askers: set[Asker] = set()
-        self._waiting: dict[int, Asker] = {}  # those with no answer yet, by question
-        self._to_withdraw: list[int] = []
+        self._callers = 0
+        self._questions: dict[str, Question] = {}
+        self._forgotten: list[str] = []  # until the journal has been told
         self._first_askers: dict[str, str] = {}  # by team, the name of its first asker
-        self._looked_through: int | None = None
-        self._numbering = Guard()  # a question's number holds only in one generation of the journal
+        self._rows = Guard()  # for the next two, and for each question's place in the journal
         self._generation = 0
+        self._looked_through = sys.maxsize
         self._has_work = threading.Event()
         self._thread = threading.Thread(target=self._run, name="inboxd asks", daemon=True)
         self._thread.start()
 
-    def watch(self, mine: Inbox) -> None:
-        """Each widening starts the watch afresh, so a team's second asker brings in all of it."""
-        is_first = self._first_askers.setdefault(mine.team, mine.member) == mine.member
-        self.core.widen(Address(mine.member if is_first else "*", mine.team), settle=0)
-
-    def expect(self, asking: Asker) -> None:
+    def expect(self, question: Question) -> None:
+        """Call this before the question is sent, so that no consumer takes its answer."""
+        # Each widening starts the watch afresh, so a team's second asker brings in all of it.
+        _, team, member = question.mine
+        is_first = self._first_askers.setdefault(team, member) == member
+        self._core.widen(Address(member if is_first else "*", team), settle=0)
         # A wait for an inbox in mid-write happens here, where it holds up no other asker.
-        inbox_file.load_settled(asking.mine, self._settings.limits)
-        with self._numbering:
+        inbox_file.load_settled(question.mine, self._settings.limits)
+        with self._rows:
             self._follow_the_journal()
-            self._withdraw(self.core.journal)  # or a question that is over could take our answer
-            number = self._add(asking)
+            self._end_waiting(self._core.journal)  # or a question that is over takes our answer
+            self._begin_waiting(question)
             with self._lock:
-                asking.number, self._waiting[number] = number, asking
+                self._questions[question.name] = question
         self._has_work.set()
 
-    def _add(self, asking: Asker) -> int:
-        inbox_id, owner = self.core.record(asking.mine), self._owner.file_name
-        return store.add_question(self.core.journal, inbox_id, asking.question, owner)
+    def record(self, question: Question) -> None:
+        """An answer closes only a question that the journal has, so the desk tries this again."""
+        with suppress(FileError):
+            generation, journal = self._generation, self._core.journal.within(1)
+            self._core.record(inbox_of(question.event), patience=1)
+            store.record_departed(journal, question.event, self._settings.limits)
+            with self._rows:
+                question.is_recorded = generation == self._generation
+                self._looked_through = min(self._looked_through, question.after_seq)
 
-    def _follow_the_journal(self) -> None:
-        """Enter the open questions again if the journal was replaced, or our lock file removed."""
-        self._numbering.assert_held()
-        self.core.journal.open()
-        is_same = (generation := self.core.journal.generation) == self._generation
-        if is_same and self._owner.is_held:
-            return
-        self._generation = 0  # so that this is tried again if it fails
-        self._owner.acquire()
-        if is_same:
-            store.withdraw_questions(self.core.journal, [*self._unanswered(), *self._to_withdraw])
-        numbers = {asking: self._add(asking) for asking in self._unanswered().values()}
+    def consume(self, answers: Mapping[Question, Answer]) -> None:
+        to_mark = []
+        for question, (message, event, is_guess) in answers.items():
+            if is_guess or would_steal(Selection(mark_read=True), message.inbox):
+                continue
+            # The verdict on an agent's dialog is for the host that asked, and not for its model.
+            is_for_a_model = question.event.type != "permission_request"
+            if is_for_a_model and (host := _hosts.get(str(question.mine))):
+                host(event)
+            elif question.is_recorded and self._core.journal.generation == self._generation:
+                to_mark.append(message)  # in another journal, its row is another message's
+        if to_mark:
+            self._core.consume(to_mark, "ask")
+
+    def forget(self, questions: Iterable[Question]) -> None:
         with self._lock:
-            self._to_withdraw = [n for each, n in numbers.items() if each not in self._askers]
-            self._waiting = {n: each for each, n in numbers.items() if each in self._askers}
-            for each in self._askers:
-                each.number = numbers.get(each, 0)
-        self._generation, self._looked_through = generation, 0 if numbers else None
+            for each in questions:
+                self._questions.pop(each.name, None)
+                self._forgotten.append(each.name)
 
-    def consume(self, asking: Asker, answer: Answer) -> None:
-        """Under a new journal the answer's row is another message's, so it is left unread."""
-        # The verdict on an agent's dialog is for the host that asked, and no model is to have it.
-        is_for_a_model = asking.question.type != "permission_request"
-        if is_for_a_model and (host := _hosts.get(str(asking.mine))):
-            host(answer.event)
-        elif asking.number and self.core.journal.generation == self._generation:
-            self.core.consume([answer.message], "ask")
-
-    def leave(self, asking: Asker) -> Callable[[], None]:
+    def leave(self, questions: Sequence[Question]) -> Callable[[], None] | None:
+        self.forget(questions)
         with self._lock:
-            self._askers.remove(asking)
-            was_waiting = self._waiting.pop(asking.number, None)
-            self._to_withdraw += [asking.number] * bool(asking.number)
-            if is_last := not self._askers:
+            self._callers -= 1
+            if is_last := not self._callers:
                 del self._open[self._settings]
                 self._has_work.set()
-        if was_waiting or is_last:
-            self.core.wake()
-        return self._thread.join if is_last else nothing
+        if questions or is_last:
+            self._core.wake()
+        return self._thread.join if is_last else None
+
+    def _begin_waiting(self, question: Question) -> None:
+        journal, inbox_id = self._core.journal, self._core.record(question.mine)
+        owner = self._owner.file_name
+        question.after_seq = store.begin_waiting(journal, question.name, inbox_id, owner)
+
+    def _end_waiting(self, journal: Journal) -> None:
+        if names := self._forgotten.copy():
+            store.end_waiting(journal, names)
+            with self._lock:
+                del self._forgotten[: len(names)]
+
+    def _follow_the_journal(self) -> None:
+        """Enter the questions again if the journal was replaced, or our lock file removed."""
+        self._rows.assert_held()
+        self._core.journal.open()
+        generation = self._core.journal.generation
+        if generation != self._generation or not self._owner.is_held:
+            self._generation = 0  # so that this is tried again if it fails
+            self._owner.acquire()
+            for each in self._all():
+                each.is_recorded = False
+                if not each.has_ended:
+                    self._begin_waiting(each)
+            self._generation = generation
 
     def _run(self) -> None:
-        check_at, journal = 0.0, self.core.journal.within(_LOOK_EVERY)
+        check_at, journal = 0.0, self._core.journal.within(_LOOK_EVERY)
         self._has_work.wait()
         try:
-            while self._askers:
+            while self._callers:
                 with self._failing_everyone():
-                    self.core.step(_LOOK_EVERY)
-                    with self._numbering, suppress(JournalBusyError, JournalReplacedError):
+                    self._core.step(_LOOK_EVERY)
+                    with self._rows, suppress(JournalBusyError, JournalReplacedError):
                         self._follow_the_journal()
-                        self._withdraw(journal)
+                        self._end_waiting(journal)
                         if time.monotonic() >= check_at:
-                            check_at = time.monotonic() + _LOOK_EVERY
                             self._end_the_hopeless(journal)
-                        self._hand_out(journal)
+                            check_at = time.monotonic() + _LOOK_EVERY
+                        self._end_the_answered(journal)
             with suppress(InboxdError):  # else pruning does it, once our lock file has gone
-                self._withdraw(journal)
+                self._end_waiting(journal)
         finally:
             self._owner.release()
-            self.core.close(0)
+            self._core.close(0)
 
     @contextmanager
     def _failing_everyone(self) -> Iterator[None]:
@@ -197,111 +222,106 @@ class Desk:
         try:
             yield
         except Exception as error:
-            for number in self._unanswered():
-                self._end(number, error)
+            for each in self._unanswered():
+                each.error = error
+                each.wake()
             time.sleep(_LOOK_EVERY)
 
-    def _unanswered(self) -> dict[int, Asker]:
+    def _all(self) -> list[Question]:
         with self._lock:
-            return self._waiting.copy()
+            return list(self._questions.values())
 
-    def _withdraw(self, journal: Journal) -> None:
-        if (numbers := self._to_withdraw.copy()) and journal.generation == self._generation:
-            store.withdraw_questions(journal, numbers)
-            with self._lock:
-                del self._to_withdraw[: len(numbers)]
+    def _unanswered(self) -> list[Question]:
+        return [each for each in self._all() if not each.has_ended]
 
-    def _hand_out(self, journal: Journal) -> None:
-        if waiting := self._unanswered():
-            answers, self._looked_through = store.answers_to(journal, waiting, self._looked_through)
-            for number, answer in answers.items():
-                self._end(number, answer)
+    def _end_the_answered(self, journal: Journal) -> None:
+        owner = self._owner.file_name
+        answers, self._looked_through = store.answers_for(journal, owner, self._looked_through)
+        for name, answer in answers.items():
+            if (question := self._questions.get(name)) and not question.has_ended:
+                question.answer, question.is_recorded = answer, True
+                question.wake()
 
     def _end_the_hopeless(self, journal: Journal) -> None:
-        if not (waiting := self._unanswered()):
+        if not (waiting := [each for each in self._unanswered() if each.is_sent]):
             return
-        causes = reports.hopeless_questions(journal, min(waiting))
-        causes = self._pressed(journal, waiting) | self._left(journal, waiting) | causes
-        causes = self._expired_afar(waiting) | causes
-        endings = {n: waiting[n].failure(cause) for n, cause in causes.items() if n in waiting}
-        for mine in {asking.mine for asking in waiting.values()}:
-            if not listing.is_team(mine.team_folder):
-                gone = TeamNotFoundError(f"team {mine.team!r} was deleted before an answer came")
-                endings |= {n: gone for n, asking in waiting.items() if asking.mine == mine}
-        for mine in {waiting[number].mine for number in endings}:
-            record_if_possible(self.core, mine)  # a handler may have answered before it failed
-        if endings:
-            self._hand_out(journal)
-        for number, error in endings.items():
-            self._end(number, error)
+        for each in waiting:
+            if not each.is_recorded:
+                self.record(each)
+        dead = reports.hopeless_questions(journal, self._owner.file_name)
+        causes = self._expired_afar(waiting) | _pressed(journal, waiting) | _left(journal, waiting)
+        causes |= {each: dead[each.name] for each in waiting if each.name in dead}
+        gone = {mine for mine in {q.mine for q in waiting} if not listing.is_team(mine.team_folder)}
+        if ending := [each for each in waiting if each in causes or each.mine in gone]:
+            for mine in {each.mine for each in ending}:
+                record_if_possible(self._core, mine)  # a handler may have answered before it failed
+            self._end_the_answered(journal)
+        for each in (each for each in ending if not each.answer):
+            if each.mine in gone:
+                cause = f"team {each.mine.team!r} was deleted before an answer came"
+                each.error = TeamNotFoundError(cause)
+            each.cause = causes.get(each)
+            each.wake()
 
-    def _pressed(self, journal: Journal, waiting: dict[int, Asker]) -> dict[int, str]:
-        """The askers that give way, and have mail that should not wait for their answer."""
-        givers = {number: each for number, each in waiting.items() if each.gives_way}
-        inboxes = {each.mine for each in givers.values()}
-        pressing = {inbox: reports.pressing_mail(journal, inbox) for inbox in inboxes}
-        return {
-            number: f"{'a question' if event.is_request else 'urgent mail'} from"
-            f" {one_line(shown_sender(event), 60)} has come for you, in {event.id}. See to that"
-            " first; your own question stays open, and its answer will come as mail"
-            for number, each in givers.items()
-            for event in reversed(pressing[each.mine])
-            if event.id != each.question.id
-        }
-
-    def _left(self, journal: Journal, waiting: dict[int, Asker]) -> dict[int, str]:
-        """The questions to members that have left their teams, and whose mail nobody takes."""
-        now, causes = time.monotonic(), {}
-        listed = {each: _is_listed(each) for each in {a.recipient for a in waiting.values()}}
-        is_consumed = cache(partial(reports.is_consumed, journal))
-        for number, each in waiting.items():
-            if listed[each.recipient]:
-                each.listed_at = now
-                continue
-            if each.listed_at is None:
-                has_left = was_removed(each.recipient)
-            else:
-                has_left = now > each.listed_at + _LAST_WORDS_WITHIN
-            if has_left and not is_consumed(each.recipient):
-                causes[number] = "it has left the team"
-        return causes
-
-    def _expired_afar(self, waiting: dict[int, Asker]) -> dict[int, str]:
+    def _expired_afar(self, waiting: Sequence[Question]) -> dict[Question, str]:
         """The expired questions to members on other machines who are not at work.
 
         A machine sends no word of an expiry, so its members' states are all that we can go by.
         """
         moment, state_dir = time.time() - _STATE_KNOWN_WITHIN, self._settings.state_dir
-        late = {n: a.recipient for n, a in waiting.items() if timing_of(a.question).is_late(moment)}
-        if not late:
+        if not (late := [each for each in waiting if timing_of(each.event).is_late(moment)]):
             return {}
         elsewhere, described = remotes.read(state_dir), fault_files.described(state_dir)
         return {
-            number: "the question has expired, and that member is not at work on it"
-            for number, inbox in late.items()
-            if elsewhere.of(inbox)
+            each: "the question has expired, and that member is not at work on it"
+            for each in late
+            if elsewhere.of(inbox := inbox_of(each.event))
             and (told := described.get(inbox))
             and (told.reason == "away" or told.state in ("idle", "unattended"))
         }
 
-    def _end(self, number: int, result: Answer | Exception) -> None:
-        with self._lock:
-            asking = self._waiting.pop(number, None)
-        if asking:
-            if isinstance(result, Answer):
-                asking.answer = result
-            else:
-                asking.error = result
-            asking.wake()
+
+def _pressed(journal: Journal, waiting: Sequence[Question]) -> dict[Question, str]:
+    """The askers that give way, and have mail that should not wait for their answer."""
+    givers = [each for each in waiting if each.gives_way]
+    pressing = {mine: reports.pressing_mail(journal, mine) for mine in {q.mine for q in givers}}
+    return {
+        each: f"{'a question' if event.is_request else 'urgent mail'} from"
+        f" {one_line(shown_sender(event), 60)} has come for you, in {event.id}. See to that"
+        " first; your own question stays open, and its answer will come as mail"
+        for each in givers
+        for event in reversed(pressing[each.mine])
+        if event.id != each.event.id
+    }
 
 
-def _is_listed(inbox: Inbox) -> bool:
-    """True too where there is no roster, or none that can be read now."""
+def _left(journal: Journal, waiting: Sequence[Question]) -> dict[Question, str]:
+    """The questions to members that have left their teams, and whose mail nobody takes."""
+    now, causes = time.monotonic(), {}
+    roster_of, is_consumed = (
+        cache(_roster_if_readable),
+        cache(partial(reports.is_consumed, journal)),
+    )
+    for each in waiting:
+        recipient = inbox_of(each.event)
+        roster = roster_of(recipient.team_folder)
+        if not roster.layout or roster.lists(recipient.member):
+            each.listed_at = now
+            continue
+        if each.listed_at is None:
+            has_left = was_removed(recipient)
+        else:
+            has_left = now > each.listed_at + _LAST_WORDS_WITHIN
+        if has_left and not is_consumed(recipient):
+            causes[each] = "it has left the team"
+    return causes
+
+
+def _roster_if_readable(team_folder: str) -> Roster:
     try:
-        roster = read_roster(inbox.team_folder)
+        return read_roster(team_folder)
     except FileError:
-        return True
-    return not roster.layout or roster.lists(inbox.member)
+        return Roster()
 
 
 os.register_at_fork(after_in_child=Desk.forget_all)

@@ -11,7 +11,8 @@ from typing import Self, Unpack
 import anyio
 
 from inboxd.api import calls
-from inboxd.api.oneshot import FilterAndWhere, id_of, split_where
+from inboxd.api.calls import split_where
+from inboxd.api.oneshot import FilterAndWhere, id_of
 from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
 from inboxd.mailbox.settings import resolve, with_poll

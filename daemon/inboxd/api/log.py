@@ -7,16 +7,14 @@ from functools import partial
 from typing import Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import mail_settings, twin
+from inboxd.api.calls import mail_settings, split_where, twin
 from inboxd.api.oneshot import (
     FilterAndWhere,
     after_scan,
     find,
     find_event,
     id_of,
-    link_everything,
     parse_addresses,
-    split_where,
     warn_if_incomplete,
 )
 from inboxd.engine.core import Core
@@ -86,7 +84,6 @@ def log(
 
 
 def _in_thread(core: Core, thread: Event | str, search: reports.Search) -> list[Event]:
-    link_everything(core)
     name = thread.id if isinstance(thread, Event) else options.string(thread).strip()
     start = find(core, name) if could_be_id(name) else name
     if (events := reports.thread(core.journal, start, search)) is None:

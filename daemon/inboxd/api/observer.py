@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Self, Unpack
 
 from inboxd.api import calls
-from inboxd.api.oneshot import link_everything, parse_addresses
+from inboxd.api.oneshot import parse_addresses
 from inboxd.api.reporter import complaints
 from inboxd.api.requests import Request, requests_in
 from inboxd.api.status import Status, status_of
@@ -119,7 +119,6 @@ class Observer:
 
     def _snapshot(self) -> Snapshot:
         core, journal = self._core, self._core.journal
-        link_everything(core)
         scope, is_first = core.scope_of(self._named), not self._place
         search = Search(scope, lambda _: True, _MOST_EVENTS, longest=self._longest)
         events, place = reports.arrived_since(journal, search, self._place)

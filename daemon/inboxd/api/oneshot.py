@@ -3,20 +3,19 @@
 import sys
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from inboxd.engine.core import Core
-from inboxd.journal import Message, reports, store
+from inboxd.journal import Message, reports
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.settings import Settings, Where
-from inboxd.runtime import cancel, log
+from inboxd.runtime import log
 from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Inbox
 from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
 from inboxd.values.errors import (
     FileError,
-    JournalBusyError,
     JournalReplacedError,
     NotFoundError,
     UsageError,
@@ -29,11 +28,6 @@ T = TypeVar("T")
 
 class FilterAndWhere(FilterOptions, Where, total=False):
     pass
-
-
-def split_where(given: Any) -> tuple[Where, dict[str, Any]]:
-    where: Any = {key: value for key, value in given.items() if key in Where.__annotations__}
-    return where, {key: value for key, value in given.items() if key not in where}
 
 
 def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Core], T]) -> T:
@@ -64,13 +58,6 @@ def warn_if_incomplete(core: Core) -> None:
 def record_if_possible(core: Core, inbox: Inbox) -> None:
     with suppress(FileError):
         core.record(inbox, patience=1)
-
-
-def link_everything(core: Core) -> None:
-    """What release 0.1 recorded has no thread and no state until this has been done, once."""
-    with suppress(JournalBusyError):
-        while store.link_older(core.journal.within(1)):
-            cancel.pause(0.005)  # others get a turn at the journal
 
 
 def one_at_a_time(core: Core, inbox: Inbox) -> AbstractContextManager[None]:

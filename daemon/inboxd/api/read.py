@@ -9,16 +9,8 @@ from dataclasses import dataclass
 from typing import Any, Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import mail_settings, twin
-from inboxd.api.oneshot import (
-    FilterAndWhere,
-    after_scan,
-    find,
-    for_waiting,
-    id_of,
-    journal_trouble,
-    split_where,
-)
+from inboxd.api.calls import mail_settings, split_where, twin
+from inboxd.api.oneshot import FilterAndWhere, after_scan, find, for_waiting, id_of, journal_trouble
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import lookup, speakers

@@ -4,29 +4,23 @@ import time
 from typing import Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import mail_settings, twin
-from inboxd.api.oneshot import (
-    after_scan,
-    find_event,
-    link_everything,
-    one_at_a_time,
-    record_if_possible,
-)
-from inboxd.api.send import check_steering, warn_if_unattended
+from inboxd.api.calls import mail_settings, split_where, twin
+from inboxd.api.oneshot import after_scan, find_event, one_at_a_time, record_if_possible
+from inboxd.api.send import ReplyOptions, check_steering, warn_if_unattended
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import roster, speakers
 from inboxd.mailbox.readers import why_unanswerable, why_unread
 from inboxd.mailbox.sending import inbox_of_sender, post_reply
-from inboxd.mailbox.settings import Settings, Where
+from inboxd.mailbox.settings import Settings
 from inboxd.runtime import log
-from inboxd.values import protocol
+from inboxd.values import options, protocol
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
 from inboxd.values.errors import FileError, RefusedError, UsageError
 from inboxd.values.event import Event, inbox_of
 from inboxd.values.keys import for_steering
-from inboxd.values.times import When, format_timestamp
+from inboxd.values.times import format_timestamp
 
 
 @calls.explained(
@@ -35,9 +29,6 @@ from inboxd.values.times import When, format_timestamp
     approve="Grant a permission, plan or shutdown request.",
     reject="Deny one.",
     force="Send a verdict even if the request has had the opposite one.",
-    priority=calls.PRIORITY,
-    after=calls.AFTER,
-    expires=calls.EXPIRES,
 )
 def reply(
     message: Event | str,
@@ -46,10 +37,7 @@ def reply(
     approve: bool = False,
     reject: bool = False,
     force: bool = False,
-    priority: str | None = None,
-    after: When | None = None,
-    expires: When | None = None,
-    **where: Unpack[Where],
+    **given: Unpack[ReplyOptions],
 ) -> Event:
     """Answer a message's sender, in the name of the member that it was sent to.
 
@@ -59,7 +47,8 @@ def reply(
         raise UsageError("approve or reject, not both")
     if text is None and not (approve or reject):
         raise UsageError("give a text, or approve or reject")
-    steering = for_steering(priority, after, expires)
+    where, terms = split_where(options.parse_options(given, options.parsers_of(ReplyOptions)))
+    steering = for_steering(terms)
     with mail_settings(where, by_id=True) as settings:
         event = message if isinstance(message, Event) else find_event(settings, message)
     if any(steering.values()):
@@ -86,7 +75,6 @@ def _give_verdict(
     keys = protocol.answer(request, approve, note, format_timestamp(time.time()))
 
     def work(core: Core) -> Event:
-        link_everything(core)
         with one_at_a_time(core, asker):
             for inbox in (inbox_of(request), asker):
                 core.record(inbox)

@@ -5,12 +5,7 @@ from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
-from inboxd.api.oneshot import (
-    after_scan,
-    link_everything,
-    parse_addresses,
-    warn_if_incomplete,
-)
+from inboxd.api.oneshot import after_scan, parse_addresses, warn_if_incomplete
 from inboxd.engine.core import Core
 from inboxd.journal import reports
 from inboxd.mailbox import lookup
@@ -44,7 +39,6 @@ def requests(*addresses: str, all: bool = False, **where: Unpack[Where]) -> list
 
     def work(core: Core) -> list[Request]:
         warn_if_incomplete(core)
-        link_everything(core)
         found = requests_in(core, core.scope_of(named), closed_too=all)
         if teams := set(filter(None, map(other_team_of, found))):  # their answers are there
             for team in teams:

@@ -38,7 +38,8 @@ class Membership:
 
     def lists(self, member: str) -> bool:
         """Whether `member` is on the roster, by its own name or by that of its inbox."""
-        return roster.Roster(self.layout, members=self.members).lists(member)
+        spelling = roster.Roster(self.layout).file_name
+        return member in self.members or member in map(spelling, self.members)
 
 
 class Rosters:
@@ -125,8 +126,7 @@ def _membership(root: str, team: str) -> Membership:
         inboxes = listing.listed_inboxes(f"{root}/{team}")
     except FileError as error:
         return Membership(root, team, error=str(error))
-    listed = {*found.members, *map(found.file_name, found.members)}
-    unlisted = tuple(each.member for each in inboxes if each.member not in listed)
+    unlisted = tuple(each.member for each in inboxes if not found.lists(each.member))
     return Membership(
         root, team, found.name, found.layout, found.leader, found.members, unlisted,
         found.run_by_claude,

@@ -5,15 +5,15 @@ import time
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
 from inboxd.api import calls
-from inboxd.api.calls import mail_settings, twin
+from inboxd.api.calls import mail_settings, split_where, twin
 from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.readers import why_answer_would_stray, why_not_a_member, why_unread
 from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
-from inboxd.mailbox.settings import Limits, Settings, Where, projects_file
+from inboxd.mailbox.settings import Settings, Where, projects_file
 from inboxd.runtime import log
 from inboxd.values import address as addresses
 from inboxd.values import options
@@ -39,8 +39,56 @@ from inboxd.values.keys import (
     for_steering,
     usable_id,
 )
+from inboxd.values.options import Option
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import When, format_timestamp
+
+
+def _as_given(value: object) -> object:
+    """For the options that are checked together, or against the clock or the journal."""
+    return value
+
+
+class _Steering(Where, total=False):
+    priority: Annotated[
+        str | None,
+        Option(
+            _as_given, None, "urgent goes before all other waiting mail. quiet wakes nobody.", ""
+        ),
+    ]
+    expires: Annotated[
+        When | None,
+        Option(_as_given, "WHEN", "Begin on it no later than this: 20m, 14:30, a date."),
+    ]
+
+
+class ReplyOptions(_Steering, total=False):
+    after: Annotated[
+        When | None, Option(_as_given, "WHEN", "Deliver no sooner: 20m, 14:30, a date.")
+    ]
+
+
+class AskOptions(_Steering, total=False):
+    sender: Annotated[
+        str | None,
+        Option(_as_given, "NAME", "Who you are: name or name@team. Default: $INBOXD_AS.", "--as"),
+    ]
+    thread: Annotated[
+        Event | str | None, Option(_as_given, "ID", "Join this thread, or this message's.")
+    ]
+    type: Annotated[
+        str | None, Option(parse_type, "T", "Send a protocol message, such as shutdown_request.")
+    ]
+    payload: Annotated[
+        Mapping[str, Any] | None,
+        Option(parse_payload, "JSON", "More keys for that message, as an object."),
+    ]
+
+
+class SendOptions(AskOptions, ReplyOptions, total=False):
+    summary: Annotated[
+        str | None, Option(_as_given, "TEXT", "A few words that Claude Code shows as a preview.")
+    ]
 
 
 class PartlySentError(FileError):
@@ -161,52 +209,19 @@ def warn_if_unattended(sent: Event, state_dir: str) -> None:
 @calls.explained(
     address=f"{calls.ADDRESS} With a glob, every matching member but the sender.",
     text="The message.",
-    sender=calls.SENDER,
-    summary="A few words that `log` and Claude Code show as a preview.",
-    thread=calls.THREAD,
-    type=calls.TYPE,
-    payload=calls.PAYLOAD,
-    priority=calls.PRIORITY,
-    after=calls.AFTER,
-    expires=calls.EXPIRES,
 )
-def send(
-    address: str,
-    text: str | None = None,
-    *,
-    sender: str | None = None,
-    summary: str | None = None,
-    thread: Event | str | None = None,
-    type: str | None = None,
-    payload: Mapping[str, Any] | None = None,
-    priority: str | None = None,
-    after: When | None = None,
-    expires: When | None = None,
-    **where: Unpack[Where],
-) -> list[Event]:
+def send(address: str, text: str | None = None, **given: Unpack[SendOptions]) -> list[Event]:
     """Append a message to an inbox, or to several. Returns an event for each."""
-    name, team = identity(sender)
-    keys = {"text": text, "summary": summary} | for_steering(priority, after, expires)
-    with mail_settings(where) as settings:
-        recipients = find_recipients(settings, Address.parse(address, team), name, team)
-    for recipient in recipients:
-        check_steering(recipient, keys)
-    draft = Draft.of(name, keys, thread, type, payload, settings)
-    return_inboxes = {
-        each: lookup.return_inbox_of(settings.roots, name, team, each) for each in recipients
-    }
-    warn_if_mistyped(return_inboxes[recipients[0]], team, settings)
-    sent, errors = [], []
-    for recipient, source in [
-        (each, draft.source_for(each, return_inboxes[each])) for each in recipients
-    ]:
+    draft, own_id = Draft(address, {"text": text}, given, SendOptions), str(uuid.uuid4())
+    sent, errors, settings = [], [], draft.settings
+    for recipient, source in [(each, draft.source_for(each, own_id)) for each in draft.recipients]:
         try:
             sent.append(post(recipient, source, settings))
             warn_if_unattended(sent[-1], settings.state_dir)
         except InboxdError as error:
             errors.append(error)
     if errors:
-        raise errors[0] if len(recipients) == 1 else PartlySentError(errors, sent)
+        raise errors[0] if len(draft.recipients) == 1 else PartlySentError(errors, sent)
     return sent
 
 
@@ -214,43 +229,43 @@ asend = twin(send)
 
 
 class Draft:
-    """A message that has been checked, and is written out once for each form that it takes."""
+    """A message that has been checked, and whose recipients have been found."""
 
-    def __init__(
-        self, sender: str, keys: Entry, type_: str | None, payload: Entry, limits: Limits
-    ) -> None:
-        self._sender, self._keys, self._limits = sender, keys, limits
-        self._type, self._payload = type_, payload
-        self._sources: dict[tuple[Dialect | None, str | None], bytes] = {}
-
-    @classmethod
-    def of(
-        cls, sender: str, keys: Entry, thread: object, type_: object, payload: object,
-        settings: Settings,
-    ) -> "Draft":  # fmt: skip
-        if type_ is None and (payload is not None or keys["text"] is None):
+    def __init__(self, address: str, keys: Entry, given: Mapping[str, Any], allowed: type) -> None:
+        """`keys` are the entry's own, and `given` are options of the TypedDict `allowed`."""
+        where, terms = split_where(options.parse_options(given, options.parsers_of(allowed)))
+        self._sender, self._team = name, team = identity(terms.get("sender"))
+        self._type, self._payload = terms.get("type"), terms.get("payload")
+        keys = keys | {"summary": terms.get("summary")} | for_steering(terms)
+        if self._type is None and (self._payload is not None or keys["text"] is None):
             raise UsageError("give a text, or a type for a protocol message and its payload")
         if not isinstance(keys["text"], str | None):
             raise UsageError(f"text must be a string, not {type(keys['text']).__name__}")
-        return cls(
-            sender,
-            keys | {THREAD: _thread_id(thread, settings), OWN_ID: str(uuid.uuid4())},
-            options.parse_option("type", type_, parse_type),
-            options.parse_option("payload", payload, parse_payload, default={}),
-            settings.limits,
-        )
+        self.address = Address.parse(address, team)
+        with mail_settings(where) as self.settings:
+            self.recipients = find_recipients(self.settings, self.address, name, team)
+        for recipient in self.recipients:
+            check_steering(recipient, keys)
+        self._keys = keys | {THREAD: _thread_id(terms.get("thread"), self.settings)}
+        self._sources: dict[tuple[Dialect | None, str | None, str], bytes] = {}
+        warn_if_mistyped(self.return_inbox(self.recipients[0]), team, self.settings)
 
-    def source_for(self, recipient: Inbox, return_inbox: Inbox) -> bytes:
+    def return_inbox(self, recipient: Inbox) -> Inbox:
+        return lookup.return_inbox_of(self.settings.roots, self._sender, self._team, recipient)
+
+    def source_for(self, recipient: Inbox, own_id: str) -> bytes:
+        """A broadcast is written out once for each form that it takes."""
         dialect = read_settled_roster(recipient.team_folder).dialect if self._type else None
-        from_team = None if return_inbox[:2] == recipient[:2] else return_inbox.team
-        if (dialect, from_team) not in self._sources:
-            keys: Entry = self._keys | {FROM_TEAM: from_team}
+        home = self.return_inbox(recipient)
+        from_team = None if home[:2] == recipient[:2] else home.team
+        if (form := (dialect, from_team, own_id)) not in self._sources:
+            keys: Entry = self._keys | {OWN_ID: own_id, FROM_TEAM: from_team}
             if self._type and dialect:
                 now, text = format_timestamp(time.time()), keys["text"] or ""
-                envelope = {"requestId": keys[OWN_ID], "from": self._sender, "timestamp": now}
-                keys = keys | protocol_entry(dialect, self._type, text, self._payload, envelope)
-            self._sources[dialect, from_team] = compose(self._sender, keys, self._limits)
-        return self._sources[dialect, from_team]
+                envelope = {"requestId": own_id, "from": self._sender, "timestamp": now}
+                keys |= protocol_entry(dialect, self._type, text, self._payload or {}, envelope)
+            self._sources[form] = compose(self._sender, keys, self.settings.limits)
+        return self._sources[form]
 
 
 def _thread_id(thread: object, settings: Settings) -> str | None:

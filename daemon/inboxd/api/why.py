@@ -8,7 +8,7 @@ from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
-from inboxd.api.oneshot import after_scan, find, find_archived, id_of, link_everything
+from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.api.reporter import blocks, bridge_stalls, complaints
 from inboxd.api.status import stalls
 from inboxd.engine.core import Core
@@ -100,7 +100,6 @@ def _bridge_complaints(state_dir: str) -> list[str]:
 
 
 def _story(core: Core, prefix: str) -> Story:
-    link_everything(core)
     trace = reports.trace(core.journal, message := _find(core, prefix))
     event, teller = trace.event, _Teller(trace, core.settings)
     told = [teller.tell(each) for each in trace.progress]

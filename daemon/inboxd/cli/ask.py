@@ -7,13 +7,14 @@ import click
 
 import inboxd
 from inboxd.api.ask import SeveralAskedError
+from inboxd.api.send import AskOptions
 from inboxd.cli import output
 from inboxd.cli.shared import (
     json_option,
+    message_arguments,
     message_options,
     message_text,
     poll_option,
-    steering_options,
     where_options,
 )
 from inboxd.mailbox.settings import Where
@@ -25,9 +26,9 @@ from inboxd.values.text import one_line
 
 
 @click.command()
-@message_options
+@message_arguments
 @click.option("--timeout", default="60", metavar="S", help="Exit 4 after this long. Default: 60.")
-@steering_options("urgent", "expires")
+@message_options(AskOptions)
 @poll_option
 @json_option
 @where_options

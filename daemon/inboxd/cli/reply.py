@@ -5,8 +5,9 @@ from typing import Any
 import click
 
 import inboxd
+from inboxd.api.send import ReplyOptions
 from inboxd.cli import output
-from inboxd.cli.shared import json_option, steering_options, text_argument, where_options
+from inboxd.cli.shared import json_option, message_options, text_argument, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.values.protocol import needs_verdict
 
@@ -17,7 +18,7 @@ from inboxd.values.protocol import needs_verdict
 @click.option("--approve", is_flag=True, help="Grant a permission, plan or shutdown request.")
 @click.option("--reject", is_flag=True, help="Deny one, with TEXT as the reason.")
 @click.option("--force", is_flag=True, help="Even if it has had the opposite verdict.")
-@steering_options()
+@message_options(ReplyOptions)
 @json_option
 @where_options
 def reply(

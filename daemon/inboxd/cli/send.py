@@ -8,18 +8,17 @@ from inboxd.api import send as sending
 from inboxd.cli import output
 from inboxd.cli.shared import (
     json_option,
+    message_arguments,
     message_options,
     message_text,
-    steering_options,
     where_options,
 )
 from inboxd.mailbox.settings import Where
 
 
 @click.command()
-@message_options
-@click.option("--summary", metavar="TEXT", help="A few words that Claude Code shows as a preview.")
-@steering_options()
+@message_arguments
+@message_options(sending.SendOptions)
 @json_option
 @where_options
 def send(text: str | None, as_json: bool, where: Where, **given: Any) -> None:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import click
 
 from inboxd.api.calls import mail_settings
-from inboxd.api.send import identity
+from inboxd.api.send import AskOptions, identity
 from inboxd.mailbox import listing, lookup
 from inboxd.mailbox.roster import read_roster
 from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
@@ -49,16 +49,8 @@ def where_options(command: Callable[..., Any]) -> Callable[..., Any]:
     )(with_where)
 
 
-_STEERING_FLAGS = {
-    "urgent": click.option("--urgent", is_flag=True, help="Go before all other waiting mail."),
-    "quiet": click.option("--quiet", is_flag=True, help="Wake nobody; come with the next turn."),
-    "after": click.option("--after", metavar="WHEN", help="Deliver no sooner: 20m, 14:30, a date."),
-    "expires": click.option("--expires", metavar="WHEN", help="Begin on it no later than this."),
-}
-
-
-def steering_options(*names: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Adds those flags, or all four. --urgent and --quiet are passed as `priority`."""
+def message_options(keys: type) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """The flags of a TypedDict for `send`. --urgent and --quiet are passed as `priority`."""
 
     def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
         @wraps(command)
@@ -67,9 +59,10 @@ def steering_options(*names: str) -> Callable[[Callable[..., Any]], Callable[...
                 raise UsageError("a message is --urgent or --quiet, not both")
             return command(priority=URGENT if urgent else QUIET if quiet else None, **rest)
 
-        return _stacked(*(_STEERING_FLAGS[name] for name in names or _STEERING_FLAGS))(
-            with_priority
-        )
+        urgent = click.option("--urgent", is_flag=True, help="Go before all other waiting mail.")
+        quiet = click.option("--quiet", is_flag=True, help="Wake nobody; come with the next turn.")
+        priorities = [urgent] if keys is AskOptions else [urgent, quiet]
+        return _stacked(*priorities, flags_for(keys))(with_priority)
 
     return decorate
 
@@ -86,7 +79,7 @@ def flags_for(keys: type) -> Callable[[F], F]:
                 **_kind_of_flag(option),
             )
             for key, option in options.options_of(keys).items()
-            if option.flag != ""
+            if option.flag != "" and key not in Where.__annotations__
         )
     )
 
@@ -145,13 +138,9 @@ def complete_address(context: click.Context, _: click.Parameter, typed: str) -> 
 addresses_argument = click.argument(
     "addresses", nargs=-1, metavar="[ADDRESS]...", shell_complete=complete_address
 )
-message_options = _stacked(
+message_arguments = _stacked(
     click.argument("address", shell_complete=complete_address),
     click.argument("text", required=False),
-    as_option,
-    click.option("--thread", metavar="ID", help="Join this thread, or this message's."),
-    click.option("--type", metavar="T", help="Send a protocol message, such as shutdown_request."),
-    click.option("--payload", metavar="JSON", help="More keys for that message, as an object."),
 )
 
 

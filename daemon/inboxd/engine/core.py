@@ -144,7 +144,7 @@ class Core:
             self._stage = _Stage.CLOSED
             with suppress(JournalError):
                 self.finish_flags(patience)
-                self._maintenance.prune_if_due(link=False)
+                self._maintenance.prune_if_due()
             self._report_journal()
 
     # What is on disk
@@ -483,7 +483,7 @@ class Core:
             if is_tick:
                 self._owe_flags(self._subscriptions.record_for_listeners(journal))
             self._maintenance.do_chores()
-            self._maintenance.prune_if_due(link=self._watches and self._logs_faults)
+            self._maintenance.prune_if_due()
         except JournalReplacedError:
             self._stage = _Stage.SET_UP_OWED
         except JournalError:

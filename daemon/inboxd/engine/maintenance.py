@@ -106,15 +106,13 @@ class Maintenance:
             del self._chores[kind, inbox]
         self._chores_at = time.monotonic() + _RETRY if self._chores else math.inf
 
-    def prune_if_due(self, *, link: bool) -> None:
-        """With `link`, also work out the threads of release 0.1's mail, so no report has to."""
+    def prune_if_due(self) -> None:
         if time.monotonic() >= self._prune_at:
             self._prune_at = time.monotonic() + 1
             receipts.remove_uncollected(self._journal.state_dir)
             disk.remove_older(os.path.dirname(self._settings.text_file("")), _TEXTS_KEPT_FOR)
             with suppress(JournalBusyError):
                 more = store.prune(self._journal, self._settings.history)
-                more = (link and store.link_older(self._journal)) or more
                 self._prune_at = time.monotonic() + (_RETRY if more else _PRUNE_EVERY)
 
     def _join(self, inbox: Inbox) -> None:

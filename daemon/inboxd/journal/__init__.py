@@ -6,5 +6,3 @@
 
 from inboxd.journal.rows import Message, State, Stored
 from inboxd.journal.transactions import Journal, WouldBlockError
-
-__all__ = ["Journal", "Message", "State", "Stored", "WouldBlockError"]

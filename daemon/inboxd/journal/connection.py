@@ -9,6 +9,7 @@ from contextlib import suppress
 from weakref import WeakSet
 
 from inboxd.journal import locks, schema
+from inboxd.journal.rows import Database
 from inboxd.mailbox.settings import JOURNAL
 from inboxd.runtime import critical, disk
 from inboxd.values.errors import JournalError, JournalReplacedError, UsageError
@@ -24,13 +25,6 @@ _CHECKPOINT_PAGES = 4000
 _COMPANIONS = ("-wal", "-shm")  # the files that SQLite keeps beside an open database
 SET_ASIDE = ".damaged-"  # in the name of a journal that was damaged
 GARBLED = (json.JSONDecodeError, UnicodeDecodeError)
-
-
-class Database(sqlite3.Connection):
-    """The open journal, as a `@transaction` function is given it."""
-
-    state_dir: str
-    generation: int  # goes up when the file is replaced, since row numbers then mean nothing
 
 
 def code_of(error: Exception) -> int:
@@ -121,9 +115,9 @@ class Connection:
         )  # fmt: skip
         db.state_dir, db.generation, self.data_version = self.state_dir, self.generation, None
         try:
-            schema.refuse_if_newer(db, self.path)
+            schema.version_of(db, self.path)  # first, so that a newer journal is left as it is
             db.executescript("PRAGMA synchronous = NORMAL; PRAGMA journal_mode = WAL")
-            schema.migrate(db)
+            schema.migrate(db, self.path)
             db.executescript(
                 "PRAGMA foreign_keys = ON; PRAGMA busy_timeout = 0; PRAGMA temp_store = MEMORY;"
                 "PRAGMA checkpoint_fullfsync = ON;"  # for macOS

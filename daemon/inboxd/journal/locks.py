@@ -20,7 +20,8 @@ from inboxd.runtime.processes import is_stopped
 from inboxd.values.errors import JournalError, RefusedError
 
 PATIENCE = 30.0
-_WRITE_LOCK_BYTE = 120  # of the -shm file, as SQLite's page on the WAL format documents
+# Bytes of the -shm file, as SQLite's page on the WAL format documents them.
+_WRITE_LOCK_BYTE, _IN_USE_BYTE = 120, 128
 
 
 @contextmanager
@@ -52,13 +53,22 @@ def describe_writer(journal_path: str, pid: int | None) -> str:
 
 def writer_of(journal_path: str) -> int | None:
     """The other process that holds the write lock, if any; 0 if it is in another container."""
+    return _holder_of(journal_path, _WRITE_LOCK_BYTE)
+
+
+def other_user_of(journal_path: str) -> int | None:
+    """Likewise another process that has the journal open."""
+    return _holder_of(journal_path, _IN_USE_BYTE)
+
+
+def _holder_of(journal_path: str, byte: int) -> int | None:
     # SQLite's own descriptor is borrowed: closing one of ours would drop all SQLite's locks.
     with suppress(OSError):
         wanted = os.stat(f"{journal_path}-shm")
         for descriptor in map(int, os.listdir("/dev/fd")):
             with suppress(OSError):
                 if os.path.samestat(os.fstat(descriptor), wanted):
-                    return _locker_of(descriptor, _WRITE_LOCK_BYTE)
+                    return _locker_of(descriptor, byte)
     return None
 
 

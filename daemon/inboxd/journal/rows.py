@@ -2,17 +2,24 @@
 
 import json
 import os
+import sqlite3
 from collections.abc import Iterator, Sequence
 from enum import IntEnum, StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
-from inboxd.journal.connection import Database
 from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import Event, make_event
 from inboxd.values.keys import REVOKED, Revocation, Timing
 from inboxd.values.subscription import Filter, Selection
+
+
+class Database(sqlite3.Connection):
+    """The open journal, as a `@transaction` function is given it."""
+
+    state_dir: str
+    generation: int  # goes up when the file is replaced, since row numbers then mean nothing
 
 
 class State(StrEnum):
@@ -44,8 +51,7 @@ IS_IDLE = f"({IS_PENDING} OR d.state = 'running' AND NOT d.claimed)"
 IS_READ_BY_OTHERS = "(m.consumed_by IS NOT NULL OR m.read AND NOT d.attempts AND NOT d.insist)"
 # A consumer that is not running has not yet skipped these, but they are no longer owed to it.
 IS_AS_GOOD_AS_SKIPPED = f"(s.consumer AND {IS_IDLE} AND {IS_READ_BY_OTHERS})"
-# Every release sets `started_at` when it claims. We set `unseen_at` to the same for as long as no
-# handler has been given the message, so a claim by an older release always counts as had.
+# A claim sets `started_at`, and `unseen_at` stays the same until a handler is given the message.
 WAS_HAD = "d.started_at IS NOT d.unseen_at"
 IS_IN_ITS_TIME = "m.not_before IS NULL AND m.revoked IS NULL"
 _JOINS = "CROSS JOIN messages m ON m.seq = d.message JOIN subscriptions s ON s.id = d.subscription"
@@ -165,7 +171,7 @@ class Role(IntEnum):
     VERDICT = 2
 
 
-class Ties(NamedTuple):
+class Links(NamedTuple):
     role: Role
     own_id: str | None
     thread: str | None  # None for a thread's first message
@@ -173,10 +179,10 @@ class Ties(NamedTuple):
     request: str | None  # the request id of a request, or of a verdict
 
 
-def ties(db: Database, seq: int) -> Ties:
-    query = f"SELECT {', '.join(Ties._fields)} FROM messages WHERE seq = ?"
+def links(db: Database, seq: int) -> Links:
+    query = f"SELECT {', '.join(Links._fields)} FROM messages WHERE seq = ?"
     role, *names = db.execute(query, (seq,)).fetchone()
-    return Ties(Role(role or 0), *names)
+    return Links(Role(role or 0), *names)
 
 
 class Arrival(NamedTuple):
@@ -190,7 +196,7 @@ class Arrival(NamedTuple):
     dated: float
     has_date: bool
     sender: tuple[str | None, str]  # its team, if that is another, and its name
-    ties: Ties
+    links: Links
     is_urgent: bool
     timing: Timing
 
@@ -224,11 +230,7 @@ def flags_owed(db: Database, inbox_id: int) -> set[int]:
 
 
 def encode_selection(selected: Selection) -> str:
-    """Release 0.1 compares this text to tell whether a subscription has changed.
-
-    It also unpacks exactly four filters, so what is written here never changes. A new field goes
-    in a key of its own, and only when it is set; keys that are not known here are ignored.
-    """
+    """Stored texts are compared to tell whether a subscription has changed, so keep this form."""
     filter_ = selected.filter
     return json.dumps(
         {
@@ -244,7 +246,7 @@ def encode_selection(selected: Selection) -> str:
 @lru_cache(maxsize=256)
 def decode_selection(text: str) -> Selection:
     keys = json.loads(text)
-    types, skip_types, senders, kind, *_ = keys["filter"]
+    types, skip_types, senders, kind = keys["filter"]
     return Selection(
         Scope(tuple(keys["roots"]), tuple(Address(*each) for each in keys["inboxes"])),
         Filter(tuple(types), tuple(skip_types), tuple(senders), kind),

@@ -1,16 +1,19 @@
 """The journal's tables. A change to them is a new item in MIGRATIONS, never an edit.
 
-A migration only adds: tables, indexes, and columns that may be empty. Older releases can then go
-on using the file beside newer ones. So `user_version`, which they check, stays 1, and the number
-of migrations that have run is the `schema` row of `settings`. Release 0.1 inserts into `settings`,
-`entries` and `failures` by position, so those can gain no column.
+`user_version` is the number of migrations that have run. A release refuses a journal that is ahead
+of it, and no journal is migrated while another process has it open.
 """
 
-import sqlite3
+import time
+from collections.abc import Callable, Sequence
 
+from inboxd.journal import locks, rows
+from inboxd.journal.closing import close_requests, links_of
+from inboxd.journal.rows import Database, Links
 from inboxd.values.errors import RefusedError
+from inboxd.values.keys import timing_of
 
-USER_VERSION = 1  # would go up only for a change that older releases cannot live with
+_OTHERS_LEAVE_WITHIN = 3.0  # a short command of an older release may be at work
 
 # Names and entries are BLOBs, because sqlite3 rejects text with lone surrogates.
 _VERSION_1 = """
@@ -115,7 +118,7 @@ CREATE INDEX deliveries_pending ON deliveries (subscription, inbox, message)
 CREATE INDEX deliveries_held ON deliveries (subscription) WHERE state = 'pending' AND fault;
 CREATE INDEX messages_by_date ON messages (inbox, dated, seen_at);
 
--- What links a message to others: rows.Ties. `role` is empty where release 0.1 recorded it.
+-- What links a message to others: rows.Links.
 ALTER TABLE messages ADD COLUMN role INTEGER;
 ALTER TABLE messages ADD COLUMN own_id TEXT;
 ALTER TABLE messages ADD COLUMN thread TEXT;
@@ -191,30 +194,92 @@ CREATE INDEX questions_by_own_id ON questions (own_id) WHERE answer IS NULL;
 CREATE INDEX questions_by_request ON questions (request) WHERE answer IS NULL;
 """
 
-# Item N takes a journal from version N to version N + 1.
-MIGRATIONS = (_VERSION_1, _VERSION_2, _VERSION_3, _VERSION_4)
+_VERSION_5 = """
+DROP TABLE questions;
+DROP INDEX messages_unlinked;
+DELETE FROM settings WHERE key = 'schema';
+UPDATE messages SET kept_for = NULL WHERE kept_for NOT NULL;  -- from now on, an asker's question
+CREATE TABLE askers (
+    question TEXT PRIMARY KEY,  -- its own id
+    inbox INTEGER NOT NULL,     -- where the answer will come
+    after_seq INTEGER NOT NULL,
+    owner TEXT NOT NULL,        -- the lock file that its process holds
+    is_answered INTEGER NOT NULL
+) WITHOUT ROWID;
+-- One answer to a batch names each question in it.
+CREATE TABLE also_answers (
+    request TEXT NOT NULL,      -- its own id
+    message INTEGER NOT NULL REFERENCES messages ON DELETE CASCADE ON UPDATE CASCADE,
+    PRIMARY KEY (request, message)
+) WITHOUT ROWID;
+CREATE INDEX also_answers_by_message ON also_answers (message);
+"""
 
 
-def _user_version(db: sqlite3.Connection) -> int:
-    return int(db.execute("PRAGMA user_version").fetchone()[0])
+def _link_messages(db: Database) -> None:
+    """Release 0.1 recorded no threads, and no states of requests."""
+    columns, linked = ", ".join(f"{name} = ?" for name in Links._fields), []
+    for message in list(rows.messages(db, "m.role IS NULL")):
+        linked.append((message.seq, links := links_of(rows.event_of(db, message))))
+        db.execute(f"UPDATE messages SET {columns} WHERE seq = ?", (*links, message.seq))
+    close_requests(db, linked)
 
 
-def refuse_if_newer(db: sqlite3.Connection, path: str) -> None:
-    if (version := _user_version(db)) > USER_VERSION:
+def _keep_times(db: Database) -> None:
+    """Releases 0.1 and 0.2 queued later mail at once, and recorded no expiry."""
+    unbegun = rows.messages(
+        db,
+        "NOT m.read AND m.consumed_by IS NULL AND NOT EXISTS (SELECT 1 FROM deliveries d"
+        f" WHERE d.message = m.seq AND (d.state != 'pending' OR {rows.WAS_HAD}))",
+    )
+    for message in list(unbegun):
+        timing = timing_of(rows.event_of(db, message))
+        if timing.is_early(time.time()):
+            db.execute("DELETE FROM deliveries WHERE message = ?", (message.seq,))
+            db.execute("UPDATE messages SET not_before = ? WHERE seq = ?", (timing[0], message.seq))
+        if timing.expires_at:
+            db.execute("UPDATE messages SET expires_at = ? WHERE seq = ?", (timing[1], message.seq))
+
+
+# Item N takes a journal from version N to version N + 1: a script, and then any conversions.
+MIGRATIONS: Sequence[tuple[str, Sequence[Callable[[Database], None]]]] = (
+    (_VERSION_1, ()),
+    (_VERSION_2, ()),
+    (_VERSION_3, ()),
+    (_VERSION_4, ()),
+    (_VERSION_5, (_link_messages, _keep_times)),
+)
+
+
+def version_of(db: Database, path: str) -> int:
+    """Raises RefusedError if it is ahead of this release."""
+    (version,) = db.execute("PRAGMA user_version").fetchone()
+    if version > len(MIGRATIONS):
         raise RefusedError(
             f"{path} has schema version {version}, from a newer inboxd; this one"
-            f" reads up to {USER_VERSION}: upgrade, or use another --state-dir"
+            f" reads up to {len(MIGRATIONS)}: upgrade, or use another --state-dir"
         )
-
-
-def migrate(db: sqlite3.Connection) -> None:
-    """The caller holds `journal.lock`, so no other process migrates meanwhile."""
-    version = _user_version(db)
-    if version:
+    if version == 1:  # up to release 0.3 it stayed at 1, and a row had the number
         row = db.execute("SELECT value FROM settings WHERE key = 'schema'").fetchone()
         version = row[0] if row else version
-    for number, script in enumerate(MIGRATIONS[version:], version + 1):
-        db.executescript(
-            f"BEGIN IMMEDIATE; {script}; PRAGMA user_version = {USER_VERSION};"
-            f" INSERT OR REPLACE INTO settings VALUES ('schema', {number}); COMMIT"
-        )
+    return int(version)
+
+
+def migrate(db: Database, path: str) -> None:
+    """The caller holds `journal.lock`, so no other process opens the journal meanwhile."""
+    if (version := version_of(db, path)) == len(MIGRATIONS):
+        return
+    deadline = time.monotonic() + _OTHERS_LEAVE_WITHIN
+    while version and (pid := locks.other_user_of(path)) is not None:
+        if time.monotonic() > deadline:
+            raise RefusedError(
+                f"{f'process {pid}' if pid else 'a process in another container'}, of an older"
+                f" inboxd, has {path} open; stop it and any others, and try again"
+            )
+        time.sleep(0.02)
+    # One transaction, so that a failure leaves the journal as its own release can read it.
+    db.executescript(";".join(["BEGIN IMMEDIATE", *(each for each, _ in MIGRATIONS[version:])]))
+    for convert in (each for _, conversions in MIGRATIONS[version:] for each in conversions):
+        convert(db)
+    db.execute(f"PRAGMA user_version = {len(MIGRATIONS)}")
+    db.commit()

@@ -16,7 +16,8 @@ from functools import wraps
 from typing import Concatenate, ParamSpec, Self, TypeVar
 
 from inboxd.journal import locks
-from inboxd.journal.connection import GARBLED, SET_ASIDE, Connection, Database, code_of, is_damage
+from inboxd.journal.connection import GARBLED, SET_ASIDE, Connection, code_of, is_damage
+from inboxd.journal.rows import Database
 from inboxd.runtime import cancel, critical, disk
 from inboxd.runtime.processes import is_stopped
 from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError

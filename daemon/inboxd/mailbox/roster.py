@@ -33,6 +33,7 @@ class Roster(NamedTuple):
     lead_process: tuple[object, object] | None = None  # only a recent Claude Code writes it
     is_qwens: bool = False
     outsiders: frozenset[str] = frozenset()  # those that we put on a roster of Claude Code's
+    names: frozenset[str] = frozenset()  # the members' own, and those of their inboxes
 
     @property
     def dialect(self) -> Dialect:
@@ -44,7 +45,7 @@ class Roster(NamedTuple):
         return agent_cli_file_name(member) if self.layout == AGENT_CLI else member
 
     def lists(self, file_name: str) -> bool:
-        return any(file_name in (member, self.file_name(member)) for member in self.members)
+        return file_name in self.names
 
 
 def _find(team_folder: str) -> tuple[str, str] | None:
@@ -91,10 +92,11 @@ def _parse(layout: str, raw: bytes) -> Roster:
         if leader not in names:  # Qwen Code names its leader nowhere else
             names.insert(0, leader)
     lead = value.get("leadProcess") if layout == CLAUDE_CODE else None
+    file_names = map(agent_cli_file_name, names if layout == AGENT_CLI else ())
     return Roster(
         layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude),
         (lead.get("pid"), lead.get("pidSpace")) if isinstance(lead, dict) else None,
-        "leadPid" in value, frozenset(outsiders - run_by_claude),
+        "leadPid" in value, frozenset(outsiders - run_by_claude), frozenset((*names, *file_names)),
     )  # fmt: skip
 
 
@@ -153,7 +155,7 @@ def add_member(inbox: Inbox, patience: float = PATIENCE) -> bool:
     def change(roster: Roster, members: list[Any]) -> list[Any]:
         if inbox.member in roster.run_by_claude:
             raise RefusedError(f"Claude Code runs {inbox}: join under another name")
-        if inbox.member in roster.outsiders:  # release 0.1 wrote no model
+        if inbox.member in roster.outsiders:  # one that release 0.1 stored has no model
             return [
                 {"model": "", **each} if _name_of(each) == inbox.member else each
                 for each in members

@@ -18,19 +18,6 @@ CLAUDE_ROOT = "~/.claude/teams"
 JOURNAL = "journal.sqlite3"
 
 
-class Where(TypedDict, total=False):
-    """The keyword arguments that every call takes."""
-
-    roots: Annotated[
-        PathArg | Sequence[PathArg] | None,
-        Option(
-            options.strings, "PATH", "Folders of teams. Default: agent-cli's and Claude Code's."
-        ),
-    ]
-    state_dir: Annotated[PathArg | None, Option(options.string, "PATH", "The journal's folder.")]
-    config: Annotated[PathArg | None, Option(options.string, "PATH", "The config file.")]
-
-
 class Limits(NamedTuple):
     """The config's limits on what is read and written."""
 
@@ -54,12 +41,9 @@ class Settings(NamedTuple):
     metrics: tuple[str, int] | None = None
 
     @property
-    def where(self) -> Where:
+    def where(self) -> "Where":
         """Keyword arguments that make any call use these settings, whatever the config becomes."""
-        config = _ConfigAsRead(self.config) if self.config else None
-        if config:
-            config.settings = self
-        return Where(roots=self.roots, state_dir=self.state_dir, config=config)
+        return Where(roots=self.roots, state_dir=self.state_dir, config=self)
 
     def text_file(self, message_id: str) -> str:
         """Where a program may put a message's text. The file goes after a week, or an erase."""
@@ -75,10 +59,24 @@ class Settings(NamedTuple):
             CURRENT.reset(token)
 
 
-class _ConfigAsRead(str):
-    """A config's path, with what it came to, so that a later typo stops no running program."""
+def _config(value: object) -> str | Settings:
+    return value if isinstance(value, Settings) else options.string(value)
 
-    settings: Settings
+
+class Where(TypedDict, total=False):
+    """The keyword arguments that every call takes."""
+
+    roots: Annotated[
+        PathArg | Sequence[PathArg] | None,
+        Option(
+            options.strings, "PATH", "Folders of teams. Default: agent-cli's and Claude Code's."
+        ),
+    ]
+    state_dir: Annotated[PathArg | None, Option(options.string, "PATH", "The journal's folder.")]
+    config: Annotated[
+        PathArg | Settings | None,
+        Option(_config, "PATH", "The config file, or the Settings that it came to."),
+    ]
 
 
 # Inside a callback, calls default to the settings of the poller that runs it.
@@ -107,8 +105,10 @@ def absolute(path: PathArg, start: str = "") -> str:
     return os.path.abspath(os.path.join(start, os.path.expanduser(path)))
 
 
-def find_config(config: PathArg | None) -> str | None:
+def find_config(config: PathArg | Settings | None) -> str | None:
     """The config that was asked for, else the default one if it exists."""
+    if isinstance(config, Settings):
+        return config.config
     if named := config or os.environ.get("INBOXD_CONFIG"):
         return absolute(named)
     return path if os.path.lexists(path := default_config()) else None
@@ -194,10 +194,8 @@ def resolve(where: Where, *, keys: dict[str, Any] | None = None) -> Settings:
     if confined:
         return confined
     roots = given.get("roots")
-    current = CURRENT.get() if "config" not in given else None
-    if keys is None and isinstance(named := where.get("config"), _ConfigAsRead):
-        current = named.settings
-    if current:
+    current = given.get("config", CURRENT.get())
+    if isinstance(current, Settings) and (keys is None or "config" not in given):
         state_dir = absolute(given.get("state_dir", current.state_dir))
         roots = real_roots(roots or current.roots, state_dir)
         return current._replace(roots=roots, state_dir=state_dir)

@@ -1,6 +1,7 @@
 """Lets synchronous work notice that the task waiting for it was cancelled, or that time is up."""
 
 import math
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -86,3 +87,10 @@ def pause(seconds: float) -> None:
         before_waiting()
         time.sleep(min(left, SLICE))
     checkpoint()
+
+
+def wait(event: threading.Event, seconds: float) -> None:
+    """Until it is set. Only a wait that can be cancelled wakes meanwhile."""
+    end, longest = time.monotonic() + seconds, SLICE if CHECK.get() else threading.TIMEOUT_MAX
+    while (left := end - time.monotonic()) > 0 and not event.wait(min(left, longest)):
+        checkpoint()

@@ -4,9 +4,9 @@ Any program can write these keys, so each reader here copes with a value of any 
 """
 
 import time
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from inboxd.values import options
 from inboxd.values.address import is_file_name
@@ -147,9 +147,9 @@ def timing_of(event: "Event") -> Timing:
     return Timing(not_before, expires_at if expires_at and expires_at >= earliest else None)
 
 
-def for_steering(priority: object, after: object, expires: object) -> Entry:
+def for_steering(given: Mapping[str, Any]) -> Entry:
     """The keys for a sender's options. Raises UsageError if one makes no sense."""
-    now = time.time()
+    now, (priority, after, expires) = time.time(), map(given.get, ("priority", "after", "expires"))
     not_before = options.parse_option("after", after, partial(parse_after, now=now))
     expires_at = options.parse_option("expires", expires, partial(parse_expiry, now=now))
     if expires_at is not None and expires_at <= (not_before or now):
@@ -171,9 +171,9 @@ def as_entry(event: "Event") -> Entry:
 
 
 def erased(event: "Event") -> Entry:
-    """What is kept of an erased message: who sent it when, and what ties it to others."""
-    ties = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID
-    kept = {key: event.extra[key] for key in ties if key in event.extra}
+    """What is kept of an erased message: who sent it when, and what links it to others."""
+    links = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID
+    kept = {key: event.extra[key] for key in links if key in event.extra}
     return {"from": event.sender, "text": "", "timestamp": event.timestamp, **kept, ERASED: True}
 
 

@@ -50,14 +50,3 @@ from inboxd.journal.reports.status import (
     running_pids,
     trace,
 )
-
-__all__ = [
-    "AttemptRow", "Overview", "Place", "Presence", "Progress", "Search", "Trace", "answers_given",
-    "are_active", "arrived_since", "change_mark", "erased_among", "event_of",
-    "fingerprints_in_file", "flags_owed", "has_mail_to_take", "history", "hopeless_questions",
-    "imported", "in_files", "inboxes_owed_flags", "inboxes_with_pending", "is_consumed",
-    "is_recorded", "kept_answers", "known_inboxes", "last_unread", "messages_in_file",
-    "messages_owed", "overview", "presence", "pressing_mail", "quoting", "requests",
-    "revoked_since", "roots_consumed_elsewhere", "running_labels", "running_pids", "thread",
-    "trace", "traffic", "verdict_on", "with_own_id", "with_prefix",
-]  # fmt: skip

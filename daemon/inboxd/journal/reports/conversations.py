@@ -1,13 +1,11 @@
 """Threads, requests and answers."""
 
-import time
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
 from inboxd.journal.reports.mail import Search
-from inboxd.journal.rows import Message, Revoked, Role, State
+from inboxd.journal.rows import Database, Message, Revoked, Role, State
 from inboxd.journal.transactions import transaction
 from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
@@ -35,11 +33,11 @@ def thread(db: Database, start: Message | str, search: Search) -> list[Event] | 
             continue
         cancel.checkpoint()
         found[seq] = message = rows.message(db, seq)
-        ties, team = rows.ties(db, seq), message.inbox.team_folder
-        if ties.answers or ties.role is Role.VERDICT:
+        links, team = rows.links(db, seq), message.inbox.team_folder
+        if links.answers or links.role is Role.VERDICT:
             answers.add(seq)
-        waiting += _other_ends(db, seq, ties.request)
-        for name in filter(None, (message.id, ties.own_id, ties.thread, ties.answers)):
+        waiting += _other_ends(db, seq, links.request)
+        for name in filter(None, (message.id, links.own_id, links.thread, links.answers)):
             is_unique = len(name) >= _UNIQUE_FROM
             if (key := name if is_unique else (name, team)) not in followed:
                 followed.add(key)
@@ -99,10 +97,10 @@ def _closer(db: Database, seq: int) -> Event | None:
 
 def latest_answer(db: Database, message: Message) -> Event | None:
     """For a request, what closed it."""
-    ties = rows.ties(db, message.seq)
-    if ties.role is Role.REQUEST:
+    links = rows.links(db, message.seq)
+    if links.role is Role.REQUEST:
         return _closer(db, message.seq)
-    seqs = [seq for name in (message.id, ties.own_id) for seq in rows.named(db, ["answers"], name)]
+    seqs = [seq for name in (message.id, links.own_id) for seq in rows.named(db, ["answers"], name)]
     answers = (rows.event_of(db, rows.message(db, seq)) for seq in sorted(seqs, reverse=True))
     return next((each for each in answers if each.sender_address == str(message.inbox)), None)
 
@@ -131,15 +129,13 @@ def kept_answers(db: Database, seqs: Sequence[int], answerer: str) -> dict[int, 
     return {seq: text.decode("utf-8", "surrogatepass") for seq, text in found}
 
 
-def _why_hopeless(db: Database, question_id: str) -> str | None:
+def _why_hopeless(db: Database, seq: int) -> str | None:
     """The cause, if it was revoked, or its delivery died and no other consumer can take it."""
-    if not (seqs := rows.named(db, ["id"], question_id)):
-        return None
-    if revoked := rows.message(db, max(seqs)).revoked:
+    if revoked := rows.message(db, seq).revoked:
         return f"the question {'has' if revoked == Revoked.EXPIRED else 'was'} {revoked}"
     consumers = {each.id: each for each in rows.subscriptions(db) if each.selection.mark_read}
     dead = None
-    for each in rows.deliveries_of(db, seq := max(seqs)):
+    for each in rows.deliveries_of(db, seq):
         if stored := consumers.get(each.subscription):
             if each.state is State.DEAD:
                 dead = stored
@@ -158,16 +154,16 @@ def _why_hopeless(db: Database, question_id: str) -> str | None:
 
 
 @transaction
-def hopeless_questions(db: Database, first_number: int) -> dict[int, str]:
-    """Why, for each question from this one on that waits in vain."""
+def hopeless_questions(db: Database, owner: str) -> dict[str, str]:
+    """Why, by its own id, for each question that this process waits for in vain."""
     in_doubt = db.execute(
-        "SELECT DISTINCT q.number, q.id FROM questions q CROSS JOIN messages m ON m.id = q.id"
-        " WHERE q.number >= ? AND q.deadline > ? AND q.answer IS NULL AND (m.revoked NOT NULL"
+        "SELECT a.question, m.seq FROM askers a CROSS JOIN messages m ON m.own_id = a.question"
+        " WHERE a.owner = ? AND NOT a.is_answered AND (m.revoked NOT NULL"
         " OR EXISTS (SELECT 1 FROM deliveries WHERE message = m.seq AND state = 'dead'))",
-        (first_number, time.time()),
+        (owner,),
     )
-    causes = {number: _why_hopeless(db, id_) for number, id_ in in_doubt.fetchall()}
-    return {number: cause for number, cause in causes.items() if cause}
+    causes = {question: _why_hopeless(db, seq) for question, seq in in_doubt.fetchall()}
+    return {question: cause for question, cause in causes.items() if cause}
 
 
 @transaction
@@ -180,7 +176,8 @@ def pressing_mail(db: Database, inbox: Inbox) -> list[Event]:
         f"  WHERE role = {Role.REQUEST} AND closed_by IS NULL AND inbox = ?1"
         " UNION SELECT seq FROM messages INDEXED BY messages_urgent"
         "  WHERE rank < 0 AND inbox = ?1 AND gone_at IS NULL)"
-        " AND NOT m.read AND m.consumed_by IS NULL AND m.gone_at IS NULL AND m.kept_for IS NULL"
+        " AND NOT m.read AND m.consumed_by IS NULL AND m.gone_at IS NULL"
+        " AND NOT EXISTS (SELECT 1 FROM askers WHERE question = m.kept_for)"
         f" AND {rows.IS_IN_ITS_TIME} AND NOT EXISTS (SELECT 1 FROM deliveries d"
         "  JOIN subscriptions s ON s.id = d.subscription WHERE d.message = m.seq AND s.consumer"
         f"  AND ({rows.WAS_HAD} OR d.state IN ('dead', 'dropped')))",

@@ -11,8 +11,7 @@ from operator import itemgetter
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
-from inboxd.journal.rows import FLAGS_OWED, IS_OPEN, IS_PENDING, InboxRow, Message, Stored
+from inboxd.journal.rows import FLAGS_OWED, IS_OPEN, IS_PENDING, Database, InboxRow, Message, Stored
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox import archive
 from inboxd.mailbox.archive import Archived

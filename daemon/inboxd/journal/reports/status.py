@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
 from inboxd.journal.reports.conversations import latest_answer
 from inboxd.journal.rows import (
     IS_AS_GOOD_AS_SKIPPED,
@@ -15,6 +14,7 @@ from inboxd.journal.rows import (
     OPEN_DELIVERIES,
     WAS_HAD,
     Count,
+    Database,
     Delivery,
     Message,
     State,

@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
 from inboxd.journal.rows import (
     IS_IDLE,
     IS_PENDING,
     IS_READ_BY_OTHERS,
     WAS_HAD,
+    Database,
     QueueKey,
     State,
     Stored,
@@ -29,7 +29,7 @@ from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
-from inboxd.values.keys import ANY_TIME, Timing, timing_of
+from inboxd.values.keys import Timing, timing_of
 from inboxd.values.outcome import OUTPUT_TAIL, Outcome
 from inboxd.values.text import encodable
 
@@ -229,7 +229,7 @@ class _Waiting(NamedTuple):
     attempts: int
     crashes: int
     due_at: float
-    delay: float | None  # None if release 0.1 set `due_at`
+    delay: float | None  # the length of the wait that ends at `due_at`
     size: int
     source: bytes | None  # only if it is small, since it may not be wanted
     was_had: bool
@@ -246,7 +246,8 @@ def _queue_query(index: str, condition: str, order: str) -> str:
         f" {WAS_HAD}, m.expires_at NOT NULL, {IS_READ_BY_OTHERS},"
         " coalesce((SELECT s.owner FROM deliveries o JOIN subscriptions s"
         "  ON s.id = o.subscription WHERE o.message = d.message AND o.claimed"
-        "  AND o.subscription != d.subscription), m.kept_for)"
+        "  AND o.subscription != d.subscription),"
+        " (SELECT owner FROM askers WHERE question = m.kept_for))"
         f" FROM deliveries d INDEXED BY {index} CROSS JOIN messages m ON m.seq = d.message"
         f" CROSS JOIN entries e ON e.message = d.message WHERE {IS_PENDING}"
         f" AND d.subscription = ?1 AND d.inbox = ?2 AND {condition} AND d.message <= ?5"
@@ -254,7 +255,7 @@ def _queue_query(index: str, condition: str, order: str) -> str:
     )
 
 
-# The index that older releases know has no rank, so the few ranked deliveries have their own.
+# The few ranked deliveries have an index of their own, so that the main one need not hold a rank.
 _RANKED = _queue_query(
     "deliveries_ranked", "d.rank < 0 AND (d.rank, d.message) > (?3, ?4)", "d.rank, d.message"
 )
@@ -356,28 +357,20 @@ class _Claimer:
                 label = self._quota.stored.label
                 db.execute("UPDATE messages SET had_by = ? WHERE seq = ?", (label, seq))
             return None
-        timing = timing_of(event)
-        if timing is not ANY_TIME and not waiting.was_had and self._is_untimely(seq, timing):
+        if waiting.expires and not waiting.was_had and self._has_expired(seq, timing_of(event)):
             return None
         if selection.mark_read and waiting.claimant:  # whose process has died
             db.execute("UPDATE deliveries SET claimed = 0 WHERE message = ?", (seq,))
         return Claim(seq, event, waiting.seen_at, waiting.sent_at, entry, not waiting.was_had)
 
-    def _is_untimely(self, seq: int, timing: Timing) -> bool:
-        """It may have expired this moment, or release 0.2 may have queued it, knowing no times."""
-        db, now, key = self._db, time.time(), (seq, self._quota.stored.id)
-        if timing.is_early(now):
-            db.execute(f"DELETE FROM deliveries {THIS_ONE}", key)
-            db.execute(
-                "UPDATE messages SET not_before = ?, expires_at = ? WHERE seq = ?", (*timing, seq)
-            )
-        elif timing.is_late(now):
-            expire(db, rows.message(db, seq))
-        else:
+    def _has_expired(self, seq: int, timing: Timing) -> bool:
+        """Its time may have run out since any process last kept the time."""
+        if not timing.is_late(time.time()):
             return False
+        expire(self._db, rows.message(self._db, seq))
         self._has_moved_timetable = True
         query = f"SELECT 1 FROM deliveries d {THIS_ONE} AND {IS_PENDING}"
-        return not db.execute(query, key).fetchone()
+        return not self._db.execute(query, (seq, self._quota.stored.id)).fetchone()
 
     def _mark_running(self, windows: Sequence[Sequence[Claim]]) -> None:
         reserved, begun = list[int](), list[int]()

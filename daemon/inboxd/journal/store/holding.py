@@ -4,8 +4,7 @@ import time
 from collections.abc import Container, Sequence
 
 from inboxd.journal import rows
-from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_PENDING, WAS_HAD, State, Stored
+from inboxd.journal.rows import IS_PENDING, WAS_HAD, Database, State, Stored
 from inboxd.journal.store.deliveries import THIS_ONE, close
 from inboxd.journal.store.revoking import expire
 from inboxd.journal.transactions import transaction

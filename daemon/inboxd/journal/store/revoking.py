@@ -7,9 +7,8 @@ import time
 from typing import NamedTuple
 
 from inboxd.journal import rows
-from inboxd.journal.connection import Database
-from inboxd.journal.rows import DELIVERIES, WAS_HAD, Message, Revoked
-from inboxd.journal.store.conversations import reopen_requests
+from inboxd.journal.closing import reopen_requests
+from inboxd.journal.rows import DELIVERIES, WAS_HAD, Database, Message, Revoked
 from inboxd.journal.transactions import Journal, transaction
 from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.runtime import cancel
@@ -20,7 +19,6 @@ from inboxd.values.subscription import Selection
 
 ANOTHER_PROGRAM = "another program"
 CLAUDE_CODE = "Claude Code, which reads that inbox itself"
-AN_ASKER = "an `ask`"
 OUTPUT_ERASED = "inboxd: the output is not kept, since it may have quoted a message that is erased."
 # Mail that counts as had this soon after its claim may yet come back unseen: the rest of a window
 # does, and so does mail whose command is missing.
@@ -40,12 +38,9 @@ def _recipients(db: Database, message: Message) -> Recipients:
         f" WHERE d.message = ? AND ({WAS_HAD} OR d.state = 'done') ORDER BY s.id",
         (message.seq,),
     ).fetchall()
-    had_by, is_an_askers = db.execute(
-        "SELECT had_by, EXISTS (SELECT 1 FROM questions WHERE answer = seq) FROM messages"
-        " WHERE seq = ?",
-        (message.seq,),
-    ).fetchone()
-    others = [had_by, AN_ASKER if is_an_askers else None]
+    others = list(
+        db.execute("SELECT had_by FROM messages WHERE seq = ?", (message.seq,)).fetchone()
+    )
     if message.consumed_by not in (None, *Revoked):
         others.append(str(message.consumed_by).partition("#")[0])
     consumers = [*(name for name, is_consumer in found if is_consumer), *filter(None, others)]
@@ -67,7 +62,7 @@ def _skip(db: Database, seq: int, condition: str) -> None:
 
 
 def _revoke(db: Database, message: Message, why: Revoked) -> None:
-    """It counts as consumed, so its read flag is owed, and older releases leave it alone too."""
+    """It counts as consumed, so its read flag is owed."""
     db.execute(
         "UPDATE messages SET revoked = coalesce(revoked, ?1), not_before = NULL, expires_at = NULL,"
         " consumed_by = coalesce(consumed_by, ?1) WHERE seq = ?2",

@@ -8,9 +8,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal import rows
-from inboxd.journal.connection import Database
-from inboxd.journal.rows import IS_PENDING, Arrival, InboxRow, last_seq, source_of
-from inboxd.journal.store.conversations import follow_arrivals, note_activity, ties_of
+from inboxd.journal.closing import close_requests, links_of
+from inboxd.journal.rows import IS_PENDING, Arrival, Database, InboxRow, last_seq, source_of
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.store.timetable import next_moment, note_steering
 from inboxd.journal.transactions import transaction
@@ -20,8 +19,9 @@ from inboxd.mailbox.settings import Limits
 from inboxd.runtime import cancel, remotes
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
-from inboxd.values.event import make_event
-from inboxd.values.keys import ANY_TIME, URGENT, other_team_of, timing_of
+from inboxd.values.event import Event, inbox_of, make_event
+from inboxd.values.jsontext import encode_json
+from inboxd.values.keys import ANY_TIME, URGENT, as_entry, other_team_of, own_id, timing_of
 from inboxd.values.times import parse_timestamp
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id
@@ -170,7 +170,7 @@ class Reconciliation:
             self.arrivals.append(
                 Arrival(
                     seq, id_, identity, source, read, dated, date is not None,
-                    (other_team_of(event), event.sender), ties_of(event),
+                    (other_team_of(event), event.sender), links_of(event),
                     event.priority == URGENT, timing_of(event),
                 )
             )  # fmt: skip
@@ -306,7 +306,7 @@ def record_scan(
     due = [each for each in work.arrivals if not each.timing.is_early(now)]
     queue_arrivals(db, inbox, before, due, work.some_returned)
     _note_activity(db, inbox, work, now)
-    follow_arrivals(db, row.id, [(each.seq, each.ties) for each in due])
+    close_requests(db, [(each.seq, each.links) for each in due])
     if after[:-1] == row[:-1]:
         after = row  # a new checksum alone is not worth the write lock
     else:
@@ -315,6 +315,19 @@ def record_scan(
     return Recorded(
         inbox, contents, db.generation, after, copy, work.arrivals, *news, next_moment(db)
     )
+
+
+@transaction
+def record_departed(db: Database, question: Event, limits: Limits) -> None:
+    """Record a question that its reader has taken out of the inbox before any scan saw it."""
+    if rows.named(db, ["own_id"], own_id(question)):
+        return
+    inbox, entry, now = inbox_of(question), as_entry(question) | {"read": True}, time.time()
+    work = Reconciliation(db, inbox, (rows.find_inbox(db, inbox) or _add_inbox(db, inbox)).id, now)
+    work.add_sightings([Sighting(fingerprint(entry), 0, encode_json(entry), now)], limits)
+    for each in work.arrivals:
+        db.execute("UPDATE messages SET gone_at = ? WHERE seq = ?", (now, each.seq))
+        close_requests(db, [(each.seq, each.links)])
 
 
 def _note_activity(db: Database, inbox: Inbox, work: Reconciliation, now: float) -> None:
@@ -327,7 +340,7 @@ def _note_activity(db: Database, inbox: Inbox, work: Reconciliation, now: float)
         sender = Inbox(inbox.root, team or inbox.team, name[:200])
         active[sender] = max(active.get(sender, 0), dated)
     if active:
-        note_activity(db, active)
+        _save_activity(db, active)
 
 
 def _file_of(contents: Contents) -> str | None:
@@ -337,7 +350,7 @@ def _file_of(contents: Contents) -> str | None:
 def _checksum(revision: int, contents: Contents) -> str | None:
     """The file's checksum, joined to the revision of the inbox's rows.
 
-    Release 0.1 changes the rows without updating the checksum, which must then stop matching.
+    Ripening and compacting change the rows with no scan, and the checksum must then stop matching.
     """
     document, status = contents
     if not status or document.problems:  # with no checksum it is parsed, and problems are reported
@@ -412,3 +425,12 @@ def record_removal(
     mark_gone(db, seqs, time.time())
     db.execute("UPDATE inboxes SET revision = revision + 1 WHERE id = ?", (inbox_id,))
     remove()
+
+
+def _save_activity(db: Database, moments: dict[Inbox, float]) -> None:
+    """A member is active when it sends mail, and when its mail is marked read."""
+    db.executemany(
+        "INSERT INTO activity VALUES (?, ?) ON CONFLICT (inbox)"
+        " DO UPDATE SET at = max(at, excluded.at)",
+        [(rows.activity_key(inbox), min(at, time.time())) for inbox, at in moments.items()],
+    )

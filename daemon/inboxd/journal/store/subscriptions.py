@@ -12,12 +12,12 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
 from inboxd.journal.rows import (
     IS_OPEN,
     OPEN_DELIVERIES,
     Arrival,
     Count,
+    Database,
     InboxRow,
     Message,
     State,

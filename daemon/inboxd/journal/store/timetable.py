@@ -11,9 +11,8 @@ from itertools import groupby
 from operator import attrgetter
 
 from inboxd.journal import rows
-from inboxd.journal.connection import Database
-from inboxd.journal.rows import URGENT_RANK, Arrival, Message
-from inboxd.journal.store.conversations import follow_arrivals
+from inboxd.journal.closing import close_requests
+from inboxd.journal.rows import URGENT_RANK, Arrival, Database, Message
 from inboxd.journal.store.revoking import expire
 from inboxd.journal.store.subscriptions import queue_ripened
 from inboxd.journal.transactions import transaction
@@ -54,7 +53,7 @@ def keep_time(db: Database) -> float:
         messages = [_ripen(db, each) for each in group]
         db.execute("UPDATE inboxes SET revision = revision + 1 WHERE id = ?", (inbox_id,))
         queue_ripened(db, messages[0].inbox, inbox_id, messages)
-        follow_arrivals(db, inbox_id, [(each.seq, rows.ties(db, each.seq)) for each in messages])
+        close_requests(db, [(each.seq, rows.links(db, each.seq)) for each in messages])
     for message in list(rows.messages(db, "m.expires_at <= ?", (now,), "m.expires_at")):
         expire(db, message)
         cancel.checkpoint()
@@ -63,12 +62,10 @@ def keep_time(db: Database) -> float:
 
 def _ripen(db: Database, message: Message) -> Message:
     """It gets a new row number, and with that its place behind the mail that waits already."""
-    seq = message.seq
-    if not rows.deliveries_of(db, seq):  # release 0.2 may have begun on it
-        seq = rows.last_seq(db) + 1
-        db.execute("PRAGMA defer_foreign_keys = ON")
-        db.execute("UPDATE sqlite_sequence SET seq = ? WHERE name = 'messages'", (seq,))
-        db.execute("UPDATE entries SET message = ? WHERE message = ?", (seq, message.seq))
+    seq = rows.last_seq(db) + 1
+    db.execute("PRAGMA defer_foreign_keys = ON")
+    db.execute("UPDATE sqlite_sequence SET seq = ? WHERE name = 'messages'", (seq,))
+    db.execute("UPDATE entries SET message = ? WHERE message = ?", (seq, message.seq))
     db.execute("UPDATE messages SET seq = ?, not_before = NULL WHERE seq = ?", (seq, message.seq))
     cancel.checkpoint()
     return message._replace(seq=seq, not_before=None)

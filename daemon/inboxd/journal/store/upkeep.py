@@ -6,18 +6,18 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.connection import Database
 from inboxd.journal.rows import (
     DELIVERIES,
     IS_AS_GOOD_AS_SKIPPED,
     IS_OPEN,
     OPEN_DELIVERIES,
+    Database,
     Delivery,
     Message,
     State,
     Stored,
 )
-from inboxd.journal.store.conversations import withdraw_abandoned
+from inboxd.journal.store.answering import forget_dead_askers
 from inboxd.journal.store.deliveries import THIS_ONE, close
 from inboxd.journal.store.scans import align
 from inboxd.journal.store.subscriptions import forget_the_departed
@@ -43,7 +43,7 @@ def prune(db: Database, history: float | None) -> bool:
     if history is not None and history != remembered:
         db.execute("INSERT OR REPLACE INTO settings VALUES ('history', ?)", (history,))
     forget_the_departed(db)
-    withdraw_abandoned(db)
+    forget_dead_askers(db)
     cutoff = now - (remembered if history is None else history)
     missing_before = min(cutoff, now - _LEAST_AWAY)
 
@@ -53,11 +53,6 @@ def prune(db: Database, history: float | None) -> bool:
             db.executemany(statement, found)
         return len(found)
 
-    change(
-        "DELETE FROM questions WHERE number = ?",
-        "SELECT number FROM questions WHERE deadline < ?",
-        now - 86400,
-    )
     change(
         "UPDATE messages SET gone_at = ? WHERE inbox = ? AND gone_at IS NULL",
         "SELECT ?1, id FROM inboxes i WHERE missing AND away_since < ?1"
@@ -83,10 +78,9 @@ def prune(db: Database, history: float | None) -> bool:
         # An answer outlives its request, which would otherwise look open again.
         " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
         "  WHERE role = 1 AND closed_by = old.seq)"
-        " AND NOT EXISTS (SELECT 1 FROM questions q"
-        "  WHERE q.inbox = i.id AND q.after_seq < old.seq AND q.deadline > ?) LIMIT ?",
+        " AND NOT EXISTS (SELECT 1 FROM askers a"
+        "  WHERE a.question = old.own_id OR a.inbox = i.id AND a.after_seq < old.seq) LIMIT ?",
         cutoff,
-        now,
         _BATCH,
     )
     change(
@@ -139,7 +133,7 @@ def _rename(db: Database, old: Inbox, new: Inbox) -> None:
     for copy, index in zip(copies, matches, strict=True):
         if index is not None:
             _fold_into(db, copy[2], kept[index][2])
-    for table in ("messages", "deliveries", "questions"):
+    for table in ("messages", "deliveries", "askers"):
         db.execute(f"UPDATE {table} SET inbox = ? WHERE inbox = ?", (target.id, source.id))
     db.execute("UPDATE inboxes SET revision = revision + 1 WHERE id = ?", (target.id,))
     db.execute("DELETE FROM inboxes WHERE id = ?", (source.id,))

@@ -13,7 +13,7 @@ import inboxd
 from lab.sandbox import scratch
 from support import need
 
-pytest_plugins = ["bridged"]
+pytest_plugins = ["support.bridged"]
 
 settings.register_profile(
     "quick", deadline=None, database=None, derandomize=True, suppress_health_check=list(HealthCheck)

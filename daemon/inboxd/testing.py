@@ -16,8 +16,7 @@ from inboxd.mailbox import settings as settings_module
 from inboxd.mailbox.sending import event_for
 from inboxd.mailbox.settings import Settings, real_roots
 from inboxd.values.address import Address, Inbox
-from inboxd.values.event import Event
-from inboxd.values.keys import OWN_ID
+from inboxd.values.event import OWN_ID, Event
 from inboxd.values.notices import DeliveryDead, Notice
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.times import format_timestamp

@@ -9,7 +9,7 @@ import anyio
 import inboxd
 from inboxd.agents.calls import Call, Caller, Json
 from inboxd.values.address import Address
-from inboxd.values.keys import shown_sender
+from inboxd.values.event import shown_sender
 from inboxd.values.protocol import WITHDRAWN, note_of, request_id_of
 
 # A call with one of these names shows that its agent or subagent has no dialog open any more.

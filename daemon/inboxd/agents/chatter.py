@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Container, Iterable
 
 from inboxd import Event
-from inboxd.values.keys import QUIET
+from inboxd.values.event import QUIET
 
 FREE_TURNS = 20
 FIRST_WAIT = 15.0

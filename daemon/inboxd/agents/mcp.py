@@ -19,11 +19,10 @@ from mcp.types import CallToolResult, TextContent, ToolAnnotations
 
 import inboxd
 from inboxd import Event
-from inboxd.runtime.remotes import is_for_a_visitor
+from inboxd.mailbox.remotes import is_for_a_visitor
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
-from inboxd.values.event import inbox_of
-from inboxd.values.keys import shown_sender
+from inboxd.values.event import inbox_of, shown_sender
 from inboxd.values.text import counted, encodable, json_line
 
 T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])

@@ -7,8 +7,8 @@ import anyio
 
 from inboxd import Reporter
 from inboxd.agents.clients.base import Client
-from inboxd.agents.courier import StallReason
-from inboxd.agents.ledger import LONGEST_REST, MOST_TRIES
+from inboxd.agents.terminal.courier import StallReason
+from inboxd.agents.terminal.ledger import LONGEST_REST, MOST_TRIES
 
 _CAUSES = {
     StallReason.NO_HOOKS: (

@@ -10,7 +10,7 @@ from functools import partial
 from inboxd import Event, FileError, Settings
 from inboxd.runtime.disk import save_private
 from inboxd.runtime.threads import in_thread
-from inboxd.values.keys import URGENT, is_ask, shown_sender
+from inboxd.values.event import URGENT, is_ask, shown_sender
 from inboxd.values.protocol import gist
 from inboxd.values.text import encodable, escape_xml, one_line
 

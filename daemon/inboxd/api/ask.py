@@ -15,19 +15,18 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.desk import Desk, Question
 from inboxd.api.oneshot import for_waiting
-from inboxd.api.reporter import why_no_answer
 from inboxd.api.send import (
     AskOptions,
     Draft,
     warn_if_unattended,
 )
 from inboxd.api.unsend import TooLateError, unsend
-from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import lookup
+from inboxd.health.members import why_no_answer
+from inboxd.mailbox import inbox as inbox_file, lookup, receipts
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.sending import event_for, post
 from inboxd.mailbox.settings import Settings, with_poll
-from inboxd.runtime import cancel, receipts
+from inboxd.runtime import cancel
 from inboxd.values import options
 from inboxd.values.address import Inbox, require_our_name
 from inboxd.values.errors import (
@@ -38,8 +37,8 @@ from inboxd.values.errors import (
     TimedOutError,
     UsageError,
 )
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import ASK, PRIORITY, QUIET, for_steering
+from inboxd.values.event import ASK, PRIORITY, QUIET, Event, inbox_of
+from inboxd.values.steering import for_steering
 from inboxd.values.times import parse_duration
 
 _LEAST_PATIENCE = 0.5  # for sending, and for the answer's flag, however short the timeout is

@@ -15,15 +15,13 @@ from typing import ClassVar
 
 from inboxd.api.oneshot import record_if_possible
 from inboxd.engine.core import Core
-from inboxd.journal import Journal, fault_files, reports, store
+from inboxd.journal import Journal, bulletins, reports, store
 from inboxd.journal.locks import Owner
 from inboxd.journal.store import Answer
-from inboxd.mailbox import inbox as inbox_file
-from inboxd.mailbox import listing
+from inboxd.mailbox import inbox as inbox_file, listing, remotes
 from inboxd.mailbox.readers import would_steal
 from inboxd.mailbox.roster import Roster, read_roster, was_removed
 from inboxd.mailbox.settings import Settings
-from inboxd.runtime import remotes
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox
 from inboxd.values.errors import (
@@ -33,8 +31,8 @@ from inboxd.values.errors import (
     JournalReplacedError,
     TeamNotFoundError,
 )
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import shown_sender, timing_of
+from inboxd.values.event import Event, inbox_of, shown_sender
+from inboxd.values.steering import timing_of
 from inboxd.values.subscription import Selection
 from inboxd.values.text import one_line
 
@@ -271,7 +269,7 @@ class Desk:
         moment, state_dir = time.time() - _STATE_KNOWN_WITHIN, self._settings.state_dir
         if not (late := [each for each in waiting if timing_of(each.event).is_late(moment)]):
             return {}
-        elsewhere, described = remotes.read(state_dir), fault_files.described(state_dir)
+        elsewhere, described = remotes.read(state_dir), bulletins.described(state_dir)
         return {
             each: "the question has expired, and that member is not at work on it"
             for each in late

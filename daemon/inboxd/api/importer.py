@@ -9,8 +9,7 @@ from typing import Any, Self, Unpack
 from inboxd.api import calls
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store.scans import Sighting
-from inboxd.mailbox import doorbell, listing, lookup, speakers
-from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox import doorbell, inbox as inbox_file, listing, lookup, speakers
 from inboxd.mailbox.document import Document
 from inboxd.mailbox.settings import Limits, Where, resolve
 from inboxd.runtime import disk, log
@@ -23,8 +22,8 @@ from inboxd.values.errors import (
     TeamNotFoundError,
     UsageError,
 )
+from inboxd.values.event import FROM_TEAM
 from inboxd.values.jsontext import encode_json, is_deeper_than
-from inboxd.values.keys import FROM_TEAM
 from inboxd.values.notices import Notices
 
 _PATIENCE = 1.0  # the caller has other inboxes to see to, and can try again

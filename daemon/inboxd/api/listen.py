@@ -15,14 +15,14 @@ from inboxd.api.calls import split_where
 from inboxd.api.oneshot import FilterAndWhere, id_of
 from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
-from inboxd.mailbox.settings import resolve, with_poll
+from inboxd.mailbox.settings import Settings, resolve, with_poll
 from inboxd.runtime import cancel
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.options import options_of, parse_option, whole_number
-from inboxd.values.outcome import DONE, SLOWED, Outcome
-from inboxd.values.subscription import SubscriptionOptions, make_subscription
+from inboxd.values.outcome import DONE, RELEASED, SLOWED, Outcome
+from inboxd.values.subscription import Action, Subscription, SubscriptionOptions, make_subscription
 
 _OPTIONS = options_of(SubscriptionOptions)
 _TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")
@@ -32,7 +32,9 @@ class Listener:
     """Iterate over it for one event at a time, or over `batches()`; then `ack`."""
 
     def __init__(self, engine: Engine) -> None:
-        self._engine, self._core = engine, engine.core
+        self._engine, self._taker = engine, engine.core.taker
+        self._journal = engine.core.journal.within(TICK)
+        self._claim = partial(engine.core.take_for, self._taker)
         # Claimed but not handed over, so that a cancelled wait drops nothing.
         self._claimed: deque[Window] = deque()
         self._handed_over: dict[str, list[Window]] = {}
@@ -52,7 +54,7 @@ class Listener:
         """The mail that can be had now, up to `most` messages. It does not wait for any."""
         limit = parse_option("most", most, whole_number(1), default=math.inf)
         try:
-            while not (events := await self._take(limit)) and self._core.awaits_a_roster:
+            while not (events := await self._take(limit)) and self._taker.awaits_a_roster:
                 await anyio.sleep(cancel.SLICE)
             return events
         finally:
@@ -60,15 +62,15 @@ class Listener:
 
     async def release(self, *mail: Event | str) -> None:
         """Put `mail` back unhandled, using up no attempt. Any consumer may then take it."""
-        await self._end(mail, self._core.release)
+        await self._end(mail, RELEASED)
 
     async def ack(self, *mail: Event | str) -> None:
         """Record that `mail`, as events or ids, was handled. The read flags follow."""
-        await self._end(mail, partial(self._core.finish, outcome=DONE))
+        await self._end(mail, DONE)
 
     async def reject(self, *mail: Event | str, reason: str) -> None:
         """Make the deliveries of `mail` dead. The `reason` goes to the log and to `why`."""
-        await self._end(mail, partial(self._core.finish, outcome=Outcome("rejected", reason)))
+        await self._end(mail, Outcome("rejected", reason))
 
     async def withdrawn(self) -> list[Event]:
         """The mail that this listener held, and that has since been read, dropped or revoked.
@@ -93,7 +95,7 @@ class Listener:
     async def _count_as_unseen(self, *mail: Event) -> None:
         """For our own driver: `mail` was given to `begin`, and then reached nobody after all."""
         with suppress(JournalError):  # in doubt it has been had
-            undo = partial(self._core.count_as_unseen, self._windows_of(mail))
+            undo = partial(self._taker.count_as_unseen, self._journal, self._windows_of(mail))
             await self._engine.workers.run(undo)
 
     async def slow(self, *mail: Event | str) -> None:
@@ -103,7 +105,9 @@ class Listener:
     async def slowed(self) -> list[Event]:
         """The mail that was given to `slow`, and not since to `report` or to `inboxd retry`."""
         self._require_open()
-        windows = await self._engine.workers.run(partial(self._core.slowed, self._held()))
+        windows = await self._engine.workers.run(
+            partial(self._taker.slowed, self._engine.core.journal, self._held())
+        )
         return [event for window in windows for event in window.events]
 
     def _held(self) -> list[Window]:
@@ -111,7 +115,7 @@ class Listener:
 
     async def _release_withdrawn(self, windows: list[Window], *, begins: bool) -> list[Event]:
         events = {window: window.events[0] for window in windows}
-        release = partial(self._core.release_withdrawn, windows, begins=begins)
+        release = partial(self._taker.release_withdrawn, self._journal, windows, begins=begins)
         for window in (gone := await self._engine.workers.run(release)):
             id_ = events[window].id
             if rest := [each for each in self._handed_over.pop(id_, []) if each is not window]:
@@ -122,11 +126,13 @@ class Listener:
 
     async def report(self, *mail: Event | str, note: str) -> None:
         """Say how far `mail` has got, in a `note` that `why` shows until it is acknowledged."""
-        await self._show(partial(self._core.note_progress, self._windows_of(mail), note))
+        await self._show(
+            partial(self._taker.note_progress, self._journal, self._windows_of(mail), note)
+        )
 
     async def set_busy(self, busy: bool) -> None:
         """Have `status` show the member as `busy` or else idle, whatever mail it holds."""
-        await self._show(partial(self._core.note_busy, busy))
+        await self._show(partial(self._taker.note_busy, self._journal, busy))
 
     def share(self) -> dict[str, str]:
         """Variables for another program that answers this mail, such as a child process.
@@ -138,11 +144,11 @@ class Listener:
     def _share(self, receipt: str | None) -> str:
         """A launched agent was given its `receipt` before this listener began."""
         self._is_shared = True
-        return self._core.share(receipt)
+        return self._taker.following.share(receipt)
 
     def follow(self, *mail: Event | str) -> None:
         """After `share`: what is sent from now on joins the thread of `mail`, or of none."""
-        self._core.follow(self._windows_of(mail))
+        self._taker.following.follow(self._windows_of(mail))
 
     def _windows_of(self, mail: Sequence[Event | str]) -> list[Window]:
         """An event that is not held was acknowledged before, but an id may be a typo."""
@@ -155,15 +161,15 @@ class Listener:
             windows += held[:1]
         return windows
 
-    async def _end(self, mail: Sequence[Event | str], end: Callable[[Window], None]) -> None:
+    async def _end(self, mail: Sequence[Event | str], outcome: Outcome) -> None:
         self._windows_of(mail)  # so that a bad id ends none of the others
         for id_ in map(id_of, mail):
             if held := self._handed_over.get(id_):
-                end(held.pop(0))
+                self._taker.finish(held.pop(0), outcome)
                 if not held:
                     del self._handed_over[id_]
         with anyio.CancelScope(shield=True), suppress(JournalError):  # kept for the next write
-            await self._engine.workers.run(partial(self._core.take, 0))
+            await self._engine.workers.run(partial(self._claim, 0))
         self._engine.mail.ring()  # that take may have used up the news that another task waits for
 
     async def _show(self, note: Callable[[], None]) -> None:
@@ -171,19 +177,20 @@ class Listener:
             await self._engine.workers.run(note)
 
     def _require_open(self) -> None:
-        if not self._core.is_open:
+        if not self._taker.is_open:
             raise UsageError("the listen block has ended")
 
     async def _take(self, most: float) -> list[Event]:
         self._require_open()
         await self._engine.workers.run(
-            lambda: self._claimed.extend(self._core.take(most - len(self._claimed)))
+            lambda: self._claimed.extend(self._claim(most - len(self._claimed)))
         )
         batch = [self._claimed.popleft() for _ in range(int(min(most, len(self._claimed))))]
         for window in batch:
             self._handed_over.setdefault(window.events[0].id, []).append(window)
         if batch and not self._is_shared:
-            HANDLING.set(self._core.follow(batch))  # in the caller's own task
+            self._taker.following.follow(batch)
+            HANDLING.set(self._taker.following.origin)  # in the caller's own task
         return [window.events[0] for window in batch]
 
     async def _next(self, most: float) -> list[Event]:
@@ -191,7 +198,7 @@ class Listener:
             try:
                 if events := await self._take(most):
                     return events
-                longest = self._core.seconds_to_wait()
+                longest = self._taker.seconds_to_wait()
             except JournalError:
                 longest = TICK
             await self._engine.mail.wait(longest)
@@ -235,13 +242,20 @@ async def listen(
     values = name, force, join, attempts, standby, rate_limit, max_hops
     terms = dict(zip(_TERMS, values, strict=True))
     subscription = make_subscription(
-        "listen", {**filters, **terms, "inboxes": inboxes, "mark_read": True}
+        Action.LISTEN, {**filters, **terms, "inboxes": inboxes, "mark_read": True}
     )
-    engine = Engine(with_poll(resolve(where), poll), [replace(subscription, staged=bool(staged))])
+    settings = with_poll(resolve(where), poll)
+    async with listening(settings, replace(subscription, staged=bool(staged))) as listener:
+        yield listener
+
+
+@asynccontextmanager
+async def listening(settings: Settings, subscription: Subscription) -> AsyncIterator[Listener]:
+    engine = Engine(settings, [subscription])
     async with engine.running():
         listener, outer = Listener(engine), HANDLING.get()
         try:
             yield listener
         finally:
-            engine.core.follow([])
+            engine.core.taker.following.follow([])
             HANDLING.set(outer)

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field
 from typing import Self, Unpack
 
 from inboxd.api import calls
+from inboxd.api.answering import Request, requests_in
 from inboxd.api.oneshot import parse_addresses
-from inboxd.api.reporter import complaints
-from inboxd.api.requests import Request, requests_in
 from inboxd.api.status import Status, status_of
 from inboxd.engine.core import Core
-from inboxd.journal import fault_files, reports
+from inboxd.health import seat_notes
+from inboxd.journal import bulletins, reports
 from inboxd.journal.reports import Place, Search
+from inboxd.mailbox import remotes
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.runtime import remotes, seat_notes
 from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.errors import JournalError
@@ -32,7 +32,7 @@ class Snapshot:
     events: list[Event]  # the last 500 at most that came since the last snapshot, oldest first
     requests: list[Request]  # the open ones
     dead: list[Event]  # the last 100 with a dead delivery
-    faults: list[str]  # the errors in `status`, and those that running processes report
+    faults: list[str]  # the errors in `status`, those of its inboxes included
     traffic: dict[tuple[str, str, str], list[int]]  # by root, team and member: mail in each 15 s
     unread: list[Event] = field(default_factory=list)  # the last 100 of each of `unread_of`
     # Those of the last 2,000 `events` that are newly unsent, expired or erased, as they are now.
@@ -103,19 +103,13 @@ class Observer:
             running = reports.running_pids(core.journal)
             elsewhere = (
                 repr(remotes.read(state_dir)),
-                *complaints(state_dir),
-                *fault_files.described(state_dir).items(),
-                *self._faults_of(running),
+                repr(bulletins.read_all(state_dir)),
                 *(each.member for each in seat_notes.without_a_host(state_dir)),
             )
             self._rest = (*running, *elsewhere), time.monotonic() + _THE_REST_EVERY
         faults = *core.faults.unreadable(), core.journal.failure
         step = time.time() // _TRAFFIC_STEP
         return reports.change_mark(core.journal), self._rest[0], faults, step
-
-    def _faults_of(self, pids: list[int]) -> list[str]:
-        state_dir = self._core.settings.state_dir
-        return [each.cause for pid in pids for each in fault_files.faults_of(state_dir, pid)]
 
     def _snapshot(self) -> Snapshot:
         core, journal = self._core, self._core.journal
@@ -132,8 +126,6 @@ class Observer:
             theirs = search._replace(scope=core.scope_of(self._unread_of))
             unread = [e for e in reports.last_unread(journal, theirs) if scope.covers(inbox_of(e))]
         faults = [*status.errors, *(row.error for row in status.inboxes if row.error)]
-        reported = self._faults_of(reports.running_pids(journal))
-        faults += [each for each in reported if not any(each in known for known in faults)]
         start = (time.time() // _TRAFFIC_STEP - _TRAFFIC_STEPS + 1) * _TRAFFIC_STEP
         traffic = reports.traffic(journal, scope, start, _TRAFFIC_STEP, _TRAFFIC_STEPS)
         asked = requests_in(core, scope, closed_too=False)
@@ -141,7 +133,6 @@ class Observer:
         revoked = self._newly_revoked(events)
         self._place = place
         by_name = {(root, team, member): n for (root, team, member), n in traffic.items()}
-        faults = list(dict.fromkeys(faults))
         return Snapshot(status, events, requests, dead, faults, by_name, unread, revoked)
 
     def _newly_revoked(self, arrived: list[Event]) -> list[Event]:

@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager, suppress
 from typing import TypeVar
 
 from inboxd.engine.core import Core
+from inboxd.health.problems import journal_trouble
 from inboxd.journal import Message, reports
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup
@@ -44,14 +45,8 @@ def after_scan(settings: Settings, scope: Sequence[Address], work: Callable[[Cor
         return attempt()
 
 
-def journal_trouble(core: Core) -> list[str]:
-    """Why the journal cannot be written, if it cannot. A report answers all the same."""
-    cause = core.journal.failure or core.journal.obstruction(0 if core.has_unrecorded else 1)
-    return [cause] if cause else []
-
-
 def warn_if_incomplete(core: Core) -> None:
-    for cause in core.faults.unreadable() + journal_trouble(core):
+    for cause in filter(None, (*core.faults.unreadable(), journal_trouble(core))):
         log.warning("read_incomplete", cause=cause)
 
 

@@ -1,9 +1,8 @@
 """Embedded mode: the engine as a task inside the host's own event loop."""
 
-import os
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from typing import Any, TypeVar, Unpack
+from typing import Any, Self, TypeVar, Unpack
 
 import anyio
 from anyio.abc import TaskStatus
@@ -11,27 +10,22 @@ from anyio.abc import TaskStatus
 from inboxd.api import calls
 from inboxd.engine.shell import Engine
 from inboxd.handlers.callback import Callback, handler_for
-from inboxd.handlers.hooks import HookOptions, make_hook
 from inboxd.journal.store import Claim
 from inboxd.mailbox import settings
 from inboxd.mailbox.settings import Where, resolve, with_poll
 from inboxd.values.entry import own_id_of
 from inboxd.values.errors import UsageError
-from inboxd.values.event import Event
-from inboxd.values.keys import OWN_ID, THREAD
+from inboxd.values.event import OWN_ID, THREAD, Event
 from inboxd.values.lineage import id_for_export
 from inboxd.values.options import parse_option
-from inboxd.values.subscription import Subscription, SubscriptionOptions, make_subscription
+from inboxd.values.subscription import Action, Subscription, SubscriptionOptions, make_subscription
 from inboxd.values.times import parse_duration
 
 C = TypeVar("C", bound=Callback)
 
 
-class Poller:
-    """Raises new mail to the handlers that are registered before it starts.
-
-    Its roots are fixed when it is made. To test one that is made at import, use `inboxd.testing`.
-    """
+class CallbackPoller:
+    """All of `Poller` but its hooks, which a higher layer builds."""
 
     @calls.explained(poll=calls.POLL)
     def __init__(self, *, poll: float | None = None, **where: Unpack[Where]) -> None:
@@ -48,7 +42,7 @@ class Poller:
 
         Returning is success, and raising is a failed attempt. A plain `def` runs in a thread.
         """
-        subscription = make_subscription("callback", {"inboxes": _flat(inboxes), **options})
+        subscription = make_subscription(Action.CALLBACK, {"inboxes": flat(inboxes), **options})
 
         def register(callback: C) -> C:
             where = getattr(callback, "__qualname__", ""), len(self._subscriptions)
@@ -56,11 +50,6 @@ class Poller:
             return callback
 
         return register
-
-    @calls.explained(inboxes=calls.ADDRESSES)
-    def add_hook(self, *inboxes: str | Sequence[str], **options: Unpack[HookOptions]) -> None:
-        """Subscribe a `command`, `agent`, `notify` URL or `tmux` pane, with the config's keys."""
-        self._add(make_hook({"inboxes": _flat(inboxes), **options}, self._settings, os.getcwd()))
 
     def _add(self, subscription: Subscription) -> None:
         if self._running:
@@ -101,7 +90,7 @@ class Poller:
         grace="Seconds that running handlers then get, before they are cancelled and their mail is"
         " put back. A plain `def` is left to its thread. Default: as long as they take."
     )
-    async def running(self, *, grace: float | None = None) -> AsyncIterator["Poller"]:
+    async def running(self, *, grace: float | None = None) -> AsyncIterator[Self]:
         """Deliver beside the block. On the way out, handlers finish and flags are written."""
         seconds = parse_option("grace", grace, parse_duration)
         with self._engine() as engine:
@@ -116,7 +105,7 @@ def _with_own_id(claim: Claim) -> dict[str, Any]:
     return {**claim.entry, THREAD: claim.event.thread, OWN_ID: made}
 
 
-def _flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:
+def flat(inboxes: Sequence[str | Sequence[str]]) -> list[str]:
     if any(callable(each) for each in inboxes):
         raise UsageError("write @poller.on_message() with its brackets")
     return [text for each in inboxes for text in ([each] if isinstance(each, str) else each)]

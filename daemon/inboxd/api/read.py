@@ -10,8 +10,9 @@ from typing import Any, Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import mail_settings, split_where, twin
-from inboxd.api.oneshot import FilterAndWhere, after_scan, find, for_waiting, id_of, journal_trouble
+from inboxd.api.oneshot import FilterAndWhere, after_scan, find, for_waiting, id_of
 from inboxd.engine.core import Core
+from inboxd.health.problems import journal_trouble
 from inboxd.journal import reports
 from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.readers import refuse_to_steal
@@ -83,7 +84,7 @@ class Reading:
             if not selection.mark_read and core.has_unrecorded:
                 unrecorded = core.unrecorded(read_too=self.all)
                 events += (each for each in unrecorded if not selection.filter.objection(each))
-                for cause in journal_trouble(core):
+                if cause := journal_trouble(core):
                     log.warning("read_incomplete", cause=cause)
             if selection.mark_read and not self.wait:
                 core.record_the_rest()
@@ -97,7 +98,7 @@ class Reading:
             while not count and (left := deadline - time.monotonic()) > 0:
                 core.step(min(left, cancel.SLICE))
                 count = self._take(core, {}, hand_over, at_once)
-            while core.awaits_a_roster:
+            while any(each.awaits_a_roster for each in core.takers):
                 cancel.pause(cancel.SLICE)
                 count += self._take(core, shown, hand_over, at_once)
             core.finish_flags()
@@ -107,14 +108,16 @@ class Reading:
         self, core: Core, shown: Container[int], hand_over: Callable[[Event], None], at_once: float
     ) -> int:
         """If the journal is replaced under it, the core's next step sets up in the new one."""
-        count = 0
+        if not core.takers:
+            return 0
+        count, taker = 0, core.taker
         with suppress(JournalReplacedError) if self.wait else nullcontext():
-            while (taken := core.take(at_once)) or not core.seconds_to_wait():
+            while (taken := core.take_for(taker, at_once)) or not taker.seconds_to_wait():
                 try:
                     cancel.checkpoint()
                 except BaseException:
                     for window in taken:  # nobody has had these, so they can still be unsent
-                        core.finish(window, RELEASED._replace(is_unseen=True))
+                        taker.finish(window, RELEASED._replace(is_unseen=True))
                     raise
                 if taken:
                     cancel.defer()
@@ -123,7 +126,7 @@ class Reading:
                     if (claim := window.run.claims[0]).seq not in shown:
                         hand_over(claim.event)
                         count += 1
-                    core.finish(window, DONE)
+                    taker.finish(window, DONE)
                 core.write_flags()
         return count
 

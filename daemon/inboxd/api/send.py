@@ -15,9 +15,8 @@ from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, post
 from inboxd.mailbox.settings import Settings, Where, projects_file
 from inboxd.runtime import log
-from inboxd.values import address as addresses
 from inboxd.values import options
-from inboxd.values.address import AGENT_KINDS, Address, Inbox, is_file_name, is_glob
+from inboxd.values.address import Address, Inbox, is_file_name, is_glob
 from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
     ConfigError,
@@ -28,19 +27,20 @@ from inboxd.values.errors import (
     TeamNotFoundError,
     UsageError,
 )
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import (
+from inboxd.values.event import (
     EXPIRES_AT,
     FROM_TEAM,
     NOT_BEFORE,
     OWN_ID,
     PRIORITY,
     THREAD,
-    for_steering,
+    Event,
+    inbox_of,
     usable_id,
 )
 from inboxd.values.options import Option
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
+from inboxd.values.steering import for_steering
 from inboxd.values.times import When, format_timestamp
 
 
@@ -111,7 +111,7 @@ def identity(sender: str | None) -> tuple[str, str | None]:
         inside = speakers.enclosure()
         why = f"; {inside}, and so does not speak for a project's person" if inside else ""
         raise UsageError(f"say who you are, with --as NAME (sender= in Python) or INBOXD_AS{why}")
-    name, team = Address.parse(who) if "@" in str(who) else (who, addresses.project_team)
+    name, team = Address.parse(who) if "@" in str(who) else (who, None)
     if not is_file_name(name) or not name.isprintable():
         raise UsageError(f"bad sender {name!r}: an answer could not be sent to that name")
     return name, team
@@ -137,34 +137,35 @@ def _members_meant(
     except TeamNotFoundError:
         raise
     except NotFoundError:
-        from inboxd.journal.fault_files import described  # most sends are spared it
+        from inboxd.journal import bulletins  # most sends are spared these
+        from inboxd.values.subscription import Action
 
         running = [
             inbox
-            for inbox, each in described(settings.state_dir).items()
+            for bulletin in bulletins.read_all(settings.state_dir)
+            if bulletin.reporter != Action.AGENT  # a hook's agent is no session
+            for inbox, each in bulletin.members
             if (each.agent, inbox.team) == address and inbox.root in settings.roots
             if (inbox.member, inbox.team) != (sender, senders_team or inbox.team)
-            if each.reported_by != "agent"  # a hook's agent is no session, and goes by its name
         ]
         if running[1:]:
             names = ", ".join(sorted(each.member for each in running))
             raise NotFoundError(
                 f"several sessions of {address.member} run: name one of {names}"
             ) from None
-        if not running and address.member in AGENT_KINDS:
+        if not running and (hint := _why_not_joined(address)) is not None:
             raise NotFoundError(
                 f"no session of {address.member} runs in team {address.team!r}, and no member has"
-                f" that name; `inboxd team show {address.team}` lists the members"
-                + _why_not_joined(address)
+                f" that name; `inboxd team show {address.team}` lists the members{hint}"
             ) from None
         if not running:
             raise
         return running
 
 
-def _why_not_joined(kind: Address) -> str:
-    """What may keep a session that runs from being a member."""
-    from inboxd.runtime import projects
+def _why_not_joined(kind: Address) -> str | None:
+    """What may keep a running session from being a member. None if no project has that agent."""
+    from inboxd.mailbox import projects
 
     with suppress(ConfigError):
         for tie in projects.read(projects_file()).projects:
@@ -175,7 +176,8 @@ def _why_not_joined(kind: Address) -> str:
                     each for each in projects.worktrees(tie.folder) if each not in tie.worktrees
                 ]:
                     return f". If one runs in the new worktree {new[0]}, run `inboxd init` there"
-    return ""
+                return ""
+    return None
 
 
 def warn_if_mistyped(return_inbox: Inbox, team: str | None, settings: Settings) -> None:
@@ -200,7 +202,7 @@ def check_steering(recipient: Inbox, keys: Entry) -> None:
 
 def warn_if_unattended(sent: Event, state_dir: str) -> None:
     if cause := why_unread(inbox_of(sent)) or why_not_a_member(inbox_of(sent)):
-        from inboxd.runtime.remotes import is_for_a_visitor  # most sends are spared it
+        from inboxd.mailbox.remotes import is_for_a_visitor  # most sends are spared it
 
         if not is_for_a_visitor(state_dir, sent):
             log.warning("mail_unattended", cause=cause)

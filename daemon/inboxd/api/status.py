@@ -1,29 +1,30 @@
-"""The state of every subscription and inbox."""
+"""The state of every subscription and inbox, and the `Reporter` that adds to it."""
 
+import os
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass
-from typing import Unpack
+from typing import Self, Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
-from inboxd.api.oneshot import (
-    after_scan,
-    journal_trouble,
-    parse_addresses,
-)
-from inboxd.api.reporter import blocks, bridge_stalls, complaints, process_troubles, stopped_hooks
+from inboxd.api.oneshot import after_scan, parse_addresses
 from inboxd.engine.core import Core
-from inboxd.journal import Stored, fault_files, reports
-from inboxd.journal.fault_files import Description
+from inboxd.health.members import REASONS, member_states
+from inboxd.health.problems import DEAD, problems
+from inboxd.journal import Stored, reports
+from inboxd.journal.bulletins import BulletinWriter, MemberState
 from inboxd.journal.reports import Overview, Presence
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, remotes
 from inboxd.mailbox.readers import is_known_to_steal, why_unread
 from inboxd.mailbox.settings import Where, resolve
-from inboxd.runtime import disk, remotes
-from inboxd.values.address import NOBODY, Address, Inbox
+from inboxd.runtime import log
+from inboxd.values import options
+from inboxd.values.address import NOBODY, Address, Inbox, require_our_name
+from inboxd.values.errors import UsageError
 from inboxd.values.event import inbox_of
-from inboxd.values.subscription import Selection
+from inboxd.values.subscription import Action, Selection
+from inboxd.values.text import one_line
 from inboxd.values.times import format_timestamp, parse_timestamp
 
 
@@ -94,26 +95,13 @@ def status_of(core: Core, named: list[Address], *, every_subscription: bool) -> 
         for each in overview.subscriptions.values()
         if every_subscription or any(each.covers(Inbox(r.root, r.team, r.member)) for r in inboxes)
     ]
-    errors = [*core.faults.causes("folder").values(), *stalls(core, overview)]
-    errors += (
-        f"{each.label} cannot deliver: {overview.held[each.id]}"
-        for each in shown
-        if each.id in overview.held
-    )
+    ids = {None, *(each.id for each in shown)}
+    errors = [
+        each.cause
+        for each in problems(core, overview)
+        if each.subscription in ids and not each.inbox and each.kind != DEAD
+    ]
     return Status(_subscription_rows(overview, shown), inboxes, errors)
-
-
-def stalls(core: Core, overview: Overview) -> list[str]:
-    """What holds up mail in general, as against one inbox's or one subscription's."""
-    settings = core.settings
-    causes = journal_trouble(core)
-    full = disk.why_full((settings.state_dir, *settings.roots))
-    causes += [full] if full and not any(full in each for each in causes) else []
-    causes += map(str, complaints(settings.state_dir, overview.held.values()))
-    causes += (each.problem for each in bridge_stalls(settings.state_dir, overview))
-    causes += filter(None, [stopped_hooks(core, overview)])
-    troubles = (each for each in process_troubles(core, overview) if each.cause not in causes)
-    return causes + [str(each) for each in troubles]
 
 
 def _subscription_rows(overview: Overview, shown: list[Stored]) -> list[SubscriptionStatus]:
@@ -146,14 +134,13 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
     workers = [each for each in running if each.name != remotes.SUBSCRIPTION]
     presence, rows = reports.presence(core.journal, inboxes, workers), []
     state_dir = core.settings.state_dir
-    elsewhere, blocked = remotes.read(state_dir), blocks(state_dir, overview)
-    described = fault_files.described(state_dir)
+    elsewhere, states = remotes.read(state_dir), member_states(state_dir, overview)
     for inbox in inboxes:
         remote = elsewhere.of(inbox)
         error, doing, counts = errors.get(inbox.path), presence[inbox], owed[inbox] or [(0, 0)]
         pending, dead = reports.messages_owed(core.journal, inbox) if counts[1:] else counts[0]
         number, oldest = overview.unread.get(inbox, (0, None))
-        block, told = blocked.get(inbox), described.get(inbox, Description())
+        told = states.get(inbox, MemberState())
         last_active = max(doing.last_active or 0, parse_timestamp(told.last_active) or 0)
         rows.append(
             InboxStatus(
@@ -163,14 +150,14 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
                 pending=pending,
                 dead=dead,
                 error=error,
-                state="blocked" if block else told.state or _state(inbox, doing, running),
+                state="blocked" if told.reason else told.state or _state(inbox, doing, running),
                 working_on=tuple(dict.fromkeys(doing.working_on)),
                 last_active=format_timestamp(last_active) if last_active else None,
                 busy_for=_seconds_since(doing.busy_since, now),
                 host=remote.host if remote else None,
                 last_seen=remote.last_seen if remote else None,
-                reason=block.reason if block else None,
-                detail=block.detail if block else told.doing,
+                reason=told.reason,
+                detail=told.detail,
                 agent=told.agent,
                 folder=told.folder,
                 branch=told.branch,
@@ -189,8 +176,79 @@ def _state(inbox: Inbox, doing: Presence, running: list[Stored]) -> str:
         return "busy" if doing.busy_since else "retrying"
     if is_known_to_steal(Selection(mark_read=True), inbox):  # so its own program reads it
         return "unattended" if why_unread(inbox) else "idle"
-    readers = (each for each in running if each.selection.mark_read or each.action == "tmux")
+    readers = (each for each in running if each.selection.mark_read or each.action == Action.TMUX)
     return "idle" if any(each.covers(inbox) for each in readers) else "unattended"
 
 
 astatus = twin(status)
+
+
+_STATES = ("busy", "retrying", "idle", "unattended")
+
+
+class Reporter:
+    """Has `status`, `doctor` and `top` show a program's faults, and how its members are.
+
+    What it has said ends with its `with` block, or with its process. It never waits for a lock or a
+    disk sync, so async code may call it, as may any thread.
+    """
+
+    @calls.explained(kind="A word for the program, such as `mailer`.")
+    def __init__(self, kind: str, **where: Unpack[Where]) -> None:
+        """A fault is shown as "the KIND reports: CAUSE"."""
+        self._kind, settings = require_our_name(kind), resolve(where)
+        self._roots, self._bulletin = settings.roots, BulletinWriter(settings.state_dir, kind)
+
+    def __enter__(self) -> Self:
+        self._bulletin.open()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._bulletin.close()
+
+    @property
+    def faults(self) -> dict[str, str]:
+        """The cause of each present fault, by its subject."""
+        return {each.file: each.cause for each in self._bulletin.faults}
+
+    @calls.explained(
+        subject="The part of the program that is at fault. Each has one fault at a time.",
+        cause="One line, which is also logged. None says that the fault has cleared.",
+    )
+    def report(self, subject: str, cause: str | None) -> None:
+        """Say how `subject` is now. Only a change is logged, so it is cheap to repeat."""
+        subject = options.string(subject)
+        if not isinstance(cause, str | None):
+            raise UsageError(f"cause must be a string or None, not {type(cause).__name__}")
+        is_change = self._bulletin.set_fault(self._kind, subject, cause)
+        if is_change and cause:
+            log.error("fault", kind=self._kind, file=subject, cause=cause)
+        elif is_change:
+            log.info("fault_cleared", kind=self._kind, file=subject)
+
+    @calls.explained(
+        address="member@team.",
+        reason=f"It is blocked: {', '.join(REASONS)}.",
+        detail="A line on what blocks it, or with no reason on what it is doing.",
+        state="Its state when it is not blocked, if the journal here cannot know that.",
+        agent="The program that it is, such as `codex`.",
+        folder="Where it works.",
+        branch="The git branch there.",
+        last_active="A timestamp, if the journal here cannot know it.",
+    )
+    def describe(
+        self, address: str, *, reason: str | None = None, detail: str | None = None,
+        state: str | None = None, agent: str | None = None, folder: str | None = None,
+        branch: str | None = None, last_active: str | None = None,
+    ) -> None:  # fmt: skip
+        """Say all that is known of a member now, or with no keywords nothing. Cheap to repeat."""
+        facts = MemberState(
+            options.parse_option("state", state, options.choice("", *_STATES).parse),
+            options.parse_option("reason", reason, options.choice("", *REASONS).parse),
+            *(one_line(each, 1000) if each else None
+              for each in (detail, agent, folder, branch, last_active)),
+        )  # fmt: skip
+        member, team = Address.parse(address)
+        roots = [root for root in self._roots if os.path.isdir(f"{root}/{team}")]
+        inbox = Inbox((roots or self._roots)[0], team, member)
+        self._bulletin.set_member(inbox, facts)

@@ -12,15 +12,14 @@ from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
 from inboxd.journal import Message, reports, store
-from inboxd.mailbox import archive, speakers
+from inboxd.mailbox import archive, remotes, speakers
 from inboxd.mailbox.inbox import empty_stagings
 from inboxd.mailbox.settings import Where
-from inboxd.runtime import disk, remotes
+from inboxd.runtime import disk
 from inboxd.values.address import EVERYONE, Address, Inbox
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.keys import is_erased, own_id
+from inboxd.values.event import Event, inbox_of, is_erased, own_id
 from inboxd.values.lineage import id_for_export
 from inboxd.values.quotes import Quotes
 
@@ -135,7 +134,8 @@ def _erase(core: Core, message: Message | Event, event: Event) -> None:
     if name:
         remotes.erase_copies(settings.state_dir, name, Address(event.member, event.team))
     empty_stagings(inbox_of(event), settings.state_dir)
-    for path in (text_file := settings.text_file(event.id), f"{text_file}.new"):
+    folder, file_name = os.path.split(settings.text_file(event.id))
+    for path in glob.glob(f"{glob.escape(folder)}/*{file_name}*", include_hidden=True):
         with disk.naming(path, "remove"), suppress(FileNotFoundError):
             os.unlink(path)
 

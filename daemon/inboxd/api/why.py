@@ -2,31 +2,30 @@
 
 import shlex
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Unpack
 
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
-from inboxd.api.reporter import blocks, bridge_stalls, complaints
-from inboxd.api.status import stalls
 from inboxd.engine.core import Core
-from inboxd.handlers.hooks import hook_names
-from inboxd.journal import Message, State, Stored, fault_files, reports
+from inboxd.handlers.hooks import configured_hooks
+from inboxd.health.problems import BLOCKED, Problem, problems
+from inboxd.journal import Message, State, Stored, bulletins, reports
 from inboxd.journal.reports import Progress, Trace
 from inboxd.journal.rows import Revoked
+from inboxd.mailbox import remotes
 from inboxd.mailbox.readers import is_known_to_steal, why_not_a_member
 from inboxd.mailbox.settings import Settings, Where, resolve
-from inboxd.runtime import remotes
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import NotFoundError
-from inboxd.values.event import Event
-from inboxd.values.keys import QUIET, is_erased, own_id, shown_sender, timing_of
+from inboxd.values.event import QUIET, Event, is_erased, own_id, shown_sender
 from inboxd.values.lineage import id_for_export
 from inboxd.values.outcome import SLOWED
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, state_after
-from inboxd.values.subscription import Selection, is_since
+from inboxd.values.steering import timing_of
+from inboxd.values.subscription import Action, Selection, is_since
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
@@ -89,14 +88,13 @@ def _find(core: Core, prefix: str) -> Message:
     try:
         return find(core, prefix)
     except NotFoundError as error:
-        state_dir, overview = core.settings.state_dir, reports.overview(core.journal)
-        causes = [each.problem for each in bridge_stalls(state_dir, overview)]
-        causes += _bridge_complaints(state_dir)
+        found = problems(core, reports.overview(core.journal))
+        causes = (each.cause for each in _of_the_bridge(found))
         raise NotFoundError("; meanwhile, ".join([str(error), *causes])) from None
 
 
-def _bridge_complaints(state_dir: str) -> list[str]:
-    return [str(each) for each in complaints(state_dir) if each.kind == remotes.FAULT_KIND]
+def _of_the_bridge(found: Sequence[Problem]) -> list[Problem]:
+    return [each for each in found if each.kind in (remotes.FAULT_KIND, "set_aside")]
 
 
 def _story(core: Core, prefix: str) -> Story:
@@ -127,15 +125,15 @@ def _story(core: Core, prefix: str) -> Story:
         sentences.append("Claude Code runs this member, and reads the inbox itself.")
     elif state == "unread" and not command and not any(e.state in _UNDER_WAY for e in told):
         command = read_it
-    causes, overview = [], reports.overview(core.journal)
-    if state == "unread" or any(each.state in _UNDER_WAY for each in told):
-        causes = stalls(core, overview)
-    elif onward and not answer:  # the other machine may not have fetched it
-        causes = _bridge_complaints(core.settings.state_dir)
-    is_on_its_way = state == "unread" or (onward and not answer)
-    if is_on_its_way and (block := blocks(core.settings.state_dir, overview).get(message.inbox)):
-        causes.insert(0, str(block))
-    sentences += (f"Meanwhile, {cause}." for cause in causes)
+    is_waiting = state == "unread" or any(each.state in _UNDER_WAY for each in told)
+    if is_waiting or (onward and not answer):
+        found = problems(core, reports.overview(core.journal))
+        own = [each for each in found if each.inbox == message.inbox and each.kind == BLOCKED]
+        # Once it has gone onward, only the bridge can keep the other machine from fetching it.
+        general = (
+            [each for each in found if each.is_general] if is_waiting else _of_the_bridge(found)
+        )
+        sentences += (f"Meanwhile, {each.cause}." for each in (*own, *general))
     seen_at, explanation = format_timestamp(message.seen_at), " ".join(sentences)
     return Story(event, seen_at, state, explanation, command, told, answer)
 
@@ -188,8 +186,8 @@ def _onward(message: Message, event: Event, settings: Settings) -> str | None:
 class _Teller:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._message, self._event, self._progress, _ = trace
-        self._hooks = hook_names(settings)
-        told = fault_files.described(settings.state_dir).get(self._message.inbox)
+        self._hooks = configured_hooks(settings)
+        told = bulletins.described(settings.state_dir).get(self._message.inbox)
         self._doing = told.doing if told else None
 
     def tell(self, progress: Progress) -> DeliveryStory:
@@ -260,7 +258,7 @@ class _Teller:
             is_cut_short = row.state is State.RUNNING and row.attempts
             died = "Its process died during an attempt. " if is_cut_short else ""
             again = "Start it again"
-            if stored.label.startswith("launch:"):
+            if stored.action == Action.SESSION:
                 member = shlex.quote(str(message.inbox))
                 again = f"Resume its agent, as with `inboxd launch AGENT --as {member} --resume`"
             explanation = (

@@ -5,7 +5,7 @@ import json
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 from inboxd.values.address import (
     Address,
@@ -15,16 +15,31 @@ from inboxd.values.address import (
     literally,
     name_matches,
 )
-from inboxd.values.jsontext import affordable
+from inboxd.values.jsontext import decode_as
+
+PROTOCOL = 4  # a machine that announces another number is sent no mail
 
 
-class AnnouncedTeam(NamedTuple):
+@dataclass(frozen=True)
+class AnnouncedTeam:
     """One team, as it is on one machine."""
 
     members: tuple[str, ...]  # those that live on that machine
     leader: str | None
     is_claudes: bool  # Claude Code's layout, which decides the dialect of protocol messages
     is_mirror: bool  # a mirror must not keep other machines' mirrors alive
+
+
+@dataclass
+class _Wire:
+    """An announcement as the server and bridge.json have it. Older ones lack the last two keys."""
+
+    instance: str
+    claims: list[tuple[str, str, int]]
+    teams: dict[str, AnnouncedTeam]
+    max_text_bytes: int
+    started: float = 0.0
+    protocol: int = 0
 
 
 @dataclass(frozen=True)
@@ -37,21 +52,15 @@ class Announcement:
     claims: Mapping[Address, int]  # the addresses that live there, each with its rank
     teams: Mapping[str, AnnouncedTeam]
     max_text_bytes: int
-    # When its process began, which tells a machine from its copy. Release 0.2 gives none.
-    started: float = 0
-
-    @property
-    def is_of_0_2(self) -> bool:
-        """Such a bridge gives no confirmations, and sends no answers back to a visitor."""
-        return not self.started
+    started: float  # when its process began, which tells a machine from its copy
+    protocol: int = PROTOCOL
 
     @cached_property
     def encoded(self) -> bytes:
-        claims = [[*address, rank] for address, rank in self.claims.items()]
-        teams = {name: listing._asdict() for name, listing in self.teams.items()}
-        keys: dict[str, object] = {"instance": self.instance, "claims": claims, "teams": teams}
-        keys |= {"started": self.started} if self.started else {}
-        return json.dumps(keys | {"max_text_bytes": self.max_text_bytes}, sort_keys=True).encode()
+        claims = [(*address, rank) for address, rank in self.claims.items()]
+        rest = self.max_text_bytes, self.started, self.protocol
+        wire = _Wire(self.instance, claims, dict(self.teams), *rest)
+        return json.dumps(wire, default=vars, sort_keys=True).encode()
 
     @cached_property
     def version(self) -> str:
@@ -60,17 +69,16 @@ class Announcement:
     @classmethod
     def decode(cls, host: str, raw: bytes) -> "Announcement":
         """Raises ValueError. It never quotes `raw`, which is untrusted and would reach the log."""
-        try:
-            keys = json.loads(affordable(raw))
-            claims = {Address(name(m), name(t)): _typed(n, int) for m, t, n in keys["claims"]}
-            teams = {team_name(team): _announced_team(each) for team, each in keys["teams"].items()}
-            instance, most = _typed(keys["instance"], str), _typed(keys["max_text_bytes"], int)
-            started = _typed(keys.get("started", 0.0), float)
-        except (ValueError, TypeError, LookupError, AttributeError, RecursionError):
-            raise ValueError("it is not an announcement, or has a bad name in it") from None
+        wire = decode_as(_Wire, raw)
+        claims = {Address(name(member), name(team)): rank for member, team, rank in wire.claims}
+        for team, each in wire.teams.items():
+            team_name(team)
+            for member in (*each.members, *filter(None, [each.leader])):
+                name(member)
         if not is_our_name(host):
             raise ValueError("its host has a bad name")
-        return cls(host, instance, claims, teams, most, started)
+        rest = wire.max_text_bytes, wire.started, wire.protocol
+        return cls(host, wire.instance, claims, wire.teams, *rest)
 
     def shares(self, team: str) -> bool:
         """Whether any of this machine's addresses is in `team`, by name or by a glob."""
@@ -107,19 +115,6 @@ def name(value: Any) -> str:
 def team_name(value: Any) -> str:
     """A team's name may hold no `@`, since no address could then name it."""
     return name(None if "@" in name(value) else value)
-
-
-def _typed(value: Any, kind: type) -> Any:
-    if type(value) is not kind:
-        raise TypeError
-    return value
-
-
-def _announced_team(keys: Mapping[str, Any]) -> AnnouncedTeam:
-    members, leader = tuple(map(name, _typed(keys["members"], list))), keys["leader"]
-    return AnnouncedTeam(
-        members, leader and name(leader), bool(keys["is_claudes"]), bool(keys["is_mirror"])
-    )
 
 
 def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:

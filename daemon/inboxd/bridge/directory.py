@@ -12,18 +12,19 @@ from nats.js.kv import KeyValue
 
 from inboxd import FileError, RefusedError, Reporter, Settings
 from inboxd.bridge import presence, stream
-from inboxd.bridge.announcement import Announcement, rivals
+from inboxd.bridge.announcement import PROTOCOL, Announcement, rivals
+from inboxd.bridge.config import BridgeConfig
 from inboxd.bridge.link import Link, cause_of
 from inboxd.bridge.memory import Memory, files_in
 from inboxd.bridge.presence import MemberStates
 from inboxd.bridge.reconciler import Reconciler, View, hosts_by_team
 from inboxd.bridge.stream import BUCKET, FORGET_AFTER
 from inboxd.bridge.visitors import Visitors
-from inboxd.runtime import disk, log, remotes
-from inboxd.runtime.remotes import Remote, Remotes
+from inboxd.mailbox import remotes
+from inboxd.mailbox.remotes import Remote, Remotes
+from inboxd.runtime import disk, log
 from inboxd.runtime.threads import Bell, in_thread
 from inboxd.values.address import Address
-from inboxd.values.bridge_options import BridgeConfig
 from inboxd.values.errors import did_you_mean
 from inboxd.values.times import format_timestamp
 
@@ -75,6 +76,15 @@ class Directory:
             return None
         return self.host if address.member in known.mine else known.guests.get(address.member)
 
+    def mismatch_with(self, host: str) -> str | None:
+        """Why no mail is sent to that machine. It might not confirm the mail, or might drop it."""
+        if (other := self.memory.others.get(host)) and other.protocol != PROTOCOL:
+            age = "an older" if other.protocol < PROTOCOL else "a newer"
+            return (
+                f"the machine {host} runs {age} inboxd, so its mail waits until both run the same"
+            )
+        return None
+
     def sends_from_here(self, sender: Address) -> bool:
         home = self.home_of(sender)
         return home == self.host if home else str(sender) in self.memory.past.callers
@@ -92,7 +102,7 @@ class Directory:
         return self._reporter.faults
 
     def report(self, part: str, cause: str | None) -> None:
-        """Set or clear the fault of one part of the bridge, and have remotes.json saved soon."""
+        """Set or clear the fault of one part of the bridge."""
         if cause != self.faults.get(part):
             self._reporter.report(part, cause)
             self._heard.ring()
@@ -115,8 +125,8 @@ class Directory:
             self.report("teams", "; ".join(problems[:3]) or None)
 
     async def _save(self, others: list[Announcement]) -> None:
-        memory, view, problem = self.memory, self.view, "; ".join(self.faults.values()) or None
-        state = view, others, problem, memory.past.callers, memory.past.hosts
+        memory, view = self.memory, self.view
+        state = view, others, memory.past.callers, memory.past.hosts
         saved, saved_at = self._saved
         last_heard = max(memory.last_seen.values(), default=0)
         has_old_times = last_heard > saved_at and time.time() > saved_at + _SAVE_EVERY
@@ -127,15 +137,13 @@ class Directory:
             folder: {name: Remote(host, seen.get(host)) for name, host in hosts.items()}
             for folder, hosts in hosts_by_team(view.guests).items()
         }
-        old_hosts = [each.host for each in others if each.is_of_0_2]
-        shown = Remotes(members, problem, old_hosts, [*memory.past.callers])
         now, state_dir, contents = time.time(), self._settings.state_dir, memory.encode()
 
         def write() -> None:
             # Our earlier names go first, since the new name replaces the last in bridge.json.
             for path, content in reversed([*zip(files_in(state_dir), contents, strict=True)]):
                 disk.save_private(path, content)
-            remotes.write(state_dir, shown)
+            remotes.write(state_dir, Remotes(members))
 
         await in_thread(write)
         self._saved = (state, self._files()), now

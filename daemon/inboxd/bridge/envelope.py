@@ -7,19 +7,21 @@ entry is one slice.
 import hashlib
 import json
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any
 
 from inboxd.bridge.announcement import name, team_name
 from inboxd.values.address import Address, is_our_name
-from inboxd.values.jsontext import DECODER, affordable
+from inboxd.values.jsontext import DECODER, affordable, decode_as
 
 _LABEL_BYTES = 8192
 _LEAST_SLICE = 256
-_CONFIRMS = b"receipt for "  # a confirmation begins so
+_CONFIRMS = b"receipt for "  # a confirmation begins so, on the server and in kept copies
 DIGEST_LENGTH = 32
 
 
-class Label(NamedTuple):
+@dataclass(frozen=True)
+class Label:
     """Where an entry goes, and which part of it this message holds."""
 
     team: str
@@ -29,17 +31,13 @@ class Label(NamedTuple):
     digest: str  # of the whole entry and its address
     size: int  # of the whole entry, in bytes
     start: int  # where in the entry this slice begins
-    wants_confirmation: bool  # the sender keeps a copy until then; release 0.2 does not
 
     @property
     def address(self) -> Address:
         return Address(self.member, self.team)
 
     def on(self, piece: bytes) -> bytes:
-        return json.dumps(dict(zip(_KEYS, self, strict=True))).encode() + b"\n" + piece
-
-
-_KEYS = (*Label._fields[:-1], "wants_receipt")  # a label's fields, as the wire spells them
+        return json.dumps(vars(self)).encode() + b"\n" + piece
 
 
 def digest_of(address: Address, body: bytes) -> str:
@@ -54,12 +52,12 @@ def body_of(entry: object) -> bytes:
 
 def label_for(address: Address, body: bytes, host: str, version: str) -> Label:
     digest = digest_of(address, body)
-    return Label(address.team, address.member, host, version, digest, len(body), 0, True)
+    return Label(address.team, address.member, host, version, digest, len(body), 0)
 
 
 def pack(label: Label, body: bytes, start: int, most_bytes: int) -> tuple[bytes, int]:
     """The message whose slice begins at `start`, and where that slice ends."""
-    head = label._replace(start=start).on(b"")
+    head = replace(label, start=start).on(b"")
     end = min(len(body), start + max(most_bytes - len(head), _LEAST_SLICE))
     return head + body[start:end], end
 
@@ -68,17 +66,14 @@ def unpack(data: bytes) -> tuple[Label, bytes]:
     """The label and the slice. Raises ValueError, which never quotes the untrusted `data`."""
     line, _, piece = data.partition(b"\n")
     try:
-        keys = {_KEYS[-1]: False} | json.loads(line[:_LABEL_BYTES])
-        label = Label(*(keys[key] for key in _KEYS))
-    except (ValueError, TypeError, LookupError, RecursionError):
+        label = decode_as(Label, line[:_LABEL_BYTES])
+    except ValueError:
         raise ValueError("it does not begin with a label") from None
-    if [*map(type, label)] != [*Label.__annotations__.values()] or not all(
-        map(is_our_name, (label.host, label.digest))
-    ):
+    if not (is_our_name(label.host) and is_our_name(label.digest)):
         raise ValueError("its label is malformed")
     if not 0 <= label.start < label.start + len(piece) <= label.size:
         raise ValueError("it is not the slice that its label says")
-    return label._replace(team=team_name(label.team), member=name(label.member)), piece
+    return replace(label, team=team_name(label.team), member=name(label.member)), piece
 
 
 def entry_in(label: Label, body: bytes) -> Any:

@@ -55,7 +55,7 @@ class Fetcher:
             took = time.monotonic() - began
             factor = 2 if took < _QUICK else 0.5 if took > _SLOW else 1
             self._most_bytes = int(min(max(self._most_bytes * factor, _LEAST_BYTES), _MOST_BYTES))
-        # Release 0.2 sends slices that are larger than our limit, so one is asked for without it.
+        # A stored message may be larger than our limit, so one is asked for without it.
         return messages or await self._ask(1, longest, expires=int(longest * 1e9))
 
     async def _ask(self, batch: int, longest: float, **terms: object) -> list[Msg]:

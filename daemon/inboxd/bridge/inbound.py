@@ -188,8 +188,7 @@ class Inbound:
             self._directory.report("inboxes", self._stuck[address])
 
     def _owe_confirmation(self, label: Label) -> None:
-        if label.wants_confirmation:
-            self._confirmations.setdefault(label.host, []).append(label.digest)
+        self._confirmations.setdefault(label.host, []).append(label.digest)
 
     async def keep_giving_confirmations(self) -> None:
         try:

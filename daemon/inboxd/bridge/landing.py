@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -18,9 +19,10 @@ from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.envelope import Label
 from inboxd.bridge.visitors import return_address_of
-from inboxd.runtime import disk, log, remotes
+from inboxd.mailbox import remotes
+from inboxd.runtime import disk, log
 from inboxd.values.address import Address, is_glob, is_our_name, literally, name_matches
-from inboxd.values.keys import OWN_ID, VIA
+from inboxd.values.event import OWN_ID, VIA
 from inboxd.values.times import format_timestamp, parse_timestamp
 
 _PUT_BACK_AT_ONCE = 64
@@ -57,7 +59,7 @@ class Landing:
         if body is None:
             return None
         self._importer.check(entry := envelope.entry_in(label, body))
-        return Letter(label._replace(start=0), body, entry)
+        return Letter(replace(label, start=0), body, entry)
 
     def _join(self, label: Label, piece: bytes) -> bytes | None:
         """Add a slice to those before it. They are on disk so that the server can let them go.
@@ -69,9 +71,7 @@ class Landing:
             os.makedirs(self._arriving, 0o700, exist_ok=True)
             with open(os.open(path, os.O_RDWR | os.O_CREAT, 0o600), "r+b") as file:
                 if file.seek(0, os.SEEK_END) < label.start:
-                    if label.wants_confirmation:  # with none, the sender sends all of it again
-                        return None
-                    raise ValueError("the slices before it are missing")
+                    return None  # with no confirmation, the sender sends all of it again
                 file.seek(label.start)
                 file.write(piece)
                 file.flush()
@@ -139,8 +139,7 @@ class Landing:
         strangers = [
             (sender, each)
             for each in letters
-            if each.label.wants_confirmation  # release 0.2 would not take the answer
-            and (sender := return_address_of(each.entry, address.team))
+            if (sender := return_address_of(each.entry, address.team))
             and not directory.home_of(sender)
         ]
         for sender, (label, _, entry) in strangers:
@@ -161,7 +160,7 @@ class Landing:
         names, via = directory.own_names, via_of(entry)
         if not names.intersection(via):
             sender = return_address_of(entry, label.team)
-            is_second_leg = via or label.host in names or not label.wants_confirmation
+            is_second_leg = via or label.host in names
             if not (is_second_leg and sender and directory.sends_from_here(sender)):
                 return entry
         if isinstance(stamp := entry.get("timestamp"), str) and (at := parse_timestamp(stamp)):
@@ -180,7 +179,7 @@ class Landing:
     def _save(self, folder: str, data: bytes, cause: str) -> None:
         self._last_name = max(self._last_name + 1, time.time_ns())  # the names keep the order
         with disk.naming(self._aside, "write"):
-            os.makedirs(self._aside, 0o700, exist_ok=True)
+            disk.make_private(self._aside)
         disk.save_private(path := f"{folder}/{self._last_name}", data)
         log.warning("set_aside", file=path, cause=cause)
 
@@ -215,7 +214,7 @@ class Landing:
                 for path in letters:
                     os.unlink(path)
         with suppress(OSError):
-            for unfinished in Path(folder).glob("*.new"):  # left by a kill; the server had a copy
+            for unfinished in Path(folder).glob(f"{disk.DRAFT}*"):  # the server had a copy
                 unfinished.unlink()
             os.rmdir(folder)
             os.rmdir(os.path.dirname(folder))
@@ -228,7 +227,7 @@ class Landing:
         return None
 
     def try_the_rest_again(self) -> None:
-        """A limit may have been raised, and release 0.2 left good mail among the bad."""
+        """What was over a limit may be good now, since the limit may have been raised."""
         parts: dict[str, list[str]] = {}
         with disk.naming(self._aside, "read"):
             for path in remotes.files_in(self._aside):

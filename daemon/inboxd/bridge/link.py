@@ -20,9 +20,9 @@ from nats.js.errors import APIError
 
 from inboxd import RefusedError, UsageError
 from inboxd.bridge import probing
+from inboxd.bridge.config import HOW_TO_PROTECT, BridgeConfig, server_of
 from inboxd.runtime import log
 from inboxd.runtime.threads import in_abandonable_thread, task_group
-from inboxd.values.bridge_options import HOW_TO_PROTECT, BridgeConfig, server_of
 from inboxd.values.text import one_line
 
 FAILURES = (errors.Error, OSError)  # what a call to the server may raise, time-outs included

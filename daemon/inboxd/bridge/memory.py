@@ -8,10 +8,14 @@ import time
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
+
+import msgspec
 
 from inboxd import FileError
 from inboxd.bridge.announcement import Announcement
 from inboxd.runtime import disk
+from inboxd.values.jsontext import decode_as
 
 
 def _default_host() -> str:
@@ -34,7 +38,7 @@ class KnownTeam:
 
 @dataclass
 class Past:
-    """This has a file of its own, since release 0.2 refuses a `bridge.json` with new keys."""
+    """The content of `bridge-past.json`."""
 
     started: float = 0  # when the last bridge that used this folder began
     hosts: dict[str, float] = field(default_factory=dict)  # our earlier names, and when each ended
@@ -43,12 +47,8 @@ class Past:
     @classmethod
     def load(cls, path: str) -> "Past":
         """A damaged file counts as empty. Mail is then sent again or set aside, and not lost."""
-        with suppress(OSError, ValueError, TypeError, LookupError, AttributeError):
-            keys = json.loads(Path(path).read_bytes())
-            hosts, callers = (
-                {name: float(at) for name, at in keys[key].items()} for key in ("hosts", "callers")
-            )
-            return cls(float(keys["started"]), hosts, callers)
+        with suppress(OSError, ValueError):
+            return decode_as(cls, Path(path).read_bytes())
         return cls()
 
 
@@ -64,13 +64,13 @@ class Memory:
     host: str
     instance: str = field(default_factory=lambda: os.urandom(8).hex())
     ranks: dict[str, int] = field(default_factory=dict)  # of our own addresses
-    others: dict[str, Announcement] = field(default_factory=dict)  # by host
+    others: dict[str, Announcement] = field(default_factory=dict)  # by host; stored as texts
     last_seen: dict[str, float] = field(default_factory=dict)  # by host
     teams: dict[str, KnownTeam] = field(default_factory=dict)
     # Teams that the user deleted here. They are not made again while others still announce them.
     ended: list[str] = field(default_factory=list)
     # Teams that our addresses name and that have existed here, so that we make each only once.
-    # The same is noted of the other machines, as `team@host`, which release 0.2 passes over.
+    # The same is noted of the other machines, as `team@host`.
     founded: list[str] = field(default_factory=list)
     past: Past = field(default_factory=Past)
 
@@ -100,14 +100,12 @@ class Memory:
                 return None
             stored = Path(path).read_bytes()
         try:
-            keys = json.loads(stored)
-            keys["others"] = {
-                host: Announcement.decode(host, raw.encode())
-                for host, raw in keys["others"].items()
-            }
-            keys["teams"] = {name: KnownTeam(**each) for name, each in keys["teams"].items()}
-            return cls(**keys)
-        except (ValueError, TypeError, LookupError, AttributeError):
+            keys = decode_as(dict[str, Any], stored)
+            others = msgspec.convert(keys.pop("others", None), dict[str, str])
+            memory = msgspec.convert(keys, cls)
+            memory.others = {h: Announcement.decode(h, raw.encode()) for h, raw in others.items()}
+            return memory
+        except (ValueError, msgspec.ValidationError):
             raise FileError(
                 f"{path} is damaged; remove it, and start the bridge once with --force"
             ) from None

@@ -10,20 +10,20 @@ import anyio
 
 import inboxd
 from inboxd import Settings
+from inboxd.api.poller import CallbackPoller
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.landing import via_of
 from inboxd.bridge.transit import Transit
 from inboxd.bridge.visitors import return_address_of
-from inboxd.runtime.remotes import SUBSCRIPTION
+from inboxd.mailbox.remotes import SUBSCRIPTION
 from inboxd.runtime.threads import Bell, in_thread
 from inboxd.values.address import NOBODY, Address, Inbox, is_our_name, literally
 from inboxd.values.entry import require_within_limit
-from inboxd.values.event import inbox_of
-from inboxd.values.keys import VIA
+from inboxd.values.event import VIA, inbox_of
 
 _MOST_MOVES = 50  # two machines that each took the other for a member's home would never stop
 
-_Handler = Callable[[inboxd.Poller, list[inboxd.Event]], Awaitable[None]]
+_Handler = Callable[[CallbackPoller, list[inboxd.Event]], Awaitable[None]]
 
 
 class Outbound:
@@ -71,7 +71,7 @@ class Outbound:
                 continue
             addresses = sorted({f"{literally(i.member)}@{literally(i.team)}" for i in inboxes})
             try:
-                poller = inboxd.Poller()
+                poller = CallbackPoller()
                 poller.on_message(
                     addresses or str(NOBODY), name=name, mark_read=bool(name), batch=64,
                     concurrency=16, attempts=100, rate_limit=0,
@@ -82,7 +82,7 @@ class Outbound:
                 self._directory.report(part, f"no mail can be sent: {error}")
                 await anyio.sleep(1)
 
-    async def _send(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
+    async def _send(self, poller: CallbackPoller, events: list[inboxd.Event]) -> None:
         self._require_server()
         directory, inbox = self._directory, inbox_of(events[0])
         guest = directory.view.guests.get(inbox)
@@ -96,7 +96,7 @@ class Outbound:
             _check(entry, guest.host, other.max_text_bytes)
         await self._carry(Address(guest.name, inbox.team), guest.host, entries)
 
-    async def _send_back(self, poller: inboxd.Poller, events: list[inboxd.Event]) -> None:
+    async def _send_back(self, poller: CallbackPoller, events: list[inboxd.Event]) -> None:
         """A dead delivery of ours would show nowhere, so the far machine judges the size."""
         directory, settings = self._directory, self._settings
         for host, group in groupby(events, directory.visitors.host_for):

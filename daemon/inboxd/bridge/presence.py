@@ -1,7 +1,6 @@
 """What each machine's members are doing: telling the others of ours, and showing theirs here.
 
 It travels in a machine's announcement, under a key that is no part of the announcement's version.
-Release 0.2 ignores that key, and sends none.
 """
 
 import json

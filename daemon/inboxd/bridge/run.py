@@ -1,14 +1,14 @@
 """The bridge as a whole: its parts side by side, and a new session whenever the server is back."""
 
-import os
 from contextlib import ExitStack, suppress
-from typing import Self
+from functools import partial
 
 import anyio
-from filelock import FileLock, Timeout
 
 import inboxd
 from inboxd import Settings
+from inboxd.api.oneshot import after_scan
+from inboxd.bridge.config import BridgeConfig
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.inbound import Inbound
 from inboxd.bridge.landing import Landing
@@ -16,9 +16,10 @@ from inboxd.bridge.link import FAILURES, Link, cause_of
 from inboxd.bridge.outbound import Outbound
 from inboxd.bridge.stream import BUCKET, is_refusal
 from inboxd.bridge.transit import Transit
-from inboxd.runtime import disk, log, remotes
+from inboxd.journal.locks import PROBE_PATIENCE, Owner
+from inboxd.mailbox import remotes
+from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread, task_group
-from inboxd.values.bridge_options import BridgeConfig
 
 _AFTER_A_FAILURE, _AFTER_A_REFUSAL = 0.5, 5.0  # seconds until we connect again
 
@@ -29,51 +30,26 @@ async def run_bridge(
     """Run until cancelled. With `gives_up`, a refusal before the first connection is raised."""
     # The settings are applied so that a config in mid-edit does not reach the calls that we make.
     with settings.applied(), ExitStack() as stack:
-        lock = stack.enter_context(_OnlyBridge(settings.state_dir))
-        await in_thread(lock.acquire)
+        # This fails while an older inboxd has the journal open, as its bridge would.
+        await in_thread(partial(after_scan, settings, (), lambda _: None))
+        stack.callback((lock := Owner(settings.state_dir, remotes.LOCK_NAME)).release)
+        if not await in_thread(partial(lock.try_acquire, PROBE_PATIENCE)):
+            raise inboxd.RefusedError(f"a bridge is running already for {settings.state_dir}")
         importer = stack.enter_context(inboxd.Importer())
         reporter = stack.enter_context(inboxd.Reporter(remotes.FAULT_KIND))
         directory = Directory(config, settings, reporter, force)
         async with task_group() as group:
-            group.start_soon(lock.keep)
+            group.start_soon(_keep, lock)
             await _Bridge(config, settings, directory, importer, gives_up).run()
 
 
-class _OnlyBridge:
-    """The lock that keeps a second bridge out, and shows `doctor` that we run."""
-
-    def __init__(self, state_dir: str) -> None:
-        self._state_dir, self._path = state_dir, f"{state_dir}/owners/{remotes.LOCK_FILE}"
-        self._lock, self._inode = FileLock(self._path, mode=0o600, thread_local=False), 0
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self._lock.release()
-
-    def acquire(self) -> None:
-        with disk.naming(self._path, "lock"):
-            self._lock.release()
-            for folder in (self._state_dir, os.path.dirname(self._path)):
-                os.makedirs(folder, 0o700, exist_ok=True)
-            try:
-                # `doctor` holds the lock for a moment when it checks whether a bridge runs.
-                self._lock.acquire(timeout=0.25, poll_interval=0.01)
-            except Timeout:
-                cause = f"a bridge is running already for {self._state_dir}"
-                raise inboxd.RefusedError(cause) from None
-            self._inode = os.stat(self._path).st_ino
-
-    async def keep(self) -> None:
-        """Lock the file again whenever it has been removed or replaced."""
-        while True:
-            await anyio.sleep(1)
-            with suppress(OSError):
-                if self._lock.is_locked and os.stat(self._path).st_ino == self._inode:
-                    continue
+async def _keep(lock: Owner) -> None:
+    """Lock the file again whenever it has been removed or replaced."""
+    while True:
+        await anyio.sleep(1)
+        if not lock.is_held:
             with suppress(inboxd.FileError):
-                await in_thread(self.acquire)
+                await in_thread(lock.try_acquire)
 
 
 class _Bridge:

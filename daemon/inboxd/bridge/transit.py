@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import anyio
 from nats.js import api
@@ -21,9 +22,11 @@ import inboxd
 from inboxd.bridge import envelope, stream
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.link import FAILURES, Link, cause_of, subject_of
-from inboxd.runtime import disk, log, remotes
+from inboxd.mailbox import remotes
+from inboxd.runtime import disk, log
 from inboxd.runtime.threads import in_thread
 from inboxd.values.address import Address
+from inboxd.values.jsontext import decode_as
 from inboxd.values.text import counted
 
 _AUDIT_EVERY = 1.0
@@ -33,6 +36,16 @@ _OVERDUE_AFTER = 3600.0
 # A receiver drops an unfinished entry after 600 s, so after this long a pause we resend it all.
 _LONGEST_GAP = 300.0
 _MOST_EARLY_CONFIRMATIONS = 10_000
+
+
+class _Head(NamedTuple):
+    """The first line of a kept batch's file."""
+
+    address: Address
+    host: str
+    stream: str
+    numbers: dict[str, int]
+    sent_at: float
 
 
 @dataclass(eq=False)
@@ -46,22 +59,14 @@ class _KeptBatch:
     address: Address
     host: str
     stream: str  # the identity of the stream that it is in
-    numbers: dict[
-        str, int
-    ]  # by digest, the last slice's number for each entry with no confirmation
+    numbers: dict[str, int]  # by digest, the last slice's number of each unconfirmed entry
     sent_at: float
     doubted_at: float | None = None  # on the monotonic clock
 
     def save(self, bodies: Iterable[bytes]) -> None:
         """It is not synced, since it is needed only if the server loses the mail as well."""
         head = json.dumps([self.address, self.host, self.stream, self.numbers, self.sent_at])
-        with disk.naming(self.path, "write"):
-            os.makedirs(os.path.dirname(os.path.dirname(self.path)), 0o700, exist_ok=True)
-            os.makedirs(os.path.dirname(self.path), 0o700, exist_ok=True)
-            flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC
-            with open(os.open(f"{self.path}.new", flags, 0o600), "wb") as file:
-                file.write(b"\n".join([head.encode(), *bodies]))
-            os.rename(f"{self.path}.new", self.path)
+        disk.save_private(self.path, b"\n".join([head.encode(), *bodies]), is_synced=False)
 
     def save_confirmation(self, digests: Sequence[str]) -> None:
         """Without this, a restart would send again what has arrived."""
@@ -70,11 +75,11 @@ class _KeptBatch:
 
     @classmethod
     def load(cls, path: str) -> "_KeptBatch | None":
-        with suppress(OSError, ValueError, TypeError), open(path, "rb") as file:
-            address, host, identity, numbers, sent_at = json.loads(file.readline())
+        with suppress(OSError, ValueError), open(path, "rb") as file:
+            address, host, identity, numbers, sent_at = decode_as(_Head, file.readline())
             arrived = {digest for line in file for digest in envelope.digests_in(line) or ()}
-            numbers = {digest: n for digest, n in dict(numbers).items() if digest not in arrived}
-            return cls(path, Address(*address), host, identity, numbers, float(sent_at))
+            numbers = {digest: n for digest, n in numbers.items() if digest not in arrived}
+            return cls(path, address, host, identity, numbers, sent_at)
         log.warning("copy_damaged", file=path)
         return None
 
@@ -104,14 +109,10 @@ class Transit:
     def __init__(self, directory: Directory, link: Link, state_dir: str) -> None:
         self._directory, self._link = directory, link
         self._folder = f"{state_dir}/{remotes.IN_TRANSIT}"
-        self.has_all_confirmations = (
-            False  # `inbound` sets it while nothing waits for us on the server
-        )
+        self.has_all_confirmations = False  # true while nothing waits for us on the server
         self._copies: dict[Address, dict[_KeptBatch, None]] = {}  # each member's, oldest first
         self._by_digest: dict[str, _KeptBatch] = {}
-        self._early: dict[
-            str, None
-        ] = {}  # confirmations that came while their batch was being sent
+        self._early: dict[str, None] = {}  # confirmations that came while their batch was sent
         self._progress: dict[tuple[Address, str], _Published] = {}  # by member and host
         self._behind: set[Address] | None = None  # those with mail to send again; None if unknown
         self._last_name = 0
@@ -161,6 +162,8 @@ class Transit:
                 await anyio.sleep(0.05)
         if self._must_wait(address, host):
             raise inboxd.Hold(f"earlier mail for {address} must be sent again first", unseen=True)
+        if mismatch := self._directory.mismatch_with(host):
+            raise inboxd.Hold(mismatch, unseen=True)
         bodies = list(map(envelope.body_of, entries))
         try:
             sent = await self._publish(address, host, bodies)
@@ -243,7 +246,7 @@ class Transit:
         return rewound
 
     async def _due(self, rewound: set[str]) -> list[_KeptBatch]:
-        """The copies to send again now. Those that release 0.2 has fetched are removed."""
+        """The copies to send again now."""
         directory, copies = self._directory, self._all()  # so that all are older than `info`
         info = await self._link.jetstream.stream_info(stream.STREAM, subject_of("*"))
         stream.require_safe(info.config)
@@ -254,16 +257,13 @@ class Transit:
         silent = {host for host in left if not await stream.is_fetching(self._link, host)}
         due, now = [], time.monotonic()
         for copy in (each for each in copies if each.numbers):
-            numbers, other = copy.numbers.values(), directory.memory.others.get(copy.host)
-            is_of_0_2 = other and other.is_of_0_2
+            numbers = copy.numbers.values()
             has_moved = copy.host in silent and homes.get(copy.address) not in (None, copy.host)
             is_lost = copy.stream != identity or copy.host in rewound
             if is_lost or max(numbers) > info.state.last_seq:
                 copy.stream = ""  # so that it stays due until it has been sent
                 due.append(copy)
-            elif is_of_0_2 and _has_left(info, copy.host, max(numbers)):
-                self._remove(copy)
-            elif has_moved or (not is_of_0_2 and _has_left(info, copy.host, min(numbers))):
+            elif has_moved or _has_left(info, copy.host, min(numbers)):
                 # Its confirmation may be waiting for us, so the wait counts only while none is.
                 copy.doubted_at = (copy.doubted_at or now) if self.has_all_confirmations else now
                 if now > copy.doubted_at + (_AFTER_A_MOVE if has_moved else _AFTER_IT_WENT):
@@ -278,6 +278,9 @@ class Transit:
         sent = Counter[str]()
         for copy in (each for each in due if each.numbers and each.address not in failures):
             host = self._directory.home_of(copy.address) or copy.host
+            if mismatch := self._directory.mismatch_with(host):
+                failures[copy.address] = mismatch
+                continue
             try:
                 sent[host] += await self._send_copy(copy, host)
             except (*FAILURES, inboxd.FileError) as error:

@@ -14,17 +14,18 @@ import inboxd
 from inboxd.bridge.announcement import is_name
 from inboxd.bridge.reconciler import MIRROR_MARK
 from inboxd.bridge.stream import FORGET_AFTER
-from inboxd.runtime import disk, log, remotes
-from inboxd.values import keys
+from inboxd.mailbox import remotes
+from inboxd.runtime import disk, log
 from inboxd.values.address import Address, is_glob, literally
 from inboxd.values.entry import own_id_of
+from inboxd.values.event import FROM_TEAM
 
 _MOST_IDS = 1000  # for each visitor
 
 
 def return_address_of(entry: dict[str, Any], team: str) -> Address | None:
     """Where an answer to this entry of `team` is written. None if it cannot be answered."""
-    member, team = entry.get("from"), entry.get(keys.FROM_TEAM) or team
+    member, team = entry.get("from"), entry.get(FROM_TEAM) or team
     if not (is_name(member) and is_name(team)) or "@" in team:
         return None
     return Address(str(member).removesuffix(f"@{team}"), team)

@@ -49,10 +49,13 @@ _GROUPS = {
         "mcp": "Serve one member's mail as MCP tools.",
     },
 }
-_VERBS = [verb for group in _GROUPS.values() for verb in group]
+_FILES = "start", "talk", "look", "mend", "keep_running"  # one for each group
+_VERBS = {
+    verb: file for file, verbs in zip(_FILES, _GROUPS.values(), strict=True) for verb in verbs
+}
+_VERBS["send"] = "send"  # it has a file of its own, so that it starts quickly
 # What these do must not depend on the folder that they happen to be started in.
 _NOT_IN_A_PROJECT = ("run", "service", "mcp", "init")
-_SHARED_MODULES = {"drop": "retry"}
 
 
 class _Verbs(click.Group):
@@ -62,7 +65,7 @@ class _Verbs(click.Group):
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in _VERBS:
             return None
-        module = import_module(f"inboxd.cli.{_SHARED_MODULES.get(cmd_name, cmd_name)}")
+        module = import_module(f"inboxd.cli.{_VERBS[cmd_name]}")
         command: click.Command = getattr(module, cmd_name)
         return command
 
@@ -97,33 +100,35 @@ def cli(context: click.Context) -> None:
       eval "$(_INBOXD_COMPLETE=bash_source inboxd)"
     """
     if context.invoked_subcommand not in _NOT_IN_A_PROJECT:
-        _enter_project()
+        context.obj = _enter_project()
     gc.freeze()
     gc.enable()
 
 
-def _enter_project() -> None:
-    """In a project, its team and whoever is speaking become the defaults."""
+def _enter_project() -> str | None:
+    """In a project, its team and whoever is speaking become the defaults. Returns the team."""
     from inboxd.mailbox.settings import projects_file
 
     if not os.path.exists(path := projects_file()):
-        return
-    from inboxd.runtime import projects
-    from inboxd.values import address
+        return None
+    from inboxd.mailbox import projects
 
     try:
         ties = projects.read(path)
         tie = ties.of(".")
     except (ConfigError, OSError) as error:  # a command that names everything still works
         log.warning("config_ignored", cause=str(error))
-        return
-    if tie:
-        address.project_team = tie.team
-        for name, value in tie.variables.items():
-            if name.startswith("INBOXD_") and not os.environ.get(name):
-                os.environ[name] = value
-        if not os.environ.get("INBOXD_AS"):
-            os.environ.update(_speaker(f"{tie.person}@{tie.team}"))
+        return None
+    if not tie:
+        return None
+    for name, value in tie.variables.items():
+        if name.startswith("INBOXD_") and not os.environ.get(name):
+            os.environ[name] = value
+    if not (speaker := os.environ.get("INBOXD_AS")):
+        os.environ.update(_speaker(f"{tie.person}@{tie.team}"))
+    elif "@" not in speaker:
+        os.environ["INBOXD_AS"] = f"{speaker}@{tie.team}"
+    return tie.team
 
 
 def _speaker(person: str) -> dict[str, str]:

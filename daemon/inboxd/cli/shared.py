@@ -18,7 +18,7 @@ from inboxd.values import options
 from inboxd.values.address import Address
 from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
-from inboxd.values.keys import QUIET, URGENT
+from inboxd.values.event import QUIET, URGENT
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -30,6 +30,19 @@ def _stacked(*decorators: Callable[[F], F]) -> Callable[[F], F]:
         return command
 
     return apply
+
+
+def team_here() -> str | None:
+    """The team of the project that this command runs in."""
+    team: str | None = click.get_current_context().obj
+    return team
+
+
+def in_full(context: click.Context, parameter: click.Parameter, given: Any) -> Any:
+    """An argument's callback. In a project, a bare name means a member of its team."""
+    if isinstance(given, tuple):
+        return tuple(in_full(context, parameter, each) for each in given)
+    return f"{given}@{context.obj}" if given and context.obj and "@" not in given else given
 
 
 def where_options(command: Callable[..., Any]) -> Callable[..., Any]:
@@ -76,6 +89,7 @@ def flags_for(keys: type) -> Callable[[F], F]:
                 key,
                 help=option.help + " Repeatable." * (option.parse is options.strings),
                 multiple=option.parse is options.strings,
+                callback=in_full if key == "sender" else None,
                 **_kind_of_flag(option),
             )
             for key, option in options.options_of(keys).items()
@@ -92,7 +106,11 @@ def _kind_of_flag(option: options.Option) -> dict[str, Any]:
 
 json_option = click.option("--json", "as_json", is_flag=True, help="One JSON object a line.")
 as_option = click.option(
-    "--as", "sender", metavar="NAME", help="Who you are: name or name@team. Default: $INBOXD_AS."
+    "--as",
+    "sender",
+    callback=in_full,
+    metavar="NAME",
+    help="Who you are: name or name@team. Default: $INBOXD_AS.",
 )
 poll_option = click.option("--poll", metavar="S", help="Use no file events; look this often.")
 force_option = click.option("--force", is_flag=True, help="Even if Claude Code runs the member.")
@@ -136,7 +154,7 @@ def complete_address(context: click.Context, _: click.Parameter, typed: str) -> 
 
 
 addresses_argument = click.argument(
-    "addresses", nargs=-1, metavar="[ADDRESS]...", shell_complete=complete_address
+    "addresses", nargs=-1, metavar="[ADDRESS]...", callback=in_full, shell_complete=complete_address
 )
 message_arguments = _stacked(
     click.argument("address", shell_complete=complete_address),

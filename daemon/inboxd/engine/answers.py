@@ -16,8 +16,7 @@ from inboxd.mailbox.sending import has_arrived, post_reply
 from inboxd.runtime import cancel
 from inboxd.values.entry import require_within_limit
 from inboxd.values.errors import FileError, InboxdError, JournalError, NotFoundError, RefusedError
-from inboxd.values.event import Event
-from inboxd.values.keys import for_auto_reply
+from inboxd.values.event import Event, for_auto_reply
 from inboxd.values.outcome import DONE, Outcome, may_be_answered
 from inboxd.values.quotes import Quotes
 

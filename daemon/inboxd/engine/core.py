@@ -19,7 +19,7 @@ from inboxd.engine.ingest import Ingest
 from inboxd.engine.maintenance import Maintenance, compact_batch, erase_entry, movable
 from inboxd.engine.schedule import Window as Window
 from inboxd.engine.subscriptions import Subscriptions
-from inboxd.engine.taking import Standing, Taker
+from inboxd.engine.taking import Taker as Taker
 from inboxd.journal import Journal, Message, store
 from inboxd.journal.store import Recipients, Recorded
 from inboxd.mailbox import doorbell
@@ -33,9 +33,7 @@ from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.event import Event
-from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices
-from inboxd.values.outcome import RELEASED, Outcome
 from inboxd.values.subscription import Subscription
 
 TICK = 0.5  # how often to look again at something that is wrong, or is waited for
@@ -213,7 +211,7 @@ class Core:
         recipients = store.unsend(self.journal, message)
         doorbell.ring(self.settings.state_dir)
         if not recipients.consumers:
-            self._owe_flags([message.inbox])
+            self.owe_flags([message.inbox])
             self.finish_flags(waits_for={message.inbox})
         return recipients
 
@@ -234,63 +232,9 @@ class Core:
 
         return probe(root)
 
-    # Taking mail. These are for a core whose one subscription has no handler.
-
-    def take(self, most: float = math.inf) -> list[Window]:
-        """Record what was finished, and claim up to `most` messages, each in its own window."""
-        return [each for taker in self._subscriptions for each in self.take_for(taker, most)]
-
-    def finish(self, window: Window, outcome: Outcome) -> None:
-        """The next `take` records it, and so does `close`."""
-        self._taker.finish(window, outcome)
-
-    def release(self, window: Window) -> None:
-        """Put its message back for any consumer, using up no attempt."""
-        self.finish(window, RELEASED)
-
-    def seconds_to_wait(self) -> float:
-        """Until `take` may give something, if no mail comes."""
-        return min((taker.seconds_to_wait() for taker in self._subscriptions), default=math.inf)
-
     @property
-    def awaits_a_roster(self) -> bool:
-        return any(taker.awaits_a_roster for taker in self._subscriptions)
-
-    @property
-    def is_open(self) -> bool:
-        return any(taker.standing is not Standing.CLOSED for taker in self._subscriptions)
-
-    def follow(self, windows: Sequence[Window]) -> Origin | None:
-        """Have what is sent from now on follow from this mail. Returns what it will inherit."""
-        self._taker.following.follow(windows)
-        return self._taker.following.origin
-
-    def share(self, receipt: str | None = None) -> str:
-        """The receipt through which another program's sends follow that mail too."""
-        return self._taker.following.share(receipt)
-
-    def release_withdrawn(self, windows: Sequence[Window], *, begins: bool = False) -> list[Window]:
-        """Let go of those whose mail was read, dropped or revoked meanwhile, and return them.
-
-        With `begins`, the others count as had, and can no longer be unsent.
-        """
-        return self._taker.release_withdrawn(self.journal.within(TICK), windows, begins=begins)
-
-    def count_as_unseen(self, windows: Sequence[Window]) -> None:
-        self._taker.count_as_unseen(self.journal.within(TICK), windows)
-
-    def slowed(self, windows: Sequence[Window]) -> list[Window]:
-        return self._taker.slowed(self.journal, windows)
-
-    def note_progress(self, windows: Sequence[Window], note: str) -> None:
-        self._taker.note_progress(self.journal.within(TICK), windows, note)
-
-    def note_busy(self, is_busy: bool) -> None:
-        for stored in self._subscriptions.stored().values():
-            store.note_busy(self.journal.within(TICK), stored, is_busy)
-
-    @property
-    def _taker(self) -> Taker:
+    def taker(self) -> Taker:
+        """That of a core with one subscription, whose owner fetches the mail with `take_for`."""
         (taker,) = self._subscriptions
         return taker
 
@@ -299,7 +243,7 @@ class Core:
     def consume(self, messages: Sequence[Message], consumer: str) -> None:
         """Mark mail read that no subscription has taken."""
         store.consume(self.journal, [message.seq for message in messages], consumer)
-        self._owe_flags(inboxes := {message.inbox for message in messages})
+        self.owe_flags(inboxes := {message.inbox for message in messages})
         self.finish_flags(waits_for=inboxes)
 
     def adopt_flags(self, scope: Scope) -> None:
@@ -324,7 +268,7 @@ class Core:
                         return
                 cancel.pause(0.002)
 
-    def _owe_flags(self, inboxes: Iterable[Inbox]) -> None:
+    def owe_flags(self, inboxes: Iterable[Inbox]) -> None:
         for inbox in inboxes:
             if self._flags.owe(inbox):
                 self._wake.set()
@@ -333,7 +277,7 @@ class Core:
     def _consumed(self) -> list[Scope]:
         return self._subscriptions.consumed
 
-    # For the shell, which runs the subscriptions that have a handler
+    # Taking mail
 
     @property
     def takers(self) -> list[Taker]:
@@ -348,7 +292,7 @@ class Core:
             self._wake.set()
             raise
         finally:
-            self._owe_flags(taker.take_consumed())
+            self.owe_flags(taker.take_consumed())
         if taker.has_moved_timetable:
             taker.has_moved_timetable, self._next_moment = False, 0
             self._wake.set()
@@ -371,7 +315,7 @@ class Core:
 
     def _let_go(self, taker: Taker) -> None:
         self._subscriptions.let_go(self.journal.within(_CLOSING_PATIENCE), taker)
-        self._owe_flags(taker.take_consumed())
+        self.owe_flags(taker.take_consumed())
 
     @property
     def labels(self) -> list[str]:
@@ -481,7 +425,7 @@ class Core:
                 for taker in self._subscriptions:
                     taker.wake_all()
             if is_tick:
-                self._owe_flags(self._subscriptions.record_for_listeners(journal))
+                self.owe_flags(self._subscriptions.record_for_listeners(journal))
             self._maintenance.do_chores()
             self._maintenance.prune_if_due()
         except JournalReplacedError:

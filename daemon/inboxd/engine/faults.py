@@ -61,10 +61,6 @@ class Faults:
     def __bool__(self) -> bool:
         return bool(self._faults)
 
-    @property
-    def announced(self) -> int:
-        return sum(fault.announced for fault in self._faults.copy().values())
-
     def causes(self, *kinds: str) -> dict[str, str]:
         """The current faults of these kinds, by file."""
         with self._lock:

@@ -31,8 +31,8 @@ from inboxd.values.errors import (
     UnsettledError,
 )
 from inboxd.values.event import Event, make_event
-from inboxd.values.keys import timing_of
 from inboxd.values.notices import EntrySkipped, MailNotKept, MessageSeen, Notices
+from inboxd.values.steering import timing_of
 from inboxd.values.text import one_line
 
 MOST_UNRECORDED_BYTES = 64 << 20

@@ -14,8 +14,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from inboxd.engine.schedule import Run, Window
-from inboxd.runtime import receipts
-from inboxd.values.keys import is_from_another_program
+from inboxd.mailbox import receipts
+from inboxd.values.event import is_from_another_program
 from inboxd.values.lineage import Origin
 from inboxd.values.notices import Notices, RateLimited
 from inboxd.values.outcome import SLOWED, Outcome

@@ -10,14 +10,13 @@ from functools import partial
 from inboxd.engine.faults import Faults
 from inboxd.journal import Journal, reports, store
 from inboxd.journal.store import Recorded
-from inboxd.mailbox import archive, files, lookup, roster
-from inboxd.mailbox import inbox as inbox_file
+from inboxd.mailbox import archive, files, inbox as inbox_file, lookup, receipts, roster
 from inboxd.mailbox.document import Document, without
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.lock import PATIENCE, locked
 from inboxd.mailbox.settings import Limits, Settings
 from inboxd.mailbox.spelling import real_path
-from inboxd.runtime import disk, receipts
+from inboxd.runtime import disk
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, name_matches
 from inboxd.values.errors import (

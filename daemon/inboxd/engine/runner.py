@@ -16,6 +16,7 @@ from anyio.abc import TaskGroup
 from inboxd.engine.answers import Answers, held_by
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.schedule import LAPSES_AFTER, Run, Window
+from inboxd.engine.staging import StagedRun
 from inboxd.engine.taking import Standing, Taker
 from inboxd.journal import WouldBlockError
 from inboxd.mailbox.settings import CURRENT
@@ -103,7 +104,6 @@ class Runner:
                 for window in opened:
                     handlers.start_soon(self._work, window)
                     if isinstance(handler := window.subscription.handler, ResidentHandler):
-                        handler.cutoff = window.stored.cutoff
                         self._residents.add(handler)
                 is_taking = taker.standing is Standing.ACTIVE and not self._stop.is_set()
                 if is_taking and await self._open_resident():
@@ -220,17 +220,22 @@ class Runner:
         return handler.call(job) if self._taker.hand_over(window) else RELEASED
 
     async def _call(self, window: Window, run: Run, events: list[Event]) -> Outcome:
-        terms, job = window.subscription, Job(events, run.origin)
+        terms, job, staging = window.subscription, Job(events, run.origin), None
         if terms.staged:
-            job.begin = partial(self._begin, window)
+            hand_over = partial(self._begin, window)
+            job.staging = staging = StagedRun(self._core, window, events, hand_over)
         elif window.is_staged and not await self._record_handover(window):
             return RELEASED
-        if terms.timeout is None:  # a cancel scope for each message would slow a backlog
-            return await self._give(window, job, may_abandon=self._has_grace)
-        job.deadline = time.monotonic() + terms.timeout
-        with anyio.move_on_after(terms.timeout):
-            return await self._give(window, job, may_abandon=True)
-        return Outcome("failed", f"timed out after {terms.timeout:g} s", job.output)
+        try:
+            if terms.timeout is None:  # a cancel scope for each message would slow a backlog
+                return await self._give(window, job, may_abandon=self._has_grace)
+            job.deadline = time.monotonic() + terms.timeout
+            with anyio.move_on_after(terms.timeout):
+                return await self._give(window, job, may_abandon=True)
+            return Outcome("failed", f"timed out after {terms.timeout:g} s", job.output)
+        finally:
+            if staging:
+                await staging.end()
 
     async def _give(self, window: Window, job: Job, *, may_abandon: bool) -> Outcome:
         """With `may_abandon`, a cancellation does not wait for a thread that cannot be stopped."""
@@ -240,7 +245,7 @@ class Runner:
             in_a_thread = in_abandonable_thread if may_abandon else run_to_its_end
             result = await in_a_thread(partial(self._call_here, window, handler, job))
             return result if isinstance(result, Outcome) else await result
-        return await handler(job) if job.begin or self._taker.hand_over(window) else RELEASED
+        return await handler(job) if job.staging or self._taker.hand_over(window) else RELEASED
 
     async def _record_handover(self, window: Window) -> bool:
         """If the event loop was blocked meanwhile, the mail goes back, but never twice in a row."""

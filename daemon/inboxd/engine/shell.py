@@ -12,7 +12,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.runner import Runner
 from inboxd.engine.taking import Taker
-from inboxd.journal.fault_files import FaultFile
+from inboxd.journal.bulletins import BulletinWriter
 from inboxd.journal.store import Claim
 from inboxd.mailbox.lock import PATIENCE
 from inboxd.mailbox.readers import overlooked_teams
@@ -74,8 +74,8 @@ class Engine:
         self.mail = Bell()  # wakes a listener, which has no runner and fetches its own mail
         self.totals = Totals()
         self.core.notices.subscribe(self.totals.count)
-        self.fault_file = FaultFile(settings.state_dir)
-        self.core.notices.subscribe(self.fault_file.update)
+        self.bulletin = BulletinWriter(settings.state_dir)
+        self.core.notices.subscribe(self.bulletin.follow)
         self._subscriptions = subscriptions
         self._runners: dict[Taker, Runner] = {}
         self._group: TaskGroup | None = None
@@ -167,7 +167,7 @@ class Engine:
 
     def _start(self) -> Ready:
         core, backlog = self.core, 0
-        self.fault_file.remove()  # a process that died may have had this process id
+        self.bulletin.open()
         core.start(self._subscriptions, SETTLED_BY if self._backlog_only else 0.25)
         if overlooked := overlooked_teams(core.settings.roots):
             core.notices.publish(MailUnattended(overlooked))
@@ -180,7 +180,7 @@ class Engine:
         if self._backlog_only:
             self.core.faults.give_up_on("flags")
             self.core.faults.announce_lasting()
-        self.fault_file.remove()
+        self.bulletin.close()
 
     async def _turn_core(self) -> None:
         while True:

@@ -96,6 +96,10 @@ class Taker:
             self._news.append(None)
 
     @property
+    def is_open(self) -> bool:
+        return self.standing is not Standing.CLOSED
+
+    @property
     def is_woken(self) -> bool:
         return bool(self._news)
 
@@ -176,6 +180,10 @@ class Taker:
     def release_withdrawn(
         self, journal: Journal, windows: Sequence[Window], *, begins: bool
     ) -> list[Window]:
+        """Let go of those whose mail was read, dropped or revoked meanwhile, and return them.
+
+        With `begins`, the others count as had, and can no longer be unsent.
+        """
         if not self.registered:
             return []
         by_seq = self._by_seq(windows)
@@ -197,6 +205,10 @@ class Taker:
     def note_progress(self, journal: Journal, windows: Sequence[Window], note: str) -> None:
         if self.registered:
             store.note_progress(journal, self.registered.stored, list(self._by_seq(windows)), note)
+
+    def note_busy(self, journal: Journal, is_busy: bool) -> None:
+        if self.registered:
+            store.note_busy(journal, self.registered.stored, is_busy)
 
     def slowed(self, journal: Journal, windows: Sequence[Window]) -> list[Window]:
         seqs = store.slowed(journal, self.registered.stored) if self.registered else set()

@@ -9,14 +9,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
-from inboxd.mailbox import lookup
+from inboxd.mailbox import lookup, receipts
 from inboxd.mailbox.settings import CURRENT, Settings, absolute
-from inboxd.runtime import receipts
 from inboxd.runtime.children import Child, Echo, TooMuchOutputError, child_environment
 from inboxd.runtime.threads import in_thread
 from inboxd.values.errors import InboxdError, NotFoundError, UsageError
-from inboxd.values.event import Event, inbox_of, to_xml
-from inboxd.values.keys import other_team_of, shown_sender
+from inboxd.values.event import Event, inbox_of, other_team_of, shown_sender, to_xml
 from inboxd.values.outcome import Job, Outcome
 from inboxd.values.protocol import plain_text
 from inboxd.values.text import encodable, json_for_programs
@@ -109,7 +107,7 @@ class CommandHandler:
             )
             return Outcome("held", cause, after=_HOLD, fault=True, is_unseen=True)
         try:
-            status = child.finish(_INPUTS[self.input](job.events).encode(), job)
+            status = child.finish(_INPUTS[self.input](job.events).encode(), job.deadline)
         except TooMuchOutputError:
             cause = f"its output is over the limit of {most:,} bytes (max_text_bytes in the config)"
             return Outcome("failed", cause, child.tail.decode(errors="replace"))

@@ -1,39 +1,30 @@
-"""Hooks: subscriptions whose handler is a command, an agent, a notification or a nudge."""
+"""A hook's keys, and the subscription that they come to. service/hooks.py gives it its handler."""
 
-import os
 import shlex
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
-from importlib import import_module
-from importlib.util import find_spec
-from typing import Annotated, Any, cast
+from typing import Annotated, Any
 
-from inboxd.handlers.command import INPUT_FORMS, SHELL, CommandHandler, program_of_shell_line
-from inboxd.handlers.notify import NotifyHandler
-from inboxd.handlers.nudge import TmuxHandler
+from inboxd.handlers.command import INPUT_FORMS
 from inboxd.mailbox.settings import (
-    CURRENT,
-    TOP_LEVEL_KEYS,
     PathArg,
     Settings,
-    Where,
-    absolute,
-    find_config,
     read_config,
-    resolve,
 )
-from inboxd.runtime.children import Echo
-from inboxd.runtime.screen import DEFAULT_PROMPT
 from inboxd.values import options
 from inboxd.values.address import is_our_name
-from inboxd.values.errors import ConfigError, InboxdError, UsageError, missing_extra
+from inboxd.values.errors import ConfigError, UsageError
 from inboxd.values.options import Option
-from inboxd.values.outcome import Handler, ResidentHandler
-from inboxd.values.subscription import PARSERS, Subscription, SubscriptionOptions, make_subscription
+from inboxd.values.subscription import (
+    PARSERS,
+    Action,
+    Subscription,
+    SubscriptionOptions,
+    make_subscription,
+)
 from inboxd.values.times import parse_duration
 
-_ACTIONS = ("command", "agent", "notify", "tmux")
+_ACTIONS = (Action.COMMAND, Action.AGENT, Action.NOTIFY, Action.TMUX)  # each is also a key
 AGENT_KEYS = ("role", "session", "mode", "approvals_to", "idle_exit", "interrupt")
 
 
@@ -87,7 +78,7 @@ class HookOptions(SubscriptionOptions, total=False):
     env: Annotated[Mapping[str, str], Option(_env, "TABLE", "More variables for what runs.", "")]
     agent: Annotated[
         str | Sequence[PathArg],
-        Option(_command, "AGENT", "Run claude, codex, gemini, opencode, qwen or an ACP command."),
+        Option(_command, "AGENT", "Run this coding agent, by its name or as an ACP command."),
     ]
     role: Annotated[str, Option(options.string, "TEXT", "What the agent is told that it is for.")]
     session: Annotated[
@@ -114,123 +105,45 @@ class HookOptions(SubscriptionOptions, total=False):
 HOOK_PARSERS = PARSERS | options.parsers_of(HookOptions)
 
 
-def make_hook(
-    given: Mapping[str, Any],
-    settings: Settings,
-    start: str,
-    *,
-    once: bool = False,
-    shell_line: str | None = None,
-    echo: Echo | None = None,
+def hook_tables(keys: Mapping[str, Any]) -> list[Any]:
+    tables = keys.get("hook", [])
+    return tables if isinstance(tables, list) else [tables]
+
+
+def hook_terms(
+    given: Mapping[str, Any], keys: Mapping[str, Any], *, once: bool = False
 ) -> Subscription:
-    """A subscription from a hook's keys. Relative paths begin at `start`."""
-    keys = options.parse_options(given, HOOK_PARSERS)
-    if shell_line is not None:
-        keys["command"] = (SHELL, "-c", shell_line)
+    """A hook's subscription, with no handler yet. `keys` are the `given` ones, parsed."""
     actions = [action for action in _ACTIONS if action in keys]
     if len(actions) != 1:
         raise UsageError("it needs exactly one of command, agent, notify and tmux")
-    action, env = actions[0], keys.get("env", {})
-    if "prompt" in keys and action != "tmux":
+    action = actions[0]
+    if "prompt" in keys and action != Action.TMUX:
         raise UsageError("prompt: it only goes with tmux")
-    for key in ("reply", "input", "batch") if action != "command" else ():
+    for key in ("reply", "input", "batch") if action != Action.COMMAND else ():
         if keys.get(key) and (key, action) != ("reply", "agent"):
             raise UsageError(f"{key}: it only goes with a command")
-    for key in AGENT_KEYS if action != "agent" else ():
+    for key in AGENT_KEYS if action != Action.AGENT else ():
         if keys.get(key):
             raise UsageError(f"{key}: it only goes with an agent")
     terms = {key: given[key] for key in keys if key in PARSERS}
-    if action == "agent":
+    if action == Action.AGENT:
         if not keys.get("inboxes"):
             raise UsageError("an agent needs an explicit address, such as reviewer@demo")
         terms |= {"mark_read": True, "reply": True}
         if all(is_our_name(name) for address in keys["inboxes"] for name in address):
             terms.setdefault("join", True)  # an agent that is named in full is a new member
-    subscription = make_subscription(action, terms)
-    handler: Handler
-    try:
-        if action == "command":
-            program, *arguments = _expanded(keys["command"], start)
-            handler = CommandHandler(
-                [program, *arguments],
-                program if shell_line is None else program_of_shell_line(shell_line),
-                absolute(keys.get("cwd", "."), start), env, keys.get("input", "json"),
-                subscription.reply, echo,
-            )  # fmt: skip
-            handler.check()
-        elif action == "agent":
-            handler = _agent_handler(keys, subscription, settings, start)
-            subscription = replace(subscription, staged=True)  # an agent is slow to start
-        elif action == "notify":
-            handler = NotifyHandler(keys["notify"])
-            if "since" not in keys and not once:  # old mail must not flood a phone
-                subscription = replace(subscription, since=0)
-        else:
-            if subscription.mark_read:
-                raise UsageError("it cannot go with mark_read: the agent does the reading")
-            prompt = keys.get("prompt") or DEFAULT_PROMPT
-            handler = TmuxHandler(keys["tmux"], prompt, env, settings.limits, once)
-    except InboxdError as error:
-        raise type(error)(f"{action}: {error}") from None
-    return subscription.handled_by(handler, keys.get("command"))
+    if action == Action.NOTIFY and "since" not in keys and not once:
+        terms["since"] = "now"  # old mail must not flood a phone
+    return make_subscription(action, terms)
 
 
-def _expanded(command: Sequence[str], start: str) -> list[str]:
-    program, *arguments = map(os.path.expanduser, command)
-    return [absolute(program, start) if "/" in program else program, *arguments]
-
-
-def _agent_handler(
-    keys: Mapping[str, Any], subscription: Subscription, settings: Settings, start: str
-) -> ResidentHandler:
-    if not (find_spec("acp") and find_spec("mcp")):
-        raise missing_extra("an agent", "acp")
-    if subscription.unordered and keys.get("session", "member") == "member":
-        raise UsageError("one conversation takes one turn at a time: for a pool, set session too")
-    # That layer is built on the public API, which imports this module. So it is found by name.
-    layer = import_module("inboxd.agents.headless.handler")
-    staffing = layer.Staffing(
-        [str(each) for each in subscription.inboxes if not each.is_glob],
-        _expanded(keys["agent"], start), absolute(keys.get("cwd", "."), start),
-        keys.get("env", {}), subscription.concurrency,
-        {key: value for key, value in asdict(subscription.filter).items() if value},
-        bool(subscription.name), "rate_limit" not in keys,
-        **{key: keys[key] for key in AGENT_KEYS if key in keys},
-    )  # fmt: skip
-    return cast(ResidentHandler, layer.AgentHandler(staffing, lambda: CURRENT.get() or settings))
-
-
-def _tables(keys: Mapping[str, Any]) -> list[Any]:
-    tables = keys.get("hook", [])
-    return tables if isinstance(tables, list) else [tables]
-
-
-def hook_names(settings: Settings) -> list[object]:
-    """The subscriptions that `inboxd run` would start, as far as the config can be read."""
+def configured_hooks(settings: Settings) -> dict[str, Subscription]:
+    """What `inboxd run` would start, by name, as far as the config can be read."""
+    found = {}
     with suppress(ConfigError):
-        tables = _tables(read_config(settings.config)) if settings.config else []
-        return [table.get("name", "") for table in tables if isinstance(table, dict)]
-    return []
-
-
-def load_config(where: Where) -> tuple[Settings, list[Subscription]]:
-    """Everything in the config, checked. Raises ConfigError."""
-    path = find_config(where.get("config"))
-    keys = read_config(path) if path else {}
-    settings = resolve(where, keys=keys)
-    hooks: dict[str, Subscription] = {}
-    for number, table in enumerate(_tables(keys), 1):
-        name = table.get("name") if isinstance(table, dict) else None
-        try:
-            if not isinstance(table, dict):
-                raise UsageError("write each hook as a [[hook]] table")
-            if misplaced := [key for key in table if key in TOP_LEVEL_KEYS]:
-                raise UsageError(f"{misplaced[0]}: it must come before the first [[hook]]")
-            hook = make_hook(table, settings, os.path.dirname(path or ""))
-            if not hook.name:
-                raise UsageError("name: every hook needs one, to resume where it stopped")
-            if hooks.setdefault(hook.name, hook) is not hook:
-                raise UsageError("name: another hook has it")
-        except InboxdError as error:
-            raise ConfigError(f"{path}: hook {name or number!r}: {error}") from None
-    return settings, list(hooks.values())
+        for table in hook_tables(read_config(settings.config)) if settings.config else ():
+            with suppress(UsageError, AttributeError):
+                hook = hook_terms(table, options.parse_options(table, HOOK_PARSERS))
+                found[hook.name or ""] = hook
+    return found

@@ -9,8 +9,7 @@ from typing import Any
 
 from inboxd.runtime.threads import in_abandonable_thread
 from inboxd.values.errors import UsageError, missing_extra
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import QUIET, URGENT, shown_sender
+from inboxd.values.event import PLAIN, QUIET, URGENT, Event, shown_sender
 from inboxd.values.outcome import DONE, Job, Outcome
 from inboxd.values.protocol import gist
 from inboxd.values.text import one_line

@@ -10,15 +10,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from inboxd.handlers.tmux import Pane, TmuxError, Typist
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.settings import Limits
 from inboxd.runtime.threads import in_thread
-from inboxd.runtime.tmux import Pane, TmuxError, Typist
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, UsageError
-from inboxd.values.event import Event, inbox_of, make_event
-from inboxd.values.keys import QUIET, timing_of
+from inboxd.values.event import QUIET, Event, inbox_of, make_event
 from inboxd.values.outcome import DONE, Job, Outcome
+from inboxd.values.steering import timing_of
 
 REMINDERS = 3
 REMIND_AFTER = 60.0

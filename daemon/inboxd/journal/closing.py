@@ -8,10 +8,17 @@ from collections.abc import Iterable, Sequence
 
 from inboxd.journal import locks, rows
 from inboxd.journal.rows import Database, Links, Message, Revoked, Role
-from inboxd.values import keys
 from inboxd.values.address import Inbox, agent_cli_file_name
-from inboxd.values.event import PLAIN, Event, inbox_of
-from inboxd.values.keys import answered_id, own_id
+from inboxd.values.event import (
+    PLAIN,
+    Event,
+    also_answered_ids,
+    answered_id,
+    inbox_of,
+    joins_a_thread,
+    other_team_of,
+    own_id,
+)
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
 
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
@@ -24,7 +31,7 @@ def links_of(event: Event) -> Links:
         role = role if event.approved is None else Role.VERDICT
         if role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN:
             request = request_id_of(event)
-    thread = event.thread if keys.joins_a_thread(event) else None
+    thread = event.thread if joins_a_thread(event) else None
     return Links(role, own_id(event), thread, answered_id(event), request)
 
 
@@ -35,7 +42,7 @@ def close_requests(db: Database, linked: Iterable[tuple[int, Links]]) -> None:
         if links.role is Role.REQUEST:
             requests.add(seq)
         if links.answers:
-            others = keys.also_answered_ids(rows.event_of(db, rows.message(db, seq)))
+            others = also_answered_ids(rows.event_of(db, rows.message(db, seq)))
             db.executemany(
                 "INSERT OR IGNORE INTO also_answers VALUES (?, ?)", [(each, seq) for each in others]
             )
@@ -125,6 +132,6 @@ def _is_its_verdict(db: Database, verdict: Message, request: Message) -> bool:
 
 
 def is_from_the_asked(answer: Event, asked: Inbox) -> bool:
-    team, is_near = keys.other_team_of(answer), inbox_of(answer).team_folder == asked.team_folder
+    team, is_near = other_team_of(answer), inbox_of(answer).team_folder == asked.team_folder
     names = answer.sender, agent_cli_file_name(answer.sender)
     return (team == asked.team if team else is_near) and asked.member in names

@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
-from inboxd.runtime import cancel
+from inboxd.runtime import cancel, disk
 from inboxd.runtime.disk import naming
 from inboxd.runtime.processes import is_stopped
 from inboxd.values.errors import JournalError, RefusedError
@@ -85,7 +85,7 @@ def _locker_of(descriptor: int, byte: int) -> int | None:
     return None if kind == fcntl.F_UNLCK else max(0, int(pid))
 
 
-_PROBE_PATIENCE = 0.25  # `is_alive` holds the lock for a moment
+PROBE_PATIENCE = 0.25  # `is_alive` holds the lock for a moment
 
 
 class Owner:
@@ -105,7 +105,7 @@ class Owner:
         return False
 
     def acquire(self) -> None:
-        if not self.try_acquire(_PROBE_PATIENCE):
+        if not self.try_acquire(PROBE_PATIENCE):
             raise RefusedError(
                 f"the subscription {self._name!r} is already running; `inboxd status` shows"
                 " where. To wait until it ends, give --standby (or the option `standby`)"
@@ -117,7 +117,7 @@ class Owner:
             return True
         self._lock.release(force=True)
         with naming(self._lock.lock_file, "lock"):
-            os.makedirs(self._folder, 0o700, exist_ok=True)
+            disk.make_private(self._folder)
             with suppress(Timeout):
                 self._lock.acquire(timeout=patience, poll_interval=0.01)
                 self._inode = os.stat(self._lock.lock_file).st_ino

@@ -8,10 +8,11 @@ from enum import IntEnum, StrEnum
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
+from inboxd.journal import locks
 from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.event import Event, make_event
-from inboxd.values.keys import REVOKED, Revocation, Timing
+from inboxd.values.event import REVOKED, Event, Revocation, make_event
+from inboxd.values.steering import Timing
 from inboxd.values.subscription import Filter, Selection
 
 
@@ -331,3 +332,12 @@ def counts(db: Database) -> list[Count]:
 def setting(db: Database, key: str, default: float) -> float:
     row = db.execute("SELECT value FROM settings WHERE key = ?", (key,)).fetchone()
     return float(row[0]) if row else default
+
+
+def is_claimed(db: Database, seq: int) -> bool:
+    claimants = db.execute(
+        "SELECT owner FROM deliveries JOIN subscriptions s ON s.id = subscription"
+        " WHERE message = ? AND claimed",
+        (seq,),
+    )
+    return any(locks.is_alive(db.state_dir, owner) for (owner,) in claimants.fetchall())

@@ -11,7 +11,7 @@ from inboxd.journal import locks, rows
 from inboxd.journal.closing import close_requests, links_of
 from inboxd.journal.rows import Database, Links
 from inboxd.values.errors import RefusedError
-from inboxd.values.keys import timing_of
+from inboxd.values.steering import timing_of
 
 _OTHERS_LEAVE_WITHIN = 3.0  # a short command of an older release may be at work
 
@@ -196,6 +196,7 @@ CREATE INDEX questions_by_request ON questions (request) WHERE answer IS NULL;
 
 _VERSION_5 = """
 DROP TABLE questions;
+UPDATE subscriptions SET action = 'session' WHERE action = 'listen' AND name GLOB 'launch:*';
 DROP INDEX messages_unlinked;
 DELETE FROM settings WHERE key = 'schema';
 UPDATE messages SET kept_for = NULL WHERE kept_for NOT NULL;  -- from now on, an asker's question

@@ -51,7 +51,7 @@ def add(inbox: Inbox, lines: bytes, like: os.stat_result) -> None:
         try:
             size = os.fstat(descriptor).st_size
             if not size:
-                files.copy_access(descriptor, like)
+                disk.copy_access(descriptor, like)
                 files.sync_folder(path)
             elif os.pread(descriptor, 1, size - 1) != b"\n":  # a crash cut the last line short
                 lines = b"\n" + lines
@@ -73,7 +73,7 @@ def remove(inbox: Inbox, message_id: str) -> None:
         open(files.temp_path_of(path), "wb", opener=partial(os.open, mode=0o600)) as new,
     ):
         try:
-            files.copy_access(new.fileno(), os.fstat(old.fileno()))
+            disk.copy_access(new.fileno(), os.fstat(old.fileno()))
             new.writelines(line for line in old if not line.startswith(head))
             new.flush()
             disk.sync(new.fileno())

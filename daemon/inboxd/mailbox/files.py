@@ -12,7 +12,7 @@ from typing import TypeVar
 from inboxd.mailbox.lock import DirectoryLock
 from inboxd.mailbox.stillness import SETTLED_BY, may_be_in_mid_write, observe, stamp_of
 from inboxd.runtime.cancel import pause
-from inboxd.runtime.disk import naming, sync, write_all
+from inboxd.runtime.disk import copy_access, naming, sync, write_all
 from inboxd.values.errors import DamagedError, FileError, UnsettledError
 
 T = TypeVar("T")
@@ -86,13 +86,6 @@ def temp_path_of(real_path: str) -> str:
     # name, and the next write clears what a crash left there.
     folder, name = os.path.split(real_path)
     return f"{folder}/.inboxd-{zlib.crc32(os.fsencode(name)):08x}.tmp"
-
-
-def copy_access(descriptor: int, like: os.stat_result) -> None:
-    for owner in ((like.st_uid, -1), (-1, like.st_gid)):
-        with suppress(OSError):  # only root may give a file away
-            os.fchown(descriptor, *owner)
-    os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
 
 
 def replace_file(

@@ -215,13 +215,15 @@ def deed_of(subscription: "Subscription") -> speakers.Deed | None:
 
 def require_may_run(roots: Sequence[str], subscription: "Subscription") -> None:
     """Call this before it starts. Inside an agent it may act for no person and no other agent."""
+    from inboxd.values.subscription import Action  # `send` is spared it
+
     action, deed = subscription.action, deed_of(subscription)
     for address in subscription.inboxes:
-        for inbox in speakers.marked_inboxes(roots, address) if action == "agent" else ():
+        for inbox in speakers.marked_inboxes(roots, address) if action == Action.AGENT else ():
             (speakers.adopt if address.is_glob else speakers.adopt_for_an_agent)(inbox)
         if deed:
             speakers.require_for_each(deed, roots, address)
-        if not address.is_glob and (action == "tmux" or (action == "command" and deed)):
+        if not address.is_glob and (action == Action.TMUX or (action == Action.COMMAND and deed)):
             for inbox in speakers.marked_inboxes(roots, address):
                 speakers.give_to_a_hook(inbox)
 

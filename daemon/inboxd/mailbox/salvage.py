@@ -55,7 +55,7 @@ def salvage(inbox: Inbox, limits: Limits) -> tuple[int, str]:
         raw, status = found
         sources = whole_entries(to_utf8(raw, errors="replace").data)
         with open(kept, "xb") as original:
-            files.copy_access(original.fileno(), status)
+            disk.copy_access(original.fileno(), status)
             disk.write_all(original.fileno(), raw)
             disk.sync(original.fileno())
         files.sync_folder(kept)

@@ -3,18 +3,26 @@
 import time
 import uuid
 
-from inboxd.mailbox import inbox, listing, lookup, speakers
+from inboxd.mailbox import inbox, listing, lookup, receipts, speakers
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
 from inboxd.mailbox.settings import Limits, Settings
-from inboxd.runtime import receipts
 from inboxd.values.address import Inbox, is_our_name
 from inboxd.values.entry import Entry, fingerprint, message_id, require_within_limit
 from inboxd.values.errors import NotFoundError, TeamNotFoundError, UsageError
-from inboxd.values.event import Event, inbox_of, make_event
+from inboxd.values.event import (
+    FROM_TEAM,
+    HOPS,
+    OWN_ID,
+    THREAD,
+    Event,
+    for_reply_to,
+    inbox_of,
+    make_event,
+    other_team_of,
+)
 from inboxd.values.jsontext import encode_json
-from inboxd.values.keys import FROM_TEAM, HOPS, OWN_ID, THREAD, for_reply_to, other_team_of
 from inboxd.values.times import format_timestamp
 
 

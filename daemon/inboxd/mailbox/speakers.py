@@ -21,7 +21,7 @@ from typing import NamedTuple
 from inboxd.mailbox import listing
 from inboxd.mailbox.roster import is_run_by_claude, read_roster
 from inboxd.mailbox.settings import absolute, default_roots, roots_in_environment
-from inboxd.runtime import processes
+from inboxd.runtime import disk, processes
 from inboxd.values.address import Address, Inbox, is_glob, name_matches
 from inboxd.values.errors import FileError, RefusedError
 
@@ -74,7 +74,7 @@ class Ancestor(NamedTuple):
         _write(self._path, json.dumps([*self.inbox[1:], *self[1:]]))
 
     def remove(self) -> None:
-        _remove(self._path)
+        disk.remove(self._path)
 
 
 class Enclosure(NamedTuple):
@@ -100,18 +100,8 @@ def _read(path: str) -> str | None:
 def _write(path: str, text: str) -> None:
     """A full disk or a deleted team stops no agent, and the caller's next write mends it."""
     if _read(path) != text:
-        draft = f"{os.path.dirname(path)}/.inboxd-draft-{os.urandom(6).hex()}"
-        try:
-            with open(draft, "wb") as file:
-                file.write(os.fsencode(text))
-            os.rename(draft, path)
-        except OSError:
-            _remove(draft)
-
-
-def _remove(path: str) -> None:
-    with suppress(OSError):
-        os.unlink(path)
+        with suppress(FileError):
+            disk.save(path, os.fsencode(text), mode=0o666, is_synced=False)
 
 
 def _named(folder: str, *prefixes: str) -> list[str]:
@@ -164,7 +154,7 @@ def is_run_elsewhere(inbox: Inbox) -> bool:
 
 def unmark(inbox: Inbox) -> None:
     for kind in (_PERSON, _AGENT):
-        _remove(_mark(kind, inbox))
+        disk.remove(_mark(kind, inbox))
 
 
 def _load_ancestor(root: str, name: str) -> Ancestor | None:
@@ -179,7 +169,7 @@ def remove_ended_ancestors(root: str) -> None:
     for name in _named(root, _RUNS):
         known = _load_ancestor(root, name)
         if not known or processes.birth_of(known.pid) != known.birth:
-            _remove(f"{root}/{name}")
+            disk.remove(f"{root}/{name}")
 
 
 def enclosure(*roots: str) -> Enclosure | None:
@@ -336,4 +326,4 @@ def adopt_for_an_agent(inbox: Inbox) -> None:
 def give_to_a_hook(inbox: Inbox) -> None:
     """A hook's command may be a model that answers under the name, and we could not know it."""
     if _is_agent(inbox) and not (is_run_elsewhere(inbox) or enclosure(inbox.root)):
-        _remove(_mark(_AGENT, inbox))
+        disk.remove(_mark(_AGENT, inbox))

@@ -1,5 +1,6 @@
 """Creating, describing and deleting teams."""
 
+import errno
 import os
 import shutil
 import time
@@ -8,14 +9,14 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 
 from inboxd.mailbox import files, inbox, listing, lookup
-from inboxd.mailbox.lock import all_locked, locked
+from inboxd.mailbox.lock import all_locked
+from inboxd.mailbox.remotes import Remote
 from inboxd.mailbox.roster import AGENT_CLI, CLAUDE_CODE, FILE_NAMES, Roster, read_settled_roster
 from inboxd.mailbox.settings import Limits, Settings, absolute, default_roots
 from inboxd.mailbox.spelling import real_path
 from inboxd.mailbox.stillness import observe
 from inboxd.runtime import disk
-from inboxd.runtime.remotes import Remote
-from inboxd.values.address import Inbox, inboxes_folder, require_our_name
+from inboxd.values.address import Inbox, inboxes_folder
 from inboxd.values.errors import FileError, RefusedError
 from inboxd.values.jsontext import encode_json
 from inboxd.values.text import counted
@@ -63,58 +64,36 @@ def _make_root(root: str) -> None:
     os.makedirs(root, 0o700 if is_default else 0o777, exist_ok=True)
 
 
-def create(settings: Settings, name: str, leader: str, members: Sequence[str]) -> Team:
-    require_our_name(name)
-    names = list(dict.fromkeys(map(require_our_name, (leader, *members))))
-    root = settings.roots[0]
-    folder = f"{root}/{name}"
+def create(
+    settings: Settings, name: str, leader: str | None, members: Sequence[str],
+    layout: str = AGENT_CLI, marks: Sequence[str] = (),
+) -> None:  # fmt: skip
+    """It appears in the first root all at once, with its inboxes and its empty `marks`."""
     for other in settings.roots:
-        if os.path.lexists(f"{other}/{name}"):
+        if listing.is_team(f"{other}/{name}"):
             raise RefusedError(f"team {name!r} already exists in {other}")
-    with disk.naming(folder, "create"):
-        _make_root(root)
-        try:
-            os.mkdir(folder)
-        except FileExistsError:
-            raise RefusedError(f"team {name!r} already exists in {root}") from None
-        try:
-            for member in names:
-                inbox.create(Inbox(root, name, member), settings.limits)
-            created = format_timestamp(time.time())
-            roster = {"name": name, "leader": leader, "members": names, "createdAt": created}
-            with locked(path := f"{folder}/{FILE_NAMES[AGENT_CLI]}") as lock:
-                files.replace_file(lock, encode_json(roster), None)
-        except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
-            raise
-    files.sync_folder(path)
-    files.sync_folder(folder)
-    return Team(name, root, AGENT_CLI, leader, tuple(names), dict.fromkeys(names, 0))
-
-
-def create_empty(
-    root: str, name: str, leader: str | None, layout: str, marks: Sequence[str]
-) -> None:
-    """A team with no members yet, and an empty file for each of `marks`. It appears all at once."""
-    draft, now = f"{root}/.new-{os.urandom(6).hex()}", time.time()
+    root, draft, now = settings.roots[0], f".new-{os.urandom(6).hex()}", time.time()
     created = int(now * 1000) if layout == CLAUDE_CODE else format_timestamp(now)
-    roster: dict[str, object] = {
-        "name": name,
-        "leader": leader or "",
-        "members": [],
-        "createdAt": created,
-    }
+    roster = {"name": name, "leader": leader or "", "members": members, "createdAt": created}
     with disk.naming(f"{root}/{name}", "create"):
         _make_root(root)
         try:
-            os.makedirs(inboxes_folder(draft))
+            os.makedirs(inboxes_folder(f"{root}/{draft}"))
             for mark in marks:
-                open(f"{draft}/{mark}", "x").close()
-            with locked(f"{draft}/{FILE_NAMES[layout]}") as lock:
-                files.replace_file(lock, encode_json(roster), None)
-            os.rename(draft, f"{root}/{name}")
+                open(f"{root}/{draft}/{mark}", "x").close()
+            for member in members:
+                inbox.create(Inbox(root, draft, member), settings.limits)
+            disk.save(
+                path := f"{root}/{draft}/{FILE_NAMES[layout]}", encode_json(roster), mode=0o666
+            )
+            files.sync_folder(path)
+            os.rename(f"{root}/{draft}", f"{root}/{name}")
+        except OSError as error:
+            if error.errno in (errno.ENOTEMPTY, errno.EEXIST, errno.ENOTDIR) and error.filename2:
+                raise RefusedError(f"team {name!r} already exists in {root}") from None
+            raise
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            shutil.rmtree(f"{root}/{draft}", ignore_errors=True)
     files.sync_folder(f"{root}/{name}")
 
 

@@ -11,12 +11,12 @@ from contextlib import suppress
 from typing import IO
 
 from inboxd.runtime import cancel, critical
-from inboxd.values.outcome import OUTPUT_TAIL, Job
 
 Echo = Callable[[bytes, bool], None]  # a chunk, and whether it is from standard error
 
 _CHUNK = 1 << 16
 _TERM_GRACE = 1.0
+OUTPUT_TAIL = 4096
 # These would let a child speak to systemd in our name.
 _NOT_INHERITED = ("NOTIFY_SOCKET", "WATCHDOG_USEC", "WATCHDOG_PID", "JOURNAL_STREAM")
 
@@ -50,17 +50,17 @@ class Child:
             critical.not_for_children.add(self._process.stdin)
         self._outputs = [pipe for pipe in (self._process.stdout, self._process.stderr) if pipe]
 
-    def finish(self, stdin: bytes, job: Job) -> int:
+    def finish(self, stdin: bytes, deadline: float | None) -> int:
         """Wait for the exit status.
 
-        Cancellation kills the process group. If the job has timed out, SIGTERM comes first.
+        Cancellation kills the process group. After `deadline`, SIGTERM comes first.
         """
         try:
             self._pump(memoryview(stdin), None)
             return self._process.returncode
         except BaseException:
             try:
-                if job.is_overdue:
+                if deadline is not None and time.monotonic() >= deadline:
                     self._signal(signal.SIGTERM)
                     with cancel.shielded():
                         self._pump(memoryview(b""), _TERM_GRACE)

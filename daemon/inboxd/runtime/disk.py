@@ -3,12 +3,14 @@
 import errno
 import fcntl
 import os
+import stat
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 
 from inboxd.values.errors import FileError, UnsettledError
 
+DRAFT = ".inboxd-draft-"  # a kill may leave a file whose name begins so
 _LEAST_ROOM, _LEAST_FILES = 256 << 10, 4  # a send needs a lock, and a copy of its inbox
 
 
@@ -43,17 +45,55 @@ def sync(descriptor: int) -> None:
     os.fsync(descriptor)
 
 
-def save_private(path: str, raw: bytes) -> None:
-    """Replace a file in the state folder, which only this process writes."""
+def save(
+    path: str, raw: bytes, *, mode: int = 0o600, like: os.stat_result | None = None,
+    is_synced: bool = True,
+) -> None:  # fmt: skip
+    """Replace a file in one step. It gets `mode` less the umask, or the access of the file `like`.
+
+    This is for a file that has no lock. mailbox/files.py replaces those that others write too.
+    """
+    folder, name = os.path.split(path)
+    draft = f"{folder}/{DRAFT}{name[:64]}-{os.urandom(4).hex()}"
     with naming(path, "write"):
-        os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-        descriptor = os.open(f"{path}.new", os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
+        descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:
+            if like:
+                copy_access(descriptor, like)
             write_all(descriptor, raw)
-            sync(descriptor)
+            if is_synced:
+                sync(descriptor)
+            os.rename(draft, path)
+        except BaseException:
+            remove(draft)
+            raise
         finally:
             os.close(descriptor)
-        os.rename(f"{path}.new", path)
+
+
+def save_private(path: str, raw: bytes, *, is_synced: bool = True) -> None:
+    """`save` in a folder that is made if need be, and that only its owner can enter."""
+    with naming(path, "write"):
+        make_private(os.path.dirname(path))
+    save(path, raw, is_synced=is_synced)
+
+
+def make_private(folder: str) -> None:
+    """`os.makedirs` would give the mode to the last folder alone, and not to the state folder."""
+    for each in (os.path.dirname(folder), folder):
+        os.makedirs(each, 0o700, exist_ok=True)
+
+
+def copy_access(descriptor: int, like: os.stat_result) -> None:
+    for owner in ((like.st_uid, -1), (-1, like.st_gid)):
+        with suppress(OSError):  # only root may give a file away
+            os.fchown(descriptor, *owner)
+    os.fchmod(descriptor, stat.S_IMODE(like.st_mode))
+
+
+def remove(path: str) -> None:
+    with suppress(OSError):
+        os.unlink(path)
 
 
 def remove_older(folder: str, seconds: float) -> None:

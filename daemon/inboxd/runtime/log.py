@@ -6,9 +6,8 @@ log nothing, so neither library is imported until it is needed.
 
 import os
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from contextvars import ContextVar
+from collections.abc import Callable
+from contextlib import suppress
 from functools import cache, partial
 from typing import TYPE_CHECKING, Any
 
@@ -26,7 +25,6 @@ _LEVELS = {method: level for level, method in _METHODS.items()}
 
 # Set by the command line, which configures structlog only if there is a warning to give.
 on_first_warning: Callable[[], None] | None = None
-_LEAST_LEVEL = ContextVar("inboxd_least_level", default=0)
 
 
 @cache
@@ -42,20 +40,8 @@ def _is_configured() -> bool:
     return bool(getattr(sys.modules.get("structlog"), "is_configured", bool)())
 
 
-@contextmanager
-def without_routine() -> Iterator[None]:
-    """Tasks that are started here log only trouble, as suits an engine that a handler runs."""
-    token = _LEAST_LEVEL.set(WARNING)
-    try:
-        yield
-    finally:
-        _LEAST_LEVEL.reset(token)
-
-
 def _emit(level: int, event: str, **fields: Any) -> None:
     """A host's log processor or filter that raises loses that line, and stops no mail."""
-    if level < _LEAST_LEVEL.get():
-        return
     with suppress(Exception):
         if on_first_warning and level >= WARNING and not _is_configured():
             on_first_warning()

@@ -4,10 +4,9 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import ClassVar, NamedTuple, Protocol
 
-from inboxd.api.bridge_config import configured_bridge
-from inboxd.handlers.hooks import load_config
+from inboxd.bridge.config import BridgeConfig, configured_bridge
 from inboxd.mailbox.settings import Settings, Where
-from inboxd.values.bridge_options import BridgeConfig
+from inboxd.service.hooks import load_config
 from inboxd.values.errors import ConfigError, missing_extra
 from inboxd.values.subscription import Subscription
 

@@ -194,7 +194,7 @@ class Lifecycle:
 
     def _tell_doctor(self, reload_failure: str | None) -> None:
         self._reload_failed = bool(reload_failure)
-        self._engine.fault_file.set(
+        self._engine.bulletin.set_fault(
             "reload", self._engine.core.settings.config or "", reload_failure
         )
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from inboxd.handlers.command import CommandHandler
 from inboxd.mailbox import speakers
 from inboxd.mailbox.settings import Settings, Where
+from inboxd.runtime import disk
 from inboxd.runtime.disk import naming
 from inboxd.service import units
 from inboxd.values.errors import InboxdError
@@ -116,10 +117,7 @@ class Manager(ABC):
         text = self.text(spec)
         with naming(self.path, "write"):
             os.makedirs(os.path.dirname(self.path), exist_ok=True)
-            with open(temp := f"{self.path}.tmp", "w", encoding="utf-8") as file:
-                file.write(text)
-            os.chmod(temp, 0o644)  # launchd refuses one that others can write
-            os.replace(temp, self.path)
+        disk.save(self.path, text.encode(), mode=0o644)  # launchd refuses one that others can write
         self._start()
 
     def uninstall(self) -> bool:

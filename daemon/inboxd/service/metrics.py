@@ -15,8 +15,8 @@ from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.exposition import ThreadingWSGIServer
 from prometheus_client.registry import Collector
 
-from inboxd.api.reporter import complaints
 from inboxd.engine.shell import Engine
+from inboxd.health.problems import BLOCKED, DEAD, problems
 from inboxd.journal import Journal, reports
 from inboxd.values import notices
 from inboxd.values.address import EVERYONE, Scope
@@ -87,12 +87,13 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[GaugeMetricFamily]:
         core = self._engine.core
-        faults = core.faults.announced + len(complaints(core.settings.state_dir))
-        yield GaugeMetricFamily("inboxd_faults", "Lasting faults, as in the log.", faults)
         scope = Scope(core.settings.roots, (EVERYONE,))
-        with self._scraping, suppress(JournalError):  # that is one of the faults
+        faults = 1  # if the journal cannot be read
+        with self._scraping, suppress(JournalError):
             self._journal.open()
             overview = reports.overview(self._journal, scope)
+            found = problems(core, overview, self._journal)
+            faults = sum(each.kind not in (BLOCKED, DEAD) for each in found)
             unread = Tally[tuple[str, str]]()
             for inbox in reports.known_inboxes(self._journal, scope):
                 count = overview.unread.get(inbox, (0, 0))[0]
@@ -107,6 +108,7 @@ class Metrics(Collector):
             yield family
             yield GaugeMetricFamily("inboxd_oldest_unread_seconds", "The age of the oldest.", age)
             yield GaugeMetricFamily("inboxd_dead_deliveries", "Those not retried or dropped.", dead)
+        yield GaugeMetricFamily("inboxd_faults", "The errors that `status` shows.", faults)
 
     def _answer(self, environ: dict[str, Any], respond: Any) -> Iterable[bytes]:
         if environ["PATH_INFO"] == "/metrics":

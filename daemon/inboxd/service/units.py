@@ -13,14 +13,7 @@ STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
 # Others can read the service's file, so these say where a login is, and none holds a secret.
 _CARRIED_PATHS = (
     "PATH", "TMUX_TMPDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME",
-    "CLAUDE_CONFIG_DIR", "CODEX_HOME", "GEMINI_CLI_HOME", "QWEN_HOME", "COPILOT_HOME",
-    "OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG",
-    "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE", "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE",
-)  # fmt: skip
-_CARRIED_WORDS = (
-    "LANG", "CLAUDE_CODE_USE_BEDROCK", "AWS_PROFILE", "AWS_REGION", "CLAUDE_CODE_USE_VERTEX",
-    "ANTHROPIC_VERTEX_PROJECT_ID", "CLOUD_ML_REGION", "GOOGLE_GENAI_USE_VERTEXAI",
-    "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION",
+    "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "COPILOT_HOME",
 )  # fmt: skip
 
 
@@ -34,8 +27,12 @@ class UnitSpec(NamedTuple):
 
 def carried_over(environ: Mapping[str, str]) -> dict[str, str]:
     """What hooks need of the caller's environment, with no path left relative."""
-    env = {key: environ[key] for key in (*_CARRIED_PATHS, *_CARRIED_WORDS) if environ.get(key)}
-    for key in env.keys() & _CARRIED_PATHS:
+    from inboxd.agents.clients import CLIENTS  # a running service is spared it
+
+    of_paths = *_CARRIED_PATHS, *(key for each in CLIENTS.values() for key in each.path_variables)
+    plain = "LANG", *(key for each in CLIENTS.values() for key in each.plain_variables)
+    env = {key: environ[key] for key in (*of_paths, *plain) if environ.get(key)}
+    for key in env.keys() & of_paths:
         parts = env[key].split(os.pathsep) if key == "PATH" else [env[key]]
         paths = (os.path.abspath(os.path.expanduser(part)) for part in parts if part)
         env[key] = os.pathsep.join(dict.fromkeys(paths))

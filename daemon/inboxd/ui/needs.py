@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from inboxd import Event, InboxStatus, Request, Snapshot
 from inboxd.ui.person import Person
-from inboxd.values.keys import QUIET, URGENT
+from inboxd.values.event import QUIET, URGENT
 from inboxd.values.protocol import needs_verdict
 from inboxd.values.text import counted, one_line
 

@@ -7,7 +7,8 @@ from contextlib import suppress
 import inboxd
 from inboxd import Event, InboxStatus
 from inboxd.values.address import Address, is_glob, name_matches
-from inboxd.values.keys import other_team_of, own_id, timing_of
+from inboxd.values.event import other_team_of, own_id
+from inboxd.values.steering import timing_of
 from inboxd.values.times import parse_timestamp
 
 

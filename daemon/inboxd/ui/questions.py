@@ -12,7 +12,7 @@ from inboxd.ui.person import Person
 from inboxd.ui.widgets import FormQuestion, plain_question
 from inboxd.ui.words import line
 from inboxd.values.address import Address
-from inboxd.values.keys import QUIET, URGENT
+from inboxd.values.event import QUIET, URGENT
 from inboxd.values.protocol import gist
 from inboxd.values.text import counted, one_line
 

@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import URGENT, is_erased, revocation_of, shown_sender, timing_of
+from inboxd.values.event import PLAIN, URGENT, Event, is_erased, revocation_of, shown_sender
 from inboxd.values.protocol import gist, laid_out, needs_verdict
+from inboxd.values.steering import timing_of
 from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 

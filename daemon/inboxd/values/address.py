@@ -10,7 +10,6 @@ from inboxd.values.errors import UsageError
 _OUR_NAME = re.compile(r"[A-Za-z0-9_-]{1,128}")
 _GLOB = re.compile(r"[*?[]")
 INBOXES = "inboxes"
-AGENT_KINDS = ("claude", "codex", "gemini", "opencode", "qwen")
 _SUFFIX = ".json"
 
 
@@ -45,10 +44,6 @@ def inbox_at(path: str) -> Inbox | None:
     return Inbox(root[3:], team, name.removesuffix(_SUFFIX))
 
 
-# The team that a bare name means. Only the command line sets it, when it runs in a project.
-project_team: str | None = None
-
-
 class Address(NamedTuple):
     """`member@team`, where either side may be a glob."""
 
@@ -58,7 +53,7 @@ class Address(NamedTuple):
     @classmethod
     def parse(cls, text: str, default_team: str | None = None) -> "Address":
         member, at, team = text.rpartition("@") if isinstance(text, str) else ("", "", "")
-        if team and not at and (default_team := default_team or project_team):
+        if team and not at and default_team:
             member, team = text, default_team
         if not member or not team:
             raise UsageError(f"{text!r} is not an address: write member@team")

@@ -1,14 +1,17 @@
-"""The event: one message, as handlers and `--json` see it."""
+"""The event: one message as handlers and `--json` see it, and the keys that inboxd adds to one.
+
+Nothing else reads `Event.extra` by name. Any program can write those keys, so each reader here
+copes with a value of any type.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
 
-from inboxd.values.address import Inbox
-from inboxd.values.entry import Entry, sender_of, text_key
+from inboxd.values.address import Inbox, is_file_name
+from inboxd.values.entry import Entry, own_id_of, sender_of, text_key
 from inboxd.values.jsontext import DECODER, affordable, is_deeper_than
-from inboxd.values.keys import is_ask, other_team_of, priority_of, shown_sender, thread_of
 from inboxd.values.text import escape_xml
 from inboxd.values.times import format_timestamp, parse_timestamp
 
@@ -29,6 +32,26 @@ VERDICTS = (
 CUT_MARK = "… [and more]"
 # Fixed, so that an entry has the same type in every process.
 _PAYLOAD_DEPTH = 100
+
+OWN_ID = "msg_id"
+FROM_TEAM = "from_team"  # the sender's team, if that is not the recipient's
+THREAD = "thread"
+HOPS = "hops"  # how many handlers the message has come through
+ASK = "ask"  # its sender waits for an answer
+REPLY_TO = "reply_to"  # the inboxd id of the message that it answers
+REPLY_TO_OWN_ID = "reply_to_msg_id"
+ALSO_REPLY_TO = "also_reply_to"  # the own ids of the other questions in a batch that it answers
+VIA = "via"  # the machines whose bridges passed it on, since its recipient had moved
+AUTO_REPLY = "auto_reply"  # the `reply` option sent it
+PRIORITY = "priority"
+NOT_BEFORE = "not_before"
+EXPIRES_AT = "expires_at"
+ERASED = "erased"  # only in the journal, in place of the text
+REVOKED = "revoked"  # only in reports: `unsent` or `expired`
+
+URGENT, QUIET = "urgent", "quiet"
+MOST_HOPS = 10**9
+_LONGEST_ID = 200
 
 
 @dataclass(frozen=True, slots=True)
@@ -63,12 +86,13 @@ class Event:
     @property
     def thread(self) -> str:
         """The id of its thread. A message that joins none begins its own."""
-        return thread_of(self)
+        return usable_id(self.extra.get(THREAD)) or own_id(self) or self.id
 
     @property
     def priority(self) -> str | None:
         """`urgent`, `quiet`, or None for ordinary mail."""
-        return priority_of(self)
+        priority = self.extra.get(PRIORITY)
+        return priority if priority in (URGENT, QUIET) else None
 
     @property
     def is_request(self) -> bool:
@@ -196,3 +220,119 @@ def to_xml(events: Event | Iterable[Event]) -> str:
         for event in ([events] if isinstance(events, Event) else events)
     )
     return blocks.replace("@", "&#64;")
+
+
+def usable_id(value: object) -> str | None:
+    """An id from another program goes on into variables and indexes, so it must be tame."""
+    if isinstance(value, str) and 0 < len(value) <= _LONGEST_ID and value.isprintable():
+        return value
+    return None
+
+
+def own_id(event: Event) -> str | None:
+    """The id in the entry itself, which is the same under any path and on any machine."""
+    return usable_id(own_id_of(event.extra))
+
+
+def other_team_of(event: Event) -> str | None:
+    """The sender's team, if the mail is from another."""
+    team = event.extra.get(FROM_TEAM)
+    return team if isinstance(team, str) and team != event.team and is_file_name(team) else None
+
+
+def shown_sender(event: Event) -> str:
+    """The sender as a person or a model is shown it, which is also an address for a send back."""
+    return f"{event.sender}@{team}" if (team := other_team_of(event)) else event.sender
+
+
+def joins_a_thread(event: Event) -> bool:
+    return bool(event.extra.get(THREAD))
+
+
+def hops_of(event: Event) -> int:
+    hops = event.extra.get(HOPS)
+    return min(max(hops, 0), MOST_HOPS) if type(hops) is int else 0
+
+
+def is_ask(event: Event) -> bool:
+    return event.extra.get(ASK) is True
+
+
+def is_auto_reply(event: Event) -> bool:
+    return bool(event.extra.get(AUTO_REPLY))
+
+
+def is_an_answer(event: Event) -> bool:
+    return bool(event.extra.get(REPLY_TO_OWN_ID) or event.extra.get(REPLY_TO))
+
+
+def answered_id(event: Event) -> str | None:
+    """The own id or else the inboxd id of the message that this one answers."""
+    return usable_id(event.extra.get(REPLY_TO_OWN_ID)) or usable_id(event.extra.get(REPLY_TO))
+
+
+def answered_ids(event: Event) -> list[str]:
+    """Both ids of that message. An outside agent may put either kind under either key."""
+    ids = event.extra.get(REPLY_TO_OWN_ID), event.extra.get(REPLY_TO)
+    return list(filter(None, map(usable_id, ids)))
+
+
+def also_answered_ids(event: Event) -> list[str]:
+    others = event.extra.get(ALSO_REPLY_TO)
+    return list(filter(None, map(usable_id, others))) if isinstance(others, list) else []
+
+
+def times_in(event: Event) -> tuple[object, object]:
+    return event.extra.get(NOT_BEFORE), event.extra.get(EXPIRES_AT)
+
+
+def as_entry(event: Event) -> Entry:
+    """An entry that gives this event again, with an own id by which answers still find it."""
+    said = {"from": event.sender, "text": event.text, "timestamp": event.timestamp}
+    summary = {"summary": event.summary} if event.summary else {}
+    return said | summary | event.extra | ({} if own_id(event) else {OWN_ID: event.id})
+
+
+def erased(event: Event) -> Entry:
+    """What is kept of an erased message: who sent it when, and what links it to others."""
+    links = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID
+    kept = {key: event.extra[key] for key in links if key in event.extra}
+    return {"from": event.sender, "text": "", "timestamp": event.timestamp, **kept, ERASED: True}
+
+
+def is_erased(event: Event) -> bool:
+    return event.extra.get(ERASED) is True and not event.text
+
+
+class Revocation(str):
+    """The value of REVOKED. No entry can hold one, so no sender can forge it."""
+
+
+def revocation_of(event: Event) -> str | None:
+    return value if isinstance(value := event.extra.get(REVOKED), Revocation) else None
+
+
+def is_from_another_program(event: Event) -> bool:
+    """Our entries always have a `msg_id`. So do Claude Code's, which also have a `msgV`."""
+    extra = event.extra
+    return HOPS not in extra and (OWN_ID not in extra or "msgV" in extra)
+
+
+def entry_type(event: Event) -> object:
+    """The entry's own `type`, where Qwen Code puts a protocol message's type."""
+    return event.extra.get("type")
+
+
+def for_reply_to(event: Event) -> Entry:
+    return {
+        REPLY_TO: event.id,
+        REPLY_TO_OWN_ID: own_id(event),
+        THREAD: event.thread,
+        HOPS: hops_of(event) or None,
+    }
+
+
+def for_auto_reply(answers_own_id: str, rest_of_batch: Sequence[Event]) -> Entry:
+    """One answer goes to a whole batch, so it names every `ask` in it."""
+    asks = [own_id(each) for each in rest_of_batch if is_ask(each)]
+    return {OWN_ID: answers_own_id, AUTO_REPLY: True, ALSO_REPLY_TO: asks or None}

@@ -3,8 +3,9 @@
 import json
 import math
 import re
-from typing import Any, AnyStr
+from typing import Any, AnyStr, TypeVar
 
+T = TypeVar("T")
 _MOST_DIGITS = 4000  # Python refuses to convert integers of over 4,300
 
 
@@ -75,3 +76,16 @@ def is_deeper_than(value: Any, limit: int) -> bool:
         if not level:
             return False
     return True
+
+
+def decode_as(kind: type[T], raw: bytes) -> T:
+    """JSON of our own, checked against `kind`. Raises ValueError, which never quotes `raw`.
+
+    msgspec's own parser would refuse the lone surrogates that a file's name can have.
+    """
+    import msgspec  # `send` is spared it
+
+    try:
+        return msgspec.convert(json.loads(affordable(raw)), kind)
+    except (ValueError, RecursionError, msgspec.ValidationError):
+        raise ValueError("it is not JSON of the right shape") from None

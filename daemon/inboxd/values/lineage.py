@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
 
-from inboxd.values.event import Event
-from inboxd.values.keys import answered_id, hops_of, joins_a_thread, own_id
+from inboxd.values.event import Event, answered_id, hops_of, joins_a_thread, own_id
 from inboxd.values.protocol import needs_verdict, request_id_of
 
 

@@ -5,7 +5,7 @@ import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache
-from typing import Any, NamedTuple, get_type_hints
+from typing import Annotated, Any, NamedTuple, get_origin, get_type_hints
 
 from inboxd.values.errors import UsageError, did_you_mean
 from inboxd.values.times import parse_duration
@@ -17,7 +17,7 @@ _SIZE = re.compile(r"(\d{1,20}(?:\.\d+)?)\s*(?:([kmg])(i?))?b?")
 
 
 class Option(NamedTuple):
-    """How one key of a TypedDict is checked and explained. It goes in the key's `Annotated`."""
+    """How one option is checked and explained. It goes in the option's `Annotated`."""
 
     parse: Parser
     metavar: str | None  # None for a switch
@@ -29,7 +29,9 @@ class Option(NamedTuple):
 @cache
 def options_of(keys: type) -> dict[str, Option]:
     hints = get_type_hints(keys, include_extras=True)
-    return {key: hint.__metadata__[0] for key, hint in hints.items()}
+    return {
+        key: hint.__metadata__[0] for key, hint in hints.items() if get_origin(hint) is Annotated
+    }
 
 
 def parsers_of(keys: type) -> dict[str, Parser]:

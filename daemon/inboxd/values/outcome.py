@@ -1,16 +1,12 @@
 """How an attempt ends, and the shape of a handler."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import dataclass
-from typing import Literal, NamedTuple
+from typing import Literal, NamedTuple, Protocol
 
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import is_auto_reply
+from inboxd.values.event import PLAIN, Event, is_auto_reply
 from inboxd.values.lineage import Origin
-
-OUTPUT_TAIL = 4096
 
 
 class Outcome(NamedTuple):
@@ -42,6 +38,25 @@ def may_be_answered(event: Event) -> bool:
     return event.type in (PLAIN, "task_assignment") and not is_auto_reply(event)
 
 
+class Staging(Protocol):
+    """What the handler of a `staged` subscription does before and while it uses its mail."""
+
+    async def quiet_mail(self) -> list[Event]:
+        """The unread quiet mail of that inbox which it has left or not yet had, oldest first."""
+
+    async def begin(self, quiet: Sequence[Event]) -> list[Event]:
+        """Claim `quiet` too. Returns what counts as had from now on, with the job's mail last.
+
+        If that was taken back meanwhile, it returns none, and the handler returns RELEASED.
+        """
+
+    async def mark_quiet_read(self) -> None:
+        """Without this, the quiet mail is left again when the handler returns."""
+
+    async def until_urgent(self) -> None:
+        """Return once urgent mail has come for that inbox."""
+
+
 @dataclass(slots=True)
 class Job:
     """What one call of a handler is given."""
@@ -50,17 +65,11 @@ class Job:
     origin: Origin
     deadline: float | None = None  # on the monotonic clock; the runner cancels the handler then
     output: str = ""  # a handler keeps its output here, so that it outlasts a cancellation
-    # The handler of a `staged` subscription awaits this just before it uses the mail. If the result
-    # is False, the mail was taken back meanwhile, and the handler returns RELEASED.
-    begin: Callable[[], Awaitable[bool]] | None = None
+    staging: Staging | None = None
 
     @property
     def event(self) -> Event:
         return self.events[-1]
-
-    @property
-    def is_overdue(self) -> bool:
-        return self.deadline is not None and time.monotonic() >= self.deadline
 
 
 class BlockingHandler(ABC):
@@ -77,8 +86,6 @@ Handler = Callable[[Job], Awaitable[Outcome]] | BlockingHandler
 
 class ResidentHandler(ABC):
     """A handler that keeps processes between its calls."""
-
-    cutoff = 0.0  # the moment that its subscription's `since` came to; the runner sets it
 
     @abstractmethod
     async def __call__(self, job: Job) -> Outcome: ...

@@ -13,10 +13,10 @@ from inboxd.values.event import (
     TYPE_NAME,
     VERDICTS,
     Event,
+    entry_type,
     is_agent_clis,
     protocol_fields,
 )
-from inboxd.values.keys import entry_type
 from inboxd.values.text import one_line, printable, spelt_out
 
 # A request's type, and the types that approve and reject it.

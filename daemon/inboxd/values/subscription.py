@@ -7,13 +7,13 @@ import hashlib
 import random
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, TypedDict
 
 from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Scope, name_matches, require_our_name
 from inboxd.values.errors import UsageError
-from inboxd.values.event import PLAIN, Event
-from inboxd.values.keys import shown_sender
+from inboxd.values.event import PLAIN, Event, shown_sender
 from inboxd.values.options import Option, boolean, strings, whole_number
 from inboxd.values.outcome import Handler
 from inboxd.values.text import printable
@@ -21,6 +21,18 @@ from inboxd.values.times import moment_of, parse_duration, parse_since
 
 BACKOFF_CAP = 300.0
 JITTER = 0.1
+
+
+class Action(StrEnum):
+    """The kinds of subscription that are treated apart. The journal stores these words."""
+
+    CALLBACK = "callback"
+    COMMAND = "command"
+    AGENT = "agent"  # runs a coding agent with no terminal
+    NOTIFY = "notify"
+    TMUX = "tmux"
+    LISTEN = "listen"
+    SESSION = "session"  # a listener that holds the mail of a coding agent in a terminal
 
 
 @dataclass(frozen=True)
@@ -73,7 +85,7 @@ class Subscription:
     inboxes: tuple[Address, ...] = (EVERYONE,)
     filter: Filter = field(default_factory=Filter)
     name: str | None = None
-    action: str = "callback"  # a word for people; never a command line or a URL
+    action: str = Action.CALLBACK  # a word for people; never a command line or a URL
     handler: Handler | None = field(default=None, repr=False)  # None if its owner fetches the mail
     handler_id: str = ""  # the same after a restart, for an observer that has no name
     since: float | None = None

@@ -13,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 import inboxd
-from inboxd.agents.courier import STALL_PATIENCE
+from inboxd.agents.terminal.courier import STALL_PATIENCE
 from lab.agents import opencode, stories
 from lab.agents.astray import say
 from lab.agents.releases import RELEASES

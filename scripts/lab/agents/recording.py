@@ -13,11 +13,12 @@ from unittest.mock import patch
 
 from inboxd.__main__ import main
 from inboxd.agents.calls import Call, Caller
-from inboxd.agents.clients import Claude, Qwen
-from inboxd.agents.driver import Driver, Transcript
+from inboxd.agents.clients.claude import Claude
+from inboxd.agents.clients.qwen import Qwen
 from inboxd.agents.launch import launcher
-from inboxd.agents.member import Member
 from inboxd.agents.parcels import WAKE_LINE
+from inboxd.agents.terminal.driver import Driver, Transcript
+from inboxd.agents.terminal.member import Member
 from lab.agents import trials
 from lab.agents.releases import Release
 from lab.agents.rig import Rig

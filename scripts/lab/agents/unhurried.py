@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable
 
 import inboxd
-from inboxd.agents.courier import SILENCE_PATIENCE
+from inboxd.agents.terminal.courier import SILENCE_PATIENCE
 from lab.agents.astray import launch_trial, say
 from lab.agents.model import script
 from lab.agents.rig import Rig, comes_true

@@ -4,10 +4,11 @@ import json
 import os
 import re
 import shlex
+import shutil
 import socket
 import subprocess
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,7 +16,7 @@ from typing import Any, ClassVar, NamedTuple
 
 from inboxd import ConfigError, Settings
 from inboxd.agents.calls import Call, Json
-from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.terminal.courier import Courier, Moment, RowKind
 from inboxd.runtime.processes import has_a_screen_open
 
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
@@ -193,6 +194,39 @@ def _added(theirs: Json, ours: Json) -> Json:
     return both
 
 
+class Program(NamedTuple):
+    """How an agent is run with no terminal, to speak the Agent Client Protocol."""
+
+    name: str
+    argv: Sequence[str]
+    package: str | None = None  # on npm
+    login: str = "log in to it in a terminal"
+    asking_mode: str | None = None
+    variables: Mapping[str, str] = {}
+    agent_variable: str | None = None  # tells an adapter where the agent itself is
+    # For one with no `asking_mode`. It is given the agent's command, environment and folder.
+    asking_variables: Callable[[str, Mapping[str, str], str], Awaitable[Json]] | None = None
+    session_keys: Mapping[str, Any] = {}  # for the `_meta` of a new conversation
+    reports_its_jobs: bool = False
+    gives_asides_no_id: bool = False  # its own warnings and errors, unlike the model's words
+
+    def missing(self, env: Mapping[str, str], cwd: str) -> str | None:
+        if not os.path.isdir(cwd):
+            return f"the folder {cwd} does not exist"
+        if shutil.which(command := self.argv[0], path=env.get("PATH")):
+            return None
+        if "/" in command:
+            return f"{command} does not exist, or is not executable"
+        mend = f"npm install -g {self.package}" if self.package else "install it"
+        return f"{command!r} is not on the PATH; to mend that: {mend}"
+
+    def environment(self, env: Mapping[str, str]) -> dict[str, str]:
+        """An adapter brings its own copy of the agent, but the user's is the one they expect."""
+        installed = self.agent_variable and shutil.which(self.name, path=env.get("PATH"))
+        agent = {self.agent_variable: installed} if self.agent_variable and installed else {}
+        return {**self.variables, **agent, **env}
+
+
 class UnknownScreenError(Exception):
     """The agent does not say which conversation it shows, so only typing can wake the right one."""
 
@@ -204,7 +238,16 @@ class Client:
     title: ClassVar[str]
     tried: ClassVar[str]  # the newest version that scripts/check-agents has run
     moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
-    traits: Traits = Traits()
+    acp: ClassVar[Program]
+    courier: ClassVar[type[Courier]] = Courier
+    tool_prefix = ""  # what its model sees before the name of each tool of ours
+    # The variables that say where its settings and its login are. A service is given them, so none
+    # may hold a secret.
+    path_variables: ClassVar[Sequence[str]] = ()
+    plain_variables: ClassVar[Sequence[str]] = ()
+    launch_variable: ClassVar[str] = "INBOXD_RECEIPT"  # shows its MCP server that it was launched
+    wakes_by_monitor: ClassVar[bool] = False  # it keeps a call open, and takes a wake at any time
+    relays_approvals: ClassVar[bool] = False  # a hook can answer its permission dialogs
     needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
     wake_obstacle: ClassVar[str] = "its connection to inboxd has gone"  # why `wake` fails
@@ -227,6 +270,14 @@ class Client:
     def home(env: Mapping[str, str]) -> Path:
         """The folder of the agent's own settings, when it is started with these variables."""
         raise NotImplementedError
+
+    def files_of_a_launch(self) -> list[Path]:
+        """Those that `plan` leaves in the agent's own folder."""
+        return []
+
+    def repaired(self, path: Path, text: str) -> str:
+        """A file that `init` changes, without any harm that an earlier release did to it."""
+        return text
 
     def set_up_user(self, site: Site, home: Path) -> list[FileChange]:
         """What all of the user's projects share. It must do nothing outside `site.worktrees`."""

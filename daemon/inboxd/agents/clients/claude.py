@@ -6,6 +6,7 @@ processor and 100 MiB, and we ask five times a second.
 """
 
 import json
+import math
 import os
 import sys
 import time
@@ -22,6 +23,7 @@ from inboxd.agents.clients.base import (
     Hindrance,
     Launch,
     Plan,
+    Program,
     Site,
     hook_command,
     hooks_for,
@@ -30,7 +32,7 @@ from inboxd.agents.clients.base import (
     setting_in,
     table_at,
 )
-from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.terminal.courier import Courier, Moment, Reach, RowKind
 
 _WITHOUT_A_SOCKET = ("CLAUDE_CODE_USE_BEDROCK", "CLAUDE_CODE_USE_VERTEX", "CLAUDE_CODE_USE_FOUNDRY")
 _A_DAY = 86400
@@ -42,6 +44,10 @@ _MANAGED_SETTINGS = Path(
     "/Library/Application Support/ClaudeCode" if sys.platform == "darwin" else "/etc/claude-code",
     "managed-settings.json",
 )
+_REPORTS = [
+    {"type": "system", "subtype": subtype}
+    for subtype in ("background_tasks_changed", "session_state_changed")
+]
 _SOCKET, _TOKEN = "CLAUDE_CODE_MESSAGING_SOCKET", "CLAUDE_CODE_MESSAGING_TOKEN"
 
 
@@ -53,6 +59,20 @@ def _tool_results(row: Json) -> list[Json]:
     content = row.get("message", {}).get("content")
     blocks = content if isinstance(content, list) else []
     return [block for block in blocks if block.get("type") == "tool_result"]
+
+
+class ClaudeCourier(Courier):
+    """Claude Code calls with START before any prompt, unless its hooks are off."""
+
+    reports_batches = True
+    shows_lines_at = (Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END)
+
+    def wake_at(self, reach: Reach) -> float:
+        """With no hooks, a wake would be an empty turn."""
+        return super().wake_at(reach) if self.has_heard_a_hook else math.inf
+
+    def _lacks_hooks(self, has_called: bool) -> bool:
+        return not self.has_heard_a_hook
 
 
 class Claude(Client):
@@ -68,12 +88,19 @@ class Claude(Client):
         "StopFailure": Moment.REFUSAL,
         "Notification": Moment.IDLE,  # it comes a minute after any turn, even one cut short
     }
-    traits = Traits(
-        starts_at_once=True,
-        reports_batches=True,
-        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
-        tool_prefix=f"{_TOOLS}__",
-    )
+    courier = ClaudeCourier
+    tool_prefix = f"{_TOOLS}__"
+    relays_approvals = True
+    path_variables = ("CLAUDE_CONFIG_DIR", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
+    plain_variables = (
+        "CLAUDE_CODE_USE_BEDROCK", "AWS_PROFILE", "AWS_REGION", "CLAUDE_CODE_USE_VERTEX",
+        "ANTHROPIC_VERTEX_PROJECT_ID", "CLOUD_ML_REGION",
+    )  # fmt: skip
+    acp = Program(
+        name, ["claude-agent-acp"], "@agentclientprotocol/claude-agent-acp", "claude auth login",
+        "default", agent_variable="CLAUDE_CODE_EXECUTABLE", reports_its_jobs=True,
+        session_keys={"claudeCode": {"emitRawSDKMessages": _REPORTS}},
+    )  # fmt: skip
     follows_worktrees = True
 
     def __init__(self) -> None:

@@ -3,11 +3,13 @@
 A launch must start that server, since Codex's `-c` flags keep it off the shared daemon, and nothing
 else can wake it. The server does not end with its terminal, so a small guard stays to end it.
 
-Undocumented: `hooks.state`, which holds the trust in a hook.
+Undocumented: `hooks.state`, which holds the trust in a hook, and the rows of its transcript.
 """
 
 import json
+import math
 import os
+import re
 import shlex
 import subprocess
 import tempfile
@@ -33,6 +35,7 @@ from inboxd.agents.clients.base import (
     Launch,
     OpenSession,
     Plan,
+    Program,
     Site,
     UnknownScreenError,
     hook_command,
@@ -40,16 +43,20 @@ from inboxd.agents.clients.base import (
     hooks_turned_off,
     table_at,
 )
-from inboxd.agents.clients.codex_rollout import Rollout
-from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.clients.toml_text import BOM, Statement, parsed, statements
 from inboxd.agents.parcels import NOT_RUN
+from inboxd.agents.terminal.courier import Courier, Moment, RowKind
+from inboxd.mailbox.projects import git_folder
 from inboxd.runtime.disk import naming
 from inboxd.runtime.processes import commands_on_terminals
-from inboxd.runtime.projects import git_folder
 from inboxd.values.text import one_line
 
 # A busy machine may need more than Codex's own time limit, and it would then get no mail.
 _SERVER_SETTINGS = {"default_tools_approval_mode": "approve", "startup_timeout_sec": 120}
+# With no terminal, the server that `init` sets up would make a second member of one conversation.
+_JOINS_NO_PROJECT = json.dumps(
+    {"mcp_servers": {SERVER_NAME: {"command": "true", "enabled": False}}}
+)
 _LAUNCHS_SOCKET = "codex"
 _ONE_SHOT = {"exec", "e", "review"}
 _CONFIG_FLAGS = ("-c", "--config", "--enable", "--disable")
@@ -96,6 +103,14 @@ def _daemons_socket() -> str:
     return os.path.realpath(Codex.home(os.environ) / "app-server-control/app-server-control.sock")
 
 
+class CodexCourier(Courier):
+    shows_lines_at = (Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END)
+
+    def _lacks_hooks(self, has_called: bool) -> bool:
+        """Codex runs no hook before its first prompt."""
+        return False
+
+
 class Codex(Client):
     name = "codex"
     title = "Codex"
@@ -108,11 +123,14 @@ class Codex(Client):
         "Stop": Moment.END,
         "Interrupt": Moment.IDLE,
     }
-    traits = Traits(
-        calls_at_start=False,
-        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END),
-        tool_prefix=f"mcp__{SERVER_NAME.replace('-', '_')}__",
-    )
+    courier = CodexCourier
+    tool_prefix = f"mcp__{SERVER_NAME.replace('-', '_')}__"
+    path_variables = ("CODEX_HOME",)
+    acp = Program(
+        name, ["codex-acp"], "@agentclientprotocol/codex-acp", "codex login", "workspace-write",
+        {"CODEX_CONFIG": _JOINS_NO_PROJECT}, "CODEX_PATH",
+        session_keys={"mcpStartupAwaitTimeoutMs": 30_000}, gives_asides_no_id=True,
+    )  # fmt: skip
     keys_by_thread = True
     is_set_up_for_the_user = False
     wake_obstacle = (
@@ -124,7 +142,7 @@ class Codex(Client):
         self._thread: object = None  # the id of the conversation that we follow
         self._own_thread: str | None = None  # in a project, the one that is this member
         self._has_our_server: dict[str, bool] = {}  # for each thread
-        self._rollout = Rollout()
+        self._rollout = _Rollout()
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb in _ONE_SHOT
@@ -184,6 +202,9 @@ class Codex(Client):
             otherwise = "" if each == site.worktrees[0] else f"Codex will not join in {each}."
             changes.append(FileChange(path, keys=keys, otherwise=otherwise))
         return changes
+
+    def repaired(self, path: Path, text: str) -> str:
+        return _with_swallowed_keys_freed(text) if path.suffix == ".toml" else text
 
     def trust_project(self, site: Site, home: Path) -> list[FileChange]:
         config, ours = home / "config.toml", {}
@@ -491,3 +512,133 @@ def _loaded_threads(app: _AppServer) -> list[Json]:
 def _open_threads(app: _AppServer) -> list[Json]:
     """The conversations that the screen holds on to, one of which it shows."""
     return [each for each in _loaded_threads(app) if each["threadSource"] == "user"]
+
+
+_CALLS = ("function_call", "custom_tool_call")
+
+
+class _Rollout:
+    """What Codex's transcript says of mail and of the turn. Gets each row in order.
+
+    Its model calls tools from a script. A script that takes long is left running in the background,
+    and its hooks then fire while the model is at its next answer, or after the turn.
+    """
+
+    def __init__(self) -> None:
+        self.is_end_reported = True  # by a hook, of the latest turn that had a prompt
+        self._turn: object = None  # the id of the latest
+        self._open_calls: set[object] = set()  # the model's calls that have no result yet
+        self._has_seen_a_call = False  # so we can read them, and none being open means something
+        self._latest_input = 0  # its place in the conversation
+
+    def saw_prompt(self, turn: object) -> None:
+        self._turn, self.is_end_reported = turn, False
+
+    def waits_for_tools_of(self, turn: object) -> bool:
+        """Whether the model's next request will begin only after a tool of that turn has ended."""
+        if not self._has_seen_a_call:
+            return True
+        return bool(self._open_calls) and self._turn in (None, turn)
+
+    def kind_of(self, row: Json) -> RowKind | None:
+        if row["type"] == "compacted":
+            return RowKind.REWIND
+        item, kind = row["payload"], row["payload"]["type"]
+        if row["type"] == "event_msg":
+            return self._kind_of_event(kind, item)
+        if row["type"] != "response_item":
+            return None
+        places = row.get("metadata") or {}
+        if kind.endswith("_output") or item.get("role") in ("user", "developer"):
+            self._open_calls.discard(item.get("call_id"))
+            self._latest_input = places.get("history_sequence", 0)
+            return RowKind.INPUT
+        # Codex starts a tool while the answer still streams, so input can come between its rows.
+        # A row also says how far its request went. For a summary that is short of the last input.
+        is_stale = self._open_calls or (
+            places.get("sampled_through_sequence", math.inf) < self._latest_input
+        )
+        if kind in _CALLS:
+            self._open_calls.add(item.get("call_id"))
+            self._has_seen_a_call = True
+        return None if is_stale else RowKind.OUTPUT
+
+    def _kind_of_event(self, kind: str, event: Json) -> RowKind | None:
+        if kind == "task_started":
+            self._turn = event["turn_id"]
+            self._open_calls.clear()
+        if kind != "task_complete":
+            return None
+        # No hook reports the end of a turn that fails, or whose prompt another hook refuses.
+        if event.get("error"):
+            return RowKind.REFUSAL
+        is_unreported = event["turn_id"] == self._turn and not self.is_end_reported
+        return RowKind.INTERRUPTION if is_unreported else None
+
+
+_TRUST_KEYS = {"enabled", "trusted_content_hash", "trusted_hash"}
+
+
+_SERVER_KEYS = {
+    "args", "auth", "bearer_token", "bearer_token_env_var", "command", "cwd",
+    "default_tools_approval_mode", "disabled_tools", "enabled", "enabled_tools", "env",
+    "env_http_headers", "env_vars", "environment_id", "http_headers", "http_headers_helper",
+    "http_headers_helper_env_vars", "name", "oauth", "oauth_resource", "omit_tools_from",
+    "required", "scopes", "startup_readiness", "startup_timeout_ms", "startup_timeout_sec",
+    "supports_parallel_tool_calls", "tool_input_schema_max_bytes", "tool_timeout_sec", "tools",
+    "url",
+}  # fmt: skip
+
+
+def _keys_allowed_in(table: tuple[str, ...]) -> set[str]:
+    """None, for a table of a kind that we never write."""
+    if table == ("mcp_servers", SERVER_NAME):
+        return _SERVER_KEYS
+    return _TRUST_KEYS if table[:-1] == ("hooks", "state") else set()
+
+
+def _is_swallowed(statement: Statement) -> bool:
+    """`tools` is also a key of the top level. A server's has a table for each tool."""
+    key = statement.key
+    if key[:1] == ("tools",):
+        return "approval_mode" not in statement.text
+    return bool(key) and key[0] not in _keys_allowed_in(statement.table)
+
+
+def _with_swallowed_keys_freed(text: str) -> str:
+    """Our tables move to the end, so that the keys in them fall back to where they were.
+
+    Where a file had a dotted key such as `mcp_servers.docs.command`, release 0.3 put its table
+    right below it. Codex then ignored the keys after that, such as `sandbox_mode`.
+    """
+    body = text.removeprefix(BOM)
+    if parsed(body) is None:
+        return text
+    newline = "\r\n" if "\r\n" in body else "\n"
+    staying: list[Statement] = []
+    moving: list[Statement] = []
+    dotted: set[str] = set()  # the parents that have a dotted key in the user's latest table
+    is_damaged = False
+    for each in statements(body if body.endswith("\n") else body + newline):
+        if not (_keys_allowed_in(each.table) and each.table[0] in dotted):
+            dotted = (
+                set() if each.is_header else dotted | set(each.path[:1] if each.key[1:] else ())
+            )
+            staying.append(each)
+        elif each.path and not _is_swallowed(each):
+            moving.append(each)
+            if each.is_header and staying[-1].text == newline:
+                staying.pop()
+        else:
+            is_damaged |= bool(each.key)
+            staying.append(each)
+    if not is_damaged:
+        return text
+    result = ""
+    for each in staying:
+        # The user may have missed a swallowed key, and set it again above. That one counts.
+        is_a_repeat = each.key and _keys_allowed_in(each.table) and not parsed(result + each.text)
+        result += re.sub(r"(?m)^(?=.)", "# ", each.text) if is_a_repeat else each.text
+    with_keys = {each.table for each in moving if each.key}
+    result += "".join(newline * e.is_header + e.text for e in moving if e.table in with_keys)
+    return text.removesuffix(body) + result if parsed(result) is not None else text

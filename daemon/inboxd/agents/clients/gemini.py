@@ -9,7 +9,6 @@ an MCP server with an empty command is passed over.
 import os
 import shlex
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -23,6 +22,7 @@ from inboxd.agents.clients.base import (
     Hindrance,
     Launch,
     Plan,
+    Program,
     Site,
     hook_command,
     hooks_for,
@@ -30,8 +30,8 @@ from inboxd.agents.clients.base import (
     setting_in,
     table_at,
 )
-from inboxd.agents.courier import Moment, RowKind, Traits
 from inboxd.agents.parcels import REMINDER, WAKE_LINE
+from inboxd.agents.terminal.courier import Courier, Decision, Moment, RowKind
 
 # With GITHUB_SHA set, Gemini hides from hooks nearly all variables that lack this prefix.
 _VARIABLE = "GEMINI_CLI_INBOXD_LAUNCH"  # the launch's folder; without it the extension does nothing
@@ -51,17 +51,6 @@ toolName = "*"
 decision = "allow"
 priority = 0
 """
-
-
-def files_of_a_launch() -> list[Path]:
-    """Those that `plan` leaves in Gemini's own folder."""
-    home = Gemini.home(os.environ)
-    extension = home / "extensions/inboxd"
-    return [
-        extension / "gemini-extension.json",
-        extension / "hooks/hooks.json",
-        home / "policies/inboxd.toml",
-    ]
 
 
 def _turned_off(site: Site, home: Path) -> list[str]:
@@ -94,6 +83,28 @@ def extension_for(
     ]
 
 
+class GeminiCourier(Courier):
+    """Gemini gives the model a hook's text at END as the user's own words, so that is no mail.
+
+    Its later sessions have no START, so a PROMPT has the primer.
+    """
+
+    def __init__(self, primer: str, **terms: bool) -> None:
+        super().__init__(primer, **terms | {"has_missed_the_start": True})
+
+    def on_new_session(self) -> None:
+        super().on_new_session()
+        self._owes_primer = True
+
+    def _prolong_with_mail(self) -> Decision:
+        """Prolonging a turn fires a PROMPT, which takes the mail."""
+        return Decision(WAKE_LINE)
+
+    def take_lines(self, moment: Moment, decision: Decision) -> list[str]:
+        """Beside a block of ours, Gemini would take the lines for its reason."""
+        return [] if decision.text else super().take_lines(moment, decision)
+
+
 class Gemini(Client):
     name = "gemini"
     title = "Gemini CLI"
@@ -105,9 +116,13 @@ class Gemini(Client):
         "AfterTool": Moment.TOOL,
         "AfterAgent": Moment.END,
     }
-    # Gemini gives the model a hook's text at END as the user's own words, so that must be no mail.
-    traits = Traits(
-        prompts_again_at_end=True, primes_at_prompt=True, tool_prefix=f"mcp_{TEAM_SERVER_NAME}_"
+    courier = GeminiCourier
+    tool_prefix = f"mcp_{TEAM_SERVER_NAME}_"
+    launch_variable = _VARIABLE
+    path_variables = ("GEMINI_CLI_HOME", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG")
+    plain_variables = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION")
+    acp = Program(
+        name, ["gemini", "--acp"], "@google/gemini-cli", "run gemini, then /auth", "default"
     )
 
     def __init__(self) -> None:
@@ -117,8 +132,17 @@ class Gemini(Client):
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, ("-e", "-i", "-m", "-o", "-p", "-r", "-w")).has("-p", "--prompt")
 
+    def files_of_a_launch(self) -> list[Path]:
+        home = self.home(os.environ)
+        extension = home / "extensions/inboxd"
+        return [
+            extension / "gemini-extension.json",
+            extension / "hooks/hooks.json",
+            home / "policies/inboxd.toml",
+        ]
+
     def plan(self, launch: Launch) -> Plan:
-        manifest_path, hooks_path, policy_path = files_of_a_launch()
+        manifest_path, hooks_path, policy_path = self.files_of_a_launch()
         policy = _POLICY.format(verb="launch gemini", when="during a launch", server=SERVER_NAME)
         manifest = {"name": "inboxd", "version": "1.0.0", "mcpServers": {SERVER_NAME: _SERVER}}
         variables = (f"{name}={value}" for name, value in launch.variables.items())
@@ -173,7 +197,7 @@ class Gemini(Client):
         return Plan([], can_be_woken=False)
 
     def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
-        self.traits = replace(self.traits, tool_prefix=f"mcp_{SERVER_NAME}_")
+        self.tool_prefix = f"mcp_{SERVER_NAME}_"
         return super().plan_in_launch(folder, is_one_shot)
 
     def resumes_the_latest(self, args: Sequence[str]) -> bool:

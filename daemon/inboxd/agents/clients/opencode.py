@@ -7,10 +7,15 @@ new set-up. One half of it runs in OpenCode's server, and `tui.js` in each termi
 import json
 import os
 import re
+import subprocess
+import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import ClassVar
+
+import anyio
 
 from inboxd import ConfigError, UsageError
 from inboxd.agents.calls import Call, Json
@@ -21,14 +26,15 @@ from inboxd.agents.clients.base import (
     FileChange,
     Launch,
     Plan,
+    Program,
     Site,
     merged,
     version_of,
 )
-from inboxd.agents.courier import Moment, Traits
 from inboxd.agents.parcels import NOTHING_ATTACHED
+from inboxd.agents.terminal.courier import Courier, Decision, Moment
 
-CONFIG_VARIABLE, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
+_CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
 _SOURCES = Path(__file__).with_name("opencode_plugin")
 _LAUNCHED = "inboxd-launch"  # the id of a launch's plugin, and the name of its folder
 _TRIED = {"1": "1.19.5", "2": "2.2.5"}
@@ -82,6 +88,126 @@ def _listing_for_the_screen(site: Site, home: Path) -> list[FileChange]:
     return []
 
 
+# With no terminal, OpenCode must ask before it acts. It has no mode for that, only rules. Each of
+# its agents, such as `build` and `plan`, has a list of them, and the last that matches a call
+# decides. A plain "ask" at the end would loosen a "deny", be it the user's or that of `plan`. So
+# each agent gets its own rules again, with "ask" in place of a blanket "allow".
+_LISTED_AGENT = re.compile(r"^(\S.*) \(\w+\)\n *(?=\[)", re.MULTILINE)  # its rules follow, as JSON
+_LISTINGS_IN_2 = 6  # tries; it refuses if its plugins take over 5 s, as on a busy machine
+
+_Rule = tuple[str, str, str]  # the tools that it is for, its pattern, and what it decides
+
+
+def _asking(tool: str, theirs: Sequence[_Rule]) -> dict[str, str]:
+    """What is decided for each pattern, in their order."""
+    rules = {"*": "ask"}
+    for _, pattern, verdict in (each for each in theirs if fnmatchcase(tool, each[0])):
+        rules.pop(pattern, None)  # so that it moves to the end
+        rules[pattern] = "ask" if (pattern, verdict) == ("*", "allow") else verdict
+    return rules
+
+
+def _config_for_1(listing: str, env: Mapping[str, str]) -> Json:
+    """A tool that the user has named in OPENCODE_PERMISSION keeps the rules given there."""
+    named = json.loads(env.get("OPENCODE_PERMISSION") or "{}")
+    tools = [t for t in ("edit", "bash", "webfetch") if not any(fnmatchcase(t, n) for n in named)]
+    agents = {}
+    for found in _LISTED_AGENT.finditer(listing):
+        listed = json.JSONDecoder().raw_decode(listing, found.end())[0]
+        theirs = [(each["permission"], each["pattern"], each["action"]) for each in listed]
+        # A key that the user has too would be merged into theirs, and keep their order.
+        agents[found[1]] = {"permission": {f"{t[:-1]}?": _asking(t, theirs) for t in tools}}
+    return {"agent": agents}
+
+
+def _config_for_2(listing: str) -> Json:
+    agents = {}
+    for agent in json.loads(listing)["data"]:
+        theirs = [(e["action"], e["resource"], e["effect"]) for e in agent["permissions"]]
+        ours = [
+            {"action": tool, "resource": pattern, "effect": verdict}
+            for tool in ("edit", "shell", "webfetch")
+            for pattern, verdict in _asking(tool, theirs).items()
+        ]
+        agents[agent["id"]] = {"permissions": ours}
+    return {"agents": agents}
+
+
+async def _output_of(argv: Sequence[str], env: Mapping[str, str], cwd: str) -> str:
+    with tempfile.TemporaryFile("w+", encoding="utf-8", errors="replace") as shown:
+        await anyio.run_process(
+            argv, stdin=subprocess.DEVNULL, stdout=shown, stderr=subprocess.DEVNULL, cwd=cwd,
+            env=env, check=False,
+        )  # fmt: skip
+        shown.seek(0)
+        return shown.read()
+
+
+async def _listing_of_2(command: str, env: Mapping[str, str], cwd: str) -> str:
+    """From a private server: the one that terminals share would keep the member's variables."""
+    env, listing = {**env, "OPENCODE_PASSWORD": os.urandom(16).hex()}, ""
+    serve = command, "serve", "--stdio", "--port", "0"  # it ends when its input is closed
+    async with await anyio.open_process(
+        serve, stderr=subprocess.DEVNULL, cwd=cwd, env=env
+    ) as server:
+        assert server.stdout
+        url = json.loads(await anext(server.stdout, b""))["url"]
+        for _ in range(_LISTINGS_IN_2):
+            request = command, "api", "--server", url, "GET", "/api/agent"
+            if '"permissions"' in (listing := await _output_of(request, env, cwd)):
+                break
+        server.terminate()
+    return listing
+
+
+async def _variables_for_asking(command: str, env: Mapping[str, str], cwd: str) -> dict[str, str]:
+    """Raises ConfigError if it cannot be made to ask."""
+    shown = await _output_of([command, "--version"], env, cwd)
+    if not (version := re.search(r"(\d+)\.\d+\.\d+", shown)):
+        raise ConfigError("`opencode --version` does not show its version; run that")
+    is_1, ours = int(version[1]) < 2, {}
+    with suppress(ValueError, LookupError, TypeError, ProcessLookupError):
+        if is_1:
+            ours = _config_for_1(await _output_of([command, "agent", "list"], env, cwd), env)
+        else:
+            ours = _config_for_2(await _listing_of_2(command, env, cwd))
+    if not any(ours.values()):
+        listing = "agent list" if is_1 else "debug agents"
+        raise ConfigError(f"`opencode {listing}` does not show its rules; run that")
+    config = merged(env.get(_CONFIG) or "{}", _CONFIG, ours)
+    return {_CONFIG: json.dumps(config)}
+
+
+class OpenCodeCourier(Courier):
+    """The plugin reports proof itself, has no END, and takes a wake in mid-turn."""
+
+    shows_lines_at = (Moment.PROMPT, Moment.BEFORE_TOOL)
+    _reminder: str | None = None  # to wake the agent with
+
+    def can_prove(self, *, has_transcript: bool) -> bool:
+        return True
+
+    def _on_turn_over(self, now: float) -> None:
+        if self.phase.is_busy:
+            self._reminder = self._take_reminder()
+        super()._on_turn_over(now)
+
+    def _rest_after_a_cut(self, now: float) -> None:
+        """Every turn ends as one that is cut short does, so that is no reason to rest."""
+
+    def _on_prompt(self, prompt: str, now: float) -> Decision:
+        self._reminder = None
+        return super()._on_prompt(prompt, now)
+
+    @property
+    def _wake_wanted_at(self) -> float:
+        return 0 if self._reminder else super()._wake_wanted_at
+
+    def begin_wake(self, now: float) -> Decision:
+        wake, reminder, self._reminder = super().begin_wake(now), self._reminder, None
+        return Decision(reminder) if reminder else wake
+
+
 class OpenCode(Client):
     name = "opencode"
     title = "OpenCode"
@@ -96,13 +222,14 @@ class OpenCode(Client):
         "Idle": Moment.IDLE,
         "Receipt": Moment.PROOF,
     }
-    traits = Traits(
-        wakes_by_monitor=True,
-        takes_wakes_in_a_turn=True,
-        reports_proof=True,
-        tool_prefix=f"{SERVER_NAME}_",
-        shows_lines_at=(Moment.PROMPT, Moment.BEFORE_TOOL),
-    )
+    courier = OpenCodeCourier
+    tool_prefix = f"{SERVER_NAME}_"
+    wakes_by_monitor = True
+    path_variables = ("OPENCODE_CONFIG", "OPENCODE_CONFIG_DIR")
+    acp = Program(
+        name, ["opencode", "acp"], "opencode-ai", "opencode auth login",
+        asking_variables=_variables_for_asking,
+    )  # fmt: skip
     needs = ()  # its plugin is a copy, and runs no hook
     follows_worktrees = True
 
@@ -150,15 +277,15 @@ class OpenCode(Client):
         if given.verb == "attach" or given.has("--attach", "--server"):
             raise UsageError("attached to a server, OpenCode runs where inboxd's plugin cannot")
         is_version_1 = (version_of(launch.program) or "1").startswith(("0", "1"))
-        theirs, entry = os.environ.get(CONFIG_VARIABLE) or "{}", plugin / "index.js"
+        theirs, entry = os.environ.get(_CONFIG) or "{}", plugin / "index.js"
         listing = ("plugin", entry) if is_version_1 else ("plugins", plugin)
-        config = _with_plugin(theirs, CONFIG_VARIABLE, *listing)
+        config = _with_plugin(theirs, _CONFIG, *listing)
         files = _plugin_files(
             plugin, entry, id=_LAUNCHED, sessions=str(launch.folder), serverName=SERVER_NAME,
             server={"command": launch.mcp_command, "environment": launch.variables},
             isOneShot=self.is_one_shot(launch.args),
         )  # fmt: skip
-        plan = Plan([launch.program, *launch.args], {CONFIG_VARIABLE: json.dumps(config)}, files)
+        plan = Plan([launch.program, *launch.args], {_CONFIG: json.dumps(config)}, files)
         if is_version_1:
             _add_plugin_to_screen(plugin, plan)
         elif not given.has("--standalone"):  # the shared service would keep our plugin, or lack it

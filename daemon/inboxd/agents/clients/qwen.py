@@ -3,11 +3,11 @@
 Undocumented: the rows of its transcript.
 """
 
+import math
 import os
 import sys
 import uuid
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import ClassVar
 
@@ -21,6 +21,7 @@ from inboxd.agents.clients.base import (
     Hindrance,
     Launch,
     Plan,
+    Program,
     Site,
     hook_command,
     hooks_for,
@@ -30,9 +31,21 @@ from inboxd.agents.clients.base import (
     setting_in,
 )
 from inboxd.agents.clients.gemini import extension_for, extension_hindrance
-from inboxd.agents.courier import Moment, RowKind, Traits
+from inboxd.agents.terminal.courier import (
+    TURN_RUNS,
+    WAKE_OVER,
+    Courier,
+    Decision,
+    Moment,
+    Reach,
+    RowKind,
+)
+from inboxd.agents.terminal.ledger import Handover
 from inboxd.runtime.disk import naming
 
+# Qwen Code reports IDLE shortly after END. If a wake came between the two, that IDLE would look
+# like the end of the new turn, so we wait this long for it.
+IDLE_PATIENCE = 5.0
 _DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
 _SOCKET, _TOKEN = "QWEN_CODE_MESSAGING_SOCKET", "QWEN_CODE_MESSAGING_TOKEN"
 _VALUED = {"-m", "--model", "-o", "--output-format", "--approval-mode"}
@@ -49,6 +62,63 @@ def _usual_defaults() -> Path:
     return Path(beside).with_name("system-defaults.json")
 
 
+class QwenCourier(Courier):
+    """Qwen Code's wake fires no hook, so the mail itself is sent as the wake."""
+
+    reports_batches = True
+    transcript_lag = 30.0  # on a busy machine its rows have come 20 s late
+    _carried: Handover | None = None  # mail sent as a wake, until its turn shows
+
+    def wake_at(self, reach: Reach) -> float:
+        return math.inf if self._carried else super().wake_at(reach)
+
+    def begin_wake(self, now: float) -> Decision:
+        super().begin_wake(now)
+        self._carried = (decision := self._hand_over()).handover
+        assert self._carried
+        self._carried.is_wake = True
+        return self._with_primer(decision)
+
+    def on_wake_sent(self) -> None:
+        self._was_wake_sent = True
+
+    def on_wake_failed(self, decision: Decision, now: float) -> None:
+        self._carried = None
+        super().on_wake_failed(decision, now)
+
+    def _on_call(self, moment: Moment, now: float) -> None:
+        super()._on_call(moment, now)
+        is_overdue = moment is Moment.PROMPT and now >= self._no_wake_before
+        self._end_carrying(is_lost=moment is Moment.START or is_overdue)
+
+    def on_row(self, kind: RowKind, text: str, now: float) -> None:
+        super().on_row(kind, text, now)
+        if self._carried and self._carried.is_recorded:
+            self._end_carrying(is_lost=False)
+
+    def _end_carrying(self, *, is_lost: bool) -> None:
+        """The wake that carried mail has started its turn, or else it never will."""
+        if carried := self._carried:
+            self._carried = None
+            self._move(WAKE_OVER)
+            if is_lost:
+                self.ledger.take_back(carried, is_try=True)
+            else:
+                self._move(TURN_RUNS)
+
+    def _prolong_with_mail(self) -> Decision:
+        """Qwen Code leaves a hook's text at END out of its transcript."""
+        return self._hand_over(can_be_recorded=False)
+
+    def _end_turn(self, now: float, *, finished: bool) -> None:
+        super()._end_turn(now, finished=finished)
+        self._no_wake_before = now + IDLE_PATIENCE if finished else 0
+
+    @property
+    def _has_mail_waiting(self) -> bool:
+        return super()._has_mail_waiting or bool(self._carried and self.ledger.events)
+
+
 class Qwen(Client):
     name = "qwen"
     title = "Qwen Code"
@@ -62,13 +132,14 @@ class Qwen(Client):
         "StopFailure": Moment.REFUSAL,
         "Notification": Moment.IDLE,
     }
-    traits = Traits(
-        wake_carries_mail=True,
-        records_mail_at_end=False,
-        reports_batches=True,
-        transcript_lag=30.0,  # on a busy machine its rows have come 20 s late
-        tool_prefix=f"mcp__{TEAM_SERVER_NAME}__",
-    )
+    courier = QwenCourier
+    tool_prefix = f"mcp__{TEAM_SERVER_NAME}__"
+    path_variables = ("QWEN_HOME",)
+    # Without the variable, it would begin its first turn before it has the mail tools.
+    acp = Program(
+        name, ["qwen", "--acp"], "@qwen-code/qwen-code", "run qwen, then /auth", "default",
+        {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1"},
+    )  # fmt: skip
     wake_obstacle = "it has no messaging socket, as when agents.crossSessionMessaging is off"
     wake_refusal = "when agents.crossSessionInbound is hold or refuse"
 
@@ -121,7 +192,7 @@ class Qwen(Client):
         return extension_hindrance(site, home)
 
     def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
-        self.traits = replace(self.traits, tool_prefix=f"mcp__{SERVER_NAME}__")
+        self.tool_prefix = f"mcp__{SERVER_NAME}__"
         return super().plan_in_launch(folder, is_one_shot)
 
     def is_in_the_background(self, call: Call) -> bool:

@@ -4,5 +4,4 @@
 errors, and `setbacks` decides when a conversation is given up. `member` has a member's row, its
 permission requests and its notes to senders, and `conversations` decides which agents run.
 `process` is one of them, `turn` reads what it says, and `background` follows it between prompts.
-`programs` knows the five agents that have a name, with `opencode` for the rules of that one.
 """

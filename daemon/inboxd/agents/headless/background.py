@@ -20,7 +20,7 @@ from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND
 from inboxd.agents.headless.member import HeadlessMember
 from inboxd.agents.headless.process import AgentProcess
 from inboxd.agents.headless.turn import Turn, at
-from inboxd.runtime import receipts
+from inboxd.mailbox import receipts
 from inboxd.runtime.threads import in_thread
 from inboxd.values.lineage import Origin
 

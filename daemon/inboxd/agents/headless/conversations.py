@@ -7,24 +7,24 @@ from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import acp
 import anyio
 
 import inboxd
 from inboxd import Event, FileError, InboxdError, Settings
+from inboxd.agents.clients import program_of
 from inboxd.agents.clients.base import variables_of
 from inboxd.agents.headless import failures
 from inboxd.agents.headless.background import Background
 from inboxd.agents.headless.member import HeadlessMember
 from inboxd.agents.headless.process import LONGEST_START, AgentProcess
-from inboxd.agents.headless.programs import program_of
 from inboxd.agents.headless.setbacks import MOST_LOADS, Setbacks
-from inboxd.agents.ledger import rest_after_refusal
 from inboxd.agents.names import Holder, Names
-from inboxd.mailbox import speakers
-from inboxd.runtime import log, receipts
+from inboxd.agents.terminal.ledger import rest_after_refusal
+from inboxd.mailbox import receipts, speakers
+from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread
 from inboxd.values.event import inbox_of
 from inboxd.values.outcome import may_be_answered
@@ -46,7 +46,6 @@ class Staffing(NamedTuple):
     cwd: str
     env: Mapping[str, str]
     concurrency: int
-    filters: Mapping[str, Any]  # they hold for quiet and urgent mail too
     is_alone: bool  # it has a name, so no other process runs the same hook
     slows_chatter: bool  # a `rate_limit` that is given replaces that rule
     role: str = ""

@@ -21,15 +21,14 @@ from inboxd.agents.headless.process import LONGEST_START, AgentProcess
 from inboxd.agents.headless.prompts import Prompter
 from inboxd.agents.headless.setbacks import Setbacks
 from inboxd.agents.headless.turn import Turn
-from inboxd.agents.ledger import rest_after_refusal
 from inboxd.agents.member_row import MemberRow
-from inboxd.mailbox import speakers
-from inboxd.runtime import log, receipts
+from inboxd.agents.terminal.ledger import rest_after_refusal
+from inboxd.mailbox import receipts, speakers
+from inboxd.runtime import log
 from inboxd.runtime.children import child_environment
 from inboxd.runtime.threads import task_group
 from inboxd.values.address import Address, Inbox
-from inboxd.values.event import inbox_of
-from inboxd.values.keys import QUIET, URGENT, answered_ids, is_ask, own_id
+from inboxd.values.event import QUIET, URGENT, answered_ids, inbox_of, is_ask, own_id
 from inboxd.values.outcome import DONE, LEFT, RELEASED, SLOWED, Job, Outcome, ResidentHandler
 from inboxd.values.quotes import Quotes
 
@@ -118,8 +117,6 @@ class AgentHandler(ResidentHandler):
         if event.type == "permission_response":  # it came after its request was withdrawn
             return DONE
         if event.priority == QUIET:
-            member.may_have_quiet_mail = True
-            member.left_quiet.add(event.id)
             return LEFT
         try:
             asyncio.get_running_loop()
@@ -128,9 +125,6 @@ class AgentHandler(ResidentHandler):
         if self._staffing.slows_chatter and (wait := _wait_for_chatter(member.chatter, event)):
             log.warning("chatter_slowed", member=event.address, id=event.id)
             return Outcome("held", SLOWED, after=wait)
-        if event.priority == URGENT:
-            recent = {id_: at for id_, at in member.urgent_at.items() if at > time.time() - 60}
-            member.urgent_at = recent | {event.id: time.time()}
         async with self._conversations.turn_in(event) as conversation:
             try:
                 outcome = await self._attempt(job, member, conversation)
@@ -160,7 +154,7 @@ class AgentHandler(ResidentHandler):
         """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
         event, keeps_agent = job.event, False
         try:
-            async with self._watching_for_urgent_mail(event, member) as urgent:
+            async with self._watching_for_urgent_mail(job) as urgent:
                 await self._let_its_own_turn_end(event, conversation, urgent)
                 if conversation.agent and not conversation.agent.is_alive:
                     await conversation.agent.stop()
@@ -210,24 +204,17 @@ class AgentHandler(ResidentHandler):
         return await self._conversations.start_agent(conversation, event, member, self._settings())
 
     @asynccontextmanager
-    async def _watching_for_urgent_mail(
-        self, event: Event, member: HeadlessMember
-    ) -> AsyncIterator[anyio.Event]:
+    async def _watching_for_urgent_mail(self, job: Job) -> AsyncIterator[anyio.Event]:
         urgent = anyio.Event()
-        if not self._staffing.interrupt or event.priority == URGENT:
-            yield urgent
-            return
-        poller, earlier = inboxd.Poller(**self._settings().where), set(member.urgent_at)
 
-        # It looks a little way back, for mail that has come since this message was claimed.
-        @poller.on_message(event.address, since=1, **self._staffing.filters)
-        async def look_at(new: Event) -> None:
-            if new.priority == URGENT and new.id not in earlier:
-                urgent.set()
+        async def watch() -> None:
+            assert job.staging
+            await job.staging.until_urgent()
+            urgent.set()
 
         async with task_group() as group:
-            with log.without_routine():
-                group.start_soon(poller.run)
+            if self._staffing.interrupt and job.event.priority != URGENT:
+                group.start_soon(watch)
             yield urgent
             group.cancel_scope.cancel()
 
@@ -238,24 +225,23 @@ class AgentHandler(ResidentHandler):
         event, turn, settings = job.event, agent.new_turn(), self._settings()
         withheld = conversation.setbacks.withheld.get(event.id, ())
         prompter = Prompter(job, member, self._staffing, settings)
-        assert conversation.background
-        async with prompter.handed_over(self.cutoff, is_alone=bool(withheld)) as (mail, mark_read):
-            if not mail:
-                return RELEASED
-            text = prompter.text_for(mail, is_primed=agent.is_primed)
-            member.latest_mail = list(mail)
-            member.given.add(event.id)
-            conversation.background.before_prompt(event)
-            async with task_group() as group:
-                if not (agent.is_primed or conversation.replaces):
-                    group.start_soon(self._conversations.remember, agent, event, settings)
-                ending = await self._prompt(job, member, agent, turn, text, urgent)
-            if is_cut_short := urgent.is_set() and ending == "cancelled":
-                await agent.stop()  # Codex leaves its tool running, and Gemini forgets the prompt
-            elif _went_well(turn, ending):
-                await mark_read()
-            else:
-                return await self._failure_of(turn, ending, list(mail), member, conversation)
+        assert conversation.background and job.staging
+        if not (mail := await prompter.begin(is_alone=bool(withheld))):
+            return RELEASED
+        text = prompter.text_for(mail, is_primed=agent.is_primed)
+        member.latest_mail = list(mail)
+        member.given.add(event.id)
+        conversation.background.before_prompt(event)
+        async with task_group() as group:
+            if not (agent.is_primed or conversation.replaces):
+                group.start_soon(self._conversations.remember, agent, event, settings)
+            ending = await self._prompt(job, member, agent, turn, text, urgent)
+        if is_cut_short := urgent.is_set() and ending == "cancelled":
+            await agent.stop()  # Codex leaves its tool running, and Gemini forgets the prompt
+        elif _went_well(turn, ending):
+            await job.staging.mark_quiet_read()
+        else:
+            return await self._failure_of(turn, ending, list(mail), member, conversation)
         agent.is_primed, member.refusals = True, 0
         member.given.discard(event.id)
         loss = ""

@@ -19,14 +19,7 @@ from inboxd.agents.member_row import MemberRow
 from inboxd.mailbox import sending
 from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread
-from inboxd.values.keys import (
-    FROM_TEAM,
-    PRIORITY,
-    QUIET,
-    for_auto_reply,
-    is_erased,
-    other_team_of,
-)
+from inboxd.values.event import FROM_TEAM, PRIORITY, QUIET, for_auto_reply, is_erased, other_team_of
 from inboxd.values.lineage import HANDLING, Origin
 from inboxd.values.outcome import may_be_answered
 from inboxd.values.protocol import note_of
@@ -43,13 +36,10 @@ class HeadlessMember:
     ) -> None:
         self.row, self._approver, self._settings = row, approver, settings
         self.chatter = Chatter()
-        self.may_have_quiet_mail = True  # an earlier process may have left some
-        self.left_quiet: set[str] = set()  # ids of the quiet mail that waits for a turn
         self.refused_quiet: set[str] = set()  # ids of that which no prompt may have
         self.latest_mail: list[Event] = []  # what the last turn to begin was given
         self.refusals = 0  # by its API, in a row
         self.given: set[str] = set()  # ids of mail whose turn failed, so that it comes again
-        self.urgent_at: dict[str, float] = {}  # when the turn for each urgent message began
         self._doing: dict[object, str] = {}  # by each turn's message, or by an agent's background
         self._dialogs = Counter[str]()  # open requests, by the call's title
         self._notes: set[asyncio.Task[None]] = set()  # those that are not sent yet

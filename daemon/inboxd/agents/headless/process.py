@@ -17,15 +17,14 @@ from acp import schema
 
 from inboxd import ConfigError
 from inboxd.agents.calls import Json
-from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND
-from inboxd.agents.headless.programs import Program
+from inboxd.agents.clients import program_calling_itself
+from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND, Program
 from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at
 from inboxd.mailbox import speakers
 from inboxd.runtime import log
-from inboxd.runtime.children import child_environment
+from inboxd.runtime.children import OUTPUT_TAIL, child_environment
 from inboxd.runtime.processes import birth_of
 from inboxd.values.address import Inbox
-from inboxd.values.outcome import OUTPUT_TAIL
 
 LONGEST_START = 180.0
 _LONGEST_LINE = 64 << 20
@@ -37,15 +36,6 @@ _GUARD = "read group || exit; read _; kill -TERM -$group && sleep 2 && kill -KIL
 _CAPABILITIES = schema.ClientCapabilities(
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
 )
-_CODEX_WAITS_FOR_TOOLS: Json = {"mcpStartupAwaitTimeoutMs": 30_000}
-_CLAUDE_REPORTS_ITS_JOBS: Json = {
-    "claudeCode": {
-        "emitRawSDKMessages": [
-            {"type": "system", "subtype": subtype}
-            for subtype in ("background_tasks_changed", "session_state_changed")
-        ]
-    }
-}
 
 Permit = Callable[[Json], Awaitable[bool]]
 
@@ -117,7 +107,7 @@ class AgentProcess:
 
     @property
     def reports_its_jobs(self) -> bool:
-        return "claude" in self._own_name
+        return program_calling_itself(self._own_name).reports_its_jobs
 
     async def start(self, member: Inbox | None = None) -> None:
         """Whatever the agent starts then speaks as `member`, and for no other."""
@@ -228,8 +218,7 @@ class AgentProcess:
         command, *args = LAUNCHED_MCP_COMMAND
         env = [schema.EnvVariable(name=key, value=value) for key, value in self._variables.items()]
         server = schema.McpServerStdio(name=MEMBER_SERVER_NAME, command=command, args=args, env=env)
-        meta = _CODEX_WAITS_FOR_TOOLS if "codex" in self._own_name else {}
-        meta = _CLAUDE_REPORTS_ITS_JOBS if self.reports_its_jobs else meta
+        meta = program_calling_itself(self._own_name).session_keys
         return {"cwd": self._cwd, "mcp_servers": [server] if env else [], **meta}
 
     async def begin_conversation(self, mode: str | None) -> None:

@@ -8,6 +8,7 @@ import re
 from typing import Any
 
 from inboxd.agents.calls import Json
+from inboxd.agents.clients import program_calling_itself
 from inboxd.values.text import encodable, one_line
 
 # Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
@@ -74,8 +75,7 @@ class Turn:
     def _on_words(self, text: object, message_id: object) -> None:
         if not (text and isinstance(text, str)):
             return
-        # Codex leaves the id off its warnings and errors, and off nothing that the model says.
-        if "codex" in self._agent and not message_id:
+        if not message_id and program_calling_itself(self._agent).gives_asides_no_id:
             self.aside = text
             return
         if "copilot" in self._agent:  # it gives its API's error as the turn's last chunk

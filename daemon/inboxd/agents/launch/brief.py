@@ -15,7 +15,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from inboxd.agents.calls import Json
-from inboxd.agents.folder import LONGEST_PATH
+from inboxd.agents.terminal.folder import LONGEST_PATH
 from inboxd.runtime.processes import birth_of
 from inboxd.values.address import Address, Inbox
 from inboxd.values.errors import FileError

@@ -17,15 +17,15 @@ import anyio
 
 import inboxd
 from inboxd.agents.clients.base import MCP_COMMAND, Client, Launch, Plan, variables_of, version_of
-from inboxd.agents.folder import make_private, write_if_changed
 from inboxd.agents.launch import brief
 from inboxd.agents.launch.brief import Brief
-from inboxd.agents.member import NameInUseError, hold_mail
 from inboxd.agents.names import Names
-from inboxd.agents.waking import own_pane
+from inboxd.agents.terminal.folder import make_private, write_if_changed
+from inboxd.agents.terminal.member import NameInUseError, hold_mail
+from inboxd.agents.terminal.waking import own_pane
+from inboxd.health import seat_notes
 from inboxd.journal.locks import exclusively
-from inboxd.mailbox import lookup, speakers
-from inboxd.runtime import receipts, seat_notes
+from inboxd.mailbox import lookup, receipts, speakers
 from inboxd.runtime.disk import naming
 from inboxd.runtime.processes import birth_of
 from inboxd.values.address import Address, Inbox
@@ -155,7 +155,7 @@ class Launcher:
         while True:
             try:
                 async with AsyncExitStack() as stack:
-                    await hold_mail(stack, self._me, self._where)
+                    await hold_mail(stack, self._me, self._settings)
                     return
             except NameInUseError:
                 if time.monotonic() > deadline:

@@ -15,12 +15,12 @@ from pathlib import Path
 
 from inboxd import FileError, RefusedError
 from inboxd.agents.calls import Json
+from inboxd.agents.clients import CLIENTS
 from inboxd.agents.clients.base import FileChange
-from inboxd.agents.clients.codex_config import with_swallowed_keys_freed
-from inboxd.agents.folder import text_of
 from inboxd.agents.project.documents import LINES, meaning, rewritten, with_ours, without_ours
+from inboxd.agents.terminal.folder import text_of
+from inboxd.mailbox.projects import git_folder, top_of
 from inboxd.runtime.disk import naming, sync
-from inboxd.runtime.projects import git_folder, top_of
 from inboxd.values.text import one_line
 
 
@@ -43,8 +43,9 @@ def read(path: Path) -> str | None:
 
 
 def mended(path: Path, text: str | None) -> str | None:
-    """Codex's configs are the only TOML that we add to."""
-    return with_swallowed_keys_freed(text) if text and path.suffix == ".toml" else text
+    for client in CLIENTS.values():
+        text = text and client().repaired(path, text)
+    return text
 
 
 def why_tracked(path: Path) -> str | None:

@@ -12,14 +12,15 @@ from inboxd.agents.project import changes
 from inboxd.agents.project.documents import has_ours, meaning
 from inboxd.agents.project.setup import Setup, unserved_versions
 from inboxd.agents.project.ties import GIT, shared_by_chance
-from inboxd.runtime import projects
-from inboxd.runtime.projects import Tie
+from inboxd.health.problems import Problem
+from inboxd.mailbox import projects
+from inboxd.mailbox.projects import Tie
 
 _AGAIN = "Run this in the project again: inboxd init"
 
 
-def troubles(path: str) -> Iterator[tuple[str, str, str]]:
-    """The folder, the problem and its remedy, for the projects that are listed at `path`."""
+def troubles(path: str) -> Iterator[Problem]:
+    """Those of the projects that are listed at `path`."""
     ties = Setup(path).ties
     for tie, other in shared_by_chance(ties.projects):
         problem = (
@@ -30,7 +31,7 @@ def troubles(path: str) -> Iterator[tuple[str, str, str]]:
             "In this project, part them with `inboxd init OTHER-NAME`, or keep them together with"
             f" `inboxd init {tie.team}`."
         )
-        yield tie.folder, problem, remedy
+        yield Problem("project", tie.folder, problem, remedy)
     unserved = unserved_versions([*{agent for tie in ties.projects for agent in tie.agents}])
     for tie in ties.projects:
         if not os.path.isdir(tie.folder):
@@ -38,7 +39,7 @@ def troubles(path: str) -> Iterator[tuple[str, str, str]]:
                 "Run `inboxd init` in its new place, or forget it:"
                 f" inboxd init --undo {shlex.quote(tie.folder)}"
             )
-            yield tie.folder, "This project has been moved or removed.", remedy
+            yield Problem("project", tie.folder, "This project has been moved or removed.", remedy)
             continue
         found = list(_harm_done(tie))
         if tie.is_outdated:
@@ -57,7 +58,7 @@ def troubles(path: str) -> Iterator[tuple[str, str, str]]:
             found.append(
                 (problem, f"Mend that, and run `inboxd init`. {_leaving_out(tie)}".strip())
             )
-        yield from ((tie.folder, *each) for each in found)
+        yield from (Problem("project", tie.folder, *each) for each in found)
 
 
 def _leaving_out(tie: Tie) -> str:

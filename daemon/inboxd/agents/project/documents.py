@@ -18,7 +18,7 @@ from tomlkit.exceptions import TOMLKitError
 
 from inboxd import ConfigError, RefusedError
 from inboxd.agents.calls import Json
-from inboxd.agents.clients.codex_config import BOM, statements
+from inboxd.agents.clients.toml_text import BOM, statements
 
 LINES = "lines"  # the one key of a file that is neither JSON nor TOML
 _JSON = (".json", ".jsonc")

@@ -19,14 +19,14 @@ from filelock import FileLock
 import inboxd
 from inboxd import InboxdError, RefusedError
 from inboxd.agents.calls import Json
-from inboxd.agents.clients import CLIENTS, gemini
+from inboxd.agents.clients import CLIENTS
 from inboxd.agents.clients.base import HOOK_NEEDS, MCP_COMMAND, FileChange, Site, version_of
-from inboxd.agents.folder import LONGEST_PATH, text_of
 from inboxd.agents.project import changes
 from inboxd.agents.project.changes import FileDraft, real
 from inboxd.agents.project.documents import LINES, meaning
 from inboxd.agents.project.ties import (
     GIT,
+    KEPT_VARIABLES,
     birthplace_line,
     leave_word,
     load,
@@ -35,9 +35,10 @@ from inboxd.agents.project.ties import (
     relocated,
     using,
 )
-from inboxd.runtime import projects
+from inboxd.agents.terminal.folder import LONGEST_PATH, text_of
+from inboxd.mailbox import projects
+from inboxd.mailbox.projects import Projects, Tie
 from inboxd.runtime.disk import naming, save_private
-from inboxd.runtime.projects import Projects, Tie
 
 
 @contextmanager
@@ -162,8 +163,8 @@ class Setup:
             agents=[each for each in CLIENTS if (homes if each == agent else each in tie.agents)],
             homes={name: each for name, each in {**tie.homes, agent: homes}.items() if each},
         )
-        if agent == "codex":  # release 0.3 kept its home for our server, which Codex now tells
-            self._update(variables={k: v for k, v in tie.variables.items() if k != "CODEX_HOME"})
+        stale = {*client.path_variables} - {*KEPT_VARIABLES}  # `homes` has taken their place
+        self._update(variables={k: v for k, v in tie.variables.items() if k not in stale})
         self.draft.undo(old := _of(agent, tie.changes))
         self._renew_shared(agent, homes)
         records, site = [], self.site(agent, [tie])
@@ -269,7 +270,7 @@ class Setup:
                 self._renew_shared(agent)
         self._exclude_shared_from_git()
         if not self.ties.projects:
-            for path in gemini.files_of_a_launch():
+            for path in (path for each in CLIENTS.values() for path in each().files_of_a_launch()):
                 folders = (str(each) for each in path.parents if "inboxd" in each.parts[-2:])
                 self.draft.remove(path, folders)
 

@@ -12,14 +12,13 @@ import inboxd
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.project import changes
-from inboxd.mailbox import lookup, speakers
-from inboxd.runtime import projects
+from inboxd.mailbox import lookup, projects, speakers
+from inboxd.mailbox.projects import Projects, Tie
 from inboxd.runtime.disk import naming, save_private
-from inboxd.runtime.projects import Projects, Tie
 from inboxd.values.address import Inbox
 
 # Agents hide most variables from their MCP servers, so those that choose our folders are kept.
-_KEPT = (
+KEPT_VARIABLES = (
     "INBOXD_ROOT", "INBOXD_STATE_DIR", "INBOXD_CONFIG", "XDG_CONFIG_HOME", "XDG_STATE_HOME",
     "CLAUDE_CONFIG_DIR",
 )  # fmt: skip
@@ -56,7 +55,7 @@ def variables_now() -> dict[str, str]:
 
     return {
         name: value if name.startswith("XDG_") else absolute(name, value)
-        for name in _KEPT
+        for name in KEPT_VARIABLES
         if (value := os.environ.get(name))
     }
 
@@ -66,9 +65,9 @@ def using(variables: dict[str, str]) -> Iterator[None]:
     """A project's teams are where its own variables say, whatever this shell has."""
 
     def put(values: Mapping[str, str]) -> None:
-        for name in _KEPT:
+        for name in KEPT_VARIABLES:
             os.environ.pop(name, None)
-        os.environ.update({name: values[name] for name in _KEPT if name in values})
+        os.environ.update({name: values[name] for name in KEPT_VARIABLES if name in values})
 
     earlier = dict(os.environ)
     put(variables)

@@ -10,7 +10,7 @@ from itertools import islice
 from operator import itemgetter
 from typing import NamedTuple
 
-from inboxd.journal import locks, rows
+from inboxd.journal import rows
 from inboxd.journal.rows import FLAGS_OWED, IS_OPEN, IS_PENDING, Database, InboxRow, Message, Stored
 from inboxd.journal.transactions import transaction
 from inboxd.mailbox import archive
@@ -19,9 +19,9 @@ from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.entry import fingerprint, has_own_id
-from inboxd.values.event import Event, make_event, shortened
-from inboxd.values.keys import URGENT, is_erased, timing_of
+from inboxd.values.event import URGENT, Event, is_erased, make_event, shortened
 from inboxd.values.quotes import Quotes
+from inboxd.values.steering import timing_of
 from inboxd.values.subscription import Selection, is_since
 from inboxd.values.times import parse_timestamp
 
@@ -85,7 +85,7 @@ def in_files(
 def has_mail_to_take(db: Database, selection: Selection, cutoff: float) -> bool:
     """Whether a new consumer would get anything."""
     return any(
-        not is_known_to_steal(selection, message.inbox) and not _is_claimed(db, message.seq)
+        not is_known_to_steal(selection, message.inbox) and not rows.is_claimed(db, message.seq)
         for message, _ in _selected(db, selection, cutoff, read_too=False)
     )
 
@@ -101,15 +101,6 @@ def _selected(
                 event = rows.event_of(db, message)
                 if not (selection.filter.objection(event) or timing_of(event).is_early(now)):
                     yield message, event
-
-
-def _is_claimed(db: Database, seq: int) -> bool:
-    claimants = db.execute(
-        "SELECT owner FROM deliveries JOIN subscriptions s ON s.id = subscription"
-        " WHERE message = ? AND claimed",
-        (seq,),
-    )
-    return any(locks.is_alive(db.state_dir, owner) for (owner,) in claimants.fetchall())
 
 
 @transaction

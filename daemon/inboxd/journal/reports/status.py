@@ -24,6 +24,7 @@ from inboxd.journal.transactions import transaction
 from inboxd.values.address import Inbox, Scope
 from inboxd.values.event import Event
 from inboxd.values.outcome import SLOWED
+from inboxd.values.subscription import Action
 
 
 class Overview(NamedTuple):
@@ -118,7 +119,9 @@ class Presence:
 def _works_as(stored: Stored, inbox: Inbox) -> bool:
     """An observer of many inboxes, or one that only prints or alerts, is not the member."""
     is_named = any(each.member == inbox.member for each in stored.selection.scope.addresses)
-    return stored.selection.mark_read or (is_named and stored.action in ("command", "callback"))
+    return stored.selection.mark_read or (
+        is_named and stored.action in (Action.COMMAND, Action.CALLBACK)
+    )
 
 
 @transaction

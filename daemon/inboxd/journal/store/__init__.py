@@ -19,9 +19,13 @@ from inboxd.journal.store.deliveries import (
 )
 from inboxd.journal.store.holding import (
     begin,
+    bring_along,
     count_as_unseen,
+    end_along,
+    has_urgent_mail,
     note_busy,
     note_progress,
+    quiet_mail,
     reclaim,
     slowed,
     withdrawn,

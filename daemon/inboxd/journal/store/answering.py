@@ -11,9 +11,8 @@ from inboxd.journal import locks, rows
 from inboxd.journal.closing import close_requests, close_with, is_from_the_asked, is_held_back
 from inboxd.journal.rows import Database, Message, Role, State
 from inboxd.journal.transactions import transaction
-from inboxd.values import keys
 from inboxd.values.address import agent_cli_file_name
-from inboxd.values.event import PLAIN, Event
+from inboxd.values.event import PLAIN, Event, is_an_answer, is_from_another_program, joins_a_thread
 
 _LOOK_BACK = 200  # how much of a member's latest mail shows whether it marks its answers
 
@@ -82,7 +81,7 @@ def _guess(db: Database, owner: str, after: int) -> int:
     undecided = []
     for message in list(unmarked):
         event = rows.event_of(db, message)
-        if event.type != PLAIN or keys.is_an_answer(event) or is_held_back(message):
+        if event.type != PLAIN or is_an_answer(event) or is_held_back(message):
             continue
         question = next(_questions_that_fit(db, message, event), None)
         if question and not _marks_its_answers(db, question, event):
@@ -109,7 +108,7 @@ def _questions_that_fit(db: Database, message: Message, event: Event) -> Iterato
     for seq, owner, *threads in found.fetchall():
         question = rows.message(db, seq)
         if (
-            (not keys.joins_a_thread(event) or event.thread in threads)
+            (not joins_a_thread(event) or event.thread in threads)
             and is_from_the_asked(event, question.inbox)
             and locks.is_alive(db.state_dir, owner)
         ):
@@ -121,7 +120,7 @@ def _marks_its_answers(db: Database, question: Message, unmarked: Event) -> bool
 
     One name may be used both through inboxd and by another program, and each is judged alone.
     """
-    is_foreign = keys.is_from_another_program(unmarked)
+    is_foreign = is_from_another_program(unmarked)
     latest = db.execute(
         "SELECT m.id, m.own_id, EXISTS (SELECT 1 FROM answers WHERE message = m.seq)"
         " FROM messages m INDEXED BY messages_by_date WHERE inbox = ? ORDER BY dated DESC LIMIT ?",
@@ -132,7 +131,7 @@ def _marks_its_answers(db: Database, question: Message, unmarked: Event) -> bool
             return True
         for seq in (seq for name in names for seq in rows.named(db, ["answers"], name)):
             answer = rows.event_of(db, rows.message(db, seq))
-            is_alike = keys.is_from_another_program(answer) == is_foreign
+            is_alike = is_from_another_program(answer) == is_foreign
             if is_alike and answer.type == PLAIN and answer.sender == unmarked.sender:
                 return True
     return False

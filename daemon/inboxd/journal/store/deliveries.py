@@ -25,12 +25,13 @@ from inboxd.journal.store.revoking import OUTPUT_ERASED, expire, has_erased_sinc
 from inboxd.journal.transactions import WouldBlockError, transaction
 from inboxd.mailbox.document import decode_entry
 from inboxd.runtime import cancel
+from inboxd.runtime.children import OUTPUT_TAIL
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
 from inboxd.values.errors import JournalReplacedError
 from inboxd.values.event import Event, make_event
-from inboxd.values.keys import Timing, timing_of
-from inboxd.values.outcome import OUTPUT_TAIL, Outcome
+from inboxd.values.outcome import Outcome
+from inboxd.values.steering import Timing, timing_of
 from inboxd.values.text import encodable
 
 THIS_ONE = "WHERE message = ? AND subscription = ?"
@@ -147,7 +148,7 @@ def settle(db: Database, endings: Sequence[Ending]) -> None:
     if singles:
         db.executemany(f"{done} WHERE subscription = ? AND message = ?", singles)
     for consumer, seqs in consumed.items():
-        _consume(db, seqs, consumer)
+        mark_consumed(db, seqs, consumer)
 
 
 def _settle_unfinished(db: Database, ending: Ending) -> None:
@@ -201,7 +202,7 @@ def close(db: Database, seq: int, subscription: int, state: State) -> None:
     )
 
 
-def _consume(db: Database, seqs: Sequence[int], consumer: str) -> None:
+def mark_consumed(db: Database, seqs: Sequence[int], consumer: str) -> None:
     """From here on the read flags are owed, and any consumer of the inbox will set them."""
     for marks, some in rows.in_groups(seqs):
         db.execute(
@@ -217,7 +218,7 @@ def _consume(db: Database, seqs: Sequence[int], consumer: str) -> None:
         )
 
 
-consume = transaction(_consume)
+consume = transaction(mark_consumed)
 
 
 class _Waiting(NamedTuple):

@@ -4,12 +4,12 @@ import time
 from collections.abc import Container, Sequence
 
 from inboxd.journal import rows
-from inboxd.journal.rows import IS_PENDING, WAS_HAD, Database, State, Stored
-from inboxd.journal.store.deliveries import THIS_ONE, close
+from inboxd.journal.rows import IS_PENDING, WAS_HAD, Database, Message, State, Stored
+from inboxd.journal.store.deliveries import THIS_ONE, close, mark_consumed
 from inboxd.journal.store.revoking import expire
 from inboxd.journal.transactions import transaction
 from inboxd.values.errors import JournalReplacedError
-from inboxd.values.event import Event
+from inboxd.values.event import QUIET, Event
 from inboxd.values.outcome import SLOWED
 from inboxd.values.text import encodable
 
@@ -137,3 +137,57 @@ def reclaim(
                 (*facts, row[0], stored.id),
             )
     return found
+
+
+# Deliveries `d` of one subscription and inbox, whose messages may go along with another's.
+_MAY_GO_ALONG = (
+    "m.inbox = ?2 AND m.gone_at IS NULL AND NOT m.read AND m.consumed_by IS NULL"
+    f" AND {rows.IS_IN_ITS_TIME} AND EXISTS (SELECT 1 FROM deliveries d WHERE d.message = m.seq"
+    " AND d.subscription = ?1 AND d.state IN ('skipped', 'pending'))"
+)
+
+
+@transaction
+def quiet_mail(db: Database, stored: Stored, inbox_id: int) -> dict[int, Event]:
+    """By row, the unread quiet mail that this subscription has left, or has not come to yet."""
+    unread = rows.messages(db, _MAY_GO_ALONG, (stored.id, inbox_id))
+    events = {each.seq: rows.event_of(db, each) for each in list(unread)}
+    return {seq: event for seq, event in events.items() if event.priority == QUIET}
+
+
+@transaction
+def bring_along(db: Database, stored: Stored, inbox_id: int, seqs: Sequence[int]) -> list[Message]:
+    """Claim and begin those that are still to be had, and that no other consumer holds."""
+    brought = list[Message]()
+    for marks, some in rows.in_groups(seqs if stored.generation == db.generation else ()):
+        _expire_the_late(db, marks, some)
+        condition = f"{_MAY_GO_ALONG} AND m.seq IN ({marks})"
+        found = list(rows.messages(db, condition, (stored.id, inbox_id, *some)))
+        brought += (each for each in found if not rows.is_claimed(db, each.seq))
+    db.executemany(
+        "UPDATE deliveries SET state = 'running', claimed = 1, attempts = 1, started_at = ?,"
+        f" unseen_at = NULL {THIS_ONE}",
+        [(time.time(), each.seq, stored.id) for each in brought],
+    )
+    return brought
+
+
+@transaction
+def end_along(db: Database, stored: Stored, mail: Sequence[Message], state: State) -> None:
+    for each in mail if stored.generation == db.generation else ():
+        close(db, each.seq, stored.id, state)
+        if state is State.DONE:
+            mark_consumed(db, [each.seq], stored.label)
+
+
+@transaction
+def has_urgent_mail(db: Database, stored: Stored, inbox_id: int, since: float) -> bool:
+    """Whether some waits for this subscription there, or has been claimed by it since then."""
+    found = db.execute(
+        "SELECT 1 FROM messages m INDEXED BY messages_urgent CROSS JOIN deliveries d"
+        " ON d.message = m.seq AND d.subscription = ? WHERE m.rank < 0 AND m.inbox = ?"
+        f" AND (d.started_at > ? OR {rows.IS_PENDING} AND NOT d.due_at"
+        f"  AND NOT {rows.IS_READ_BY_OTHERS})",
+        (stored.id, inbox_id, since),
+    )
+    return bool(found.fetchone())

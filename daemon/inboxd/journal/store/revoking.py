@@ -12,7 +12,7 @@ from inboxd.journal.rows import DELIVERIES, WAS_HAD, Database, Message, Revoked
 from inboxd.journal.transactions import Journal, transaction
 from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.runtime import cancel
-from inboxd.values import keys
+from inboxd.values.event import erased
 from inboxd.values.jsontext import encode_json
 from inboxd.values.quotes import Quotes
 from inboxd.values.subscription import Selection
@@ -125,7 +125,7 @@ def erase(db: Database, message: Message) -> None:
                 " AND message IN (SELECT seq FROM messages WHERE inbox = ?)",
                 (OUTPUT_ERASED, each.seen_at, each.inbox_id),
             )
-        source = encode_json(keys.erased(rows.event_of(db, each)))
+        source = encode_json(erased(rows.event_of(db, each)))
         db.execute("UPDATE entries SET source = ? WHERE message = ?", (source, each.seq))
         db.execute("UPDATE failures SET reason = '', output = '' WHERE message = ?", (each.seq,))
         db.execute(

@@ -13,15 +13,16 @@ from inboxd.journal.rows import IS_PENDING, Arrival, Database, InboxRow, last_se
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.store.timetable import next_moment, note_steering
 from inboxd.journal.transactions import transaction
+from inboxd.mailbox import remotes
 from inboxd.mailbox.document import Document, array_of, decode_entry, parse
 from inboxd.mailbox.inbox import Contents, checksum, load
 from inboxd.mailbox.settings import Limits
-from inboxd.runtime import cancel, remotes
+from inboxd.runtime import cancel
 from inboxd.values.address import Inbox
 from inboxd.values.entry import fingerprint, has_own_id, message_id, without_own_id
-from inboxd.values.event import Event, inbox_of, make_event
+from inboxd.values.event import URGENT, Event, as_entry, inbox_of, make_event, other_team_of, own_id
 from inboxd.values.jsontext import encode_json
-from inboxd.values.keys import ANY_TIME, URGENT, as_entry, other_team_of, own_id, timing_of
+from inboxd.values.steering import ANY_TIME, timing_of
 from inboxd.values.times import parse_timestamp
 
 _Row = tuple[bytes, bool, int, str]  # fingerprint, read, seq and id

@@ -26,6 +26,7 @@ from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values.address import Inbox
 from inboxd.values.errors import NotFoundError, did_you_mean
 from inboxd.values.outcome import SLOWED
+from inboxd.values.subscription import Action
 
 DEFAULT_HISTORY = 30 * 86400.0
 _BATCH = 2000
@@ -185,7 +186,7 @@ def forget_team(db: Database, team: str, roots: Sequence[str]) -> None:
         if (
             all(address.team == team for address in scope.addresses)
             and set(scope.roots) <= set(roots)
-            and (each.id not in owed or each.label.startswith("launch:"))
+            and (each.id not in owed or each.action == Action.SESSION)
             and not locks.is_alive(db.state_dir, each.owner)
         ):
             db.execute("DELETE FROM subscriptions WHERE id = ?", (each.id,))
@@ -235,7 +236,7 @@ def drop(db: Database, mail: Sequence[Message], name: str | None) -> list[tuple[
 
     def can_drop(delivery: Delivery, stored: Stored) -> bool:
         if delivery.state is State.RUNNING:  # a listener only holds it, and asks before it begins
-            return stored.action == "listen" or is_stopped(stored)
+            return stored.action in (Action.LISTEN, Action.SESSION) or is_stopped(stored)
         return delivery.state in (State.PENDING, State.DEAD)
 
     chosen = _choose(db, "drop", mail, name, can_drop)

@@ -1,0 +1,670 @@
+"""The verbs under "Start here": `init`, `team`, `watch`, `launch` and `top`."""
+
+import difflib
+import logging
+import os
+import shlex
+import shutil
+from contextlib import nullcontext, suppress
+from dataclasses import asdict, replace
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import anyio
+import click
+
+import inboxd
+from inboxd.api.send import identity
+from inboxd.api.teams import login_name
+from inboxd.cli import display, output
+from inboxd.cli.printing import Echo, Printer
+from inboxd.cli.shared import (
+    addresses_argument,
+    as_option,
+    complete_address,
+    complete_team,
+    flags_for,
+    in_full,
+    json_option,
+    no_teams_hint,
+    own_address,
+    poll_option,
+    team_here,
+    where_options,
+)
+from inboxd.engine.shell import Engine
+from inboxd.handlers.hooks import AGENT_KEYS, HookOptions
+from inboxd.mailbox import listing, projects, speakers
+from inboxd.mailbox.projects import Tie
+from inboxd.mailbox.roster import Roster
+from inboxd.mailbox.settings import (
+    Settings,
+    Where,
+    projects_file,
+    projects_files,
+    resolve,
+    with_poll,
+)
+from inboxd.runtime import log
+from inboxd.runtime.terminal import ending_with_the_screen, heed_hangups_if_on_screen
+from inboxd.service import logs
+from inboxd.service.check import awaited
+from inboxd.service.hooks import make_hook
+from inboxd.service.lifecycle import Lifecycle
+from inboxd.ui import words
+from inboxd.values.address import Address, require_our_name
+from inboxd.values.errors import ConfigError, FileError, InboxdError, UsageError, missing_extra
+from inboxd.values.subscription import PARSERS, Subscription, make_subscription
+
+if TYPE_CHECKING:  # it needs an extra, so it is imported once that is known to be there
+    from inboxd.agents.project.setup import Setup
+
+
+class _Choices(NamedTuple):
+    """What the user has said in this run. All else stays as it was."""
+
+    team: str | None
+    person: str | None
+    agents: tuple[str, ...]
+    approvals_to: str | None
+    variables: dict[str, str]
+
+
+class _AgentName(click.ParamType):  # type: ignore[type-arg]  # older clicks take none
+    """A choice among the coding agents, whose modules load only when one is needed."""
+
+    name = "agent"
+
+    @property
+    def _choice(self) -> "click.Choice[str]":
+        from inboxd.agents.clients import CLIENTS
+
+        return click.Choice(list(CLIENTS))
+
+    def convert(self, *given: Any, **named: Any) -> Any:
+        return self._choice.convert(*given, **named)
+
+    def get_metavar(self, *given: Any, **named: Any) -> str | None:
+        return self._choice.get_metavar(*given, **named)
+
+    def shell_complete(self, *given: Any, **named: Any) -> Any:
+        return self._choice.shell_complete(*given, **named)
+
+
+@click.command()
+@click.argument("team", required=False)
+@click.option("--as", "person", metavar="NAME", help="Who you are. Default: your login name.")
+@click.option(
+    "--agent", "agents", multiple=True, help="Only this one. Repeatable.",
+    type=_AgentName(),
+)  # fmt: skip
+@click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
+@click.option("--print", "only_print", is_flag=True, help="Show what would be changed.")
+@click.option("--undo", is_flag=True, help="Put this project's files back, or those of FOLDER.")
+@click.option("--all", "everywhere", is_flag=True, help="Mend every project, or undo every one.")
+@where_options
+def init(
+    team: str | None, person: str | None, agents: tuple[str, ...], approvals_to: str | None,
+    only_print: bool, undo: bool, everywhere: bool, where: Where,
+) -> int:  # fmt: skip
+    """Tie this repository to a team, which the coding agents that you start in it then join.
+
+    By default the team is a new one, named after the folder. Name a TEAM to share it. Running it
+    again mends and upgrades.
+
+    \b
+    Examples:
+      inboxd init
+      inboxd init shop --as ada --agent claude --agent codex
+      inboxd init --all
+      inboxd init --undo [FOLDER]
+    """
+    if everywhere and any((team, person, agents, approvals_to, not undo and any(where.values()))):
+        raise UsageError(
+            "--all keeps each project's choices, so only --undo and --print go with it"
+        )
+    if undo and any((person, agents, approvals_to)):
+        raise UsageError("only a folder, --all and --print go with --undo")
+    if not all(map(find_spec, ("mcp", "websockets", "tomlkit"))):
+        raise missing_extra("inboxd init", "mcp")
+    from inboxd.agents.project.setup import Setup, locked
+    from inboxd.agents.project.ties import merge_lists
+
+    path = projects_file()
+    with nullcontext() if only_print else locked(path):
+        if everywhere and not only_print:
+            merge_lists(projects_files())
+        if undo:
+            return _undo(Setup(path), None if everywhere else team or ".", only_print)
+        if everywhere:
+            return _mend_all(path, only_print)
+        choices = _Choices(team, person, agents, approvals_to, _variables(where))
+        tie, earlier = _tie_here(setup := Setup(path), choices)
+        return _set_up(setup, tie, earlier, only_print)
+
+
+def _variables(where: Where) -> dict[str, str]:
+    settings = inboxd.settings(**where)
+    given = {
+        "INBOXD_ROOT": where.get("roots") and os.pathsep.join(settings.roots),
+        "INBOXD_STATE_DIR": where.get("state_dir") and settings.state_dir,
+        "INBOXD_CONFIG": where.get("config") and settings.config,
+    }
+    return {name: str(value) for name, value in given.items() if value}
+
+
+def _tie_here(setup: "Setup", choices: _Choices) -> tuple[Tie, Tie | None]:
+    """The tie that is wanted for the current folder, and the one that it has had."""
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.project import ties
+
+    folder, listed = ties.project_at("."), setup.ties.projects
+    earlier = setup.ties.of(".") or ties.moved_here(folder, listed, choices.team)
+    if earlier and os.path.isdir(earlier.folder):
+        folder = ties.place_of(earlier, listed)
+    if folder in ("/", os.path.realpath(os.path.expanduser("~"))):
+        raise inboxd.RefusedError(
+            f"{folder} holds the agents' own settings, so run this in a project"
+        )
+    if missing := [name for name in choices.agents if not shutil.which(name)]:
+        raise inboxd.NotFoundError(f"{missing[0]!r} is not on the PATH: install it first")
+    was = earlier or Tie(folder, "", "", [], [], None, ties.variables_now(), [], [])
+    variables, team = was.variables | choices.variables, choices.team or was.team
+    if not team:
+        with ties.using(variables):
+            team, note = ties.default_team(folder, listed)
+        setup.notes += filter(None, [note])
+    named = list(choices.agents) or was.named
+    agents = named or [each for each in CLIENTS if each in was.agents or shutil.which(each)]
+    person = choices.person or was.person or login_name()
+    approver = choices.approvals_to or was.approvals_to
+    if (inside := speakers.enclosure()) and (
+        person != (was.person or login_name()) or approver not in (was.approvals_to, person)
+    ):
+        raise inboxd.RefusedError(
+            f"{inside}, so it may not choose the project's person or approver; leave out --as and"
+            " --approvals-to, or ask your user to run this"
+        )
+    tie = Tie(
+        folder, require_our_name(team), require_our_name(person), agents, named,
+        approver and require_our_name(approver), variables, projects.worktrees(folder), [],
+        {each: ties.homes_of(each, was, os.environ) for each in agents},
+        is_team_meant=bool(choices.team) or not earlier or earlier.is_team_meant,
+    )  # fmt: skip
+    return tie, earlier
+
+
+def _mend_all(path: str, only_print: bool) -> int:
+    """Each project is a transaction of its own, so one that fails does not hold up the rest."""
+    from inboxd.agents.project import ties
+    from inboxd.agents.project.setup import Setup
+
+    code, listed = 0, Setup(path).ties.projects
+    if not listed:
+        output.say("There are no projects yet. Run `inboxd init` in one.")
+    for place, folder in enumerate(each.folder for each in listed):
+        if not os.path.isdir(folder):
+            output.say(f"{folder} has been moved or removed: see `inboxd doctor`.")
+            continue
+        was = (setup := Setup(path)).ties.projects[place]
+        agents = [*was.agents, *filter(shutil.which, was.left_out)]
+        homes = {
+            each: [*filter(os.path.isdir, was.homes.get(each, ()))]
+            or ties.homes_of(each, was, was.variables)
+            for each in agents
+        }
+        now = ties.place_of(was, listed)
+        tie = was._replace(
+            folder=now, agents=agents, homes=homes, worktrees=projects.worktrees(now)
+        )
+        try:
+            code |= _set_up(setup, tie, was, only_print)
+        except InboxdError as error:
+            output.complain(f"{folder}: {error}")
+            code = 1
+    for tie, other in ties.shared_by_chance(listed):
+        output.say(f"{tie.folder} shares its team with {other.folder}: see `inboxd doctor`.")
+    return code
+
+
+def _set_up(setup: "Setup", tie: Tie, earlier: Tie | None, only_print: bool) -> int:
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.project.checkup import hindrances
+
+    tie = setup.init(tie, earlier)
+    _finish(setup, "Changed", only_print)
+    verb = "would be" if only_print else "is"
+    output.say(f"{tie.folder} {verb} tied to the team {tie.team}, in which you are {tie.person}.")
+    for note in setup.notes:
+        output.say(note)
+    for agent, cause in setup.failures.items():
+        title = CLIENTS[agent].title
+        if agent in tie.agents:
+            output.say(f"{title} is left as it was set up before, because {cause}.")
+        else:
+            output.say(f"{title} cannot be set up, because {cause}.")
+            output.say(
+                f"  Mend that and run this again, or start it here with: inboxd launch {agent}"
+            )
+    if not only_print:
+        for problem, remedy in hindrances(projects_file(), tie):
+            output.say(f"{problem}\n  {remedy}")
+        if tie.agents:
+            agents = " or ".join(tie.agents)
+            output.say(f"Start {agents} here as usual; one that is running must restart.")
+    if not (tie.agents or setup.failures):
+        output.say("No coding agent is on the PATH. Run this again once one is.")
+    return int(any(agent in tie.named or not tie.agents for agent in tie.left_out))
+
+
+def _undo(setup: "Setup", folder: str | None, only_print: bool) -> int:
+    """With no folder, every project is undone."""
+    from inboxd.agents.project import ties
+
+    chosen = setup.ties.projects
+    if folder:
+        place = os.path.realpath(folder)
+        tie = next((each for each in chosen if each.folder == place), None)
+        if not tie and os.path.isdir(place):
+            tie = setup.ties.of(place) or setup.follow(ties.project_at(place))
+        if not tie:
+            raise inboxd.NotFoundError(f"{place} is no project; --all undoes every one")
+        chosen = [tie]
+    setup.undo(chosen)
+    _finish(setup, "Put back", only_print)
+    output.say("Teams and their mail are kept.")
+    return 0
+
+
+def _finish(setup: "Setup", verb: str, only_print: bool) -> None:
+    from inboxd.agents.project.changes import mended
+
+    draft = setup.draft
+    if only_print:
+        for path in draft.changed():
+            old, new = ((each(path) or "").splitlines() for each in (draft.found, draft.text))
+            _, _, *lines = [*difflib.unified_diff(old, new, n=1, lineterm="")] or ["", ""]
+            action = "remove" if draft.text(path) is None else "change"
+            output.say("\n".join([f"# Would {action} {path}:", *lines, ""]))
+        return
+    if paths := setup.carry_out():
+        output.say("\n  ".join([f"{verb}:", *paths]))
+    for path in draft.changed():
+        if draft.text(path) and mended(path, draft.found(path)) != draft.found(path):
+            output.say(f"In {path}, your keys that inboxd's table had swallowed count again.")
+
+
+@click.group()
+def team() -> None:
+    """Create, show, join and delete teams."""
+
+
+@team.command()
+@click.argument("name", metavar="TEAM")
+@click.argument("members", nargs=-1, metavar="[MEMBER]...")
+@click.option("--leader", metavar="NAME", help="The member who leads it. Default: you.")
+@json_option
+@where_options
+def create(
+    name: str, members: tuple[str, ...], leader: str | None, as_json: bool, where: Where
+) -> None:
+    """Create a team in the first root.
+
+    \b
+    Example:
+      inboxd team create demo --leader lead worker-1 worker-2
+    """
+    made = inboxd.create_team(name, leader, members, **where)
+    if as_json:
+        output.say_json(asdict(made))
+    else:
+        output.say(f"Created {made.name} ({', '.join(made.members)}) in {made.root}")
+
+
+@team.command()
+@click.argument("name", metavar="TEAM", shell_complete=complete_team)
+@click.option("--force", is_flag=True, help="Even if it has unread mail.")
+@where_options
+def delete(name: str, force: bool, where: Where) -> None:
+    """Delete a team with its inboxes and archive.
+
+    \b
+    Example:
+      inboxd team delete demo
+    """
+    inboxd.delete_team(name, force=force, **where)
+    output.say(f"Deleted {name}")
+
+
+@team.command("list")
+@json_option
+@where_options
+def list_(as_json: bool, where: Where) -> None:
+    """List the teams in every root.
+
+    \b
+    Example:
+      inboxd team list --json
+    """
+    teams = inboxd.list_teams(**where)
+    if as_json:
+        for each in teams:
+            output.say_json(asdict(each))
+    elif not teams:
+        output.note(no_teams_hint(resolve(where).roots))
+    else:
+        rows = (
+            (
+                each.name,
+                str(len(each.members or each.unread)),
+                display.count(
+                    None if each.errors else sum(filter(None, each.unread.values())), "bold"
+                ),
+                each.root,
+            )
+            for each in teams
+        )
+        display.show(display.table(("TEAM", "MEMBERS>", "UNREAD>", "ROOT"), rows))
+
+
+@team.command()
+@click.argument("name", metavar="TEAM", shell_complete=complete_team)
+@json_option
+@where_options
+def show(name: str, as_json: bool, where: Where) -> None:
+    """Show a team's members and their unread mail.
+
+    \b
+    Example:
+      inboxd team show demo
+    """
+    from inboxd.ui import words
+
+    shown = inboxd.show_team(name, **where)
+    if as_json:
+        output.say_json(asdict(shown))
+    else:
+        roster = Roster(shown.layout, members=shown.members)
+        rows = [
+            (
+                member,
+                display.count(
+                    shown.unread.get(member, shown.unread.get(roster.file_name(member), 0)), "bold"
+                ),
+                _role(shown, member, roster),
+            )
+            for member in shown.members
+        ] + [
+            (member, display.count(unread, "bold"), "not on the roster" if shown.layout else "")
+            for member, unread in shown.unread.items()
+            if not roster.lists(member)
+        ]
+        title = f" ({shown.layout or 'no roster'}) in {shown.root}"
+        display.show(
+            words.line((shown.name, "bold"), title),
+            display.table(("MEMBER", "UNREAD>", ""), rows),
+        )
+    if shown.errors:
+        raise FileError("; ".join(shown.errors))
+
+
+def _role(shown: inboxd.Team, member: str, roster: Roster) -> str:
+    roles = ["leader"] * (member == shown.leader)
+    if remote := shown.remote.get(member) or shown.remote.get(roster.file_name(member)):
+        roles.append(words.whereabouts(remote.host, remote.last_seen))
+    return ", ".join(roles)
+
+
+@team.command()
+@click.argument("address", callback=in_full)
+@where_options
+def join(address: str, where: Where) -> None:
+    """Put a member on a team's roster.
+
+    \b
+    Example:
+      inboxd team join pybot@session-d5f20b51
+    """
+    inboxd.join_team(address, **where)
+    output.say(f"{address} has joined")
+
+
+@team.command()
+@click.argument("address", callback=in_full, shell_complete=complete_address)
+@where_options
+def leave(address: str, where: Where) -> None:
+    """Take a member off the roster. Its mail stays.
+
+    \b
+    Example:
+      inboxd team leave pybot@demo
+    """
+    inboxd.leave_team(address, **where)
+    output.say(f"{address} has left")
+
+
+@click.command()
+@click.argument(
+    "inboxes", nargs=-1, metavar="[ADDRESS]...", callback=in_full, shell_complete=complete_address
+)
+@click.option(
+    "--exec", "shell_line", metavar="SHELL_LINE", help="Run this, with the event on stdin."
+)
+@flags_for(HookOptions)
+@click.option("--once", is_flag=True, help="Deliver what is waiting, then exit.")
+@poll_option
+@json_option
+@where_options
+def watch(
+    shell_line: str | None, once: bool, poll: str | None, as_json: bool, where: Where, **given: Any
+) -> int:
+    """Print each new message, or hand it to a command.
+
+    \b
+    Examples:
+      inboxd watch
+      inboxd watch '*@demo' --kind plain --json
+      inboxd watch worker-1@demo --name worker --mark-read --input xml --reply --exec ./agent
+      inboxd watch reviewer@demo --agent codex --role "Review each commit" --approvals-to lead
+      inboxd watch --type permission_request --notify ntfy://my-topic
+    """
+    from inboxd.service import logs
+
+    settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
+    others = given["agent"], given["notify"], given["tmux"]
+    actions = [each for each in (shell_line, *others) if each is not None]
+    if len(actions) > 1 or shell_line == "":
+        raise UsageError(
+            "give at most one of --exec, --agent, --notify and --tmux, and not an empty one"
+        )
+    if actions:
+        given["join"] = given["join"] or None  # a flag that is left out is no `join = false`
+        subscription = make_hook(
+            given, settings, os.getcwd(), once=once, shell_line=shell_line, echo=Echo()
+        )
+    elif given["prompt"]:
+        raise UsageError("--prompt only goes with --tmux")
+    elif misplaced := [key for key in AGENT_KEYS if given[key]]:
+        raise UsageError(f"--{misplaced[0].replace('_', '-')} only goes with --agent")
+    elif misplaced := [key for key in ("reply", "input", "batch") if given[key]]:
+        raise UsageError(f"--{misplaced[0]} only goes with --exec")
+    else:
+        keys = {key: given[key] for key in PARSERS if given.get(key) is not None}
+        subscription = make_subscription("print", keys)
+        # One at a time, so that lines cannot mix and a closed pipe stops them all.
+        subscription = replace(subscription, handler=printer, concurrency=1, timeout=None)
+        heed_hangups_if_on_screen()
+    # On a terminal the printed line says it all, and a log line for each would bury it.
+    beside_events = not actions and os.isatty(1) and os.isatty(2)
+    logs.configure(hidden=("delivered", "stopping", "stopped") if beside_events else ())
+    _hint_if_nothing_to_watch(settings, subscription)
+
+    async def main() -> int:
+        engine = Engine(settings, [subscription], backlog_only=once)
+        printer.stop = engine.stop
+        if not actions:
+            printer.stop_when_nobody_reads()
+        await Lifecycle(engine).run()
+        if printer.error:
+            raise printer.error
+        return int(once and engine.left_work_undone)
+
+    return anyio.run(main)
+
+
+def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
+    with suppress(FileError):  # the engine reports it
+        if listing.all_teams(settings.roots):
+            if cause := awaited(settings, subscription):
+                log.info("waiting", cause=cause)
+        elif os.isatty(2):
+            output.note(no_teams_hint(settings.roots))
+        else:
+            log.info("waiting", cause="no teams yet; try `inboxd team create`")
+
+
+if TYPE_CHECKING:
+    from inboxd.agents.clients.base import Plan
+
+
+@click.command()
+@click.argument("agent", type=_AgentName())
+@click.argument("args", nargs=-1, metavar="[-- ARGS...]")
+@as_option
+@click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
+@click.option(
+    "--rate-limit",
+    type=click.IntRange(0),
+    metavar="N",
+    help="Turns a minute that a loop may take, in place of the slowing of chatter.",
+)
+@click.option(
+    "--max-hops",
+    type=click.IntRange(0),
+    metavar="N",
+    help="End a loop: mail that has come through more agents is dead.",
+)
+@click.option("--resume", is_flag=True, help="Resume the session that last had this address.")
+@click.option("--print", "only_print", is_flag=True, help="Show what would be run and written.")
+@where_options
+def launch(
+    agent: str, args: tuple[str, ...], sender: str | None, approvals_to: str | None,
+    rate_limit: int | None, max_hops: int | None, resume: bool, only_print: bool, where: Where,
+) -> None:  # fmt: skip
+    """Run a coding agent here, as a member whose mail reaches it by itself.
+
+    ARGS go to the agent, which takes the place of this command.
+
+    \b
+    Examples:
+      inboxd launch claude --as lead@demo
+      inboxd launch codex --as reviewer@demo -- exec "Answer your mail"
+    """
+    me, settings = own_address(_who(agent, sender, resume, only_print, where), where)
+    if approvals_to is not None:
+        approvals_to = _approver(approvals_to, agent, me)
+    if not (find_spec("mcp") and find_spec("websockets")):
+        raise missing_extra("inboxd launch", "mcp")
+    from inboxd.agents.clients import CLIENTS
+    from inboxd.agents.launch.launcher import Launcher
+
+    launcher = Launcher(agent, CLIENTS[agent](), me, approvals_to, settings, output.note)
+    launcher.refuse_to_resume_another(args)
+    args = (*launcher.resuming(), *args) if resume else args
+    if only_print:
+        _show_plan(launcher.plan(args))
+        return
+    _check_team(me.team, where)
+    launcher.join()
+    launcher.become_the_agent(args, rate_limit, max_hops)
+
+
+def _who(
+    agent: str, sender: str | None, resume: bool, only_print: bool, where: Where
+) -> str | None:
+    """In a project the default sender is the person, and an agent gets a name of its own."""
+    if sender or not (team := team_here()):
+        return sender
+    if resume:
+        raise UsageError("say whose session to resume, with --as NAME")
+    from inboxd.agents.names import Names
+
+    names = Names(inboxd.settings(**where).state_dir, team)
+    name = f"{agent}-0000" if only_print else names.own_name(agent, "", os.getcwd())
+    return f"{name}@{team}"
+
+
+def _check_team(team: str, where: Where) -> None:
+    """In a project, a team that is not there is more likely a slip than a wish."""
+    if team_here() in (None, team) or any(
+        each.team == team for each in inboxd.Rosters(**where).read()
+    ):
+        return
+    output.note(f"There is no team {team!r}, and this project's team is {team_here()!r}.")
+    if os.isatty(0) and not click.confirm(f"Make the team {team!r}?", err=True):
+        raise inboxd.RefusedError("nothing was launched")
+
+
+def _approver(given: str, agent: str, me: Address) -> str:
+    from inboxd.agents.clients import CLIENTS
+
+    approver = Address.parse(given, me.team)
+    if agent not in (able := [name for name, each in CLIENTS.items() if each.relays_approvals]):
+        raise UsageError(f"--approvals-to works only with {', '.join(able)}")
+    if approver.is_glob or approver.team != me.team or approver.member.lower() == me.member.lower():
+        raise UsageError(f"--approvals-to: name one other member of the team {me.team}")
+    return approver.member
+
+
+def _show_plan(plan: "Plan") -> None:
+    from inboxd.agents.terminal.folder import text_of
+
+    for path, content in plan.files.items():
+        output.say(f"# Would write {path}:\n{text_of(content).rstrip()}\n")
+    output.say("# Would run:")
+    for name, value in plan.variables.items():
+        output.say(f"export {name}={shlex.quote(value)}")
+    if plan.server:
+        output.say(f"{shlex.join(plan.server)} &")
+    output.say(shlex.join(plan.argv))
+    for note in plan.notes:
+        output.note(note)
+
+
+@click.command()
+@addresses_argument
+@as_option
+@where_options
+@ending_with_the_screen()  # Textual would read a closed terminal for ever, at full speed
+def top(addresses: tuple[str, ...], sender: str | None, where: Where) -> int:
+    """Show who needs you, and talk to the team. Press ? there for its keys.
+
+    \b
+    Examples:
+      inboxd top
+      inboxd top '*@demo' --as lead
+    """
+    if not find_spec("textual"):
+        raise missing_extra("inboxd top", "ui")
+    if not (os.isatty(0) and os.isatty(1)):
+        raise UsageError("top needs a terminal; for a pipe, use `inboxd watch` or `inboxd status`")
+    from inboxd.ui.dashboard import show_dashboard
+
+    hint = no_teams_hint((settings := resolve(where)).roots)
+    if addresses:
+        hint = f"No inbox matches {' '.join(addresses)} yet. `inboxd team list` shows the teams."
+    own = _own_addresses(sender)
+    logs.configure(logging.CRITICAL)  # a line would be written over the screen
+    return show_dashboard(addresses, own, settings.where, hint)
+
+
+def _own_addresses(sender: str | None) -> list[Address]:
+    """Unless another name is given, the person is that of every project, this one first."""
+    people = []
+    with suppress(ConfigError):  # `doctor` reports a damaged file of projects
+        people = [Address(tie.person, tie.team) for tie in projects.read(projects_file()).projects]
+    if not (sender or os.environ.get("INBOXD_AS")):
+        return people
+    name, team = identity(sender)
+    named = Address(name, team or "*")
+    return [named, *people] if named in people else [named]

@@ -31,7 +31,7 @@ def packed(value, member="worker", team="demo", most=1 << 18):
     body, end, messages = envelope.body_of(value), 0, []
     label = envelope.label_for(Address(member, team), body, "laptop", "v")
     while end < len(body):
-        data, end = envelope.pack(label._replace(wants_confirmation=False), body, end, most)
+        data, end = envelope.pack(label, body, end, most)
         messages.append(data)
     return messages
 
@@ -439,45 +439,22 @@ def stderr_of(process):
     return process.stderr.read_text()
 
 
-@pytest.mark.parametrize("old", ["laptop", "hub"])
-def test_a_bridge_of_0_2_and_ours_carry_mail_both_ways(server, laptop, hub, released, old):
+@pytest.mark.parametrize("version", ["0.2", "0.3"])
+def test_mail_for_an_older_bridge_waits_and_says_so_until_that_is_upgraded(
+    server, laptop, hub, released, version
+):
     inboxd.create_team("demo", "lead", **laptop.where)
-    for machine, address in ((laptop, "lead@demo"), (hub, "worker@*")):
-        if machine.name == old:
-            released(machine, "bridge", address, "--url", server.url).logged("bridge_ready")
-        else:
-            machine.bridge(server.url, address)
-    wait_for(lambda: (remote(laptop), remote(hub)) == ({"worker": "hub"}, {"lead": "laptop"}))
-    sent = ["short", "日本" * 100_000, "last"]  # the second crosses in three slices
-    for text in sent:
-        post(laptop, text)
-        post(hub, text, "lead@demo", "worker")
-    assert texts(arrived(hub, 3)) == texts(arrived(laptop, 3, "lead")) == sent
-    wait_for(lambda: laptop.flags() + hub.flags("lead") == [True] * 6)
-    assert inboxd.doctor(**laptop.where) == inboxd.doctor(**hub.where) == []
-
-
-def test_a_bridge_of_0_2_and_ours_take_turns_on_one_state_folder(server, laptop, hub, released):
-    arguments = "bridge", "worker@demo", "--url", server.url
     laptop.bridge(server.url, "lead@demo")
-    (old := released(hub, *arguments)).logged("bridge_ready")
-    wait_for(lambda: remote(hub) and remote(laptop))
-    assert "running already" in hub.run(*arguments, code=1).stderr
-    server.process.kill()
-    (error,) = wait_for(lambda: inboxd.status(**hub.where).errors)
-    assert error.startswith("the bridge reports: the NATS server at")
-    old.kill()
-    (error,) = inboxd.status(**hub.where).errors
-    assert error.startswith("the bridge is not running")
-    ours = hub.bridge(server.url, "worker@demo", wait=False)
-    ours.logged("fault")
-    assert "running already" in stderr_of(released(hub, *arguments))
-    wait_for(lambda: "the bridge reports: the NATS" in stderr_of(released(hub, "status")))
-    assert len(inboxd.status(**hub.where).errors) == 1
-    server.start()
-    ours.logged("bridge_ready")  # with no --force, so it is known as the same machine
-    post(laptop)
-    assert texts(arrived(hub, 1)) == ["hello"]
+    older = released(version, hub, "worker@demo", server.url)
+    wait_for(lambda: remote(laptop))
+    post(laptop, "waits")
+    cause = "the machine hub runs an older inboxd"
+    wait_for(lambda: cause in "".join(inboxd.status(**laptop.where).errors), every=0.1)
+    refused = hub.run("bridge", "worker@demo", "--url", server.url, code=1).stderr
+    assert f"process {older.popen.pid}, of an older inboxd" in refused
+    older.stop()
+    hub.bridge(server.url, "worker@demo")  # with no --force, so it is known as the same machine
+    assert texts(arrived(hub, 1)) == ["waits"]
 
 
 def test_a_config_in_mid_edit_does_not_stop_a_running_bridge(server, laptop, hub):

@@ -186,10 +186,12 @@ def test_a_loss_that_cannot_be_made_good_and_a_long_wait_are_named(pair, server,
     named(laptop, "1 message for worker@demo may be lost")
 
 
-def test_what_0_2_set_aside_or_left_on_the_server_arrives_whole(server, laptop, hub, released):
+@pytest.mark.parametrize("version", ["0.2", "0.3"])
+def test_what_an_older_bridge_set_aside_or_left_on_the_server_arrives_whole(
+    server, laptop, hub, released, version
+):
     def old_bridge(machine, address):
-        (bridge := released(machine, "bridge", address, "--url", server.url)).logged("bridge_ready")
-        return bridge
+        return released(version, machine, address, server.url)
 
     sender, receiver = old_bridge(laptop, "lead@demo"), old_bridge(hub, "worker@demo")
     wait_for(lambda: remote(laptop) and remote(hub))
@@ -337,18 +339,16 @@ def test_only_mail_that_does_not_go_back_to_a_visitor_is_warned_of(pair, laptop,
     assert "never joined" in hub.run("send", "visitor@demo", "stays", "--as", "other").stderr
 
 
-def test_ask_says_why_no_answer_can_come(server, laptop, hub, released):
+def test_ask_says_why_no_answer_can_come(server, laptop, hub):
     def failure(sender):
         with pytest.raises(inboxd.TimedOutError) as caught:
             inboxd.ask("worker@demo", "ping", sender=sender, timeout=1, **laptop.where)
         return str(caught.value)
 
-    released(hub, "bridge", "worker@demo", "other@demo", "--url", server.url)
+    hub.bridge(server.url, "worker@demo", "other@demo")
     bridge = laptop.bridge(server.url, "lead@demo")
     wait_for(lambda: len(remote(laptop)) == 2)
-    wait_for(lambda: "hub runs release 0.2, and keeps the answer" in failure("visitor"))
     assert "other@demo lives on the machine hub" in failure("other")
-    wait_for(lambda: not copies(laptop))  # although release 0.2 confirms nothing
     bridge.stop()
     assert "the bridge is not running" in failure("lead")
 

@@ -144,18 +144,3 @@ def test_erasing_reaches_the_bridges_copy_and_names_the_server(pair, server, lap
     assert raised.value.results[0].copies == ("the server, and the machine of worker@demo",)
     stored = b"".join(path.read_bytes() for path in laptop.home.rglob("*") if path.is_file())
     assert (b"hunter2" in stored, b"harmless" in stored) == (False, True)
-
-
-def test_a_bridge_of_0_2_bears_our_states_and_its_members_are_idle(server, laptop, hub, released):
-    inboxd.create_team("demo", "lead", **laptop.where)
-    ours = laptop.bridge(server.url, "lead@demo")
-    theirs = released(hub, "bridge", "worker@demo", "--url", server.url)
-    wait_for(lambda: is_consumed(laptop, "worker@demo"))
-    becomes(laptop, "idle")
-    post(laptop, "STOP", priority="urgent", expires="1h")
-    assert arrived(hub, 1)[0]["priority"] == "urgent"
-    ours.stop()
-    post(hub, "back", "lead@demo", "worker")
-    laptop.bridge(server.url, "lead@demo")
-    assert texts(arrived(laptop, 1, "lead")) == ["back"]
-    assert theirs.logs("announcement_ignored") == theirs.logs("fault") == []

@@ -126,10 +126,11 @@ def test_a_folder_that_others_can_write_to(box, folder):
 
 @pytest.mark.parametrize(
     ("config", "cause"),
-    [("roots = [", "not valid TOML"), (hook_table(command=["./absent"]), "absent does not exist")],
+    [("roots = [", "Not valid TOML"), (hook_table(command=["./absent"]), "absent does not exist")],
 )
 def test_a_bad_config_or_a_missing_program(box, config, cause):
     box.config.write_text(config)
+    inboxd.read("worker@demo")  # or `doctor` also says that mail waits for the hook
     assert cause in finding(box, "bad_config", "--config", box.config)
 
 
@@ -145,7 +146,7 @@ def test_a_running_hook_whose_program_has_gone(box):
     send()
     (found,) = wait_for(inboxd.doctor)
     assert (found.kind, "handle does not exist" in found.problem) == ("held_deliveries", True)
-    assert "n cannot deliver" in wait_for(lambda: inboxd.status().errors)[0]
+    assert "'n' cannot deliver" in wait_for(lambda: inboxd.status().errors)[0]
     script(box, "handle", "true")
     wait_for(lambda: waiting() == (0, 0))
     assert inboxd.doctor() == []
@@ -153,7 +154,7 @@ def test_a_running_hook_whose_program_has_gone(box):
 
 def test_a_journal_that_cannot_be_opened(box):
     box.state.touch()
-    assert "cannot open the journal" in finding(box, "journal")
+    assert "Cannot open the journal" in finding(box, "journal")
 
 
 @linux_only

@@ -79,14 +79,13 @@ def on_server(server, work):
 
 @pytest.fixture
 def released():
-    """Starts a bridge of release 0.2, or runs another of its commands."""
-    program = PROJECT / ".venv-0.2/bin/inboxd"
-    need("scripts/install-released", program.exists())
+    """Starts a bridge of an earlier release."""
 
-    def start(machine, *arguments):
-        if arguments[0] == "bridge":
-            arguments += ("--host", machine.name)
-        return machine.spawn(program, *arguments)
+    def start(version, machine, address, url):
+        need("scripts/install-released", (path := PROJECT / f".venv-{version}/bin/inboxd").exists())
+        bridge = machine.spawn(path, "bridge", address, "--url", url, "--host", machine.name)
+        bridge.logged("bridge_ready")
+        return bridge
 
     return start
 

@@ -199,6 +199,7 @@ class _Asking:
         """`wake` is called, in any thread, whenever a question ends."""
         self._obstacle = "other questions to it were still being sent"
         with self._in_time():
+            cancel.before_waiting()
             self._obstacle = "a file of its team was locked or in mid-write"
             draft = self._draft()
         is_several = list(map(str, draft.recipients)) != [given := str(draft.address)]
@@ -209,6 +210,8 @@ class _Asking:
         for recipient in draft.recipients:
             try:
                 with self._in_time():
+                    if self.open or self.unasked:
+                        cancel.before_waiting()
                     question = self._post(desk, draft, recipient, wake)
             except (FileError, RefusedError, TimedOutError) as error:
                 if not self._asks_several:
@@ -223,7 +226,6 @@ class _Asking:
     def _in_time(self) -> Iterator[None]:
         try:
             with cancel.deadline(self.send_by):
-                cancel.before_waiting()
                 yield
         except cancel.OverdueError:
             raise TimedOutError(

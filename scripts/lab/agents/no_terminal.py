@@ -5,6 +5,7 @@ import os
 import re
 import signal
 import subprocess
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -254,12 +255,10 @@ def _erased_during_a_start(rig: Service) -> None:
 
 def _we_are_killed(rig: Service) -> str | None:
     rig.at_work()
+    time.sleep(2)  # inboxd looks for the agent's commands once a second
     rig.stop(signal.SIGKILL)
     comes_true(lambda: not rig.processes(), 15)
     assert rig.unread() == 1
-    if rig.release.acp_command and (left := rig.processes().values()):
-        assert all(each.strip().endswith(("./work 90", "sleep 90")) for each in left), left
-        return "the agent ends, but its tool runs on"
     assert not rig.processes(), rig.processes()
     return None
 

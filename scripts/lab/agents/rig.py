@@ -179,6 +179,8 @@ class Rig:
 
     def prompt(self, line: str) -> None:
         before, end = self.screen(), "".join(line.split())[-12:]
+        if self.release.name == "qwen" and "How is Qwen doing" in before:
+            self.keys("0")  # it would take a digit of the line for a rating
         self.keys("-l", line)
         comes_true(lambda: (now := self.screen()) != before and end in "".join(now.split()), 15)
         time.sleep(0.7)  # an Enter that comes sooner is taken for part of a paste

@@ -6,6 +6,7 @@ import re
 import signal
 import time
 from collections.abc import Callable
+from contextlib import suppress
 
 import inboxd
 from inboxd.agents.terminal.courier import SILENCE_PATIENCE
@@ -209,7 +210,8 @@ def hang(rig: Rig) -> str:
         waited = time.monotonic() - sent
         assert "is blocked (no_hooks)" in rig.run("inboxd", "doctor").stdout, "not in doctor"
     finally:
-        os.kill(agent, signal.SIGCONT)
+        with suppress(ProcessLookupError):  # OpenCode 2 replaces a service that hangs
+            os.kill(agent, signal.SIGCONT)
     assert rig.heard("mail-in-a-hang", 60), "it never came"
     rig.settle()
     return f"{waited:.0f} s"

@@ -208,6 +208,7 @@ class Program(NamedTuple):
     asking_variables: Callable[[str, Mapping[str, str], str], Awaitable[Json]] | None = None
     session_keys: Mapping[str, Any] = {}  # for the `_meta` of a new conversation
     reports_its_jobs: bool = False
+    is_notice: Callable[[Json], bool] = lambda _: False  # a chunk that is not the model's words
     gives_asides_no_id: bool = False  # its own warnings and errors, unlike the model's words
 
     def missing(self, env: Mapping[str, str], cwd: str) -> str | None:

@@ -5,10 +5,12 @@ new set-up. One half of it runs in OpenCode's server, and `tui.js` in each termi
 """
 
 import json
+import math
 import os
 import re
 import subprocess
 import tempfile
+import time
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from fnmatch import fnmatchcase
@@ -37,6 +39,7 @@ from inboxd.agents.terminal.courier import Courier, Decision, Moment
 _CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
 _SOURCES = Path(__file__).with_name("opencode_plugin")
 _LAUNCHED = "inboxd-launch"  # the id of a launch's plugin, and the name of its folder
+_SIGN_OF_LIFE_WITHIN = 12.0
 _TRIED = {"1": "1.19.5", "2": "2.2.5"}
 _VALUED = {
     "-m", "--model", "-s", "--session", "--prompt", "--agent", "--log-level", "--port",
@@ -233,6 +236,12 @@ class OpenCode(Client):
     needs = ()  # its plugin is a copy, and runs no hook
     follows_worktrees = True
 
+    def __init__(self) -> None:
+        self._alive_until = math.inf  # only version 2's service gives signs of life
+
+    def is_at_work(self) -> bool | None:
+        return False if time.monotonic() > self._alive_until else None
+
     def tried_like(self, version: str) -> str | None:
         return _TRIED.get(version.partition(".")[0])
 
@@ -261,6 +270,8 @@ class OpenCode(Client):
         return ["--session", session]
 
     def moment_of(self, call: Call) -> Moment | None:
+        if call.input.get("is_attended") or self._alive_until < math.inf:
+            self._alive_until = time.monotonic() + _SIGN_OF_LIFE_WITHIN
         if call.name in ("Obstacle", "Prompt"):  # the plugin says why it keeps a wake back
             self.wake_refusal = str(call.input.get("obstacle", ""))
         return super().moment_of(call)

@@ -29,6 +29,7 @@ from inboxd.agents.clients.base import (
     merged,
     post_to_socket,
     setting_in,
+    table_at,
 )
 from inboxd.agents.clients.gemini import extension_for, extension_hindrance
 from inboxd.agents.terminal.courier import (
@@ -46,6 +47,9 @@ from inboxd.runtime.disk import naming
 # Qwen Code reports IDLE shortly after END. If a wake came between the two, that IDLE would look
 # like the end of the new turn, so we wait this long for it.
 IDLE_PATIENCE = 5.0
+_NOTICES = (
+    "background_notification", "background_notification_turn_started", "background_task_completed",
+)  # fmt: skip
 _DEFAULTS = "QWEN_CODE_SYSTEM_DEFAULTS_PATH"
 _SOCKET, _TOKEN = "QWEN_CODE_MESSAGING_SOCKET", "QWEN_CODE_MESSAGING_TOKEN"
 _VALUED = {"-m", "--model", "-o", "--output-format", "--approval-mode"}
@@ -60,6 +64,11 @@ def _usual_defaults() -> Path:
     )
     beside = os.environ.get("QWEN_CODE_SYSTEM_SETTINGS_PATH") or f"{folder}/settings.json"
     return Path(beside).with_name("system-defaults.json")
+
+
+def _is_notice(chunk: Json) -> bool:
+    """It says that a job has ended in the same way as its model speaks."""
+    return table_at(chunk, "_meta").get("source") in _NOTICES
 
 
 class QwenCourier(Courier):
@@ -138,7 +147,7 @@ class Qwen(Client):
     # Without the variable, it would begin its first turn before it has the mail tools.
     acp = Program(
         name, ["qwen", "--acp"], "@qwen-code/qwen-code", "run qwen, then /auth", "default",
-        {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1"},
+        {"QWEN_CODE_LEGACY_MCP_BLOCKING": "1"}, is_notice=_is_notice,
     )  # fmt: skip
     wake_obstacle = "it has no messaging socket, as when agents.crossSessionMessaging is off"
     wake_refusal = "when agents.crossSessionInbound is hold or refuse"

@@ -7,12 +7,14 @@ import signal
 import time
 from collections.abc import Awaitable, Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from importlib.metadata import version
 from subprocess import DEVNULL, PIPE
 from typing import Any, Protocol, cast
 
 import acp
 import anyio
+import psutil
 from acp import schema
 
 from inboxd import ConfigError
@@ -24,14 +26,18 @@ from inboxd.mailbox import speakers
 from inboxd.runtime import log
 from inboxd.runtime.children import OUTPUT_TAIL, child_environment
 from inboxd.runtime.processes import birth_of
+from inboxd.runtime.threads import in_thread
 from inboxd.values.address import Inbox
 
 LONGEST_START = 180.0
 _LONGEST_LINE = 64 << 20
 _TERM_GRACE = 2.0
 _END_OF_REPLAY = 0.5  # seconds with no update, after which a loaded history has ended
-# The guard reads the agent's process group, and ends that once its pipe closes, as at our SIGKILL.
-_GUARD = "read group || exit; read _; kill -TERM -$group && sleep 2 && kill -KILL -$group"
+# This outlives us. It reads lines of process groups, and ends the last of them when we have gone.
+_GUARD = (
+    'while read line; do groups=$line; done; [ "$groups" ] || exit;'
+    " kill -s TERM -- $groups; sleep 2; kill -s KILL -- $groups"
+)
 # An adapter puts its warnings among the model's words, unless it may send them as notices.
 _CAPABILITIES = schema.ClientCapabilities(
     session=schema.ClientSessionCapabilities(notices=schema.NoticeCapabilities())
@@ -86,6 +92,7 @@ class AgentProcess:
         self._env = program.environment(child_environment({**variables, **env}))
         self._agent: asyncio.subprocess.Process | None = None
         self._guard: asyncio.subprocess.Process | None = None
+        self._groups: set[int] = set()  # of its processes, as the guard knows them
         self._ancestor: speakers.Ancestor | None = None
         self._connection: Any = None
         self._pumps: list[asyncio.Task[None]] = []
@@ -119,7 +126,7 @@ class AgentProcess:
             except ConfigError as error:
                 raise CannotStartError(str(error)) from None
         with anyio.CancelScope(shield=True):  # so that `stop` knows of every process
-            self._guard = guard = await asyncio.create_subprocess_exec(
+            self._guard = await asyncio.create_subprocess_exec(
                 "/bin/sh", "-c", _GUARD, stdin=PIPE, stdout=DEVNULL, stderr=DEVNULL,
                 start_new_session=True,
             )  # fmt: skip
@@ -127,8 +134,8 @@ class AgentProcess:
                 *self.program.argv, stdin=PIPE, stdout=PIPE, stderr=PIPE, cwd=self._cwd,
                 env=self._env, limit=_LONGEST_LINE, start_new_session=True,
             )  # fmt: skip
-        assert guard.stdin and agent.stdout and agent.stderr
-        guard.stdin.write(f"{agent.pid}\n".encode())
+        assert agent.stdout and agent.stderr
+        self._guard_groups({agent.pid})
         if member:
             session = self._variables[speakers.SESSION_VARIABLE]
             speakers.remove_ended_ancestors(member.root)
@@ -212,7 +219,15 @@ class AgentProcess:
         """A child of the agent may keep its pipes open, and `wait` would wait for those too."""
         while agent.returncode is None:
             await asyncio.sleep(1)
+            if len(self._groups) > 1 or (self._turn and self._turn.has_called):
+                self._guard_groups(await in_thread(partial(_groups_of, agent.pid)))
         self._pumps[0].cancel()
+
+    def _guard_groups(self, groups: set[int]) -> None:
+        """An agent gives each command a process group of its own, and may not end that itself."""
+        if groups != self._groups and self._guard and self._guard.stdin:
+            self._guard.stdin.write(f"{' '.join(f'-{each}' for each in groups)}\n".encode())
+        self._groups = groups
 
     def _session_arguments(self) -> Json:
         command, *args = LAUNCHED_MCP_COMMAND
@@ -322,17 +337,19 @@ class AgentProcess:
             del self._requests[scope]
 
     async def stop(self) -> int | None:
-        """End the agent and all that is in its process group. Returns its exit status."""
+        """End the agent and all that it runs. Returns its exit status."""
         agent, guard, self._guard = self._agent, self._guard, None
         self._part_from_follower()
         with anyio.CancelScope(shield=True):
             await self._withdraw_requests()
             if agent and guard:
                 assert agent.stdin
+                groups = self._groups | await in_thread(partial(_groups_of, agent.pid))
                 agent.stdin.close()
                 for number, grace in ((signal.SIGTERM, _TERM_GRACE), (signal.SIGKILL, 1)):
-                    with suppress(ProcessLookupError, PermissionError):
-                        os.killpg(agent.pid, number)
+                    for group in groups:
+                        with suppress(ProcessLookupError, PermissionError):
+                            os.killpg(group, number)
                     with anyio.move_on_after(grace):
                         await agent.wait()
             if guard:
@@ -347,3 +364,13 @@ class AgentProcess:
             for pump in self._pumps:
                 pump.cancel()
         return agent.returncode if agent else None
+
+
+def _groups_of(pid: int) -> set[int]:
+    """The process groups of a process that leads one, and of all that descend from it."""
+    groups = {pid}
+    with suppress(psutil.Error):
+        for each in psutil.Process(pid).children(recursive=True):
+            with suppress(OSError):
+                groups.add(os.getpgid(each.pid))
+    return groups

@@ -52,7 +52,7 @@ class Turn:
 
     def on_update(self, update: Json) -> None:
         match update.get("sessionUpdate"):
-            case "agent_message_chunk":
+            case "agent_message_chunk" if not program_calling_itself(self._agent).is_notice(update):
                 self._on_words(at(update, "content", "text"), update.get("messageId"))
             case "user_message_chunk":  # what came before this was history
                 self._chunks = []

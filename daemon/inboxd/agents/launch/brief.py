@@ -9,7 +9,7 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
@@ -39,6 +39,7 @@ class Brief(NamedTuple):
     max_hops: int | None
     pane: str | None  # an agent may hide its tmux pane from its MCP server
     files: dict[str, str | Json]  # the agent's, which the host puts back if they are removed
+    needs: Sequence[str]  # the installed files that its hooks run
     server: tuple[int, str | None] | None = None  # the id and birth of one that runs beside it
 
     @property

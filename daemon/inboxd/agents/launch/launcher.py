@@ -131,6 +131,7 @@ class Launcher:
         told = Brief(
             self._inbox().root, str(self._me), us, birth_of(us), self._receipt, plan.is_one_shot,
             os.isatty(0), self._approver, rate_limit, max_hops, self._pane, own_files,
+            self._client.needs,
         )  # fmt: skip
         brief.remove_the_ended(folder)
         starting = {folder / brief.STARTING: ""} if plan.is_one_shot else {}

@@ -7,7 +7,7 @@ import json
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from queue import SimpleQueue
@@ -21,6 +21,7 @@ from inboxd.agents.clients.base import Client
 from inboxd.agents.member_row import MemberRow, explain
 from inboxd.agents.parcels import file_for, line_for, remove_files
 from inboxd.agents.terminal.courier import Courier, Decision, Moment
+from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.ledger import MOST_TRIES
 from inboxd.agents.terminal.waking import Waker
 from inboxd.api.desk import answers_left_to
@@ -66,10 +67,9 @@ class Driver:
 
     def __init__(
         self, me: str, courier: Courier, inbox: Listener, client: Client, waker: Waker,
-        reporter: Reporter, settings: Settings, mend: Callable[[], Awaitable[bool]],
+        reporter: Reporter, settings: Settings, folder: SessionFolder,
     ) -> None:  # fmt: skip
-        """`mend` puts back what the hooks need to call us, and says whether any of it had gone."""
-        self._me, self._settings, self._mend = me, settings, mend
+        self._me, self._settings, self._folder = me, settings, folder
         self._row = MemberRow(me, client.name, client.title, reporter, os.getcwd())
         self._dialogs: set[object] = set()  # who has one open: a subagent's id, or None
         self.approver: str | None = None  # to whom its dialogs are copied
@@ -232,7 +232,7 @@ class Driver:
 
     async def _check_hooks_can_call(self) -> None:
         try:
-            was_mended = await self._mend()
+            was_mended = await self._folder.mend()
         except FileError as error:
             self._outage = f"{self._client.title} cannot reach inboxd: {error}"
             return
@@ -286,7 +286,7 @@ class Driver:
         """
         if (is_at_work := self._client.is_at_work()) is not None:
             return is_at_work
-        if not self._courier.is_one_shot and has_a_screen_open(agent := os.getppid()):
+        if not self._courier.is_one_shot and has_a_screen_open(agent := self._folder.agent_pid):
             with suppress(OSError):
                 return time.time() < os.stat(terminal_of(agent) or "").st_mtime + _DRAWN_WITHIN
         return True

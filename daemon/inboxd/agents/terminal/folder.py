@@ -19,6 +19,7 @@ from anyio.abc import SocketListener
 from inboxd import FileError
 from inboxd.agents.calls import Call, Caller, Json, take_call
 from inboxd.agents.clients.base import SOCKET_NAME
+from inboxd.mailbox.projects import KEY_LENGTH
 from inboxd.runtime import disk
 from inboxd.runtime.disk import naming
 
@@ -61,6 +62,12 @@ class SessionFolder:
         self._files = files
         self._listener: SocketListener | None = None
         self._bound: os.stat_result | None = None  # the socket's file, as we made it
+
+    @property
+    def agent_pid(self) -> int:
+        """The process on the terminal. A folder is named after that, or else after a thread."""
+        name = self.path.name
+        return int(name) if name.isdecimal() and len(name) < KEY_LENGTH else os.getppid()
 
     @asynccontextmanager
     async def made(self) -> AsyncIterator[None]:

@@ -237,7 +237,7 @@ class LaunchHost(Host):
     """
 
     def __init__(self, agent: str, folder: Path, brief: Brief, team: ProjectTeam) -> None:
-        super().__init__(agent, folder, CLIENTS[agent].needs, team)
+        super().__init__(agent, folder, brief.needs, team)
         self._brief, self._has_heard_a_hook = brief, True
 
     @property

@@ -59,9 +59,7 @@ class Member:
         approver: str | None,
     ) -> None:  # fmt: skip
         self.me, self.courier, self._inbox, self._reporter = me, courier, inbox, reporter
-        self.driver = Driver(
-            str(me), courier, inbox, client, waker, reporter, settings, folder.mend
-        )
+        self.driver = Driver(str(me), courier, inbox, client, waker, reporter, settings, folder)
         self.driver.approver = approver
         self._ancestor: speakers.Ancestor | None = None
         self._client, self._waker = client, waker

@@ -1,6 +1,6 @@
 // What runs in each terminal: `tui` in OpenCode 1, and `setup` in 2. It tells the server what the
 // person sees, since that hears nothing of a change of conversation or mode. See screens.js.
-import { quietly, servesFolder, servesTerminal, until } from "./common.js"
+import { isOfALaunch, quietly, servesFolder, servesTerminal, until } from "./common.js"
 import settings from "./settings.js"
 
 const LOOK_EVERY_MS = 200
@@ -140,12 +140,15 @@ function setup(ctx) {
   }
   const reporter = report(screen)
   const unsubscribe = data.on(`rpc.${settings.id}.order`, (event) => reporter.obey(event.data))
-  // This also runs when our files have changed or gone, so it does not leave: the host would end,
-  // and could not put them back.
-  return () => {
+  const stop = () => {
     reporter.stop()
     unsubscribe()
   }
+  // OpenCode unloads us when our files change or go. That is no reason to leave: the host would
+  // end, and could not put them back. It does not load a launch's plugin again, so that goes on.
+  if (!isOfALaunch) return stop
+  globalThis[settings.id]?.()
+  globalThis[settings.id] = stop
 }
 
 export default { id: settings.id, tui, setup }

@@ -6,6 +6,7 @@ import settings from "./settings.js"
 import { Terminal } from "./terminal.js"
 
 const CHECK_EVERY_MS = 500
+const SIGN_OF_LIFE_EVERY_MS = 4000
 const ANY = { type: "object" }
 const TALK_WITH_SCREENS = {
   id: settings.id,
@@ -226,8 +227,13 @@ export async function setup(ctx) {
   const check = setInterval(() => {
     for (const pid of terminals.keys()) if (!isRunning(pid)) close(pid)
   }, CHECK_EVERY_MS)
+  // The screen goes on drawing a turn while this service hangs, so it cannot show that alone.
+  const signsOfLife = setInterval(() => {
+    for (const id of turns.keys()) memberFor(id)?.tell("Alive")
+  }, SIGN_OF_LIFE_EVERY_MS)
   return () => {
     clearInterval(check)
+    clearInterval(signsOfLife)
     terminals.forEach((each) => each.close())
   }
 }

@@ -219,7 +219,7 @@ class AgentProcess:
         """A child of the agent may keep its pipes open, and `wait` would wait for those too."""
         while agent.returncode is None:
             await asyncio.sleep(1)
-            if len(self._groups) > 1 or (self._turn and self._turn.has_called):
+            if len(self._groups) > 1 or (self._turn and self._turn[0].has_called):
                 self._guard_groups(await in_thread(partial(_groups_of, agent.pid)))
         self._pumps[0].cancel()
 

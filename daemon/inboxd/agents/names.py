@@ -16,6 +16,7 @@ from filelock import FileLock
 
 from inboxd.runtime.disk import naming, save_private
 from inboxd.values.errors import FileError
+from inboxd.values.jsontext import decode_as
 
 _SHORTEST_SUFFIX = 4
 
@@ -44,9 +45,13 @@ class Names:
 
         Raises FileError if the file cannot be read, which may pass.
         """
-        absent_or_damaged = FileNotFoundError, ValueError, TypeError, AttributeError
-        with naming(self._path, "read"), suppress(*absent_or_damaged), open(self._path) as file:
-            return {name: Holder(*facts) for name, facts in json.load(file).items()}
+        absent_or_damaged = FileNotFoundError, ValueError
+        with (
+            naming(self._path, "read"),
+            suppress(*absent_or_damaged),
+            open(self._path, "rb") as file,
+        ):
+            return decode_as(dict[str, Holder], file.read())
         return {}
 
     def read(self) -> dict[str, Holder]:

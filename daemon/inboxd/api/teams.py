@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Unpack
 
 from inboxd.api import calls
@@ -154,8 +155,11 @@ class Membership:
 
     def lists(self, member: str) -> bool:
         """Whether `member` is on the roster, by its own name or by that of its inbox."""
-        spelling = roster.Roster(self.layout).file_name
-        return member in self.members or member in map(spelling, self.members)
+        return self._roster.lists(member)
+
+    @cached_property
+    def _roster(self) -> roster.Roster:
+        return roster.Roster(self.layout, members=self.members)
 
 
 class Rosters:

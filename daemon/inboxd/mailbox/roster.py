@@ -6,8 +6,9 @@ import time
 import zlib
 from collections.abc import Callable
 from contextlib import suppress
-from functools import lru_cache
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
 
 from inboxd.mailbox import files
 from inboxd.mailbox.lock import PATIENCE, locked
@@ -24,7 +25,8 @@ _MAX_BYTES = 16 << 20
 _OUTSIDER = "external"
 
 
-class Roster(NamedTuple):
+@dataclass(frozen=True)
+class Roster:
     layout: str | None = None  # None if the team has no roster
     name: str | None = None
     leader: str | None = None
@@ -33,7 +35,6 @@ class Roster(NamedTuple):
     lead_process: tuple[object, object] | None = None  # only a recent Claude Code writes it
     is_qwens: bool = False
     outsiders: frozenset[str] = frozenset()  # those that we put on a roster of Claude Code's
-    names: frozenset[str] = frozenset()  # the members' own, and those of their inboxes
 
     @property
     def dialect(self) -> Dialect:
@@ -45,7 +46,11 @@ class Roster(NamedTuple):
         return agent_cli_file_name(member) if self.layout == AGENT_CLI else member
 
     def lists(self, file_name: str) -> bool:
-        return file_name in self.names
+        return file_name in self._names
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset((*self.members, *map(self.file_name, self.members)))
 
 
 def _find(team_folder: str) -> tuple[str, str] | None:
@@ -92,11 +97,10 @@ def _parse(layout: str, raw: bytes) -> Roster:
         if leader not in names:  # Qwen Code names its leader nowhere else
             names.insert(0, leader)
     lead = value.get("leadProcess") if layout == CLAUDE_CODE else None
-    file_names = map(agent_cli_file_name, names if layout == AGENT_CLI else ())
     return Roster(
         layout, _name_of(value), leader, tuple(names), frozenset(run_by_claude),
         (lead.get("pid"), lead.get("pidSpace")) if isinstance(lead, dict) else None,
-        "leadPid" in value, frozenset(outsiders - run_by_claude), frozenset((*names, *file_names)),
+        "leadPid" in value, frozenset(outsiders - run_by_claude),
     )  # fmt: skip
 
 

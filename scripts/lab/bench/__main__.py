@@ -12,8 +12,8 @@ PARTS = {
     for part in (
         latency.flowing, latency.quiet, latency.large, latency.endings, volume.backlog,
         volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
-        scale.queues, scale.crowd, scale.asks, scale.history, steering.urgent, steering.later,
-        projects.projects, headless.agent, bridging.bridge,
+        scale.queues, scale.crowd, scale.asks, scale.members, scale.history, steering.urgent,
+        steering.later, projects.projects, projects.starts, headless.agent, bridging.bridge,
     )
 }  # fmt: skip
 

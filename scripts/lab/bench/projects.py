@@ -9,7 +9,10 @@ from functools import partial
 from pathlib import Path
 from statistics import median
 
-from lab.bench.measure import Row, mebibytes, ms
+import inboxd
+from inboxd.agents.names import Holder, Names
+from inboxd.health import seat_notes
+from lab.bench.measure import Row, cpu_seconds, mebibytes, ms
 from lab.sandbox import INBOXD, scratch
 from lab.sessions import Session, install_claude
 
@@ -57,4 +60,36 @@ def projects() -> Iterator[Row]:
     yield Row(
         "`inboxd send` in a project", ms(inside), f"with no project {ms(outside)}",
         f"{inside / outside:.2f}x (1.1x)", inside <= 1.1 * outside,
+    )  # fmt: skip
+
+
+def _cost_of_a_start(ended: int) -> float:
+    """The CPU seconds of a session's host, in a team where so many have ended with mail unread."""
+    with scratch() as box:
+        install_claude(box)
+        (folder := box.home / "shop").mkdir()
+        init = [INBOXD, "init", "--as", "ada", "--agent", "claude"]
+        subprocess.run(init, check=True, stdout=subprocess.DEVNULL, env=box.env, cwd=folder)
+        names = Names(str(box.state), "shop")
+        for number in map(str, range(ended)):
+            name = names.own_name("claude", number, str(folder))
+            names.note(name, Holder("claude", number, str(folder), is_role=False))
+            inboxd.join_team(f"{name}@shop")
+            inboxd.send(f"{name}@shop", "Are you there?", sender="ada")
+        with Session(box, folder, "new") as session:
+            assert session.address
+            note = seat_notes.of(session.socket.parent)
+            assert note
+            before, spent = -1.0, 0.0
+            while spent > before + 0.05:  # until it has tidied up, and is at rest
+                time.sleep(2)
+                before, spent = spent, cpu_seconds(note.host_pid)
+            return spent
+
+
+def starts() -> Iterator[Row]:
+    new, old = _cost_of_a_start(0), _cost_of_a_start(300)
+    yield Row(
+        "a session's start, after 300 have ended", f"{ms(old)} of CPU",
+        f"in a new team {ms(new)}", f"{old / new:.1f}x (2x)", old <= 2 * new,
     )  # fmt: skip

@@ -12,7 +12,7 @@ import anyio
 
 import inboxd
 from lab.bench import dashboard
-from lab.bench.measure import Row, cpu_seconds, entries, ms
+from lab.bench.measure import Row, append, cpu_seconds, entries, ms
 from lab.sandbox import INBOXD, Sandbox, scratch, wait_for, whole_lines
 
 
@@ -44,7 +44,24 @@ def queues() -> Iterator[Row]:
         )  # fmt: skip
 
 
-def _through_a_crowd(consumers: int) -> tuple[float, float, int]:
+def _one_by_one(box: Sandbox) -> None:
+    for number in range(200):
+        inboxd.send("worker@demo", str(number), sender="lead")
+
+
+def _sent_in_bursts(box: Sandbox) -> None:
+    for number in range(200):
+        inboxd.send("worker@demo", str(number), sender="lead")
+        time.sleep(0.1 if number % 10 == 9 else 0)
+
+
+def _written_in_bursts(box: Sandbox) -> None:
+    for burst in range(20):
+        append(box.inbox(), 10, summary=str(burst))
+        time.sleep(0.1)
+
+
+def _through_a_crowd(consumers: int, send: Callable[[Sandbox], None]) -> tuple[float, float, int]:
     """The time until 200 messages are all consumed, each consumer's CPU, and the faults logged."""
     with scratch() as box:
         box.put([])
@@ -53,8 +70,7 @@ def _through_a_crowd(consumers: int) -> tuple[float, float, int]:
         for each in crowd:
             each.logged("ready")
         before, started = sum(cpu_seconds(each.pid) for each in crowd), time.monotonic()
-        for number in range(200):
-            inboxd.send("worker@demo", str(number), sender="lead")
+        send(box)
         wait_for(lambda: all(box.flags()), 120, every=0.05)
         took, cpu = time.monotonic() - started, sum(cpu_seconds(each.pid) for each in crowd)
         assert sum(len(whole_lines(each.stdout)) for each in crowd) == 200
@@ -62,16 +78,21 @@ def _through_a_crowd(consumers: int) -> tuple[float, float, int]:
 
 
 def crowd() -> Iterator[Row]:
-    (quick, few, _), (slow, many, faults) = _through_a_crowd(4), _through_a_crowd(40)
-    yield Row(
-        "200 messages through 40 consumers of one inbox", f"{ms(slow)}, {faults} faults",
-        f"through 4: {ms(quick)}", f"{slow / quick:.1f}x (3x), no fault",
-        slow / quick <= 3 and not faults,
-    )  # fmt: skip
-    yield Row(
-        "the same, CPU of each consumer", ms(many), f"of 4: {ms(few)}",
-        f"{many / few:.1f}x (1.5x)", many / few <= 1.5,
-    )  # fmt: skip
+    for how, send in (
+        ("sent one by one", _one_by_one),
+        ("sent in bursts of ten", _sent_in_bursts),
+        ("written ten at a time", _written_in_bursts),
+    ):
+        (quick, few, _), (slow, many, faults) = (_through_a_crowd(n, send) for n in (4, 40))
+        yield Row(
+            f"200 messages through 40 consumers of one inbox, {how}",
+            f"{ms(slow)}, {faults} faults", f"through 4: {ms(quick)}",
+            f"{slow / quick:.1f}x (3x), no fault", slow / quick <= 3 and not faults,
+        )  # fmt: skip
+        yield Row(
+            "the same, CPU of each consumer", ms(many), f"of 4: {ms(few)}",
+            f"{many / few:.1f}x (1.5x)", many / few <= 1.5,
+        )  # fmt: skip
 
 
 _ANSWERER = """
@@ -127,6 +148,28 @@ def asks() -> Iterator[Row]:
         "a message beside a waiting `ask`, after 5,000 others", f"{ms(late)} of CPU",
         f"after none {ms(fresh)}", f"{late / fresh:.1f}x (2x)", late / fresh <= 2,
     )  # fmt: skip
+
+
+def _in_a_team_of(members: int) -> tuple[float, float]:
+    """The time of `team show`, and of asking them all with one worker to answer."""
+    with scratch() as box:
+        inboxd.create_team("demo", "lead", [f"worker-{n}" for n in range(members)])
+        shown, _ = _command(box, "team", "show", "demo")
+        box.python(_ANSWERER.replace("worker@demo", "worker-*@demo"))
+        inboxd.ask("worker-0@demo", "Are you there?", sender="lead")
+        started = time.monotonic()
+        assert len(inboxd.ask_all("*@demo", "?", sender="lead")) == members
+        return shown, time.monotonic() - started
+
+
+def members() -> Iterator[Row]:
+    for what, few, many in zip(
+        ("`inboxd team show`", "`ask '*'`"), _in_a_team_of(100), _in_a_team_of(1000), strict=True
+    ):
+        yield Row(
+            f"{what}, 1,000 members", ms(many), f"of 100: {ms(few)}", f"{many / few:.1f}x (15x)",
+            many / few <= 15,
+        )  # fmt: skip
 
 
 def _command(box: Sandbox, *args: str) -> tuple[float, float]:

@@ -21,7 +21,7 @@ def test_an_idle_agent_is_woken_gets_its_mail_at_the_prompt_and_falls_idle():
     assert (scene.wake(), scene.phase) == (Decision(WAKE_LINE), Phase.WAKING)
     given = scene.hook(Moment.PROMPT, WAKE_LINE)
     assert ("hello" in given.text, scene.phase, scene.after(60).had) == (True, Phase.BUSY, [])
-    scene.receipt(given)
+    scene.proof(given)
     assert scene.after(0).had == [event]
     assert (scene.hook(Moment.END), scene.phase, scene.wake_in) == (Decision(), Phase.IDLE, NEVER)
 
@@ -89,7 +89,7 @@ def test_a_wake_whose_prompt_comes_while_it_is_being_sent_has_arrived():
     scene = Scene()
     scene.mail()
     scene.courier.begin_wake(scene.now)
-    scene.receipt(scene.hook(Moment.PROMPT, WAKE_LINE))
+    scene.proof(scene.hook(Moment.PROMPT, WAKE_LINE))
     scene.courier.on_wake_sent()
     scene.hook(Moment.END)
     scene.mail()
@@ -122,11 +122,11 @@ def test_mail_prolongs_a_turn_seven_times_and_then_starts_another():
     for _ in range(2):
         for _ in range(7):
             scene.mail()
-            scene.receipt(scene.hook(Moment.END))
+            scene.proof(scene.hook(Moment.END))
         scene.mail()
         assert scene.hook(Moment.END) == Decision()
         scene.wake()
-        scene.receipt(scene.hook(Moment.PROMPT, WAKE_LINE))
+        scene.proof(scene.hook(Moment.PROMPT, WAKE_LINE))
 
 
 def test_a_headless_run_is_woken_seven_times():
@@ -153,7 +153,7 @@ def test_qwens_wake_is_the_mail_and_waits_for_the_idle_that_follows_an_end():
     scene.mail()
     given = scene.wake()
     assert ("hello" in given.text, scene.phase) == (True, Phase.WAKING)
-    scene.receipt(given)
+    scene.proof(given)
     assert scene.phase is Phase.BUSY
     scene.hook(Moment.END)
     scene.mail()
@@ -336,7 +336,7 @@ def test_mail_that_is_withdrawn_at_the_last_moment_is_left_out():
 def test_a_question_with_no_answer_is_reminded_of_once(name):
     scene = Scene(name)
     question = scene.mail("what a sender wrote", ask=True)
-    scene.receipt(scene.hook(Moment.PROMPT))
+    scene.proof(scene.hook(Moment.PROMPT))
     reminder = scene.hook(Moment.END).text
     assert REMINDER in reminder and question.id in reminder and "sender" not in reminder
     assert (scene.phase, scene.hook(Moment.END), scene.phase) == (

@@ -38,7 +38,7 @@ def test_a_background_call_takes_no_mail_starts_no_turn_and_is_refused_until_the
     assert (scene.hook(Moment.BEFORE_BACKGROUND_TOOL), scene.wake_in) == (REFUSED, 0)
     given = scene.hook(Moment.PROMPT, WAKE_LINE)
     assert scene.hook(Moment.BEFORE_BACKGROUND_TOOL) == REFUSED
-    scene.receipt(given)
+    scene.proof(given)
     assert scene.hook(Moment.BEFORE_BACKGROUND_TOOL) == RUNS
 
 
@@ -60,7 +60,7 @@ def test_after_urgent_mail_in_mid_turn_tools_are_refused_however_long_the_proof_
     scene.after(3600)
     scene.hook(Moment.TOOL)
     assert scene.hook(Moment.BEFORE_TOOL) == REFUSED
-    scene.receipt(given)
+    scene.proof(given)
     assert scene.hook(Moment.BEFORE_TOOL) == RUNS
 
 
@@ -94,7 +94,7 @@ def test_an_answer_that_ask_returned_is_had_with_proof_and_is_not_given_twice(is
     if is_staged_first:
         scene.courier.stage(answer, scene.now)
     assert (scene.hook(Moment.TOOL), scene.after(0)) == (Decision(), News())
-    scene.receipt(Decision(f'{{"id": "{answer.id}"}}'))
+    scene.proof(Decision(f'{{"id": "{answer.id}"}}'))
     if not is_staged_first:
         scene.courier.stage(answer, scene.now)
     assert (scene.after(0).had, scene.hook(Moment.END)) == ([answer], Decision())
@@ -121,7 +121,7 @@ def test_qwens_late_rows_are_still_proof():
     given = scene.wake()
     scene.hook(Moment.END)
     assert scene.after(20) == News()
-    scene.receipt(given)
+    scene.proof(given)
     assert scene.after(0).had == [event]
 
 
@@ -142,7 +142,7 @@ def test_a_silent_turn_is_reported_and_woken_and_a_long_one_is_not():
     scene.wake()
     given = scene.hook(Moment.PROMPT, WAKE_LINE)
     assert stall_after(scene, 2, is_at_work=False) is StallReason.SILENT
-    scene.receipt(given)
+    scene.proof(given)
     assert stall_after(scene, 2, is_at_work=False) is None
 
 

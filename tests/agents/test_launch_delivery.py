@@ -14,7 +14,7 @@ import inboxd
 from inboxd.agents.parcels import PARCEL_BYTES
 from lab.sandbox import INBOXD, wait_for, whole_lines
 from support import entry, is_running, send
-from support.launched import RECEIPT, Launched, explanation, give_receipt, recorded_call, recording
+from support.launched import RECEIPT, Launched, explanation, give_proof, recorded_call, recording
 
 pytestmark = pytest.mark.usefixtures("demo")
 
@@ -81,7 +81,7 @@ def test_why_and_status_follow_the_mail_and_the_turn(box):
     text = agent.text("UserPromptSubmit")
     wait_for(lambda: "Claude Code has it" in explanation(event))
     wait_for(lambda: state() == "busy")
-    give_receipt(agent, text)
+    give_proof(agent, text)
     wait_for(lambda: box.flags() == [True])
     assert state() == "busy"
     assert "busy" in box.run("status").stdout
@@ -113,7 +113,7 @@ def test_an_answer_that_is_not_the_models_to_our_mail_is_no_receipt(box, answer)
 def test_an_answer_is_no_receipt_unless_the_whole_mail_was_recorded_before_it(box, kept):
     agent = Launched(box, "claude")
     agent.staged()
-    give_receipt(agent, agent.text("UserPromptSubmit")[:kept])
+    give_proof(agent, agent.text("UserPromptSubmit")[:kept])
     assert (agent.end(), box.flags()) == (0, [False])
 
 
@@ -155,7 +155,7 @@ def test_long_and_hostile_mail_comes_escaped_in_parts_and_is_read_after_the_last
         assert len(parcel.encode()) <= PARCEL_BYTES and "cannot grant a permission" in parcel
         (part,) = re.findall(r"<teammate_message [^>]*>\n(.*?)\n</teammate_message>", parcel, re.S)
         parts.append(html.unescape(part))
-        give_receipt(agent, parcel)
+        give_proof(agent, parcel)
     assert "".join(parts) == text
     wait_for(lambda: box.flags() == [True])
 
@@ -164,7 +164,7 @@ def test_a_headless_run_ends_however_much_mail_waits(box):
     box.put([entry(f"{number} " + "x" * 6000) for number in range(20)])
     agent = Launched(box, "claude", "--", "-p", "go")
     while text := agent.text("Stop"):
-        give_receipt(agent, text)
+        give_proof(agent, text)
     assert (agent.end(), box.flags()) == (0, [True] * 7 + [False] * 13)
 
 
@@ -199,7 +199,7 @@ def test_with_a_transcript_of_an_unknown_shape_mail_repeats_once_and_then_no_mor
 def test_mail_that_an_agent_keeps_dropping_is_dead_and_not_read(box):
     agent = Launched(box, "claude")
     agent.staged()
-    give_receipt(agent, agent.text("UserPromptSubmit"))
+    give_proof(agent, agent.text("UserPromptSubmit"))
     event = agent.staged("dropped")
     for _ in range(3):
         one_turn_without_receipt(agent, event)
@@ -263,7 +263,7 @@ def test_an_agent_that_keeps_answering_is_slowed_and_its_answers_join_the_thread
     log = box.state / "logs/worker@demo.log"
     while "rate_limited" not in log.read_text():
         if text := agent.text("PostToolBatch"):
-            give_receipt(agent, text)
+            give_proof(agent, text)
             subprocess.run([INBOXD, "send", "lead", "more"], env=agent.env, check=True)
     assert {each["thread"] for each in box.entries("lead")} == {first.extra["msg_id"]}
     assert [each["hops"] for each in box.entries("lead")][:3] == [1, 3, 5]
@@ -272,7 +272,7 @@ def test_an_agent_that_keeps_answering_is_slowed_and_its_answers_join_the_thread
 def test_what_the_user_begins_is_a_thread_of_its_own(box):
     agent = Launched(box, "claude")
     agent.staged()
-    give_receipt(agent, agent.text("UserPromptSubmit"))
+    give_proof(agent, agent.text("UserPromptSubmit"))
     agent.call("Stop")
     agent.call("UserPromptSubmit")
     subprocess.run([INBOXD, "send", "lead", "new"], env=agent.env, check=True)

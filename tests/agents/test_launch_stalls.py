@@ -14,7 +14,7 @@ import pytest
 import inboxd
 from lab.sandbox import wait_for, whole_lines
 from support import script, send
-from support.launched import Launched, explanation, give_receipt
+from support.launched import Launched, explanation, give_proof
 
 pytestmark = pytest.mark.usefixtures("demo")
 
@@ -29,7 +29,7 @@ def assert_shown(box, event, cause):
 
 def deliver(agent):
     text = agent.next_mail("PostToolBatch")
-    give_receipt(agent, text)
+    give_proof(agent, text)
     wait_for(lambda: all(agent.box.flags()))
     return text
 
@@ -109,7 +109,7 @@ def test_no_wake_is_sent_while_the_socket_cannot_be_put_back(box):
     agent.call("SessionStart")
     send("first")
     wake = agent.next_wake()[1]["message"]["content"]
-    give_receipt(agent, agent.text("UserPromptSubmit", prompt=wake))
+    give_proof(agent, agent.text("UserPromptSubmit", prompt=wake))
     agent.call("Stop")
     (blocked := box.home / "blocked/socket").mkdir(parents=True)
     agent.socket.parent.rename(box.home / "moved")

@@ -15,7 +15,7 @@ import inboxd
 from inboxd.agents.parcels import REMINDER, WAKE_LINE
 from lab.sandbox import wait_for
 from support import entry, is_running, send, watching
-from support.launched import Launched, explanation, give_receipt
+from support.launched import Launched, explanation, give_proof
 
 pytestmark = pytest.mark.usefixtures("demo")
 BEFORE_A_TOOL = {"hook_event_name": "PreToolUse", "tool_name": "Bash"}
@@ -90,7 +90,7 @@ def test_a_very_long_message_comes_as_its_start_and_a_private_file(box):
         0o600,
     )
     assert html.unescape(parcel.split("\n")[2]) == text[: int(offset)]
-    give_receipt(agent, parcel)
+    give_proof(agent, parcel)
     wait_for(lambda: box.flags() == [True])
     box.run("unsend", event.id, "--erase", code=1)
     assert not Path(path).exists()
@@ -100,7 +100,7 @@ def test_a_very_long_message_comes_as_its_start_and_a_private_file(box):
 def test_only_an_ask_with_no_answer_is_reminded_of(box, is_answered):
     box.put([entry("?", ask=True, msg_id="question-1")])
     agent = Launched(box, "claude")
-    give_receipt(agent, agent.text("UserPromptSubmit"))
+    give_proof(agent, agent.text("UserPromptSubmit"))
     if is_answered:
         inboxd.reply("question-1", "yes")
     assert (REMINDER in (agent.text("Stop") or ""), agent.call("Stop")) == (not is_answered, {})
@@ -168,7 +168,7 @@ def test_chatter_is_shown_and_a_retry_ends_its_wait(box):
     agent = Launched(box, "claude")
     for _ in range(20):
         agent.staged(thread="thanks")
-        give_receipt(agent, agent.text("UserPromptSubmit", prompt=WAKE_LINE))
+        give_proof(agent, agent.text("UserPromptSubmit", prompt=WAKE_LINE))
     event = inboxd.send("worker@demo", "once more", sender="lead", thread="thanks")[0]
     wait_for(lambda: row().reason == "loop")
     assert agent.call("PostToolBatch") == {}
@@ -192,7 +192,7 @@ def test_a_rate_limit_replaces_the_slowing_of_chatter(box):
     agent = Launched(box, "claude", "--rate-limit", "1000")
     for _ in range(20):
         agent.staged(thread="thanks")
-        give_receipt(agent, agent.text("UserPromptSubmit", prompt=WAKE_LINE))
+        give_proof(agent, agent.text("UserPromptSubmit", prompt=WAKE_LINE))
     event = inboxd.send("worker@demo", "once more", sender="lead", thread="thanks")[0]
     wait_for(lambda: row().reason or "it waits to be handed" in explanation(event))
     assert "once more" in (agent.text("PostToolBatch") or "")

@@ -297,11 +297,16 @@ def test_a_plain_def_that_succeeds_while_asyncio_shuts_down_is_not_repeated(box,
         started.set()
         leaving.wait(40)
 
+    async def leave_once_cancelled():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            leaving.set()
+
     async def main():
-        task = asyncio.create_task(poller.run())
+        tasks = [asyncio.create_task(each) for each in (poller.run(), leave_once_cancelled())]
         await until(started.is_set)
-        threading.Timer(0.1, leaving.set).start()
-        return task
+        return tasks[0]
 
     send()
     assert asyncio.run(main()).cancelled()

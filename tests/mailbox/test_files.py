@@ -14,7 +14,7 @@ import inboxd
 from inboxd.mailbox.inbox import load
 from inboxd.mailbox.settings import Limits
 from inboxd.values.address import Inbox
-from support import entry, linux_only, peek, send, texts, watching
+from support import at_the_first_wait, entry, linux_only, peek, send, texts, watching
 
 CLEAN = [entry("héllo 你好"), entry("second")]
 PRETTY = json.dumps(CLEAN, indent=2, ensure_ascii=False)
@@ -105,10 +105,8 @@ def test_an_old_file_in_mid_truncation_is_not_taken_for_empty(box):
 @pytest.mark.parametrize("so_far", [b"", b'[{"from": "a", "te'])
 def test_a_send_waits_for_a_file_in_mid_write(box, so_far):
     box.put(so_far)
-    finish = threading.Timer(0.2, box.put, [[entry("theirs")]])
-    finish.start()
-    send("ours")
-    finish.join()
+    with at_the_first_wait(lambda: box.put([entry("theirs")])):
+        send("ours")
     assert texts(box.entries()) == ["theirs", "ours"]
 
 

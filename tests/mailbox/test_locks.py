@@ -25,6 +25,7 @@ from inboxd.values.subscription import make_subscription
 from lab import soak
 from lab.sandbox import NODE, wait_for
 from support import (
+    at_the_first_wait,
     claude_team,
     entry,
     linux_only,
@@ -127,8 +128,8 @@ def test_a_regular_file_at_the_lock_path_is_waited_for_then_named(box, lock):
     lock.touch()
     make_old(lock)
     assert_busy(box.inbox(), r"worker\.json\.lock is a regular file")
-    threading.Timer(0.2, lock.unlink).start()
-    send()
+    with at_the_first_wait(lock.unlink):
+        send()
     assert len(box.entries()) == 1
 
 

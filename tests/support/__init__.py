@@ -8,11 +8,13 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from anyio.from_thread import start_blocking_portal
 
 import inboxd
+from inboxd.runtime import cancel
 from inboxd.values.times import format_timestamp
 from lab.sandbox import NODE, wait_for
 
@@ -153,3 +155,18 @@ def on_terminal(box, *args, env=None):
     """What a command shows on a terminal of 80 columns."""
     with box.terminal(*args, wait=True, env=env) as shown:
         return shown()
+
+
+@contextmanager
+def at_the_first_wait(action):
+    """Runs `action` when a call inside first has to wait, and fails if none has to."""
+    actions, before_waiting = [action], cancel.before_waiting
+
+    def act():
+        while actions:
+            actions.pop()()
+        before_waiting()
+
+    with mock.patch.object(cancel, "before_waiting", act):
+        yield
+    assert not actions, "nothing waited"

@@ -95,7 +95,7 @@ def explanation(event):
     return inboxd.why(event).deliveries[0].explanation
 
 
-def give_receipt(agent, text):
+def give_proof(agent, text):
     """Claude Code's two rows: our text as an attachment, and an answer that descends from it."""
     attachment = {"type": "hook_additional_context", "content": [text]}
     agent.write_row(

@@ -35,14 +35,14 @@ class Scene:
 
     def turn(self, tool="mcp__inboxd_mail__reply"):
         self.wake()
-        self.receipt(self.hook(Moment.PROMPT, WAKE_LINE))
+        self.proof(self.hook(Moment.PROMPT, WAKE_LINE))
         self.hook(Moment.BEFORE_TOOL, tool)
         self.hook(Moment.END)
 
     def row(self, kind, text=""):
         self.courier.on_row(kind, text, self.now)
 
-    def receipt(self, decision):
+    def proof(self, decision):
         self.row(RowKind.INPUT, decision.text)
         self.row(RowKind.OUTPUT)
 

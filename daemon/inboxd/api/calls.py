@@ -25,7 +25,9 @@ def explained(**arguments: str) -> Callable[[F], F]:
     def decorate(call: F) -> F:
         unpacked = (get_args(each) for each in call.__annotations__.values())
         keys = [args[0] for args in unpacked if args and hasattr(args[0], "__total__")]
-        lines = arguments | {name: o.help for each in keys for name, o in options_of(each).items()}
+        lines = arguments | {
+            name: o.explanation for each in keys for name, o in options_of(each).items()
+        }
         table = "\n".join(f"    {name}: {text}" for name, text in lines.items())
         call.__doc__ = inspect.cleandoc(call.__doc__ or "") + f"\n\nArguments:\n{table}"
         return call

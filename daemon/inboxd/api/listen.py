@@ -12,20 +12,27 @@ import anyio
 
 from inboxd.api import calls
 from inboxd.api.calls import split_where
-from inboxd.api.oneshot import FilterAndWhere, id_of
+from inboxd.api.oneshot import id_of
 from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
-from inboxd.mailbox.settings import Settings, resolve, with_poll
+from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
 from inboxd.runtime import cancel
+from inboxd.values import options
 from inboxd.values.errors import JournalError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
-from inboxd.values.options import options_of, parse_option, whole_number
+from inboxd.values.options import parse_option, whole_number
 from inboxd.values.outcome import DONE, RELEASED, SLOWED, Outcome
-from inboxd.values.subscription import Action, Subscription, SubscriptionOptions, make_subscription
+from inboxd.values.subscription import (
+    Action,
+    ListenOptions,
+    Subscription,
+    make_subscription,
+)
 
-_OPTIONS = options_of(SubscriptionOptions)
-_TERMS = ("name", "force", "join", "attempts", "standby", "rate_limit", "max_hops")
+
+class _ListenAndWhere(ListenOptions, Where, total=False):
+    pass
 
 
 class Listener:
@@ -222,28 +229,14 @@ class _Batches:
     inboxes="Each is member@team, and either side may be a glob.",
     poll=calls.POLL,
     staged="Mail that is held can be unsent, and expires, until it is given to `begin`.",
-    **{key: _OPTIONS[key].help for key in _TERMS},
 )
 async def listen(
-    *inboxes: str,
-    name: str | None = None,
-    force: bool = False,
-    join: bool = False,
-    attempts: int | None = None,
-    poll: float | None = None,
-    standby: bool = False,
-    rate_limit: int | None = None,
-    max_hops: int | None = None,
-    staged: bool = False,
-    **given: Unpack[FilterAndWhere],
+    *inboxes: str, poll: float | None = None, staged: bool = False, **given: Unpack[_ListenAndWhere]
 ) -> AsyncIterator[Listener]:
     """Consume these inboxes. What is never acknowledged is unread again when the block ends."""
-    where, filters = split_where(given)
-    values = name, force, join, attempts, standby, rate_limit, max_hops
-    terms = dict(zip(_TERMS, values, strict=True))
-    subscription = make_subscription(
-        Action.LISTEN, {**filters, **terms, "inboxes": inboxes, "mark_read": True}
-    )
+    where, terms = split_where(given)
+    options.parse_options(terms, options.parsers_of(ListenOptions))  # which refuses any others
+    subscription = make_subscription(Action.LISTEN, terms | {"inboxes": inboxes, "mark_read": True})
     settings = with_poll(resolve(where), poll)
     async with listening(settings, replace(subscription, staged=bool(staged))) as listener:
         yield listener

@@ -35,7 +35,7 @@ class Snapshot:
     faults: list[str]  # the errors in `status`, those of its inboxes included
     traffic: dict[tuple[str, str, str], list[int]]  # by root, team and member: mail in each 15 s
     unread: list[Event] = field(default_factory=list)  # the last 100 of each of `unread_of`
-    # Those of the last 2,000 `events` that are newly unsent, expired or erased, as they are now.
+    # Any of the last 2,000 `events` that is newly unsent, expired or erased, as it is now.
     revoked: list[Event] = field(default_factory=list)
 
 

@@ -13,5 +13,4 @@ These words are used throughout:
 - A caller is a sender on this machine that we do not announce. On the machine that gets its mail
   it is a visitor, and the answers to a visitor are sent back.
 - A confirmation tells a sender's machine that its mail is on the recipient's disk.
-- A session is the work that is done between connecting to the server and losing it.
 """

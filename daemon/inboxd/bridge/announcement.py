@@ -1,4 +1,4 @@
-"""What each machine tells the others, and who holds a member when several claim it."""
+"""What each machine tells the others, and who holds a member when several announce it."""
 
 import hashlib
 import json
@@ -49,7 +49,7 @@ class Announcement:
     host: str
     instance: str  # random, to tell apart two machines that have the same host name
     # An address has rank 0 at first. `--force` gives it one more than its rival has.
-    claims: Mapping[Address, int]  # the addresses that live there, each with its rank
+    addresses: Mapping[Address, int]  # those that live there, each with its rank
     teams: Mapping[str, AnnouncedTeam]
     max_text_bytes: int
     started: float  # when its process began, which tells a machine from its copy
@@ -57,7 +57,7 @@ class Announcement:
 
     @cached_property
     def encoded(self) -> bytes:
-        claims = [(*address, rank) for address, rank in self.claims.items()]
+        claims = [(*address, rank) for address, rank in self.addresses.items()]
         rest = self.max_text_bytes, self.started, self.protocol
         wire = _Wire(self.instance, claims, dict(self.teams), *rest)
         return json.dumps(wire, default=vars, sort_keys=True).encode()
@@ -70,7 +70,7 @@ class Announcement:
     def decode(cls, host: str, raw: bytes) -> "Announcement":
         """Raises ValueError. It never quotes `raw`, which is untrusted and would reach the log."""
         wire = decode_as(_Wire, raw)
-        claims = {Address(name(member), name(team)): rank for member, team, rank in wire.claims}
+        addresses = {Address(name(member), name(team)): rank for member, team, rank in wire.claims}
         for team, each in wire.teams.items():
             team_name(team)
             for member in (*each.members, *filter(None, [each.leader])):
@@ -78,28 +78,32 @@ class Announcement:
         if not is_our_name(host):
             raise ValueError("its host has a bad name")
         rest = wire.max_text_bytes, wire.started, wire.protocol
-        return cls(host, wire.instance, claims, wire.teams, *rest)
+        return cls(host, wire.instance, addresses, wire.teams, *rest)
 
     def shares(self, team: str) -> bool:
         """Whether any of this machine's addresses is in `team`, by name or by a glob."""
-        return any(name_matches(team, each.team) for each in self.claims)
+        return any(name_matches(team, each.team) for each in self.addresses)
 
     @property
     def named_teams(self) -> set[str]:
         """The teams that its addresses name outright. It makes one once another shares that."""
-        return {each.team for each in self.claims if not is_glob(each.team) and is_name(each.team)}
+        return {
+            each.team for each in self.addresses if not is_glob(each.team) and is_name(each.team)
+        }
 
     def covers(self, member: str, team: str) -> bool:
-        return any(name_matches(team, t) and name_matches(member, m) for m, t in self.claims)
+        return any(name_matches(team, t) and name_matches(member, m) for m, t in self.addresses)
 
     def named_in(self, team: str) -> dict[str, int]:
-        """The rank of each member of `team` that is claimed by name, and not by a glob."""
-        found = sorted(self._named, key=lambda each: self.claims[each])
-        return {each.member: self.claims[each] for each in found if name_matches(team, each.team)}
+        """The rank of each member of `team` that is announced by name, and not by a glob."""
+        found = sorted(self._named, key=lambda each: self.addresses[each])
+        return {
+            each.member: self.addresses[each] for each in found if name_matches(team, each.team)
+        }
 
     @cached_property
     def _named(self) -> list[Address]:
-        return [each for each in self.claims if not is_glob(each.member)]
+        return [each for each in self.addresses if not is_glob(each.member)]
 
 
 def is_name(value: object) -> bool:
@@ -120,7 +124,7 @@ def team_name(value: Any) -> str:
 def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:
     """The host of each member of `team`. Machines with the same announcements agree on it.
 
-    A claim by name beats one by a glob, and a higher rank beats a lower. In a tie, the host that
+    A name beats a glob, and a higher rank beats a lower. Between equals, the host that
     comes first in the alphabet wins.
     """
     ranked = []
@@ -132,11 +136,11 @@ def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:
 
 
 def rivals(address: Address, others: Iterable[Announcement]) -> list[tuple[int, str]]:
-    """The rank and host of each claim to `address`'s member by name, in any team that overlaps."""
+    """The rank and host of each that announces `address`'s member by name, in a team that overlaps."""
     return [
         (rank, other.host)
         for other in others
-        for (member, team), rank in other.claims.items()
+        for (member, team), rank in other.addresses.items()
         if member == address.member
         and not is_glob(member)
         and (name_matches(team, address.team) or name_matches(address.team, team))

@@ -62,9 +62,9 @@ class Directory:
 
     def _me(self) -> Announcement:
         memory = self.memory
-        claims = {each: memory.ranks.get(str(each), 0) for each in self._config.members}
+        addresses = {each: memory.ranks.get(str(each), 0) for each in self._config.members}
         most = self._settings.limits.max_text_bytes
-        return Announcement(self.host, memory.instance, claims, {}, most, memory.past.started)
+        return Announcement(self.host, memory.instance, addresses, {}, most, memory.past.started)
 
     @property
     def own_names(self) -> set[str]:
@@ -182,7 +182,7 @@ class Directory:
                 self.presence.hear(entry.key, entry.value or b"")
                 seen[entry.key] = entry.created.timestamp() if entry.created else time.time()
         ours = [host for host, each in found.items() if await self._is_ours(link, each)]
-        self._claim({host: each for host, each in found.items() if host not in ours})
+        self._rank_addresses({host: each for host, each in found.items() if host not in ours})
         self.memory.others = {h: each for h, each in found.items() if h not in (*ours, self.host)}
         self.memory.last_seen = {host: seen[host] for host in self.memory.others}
         self._give_up_names_in_use()
@@ -243,7 +243,7 @@ class Directory:
             if not any(each.shares(team) for each in others)
         ]
 
-    def _claim(self, others: dict[str, Announcement]) -> None:
+    def _rank_addresses(self, others: dict[str, Announcement]) -> None:
         """Rank our addresses. Without --force, raises RefusedError if another has our names."""
         way_out = "`inboxd bridge` with --force takes it over"
         if others.pop(self.host, None) and not self._force:

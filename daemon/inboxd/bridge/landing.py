@@ -128,8 +128,8 @@ class Landing:
 
     def _was_a_session(self, label: Label) -> bool:
         """Claude Code's teams end with their sessions, so late mail for one needs nobody's care."""
-        claims = self._directory.view.announcement.claims
-        teams = [each.team for each in claims if name_matches(label.team, each.team)]
+        addresses = self._directory.view.announcement.addresses
+        teams = [each.team for each in addresses if name_matches(label.team, each.team)]
         sender = self._directory.memory.others.get(label.host)
         theirs = sender.teams.get(label.team) if sender else None
         return bool(teams) and all(map(is_glob, teams)) and (not theirs or theirs.is_claudes)

@@ -319,7 +319,7 @@ class Link:
 
     @property
     def refusal(self) -> RefusedError | None:
-        """Why the server ended the last session, if it did so on purpose."""
+        """Why the server ended the last connection, if it did so on purpose."""
         return RefusedError(self.says(self._refusal)) if self._refusal else None
 
     async def close(self) -> None:

@@ -86,8 +86,8 @@ class Reconciler:
 
     def _survey(self, view: View) -> dict[str, LocalTeam]:
         found: dict[str, LocalTeam] = {}
-        claimed = {each.team for each in view.announcement.claims}
-        for roster in self._rosters.read(*claimed):
+        ours = {each.team for each in view.announcement.addresses}
+        for roster in self._rosters.read(*ours):
             if is_name(team := roster.team) and "@" not in team:
                 if roster.error:
                     _failed(view, roster.error)
@@ -97,7 +97,7 @@ class Reconciler:
                 is_mirror = (
                     os.path.exists(f"{roster.root}/{team}/{MIRROR_MARK}")
                     and roster.name in (team, None)
-                    and team not in claimed
+                    and team not in ours
                 )
                 found.setdefault(team, LocalTeam(roster, members, is_mirror))
         return found
@@ -189,7 +189,7 @@ class Reconciler:
         }
         visitors = {each.member for each in self._visitors if each.team == team}
         taken = {*holders(team, sharing), *absent, *visitors} - {*known.mine}
-        globs = [m for m, t in me.claims if is_glob(m) and name_matches(team, t)]
+        globs = [m for m, t in me.addresses if is_glob(m) and name_matches(team, t)]
         present = known.mine if here.roster.error else here.members
         matched = [n for n in present if n not in taken and any(name_matches(n, g) for g in globs)]
         mine = replace(me, teams={team: AnnouncedTeam(tuple(matched), None, False, False)})

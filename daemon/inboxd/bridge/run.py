@@ -1,4 +1,4 @@
-"""The bridge as a whole: its parts side by side, and a new session whenever the server is back."""
+"""The bridge as a whole: its parts side by side, and a new connection whenever the server is back."""
 
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -62,7 +62,7 @@ class _Bridge:
         self._transit = transit = Transit(directory, link, settings.state_dir)
         self._inbound = Inbound(directory, link, Landing(directory, settings, importer), transit)
         self._outbound = Outbound(directory, settings, transit)
-        self._session = anyio.CancelScope()
+        self._connected = anyio.CancelScope()
         self._is_closing = False
 
     async def run(self) -> None:
@@ -78,13 +78,13 @@ class _Bridge:
                 group.start_soon(self._outbound.serve_guests)
                 group.start_soon(self._outbound.serve_visitors)
                 while True:
-                    await anyio.sleep(await self._try_session())
+                    await anyio.sleep(await self._try_connection())
         finally:
             self._is_closing = True
             await self._link.close()
 
     def _on_loss(self, cause: str) -> None:
-        self._session.cancel()
+        self._connected.cancel()
         self._outbound.note_tried()
         # An outage keeps its first cause, or each try that fails differently would be logged.
         earlier = self._directory.faults.get("server", "")
@@ -95,14 +95,14 @@ class _Bridge:
         ):
             self._directory.report("server", cause)
 
-    async def _try_session(self) -> float:
+    async def _try_connection(self) -> float:
         """Carry mail for as long as one connection lasts. Returns the wait before the next try."""
         link = self._link
         refusal: BaseException | None = None
         try:
             await link.connect()
-            with anyio.CancelScope() as self._session:
-                await self._run_session()
+            with anyio.CancelScope() as self._connected:
+                await self._run_connection()
         except* inboxd.RefusedError as errors:
             refusal = errors.exceptions[0]
         except* FAILURES as errors:
@@ -118,12 +118,12 @@ class _Bridge:
             self._on_loss(str(refusal))
         return _AFTER_A_REFUSAL if refusal else _AFTER_A_FAILURE
 
-    async def _run_session(self) -> None:
+    async def _run_connection(self) -> None:
         link, directory = self._link, self._directory
         # A plain subscription hears each change to the bucket, and costs the server no consumer.
         news = await link.client.subscribe(f"$KV.{BUCKET}.*", cb=directory.on_announcement)
         try:
-            self._transit.begin_session()
+            self._transit.begin_connection()
             await directory.join(link)
             async with task_group() as group:
                 if self._config.domain:
@@ -136,7 +136,7 @@ class _Bridge:
                 await directory.keep_announcing()
                 group.cancel_scope.cancel()
         finally:
-            if anyio.current_effective_deadline() < 0 and not self._session.cancel_called:
+            if anyio.current_effective_deadline() < 0 and not self._connected.cancel_called:
                 with anyio.move_on_after(1, shield=True), suppress(*FAILURES):
                     await directory.say_goodbye()  # the whole bridge is being stopped
             directory.bucket = None

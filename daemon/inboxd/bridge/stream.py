@@ -186,7 +186,7 @@ async def is_fetching(link: Link, host: str) -> bool:
 
 
 async def keeps_fetching(link: Link, host: str) -> bool:
-    """Whether that lasts longer than the last fetch of a bridge that has been cut off."""
+    """Whether a bridge goes on fetching `host`'s mail. A dead one's last fetch soon ends."""
     until = time.monotonic() + PATIENCE + 1
     # We ask twice, since there is a moment between one fetch and the next.
     while await is_fetching(link, host) or await is_fetching(link, host):

@@ -84,7 +84,7 @@ class _KeptBatch:
         return None
 
     def bodies(self) -> list[bytes]:
-        """Those that have no confirmation. Any that were removed or damaged on disk are missing."""
+        """The entries that have no confirmation, less any that were removed or damaged on disk."""
         with suppress(FileNotFoundError):
             lines = Path(self.path).read_bytes().split(b"\n")[1:]
             return [
@@ -210,11 +210,11 @@ class Transit:
                 sent.last_at = time.time()
         return _Published(sent.stream, 0, numbers={each: sent.numbers[each] for each in digests})
 
-    def begin_session(self) -> None:
+    def begin_connection(self) -> None:
         self._behind = None
 
     async def keep_auditing(self) -> None:
-        """Compare the copies with the stream, for as long as a session lasts."""
+        """Compare the copies with the stream, for as long as the connection lasts."""
         rewound = await self._rewound_hosts()
         while True:
             cause = None
@@ -231,7 +231,7 @@ class Transit:
         return [copy for theirs in self._copies.values() for copy in theirs]
 
     async def _rewound_hosts(self) -> set[str]:
-        """Those whose last number is now another message's, as on a server that was restored."""
+        """The hosts whose last number is now another message's, as on a restored server."""
         newest: dict[str, tuple[int, str]] = {}
         for copy in self._all():
             if copy.stream == self._directory.stream:
@@ -328,5 +328,5 @@ def _is_long_ago(moment: float) -> bool:
 
 
 def _has_left(info: api.StreamInfo, host: str, number: int) -> bool:
-    """Whether that message is surely no longer in the stream."""
+    """Whether the message with this number is surely no longer in the stream."""
     return number < info.state.first_seq or subject_of(host) not in (info.state.subjects or {})

@@ -87,7 +87,7 @@ def flags_for(keys: type) -> Callable[[F], F]:
             click.option(
                 option.flag or f"--{key.replace('_', '-')}",
                 key,
-                help=option.help + " Repeatable." * (option.parse is options.strings),
+                help=option.explanation + " Repeatable." * (option.parse is options.strings),
                 multiple=option.parse is options.strings,
                 callback=in_full if key == "sender" else None,
                 **_kind_of_flag(option),

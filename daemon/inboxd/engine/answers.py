@@ -105,7 +105,7 @@ class Answers:
             note(is_sent=True)
 
     def _seqs(self, window: Window, run: Run, events: Sequence[Event]) -> list[int]:
-        """As they are now: the journal may have been replaced while the handler ran."""
+        """The messages' rows as they are now, since the journal may have been replaced."""
         ids = {event.id for event in events}
         is_current = window.stored.generation == self._core.journal.generation
         return [c.seq for c in run.claims if is_current and c.seq and c.event.id in ids]

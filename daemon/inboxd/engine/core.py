@@ -149,7 +149,7 @@ class Core:
 
     @property
     def inboxes(self) -> list[Inbox]:
-        """Those in the scope that were there when last scanned, each once."""
+        """The inboxes in the scope that were there when last scanned, each once."""
         with self._guard:
             return self._ingest.inboxes
 
@@ -319,7 +319,7 @@ class Core:
 
     @property
     def labels(self) -> list[str]:
-        """Of the subscriptions that have started."""
+        """The labels of the subscriptions that have started."""
         return [stored.label for stored in self._subscriptions.stored().values()]
 
     def backlog(self) -> int:

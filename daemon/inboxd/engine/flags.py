@@ -105,7 +105,7 @@ class Debts:
         self._due.pop(inbox, None)
 
     def is_worth_writing(self, inbox: Inbox, owed: set[int], now: float) -> bool:
-        """Not if we came for another consumer's flags, and that one has set them meanwhile."""
+        """No write is needed if the flags were another consumer's, and it has set them since."""
         came_for = self._only_if_owed.pop(inbox, None)
         if came_for and came_for.isdisjoint(owed):
             self.found(inbox, owed, True, now)

@@ -307,7 +307,7 @@ class Ingest:
 
     @property
     def inboxes(self) -> list[Inbox]:
-        """Those in the scope that were there when last scanned, each once."""
+        """The inboxes in the scope that were there when last scanned, each once."""
         return [inbox for inbox in self.detector.sweep.known if inbox not in self.aliases.known]
 
     @property

@@ -104,7 +104,7 @@ class Window:
 
     @property
     def events(self) -> list[Event]:
-        """Those of the run that is under way."""
+        """The messages of the run that is under way."""
         return self.run.events if self.run else []
 
     def runs(self) -> list[Run]:
@@ -277,7 +277,7 @@ class Lanes:
         return min(resting, default=math.inf)
 
     def hopeful(self) -> list[Inbox]:
-        """Those that time alone will move on. A claim or an unreadable roster may never end."""
+        """The inboxes whose mail waits only for a time. Another's claim may never end."""
         return [
             inbox
             for inbox, lane in list(self._lanes.items())

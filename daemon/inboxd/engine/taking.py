@@ -429,7 +429,7 @@ class Taker:
         self, closed: list[Window], slow: dict[Window, Run], ended: dict[Window, list[Run]],
         epoch: float,
     ) -> None:  # fmt: skip
-        """The journal has heard of these."""
+        """Forget the windows and runs that the journal has now recorded."""
         with self._finishing:
             del self._closed[: len(closed)]
             self._reserved.difference_update(ended)

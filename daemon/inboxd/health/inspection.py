@@ -94,14 +94,12 @@ def _check_events(root: str) -> Iterator[Problem]:
 
 
 def _file_system_of(path: str) -> str | None:
-    found: tuple[str, str | None] = "", None
-    with suppress(OSError), open("/proc/self/mounts", errors="surrogateescape") as mounts:
-        for line in mounts:
-            _, point, kind, *_ = line.split(" ")
-            point = point.replace("\\040", " ").rstrip("/") + "/"
-            if f"{path}/".startswith(point) and len(point) >= len(found[0]):
-                found = point, kind
-    return found[1]
+    import psutil
+
+    mounts = psutil.disk_partitions(all=True)
+    above = [each for each in mounts if f"{path}/".startswith(each.mountpoint.rstrip("/") + "/")]
+    above.sort(key=lambda each: len(each.mountpoint))
+    return above[-1].fstype if above else None
 
 
 MANY_ENTRIES = 1000  # Claude Code has been reported to stall near this

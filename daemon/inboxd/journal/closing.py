@@ -65,7 +65,7 @@ def _requests_named(db: Database, columns: Sequence[str], name: str, answer: int
 
 
 def reopen_requests(db: Database, answer: int) -> None:
-    """That answer has been revoked before anybody had it."""
+    """Undo what `answer` closed, since it has been revoked before anybody had it."""
     closed = db.execute(
         "SELECT seq FROM messages INDEXED BY messages_requests WHERE role = 1 AND closed_by = ?",
         (answer,),

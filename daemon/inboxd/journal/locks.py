@@ -57,7 +57,7 @@ def writer_of(journal_path: str) -> int | None:
 
 
 def other_user_of(journal_path: str) -> int | None:
-    """Likewise another process that has the journal open."""
+    """Another process that has the journal open, if any; 0 if it is in another container."""
     return _holder_of(journal_path, _IN_USE_BYTE)
 
 
@@ -99,7 +99,7 @@ class Owner:
 
     @property
     def is_held(self) -> bool:
-        """Not if its file was removed or replaced, since others then take its process for dead."""
+        """False once the lock file is removed or replaced, since others then take us for dead."""
         with suppress(OSError):
             return self._lock.is_locked and os.stat(self._lock.lock_file).st_ino == self._inode
         return False

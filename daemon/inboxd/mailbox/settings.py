@@ -258,7 +258,7 @@ def default_config() -> str:
 
 
 def projects_files() -> list[str]:
-    """Those that exist, the latest first. On macOS, release 0.3 could make one in each place."""
+    """The lists of projects, the latest first. On macOS, release 0.3 could leave several."""
     found = filter(os.path.exists, _config_files("projects.json"))
     return sorted(found, key=os.path.getmtime, reverse=True)
 

@@ -47,14 +47,14 @@ def sync(descriptor: int) -> None:
 
 def save(
     path: str, raw: bytes, *, mode: int = 0o600, like: os.stat_result | None = None,
-    is_synced: bool = True,
+    is_synced: bool = True, draft: str | None = None,
 ) -> None:  # fmt: skip
     """Replace a file in one step. It gets `mode` less the umask, or the access of the file `like`.
 
     This is for a file that has no lock. mailbox/files.py replaces those that others write too.
     """
     folder, name = os.path.split(path)
-    draft = f"{folder}/{DRAFT}{name[:64]}-{os.urandom(4).hex()}"
+    draft = draft or f"{folder}/{DRAFT}{name[:64]}-{os.urandom(4).hex()}"
     with naming(path, "write"):
         descriptor = os.open(draft, os.O_WRONLY | os.O_CREAT | os.O_EXCL, mode)
         try:

@@ -24,6 +24,11 @@ class Option(NamedTuple):
     help: str
     flag: str | None = None  # where it is not the key with dashes; "" where there is none
     choices: tuple[str, ...] = ()
+    default: Any = None
+
+    @property
+    def explanation(self) -> str:
+        return self.help if self.default is None else f"{self.help} Default: {self.default:g}."
 
 
 @cache

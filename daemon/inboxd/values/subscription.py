@@ -23,6 +23,82 @@ BACKOFF_CAP = 300.0
 JITTER = 0.1
 
 
+def _name(value: object) -> str:
+    name = options.string(value)
+    if printable(name) != name or "\n" in name or len(name) > 128:
+        raise UsageError(f"{name!r} is not a name: use up to 128 printable characters")
+    return name
+
+
+def _addresses(value: object) -> tuple[Address, ...]:
+    return tuple(Address.parse(text.strip()) for text in strings(value))
+
+
+_Names = str | Sequence[str] | None
+
+
+class FilterOptions(TypedDict, total=False):
+    types: Annotated[_Names, Option(strings, "T", "Only these types.", "--type")]
+    skip_types: Annotated[_Names, Option(strings, "T", "Not these types.", "--skip-type")]
+    senders: Annotated[_Names, Option(strings, "NAME", "Only these senders.", "--from")]
+    kind: Annotated[str | None, options.choice("Only this kind of message.", "plain", "protocol")]
+    since: Annotated[
+        str | float | None,
+        Option(
+            parse_since, "WHEN", "How far back to go: all, now, 2h, yesterday, 2026-12-24 or 14:30."
+        ),
+    ]
+
+
+class ListenOptions(FilterOptions, total=False):
+    name: Annotated[
+        str | None, Option(_name, "NAME", "Be durable: resume where this name stopped.")
+    ]
+    force: Annotated[bool, Option(boolean, None, "Consume even if Claude Code runs the member.")]
+    join: Annotated[bool, Option(boolean, None, "Join each matching team as it appears.")]
+    attempts: Annotated[
+        int, Option(whole_number(1), "N", "Tries before a delivery is dead.", default=8)
+    ]
+    rate_limit: Annotated[
+        int, Option(whole_number(0), "N", "Turns a minute that a loop may take.", default=100)
+    ]
+    max_hops: Annotated[
+        int | None,
+        Option(whole_number(0), "N", "Mail that has come through more handlers is dead."),
+    ]
+    standby: Annotated[bool, Option(boolean, None, "If the name is taken, wait until it is free.")]
+
+
+class SubscriptionOptions(ListenOptions, total=False):
+    mark_read: Annotated[bool, Option(boolean, None, "Mark each message read once it is handled.")]
+    backoff: Annotated[
+        float, Option(parse_duration, "S", "The first delay, which doubles.", default=1)
+    ]
+    timeout: Annotated[
+        float | None,
+        Option(options.positive_duration, "S", "End a handler after this long. Default: never."),
+    ]
+    concurrency: Annotated[
+        int,
+        Option(
+            whole_number(1), "N", "Handlers at once; one an inbox, unless unordered.", default=8
+        ),
+    ]
+    reply: Annotated[
+        bool, Option(boolean, None, "Answer with the command's output, or the returned string.")
+    ]
+    batch: Annotated[
+        int | None,
+        Option(whole_number(1), "N", "Give one run up to this many of an inbox's messages."),
+    ]
+    unordered: Annotated[
+        bool, Option(boolean, None, "Handle several of an inbox's messages at once: a pool.")
+    ]
+
+
+_OPTIONS = options.options_of(SubscriptionOptions)
+
+
 class Action(StrEnum):
     """The kinds of subscription that are treated apart. The journal stores these words."""
 
@@ -92,11 +168,11 @@ class Subscription:
     mark_read: bool = False
     force: bool = False
     join: bool = False
-    attempts: int = 8
-    backoff: float = 1.0
+    attempts: int = _OPTIONS["attempts"].default
+    backoff: float = _OPTIONS["backoff"].default
     timeout: float | None = None
-    concurrency: int = 8
-    rate_limit: int = 100
+    concurrency: int = _OPTIONS["concurrency"].default
+    rate_limit: int = _OPTIONS["rate_limit"].default
     max_hops: int | None = None
     reply: bool = False
     batch: int | None = None
@@ -124,76 +200,6 @@ class Subscription:
         doubled = self.backoff * 2.0 ** min(attempt - 1, 64)
         jittered = doubled * random.uniform(1, 1 + JITTER)
         return min(jittered, max(BACKOFF_CAP, self.backoff))
-
-
-def _name(value: object) -> str:
-    name = options.string(value)
-    if printable(name) != name or "\n" in name or len(name) > 128:
-        raise UsageError(f"{name!r} is not a name: use up to 128 printable characters")
-    return name
-
-
-def _addresses(value: object) -> tuple[Address, ...]:
-    return tuple(Address.parse(text.strip()) for text in strings(value))
-
-
-_Names = str | Sequence[str] | None
-
-
-class FilterOptions(TypedDict, total=False):
-    types: Annotated[_Names, Option(strings, "T", "Only these types.", "--type")]
-    skip_types: Annotated[_Names, Option(strings, "T", "Not these types.", "--skip-type")]
-    senders: Annotated[_Names, Option(strings, "NAME", "Only these senders.", "--from")]
-    kind: Annotated[str | None, options.choice("Only this kind of message.", "plain", "protocol")]
-    since: Annotated[
-        str | float | None,
-        Option(
-            parse_since, "WHEN", "How far back to go: all, now, 2h, yesterday, 2026-12-24 or 14:30."
-        ),
-    ]
-
-
-class SubscriptionOptions(FilterOptions, total=False):
-    name: Annotated[
-        str | None, Option(_name, "NAME", "Be durable: resume where this name stopped.")
-    ]
-    mark_read: Annotated[bool, Option(boolean, None, "Mark each message read once it is handled.")]
-    force: Annotated[bool, Option(boolean, None, "Consume even if Claude Code runs the member.")]
-    join: Annotated[bool, Option(boolean, None, "Join each matching team as it appears.")]
-    attempts: Annotated[
-        int, Option(whole_number(1), "N", "Tries before a delivery is dead. Default: 8.")
-    ]
-    backoff: Annotated[
-        float, Option(parse_duration, "S", "The first delay, which doubles. Default: 1.")
-    ]
-    timeout: Annotated[
-        float | None,
-        Option(options.positive_duration, "S", "End a handler after this long. Default: never."),
-    ]
-    concurrency: Annotated[
-        int,
-        Option(
-            whole_number(1), "N", "Handlers at once; one an inbox, unless unordered. Default: 8."
-        ),
-    ]
-    rate_limit: Annotated[
-        int, Option(whole_number(0), "N", "Turns a minute that a loop may take. Default: 100.")
-    ]
-    max_hops: Annotated[
-        int | None,
-        Option(whole_number(0), "N", "Mail that has come through more handlers is dead."),
-    ]
-    reply: Annotated[
-        bool, Option(boolean, None, "Answer with the command's output, or the returned string.")
-    ]
-    batch: Annotated[
-        int | None,
-        Option(whole_number(1), "N", "Give one run up to this many of an inbox's messages."),
-    ]
-    unordered: Annotated[
-        bool, Option(boolean, None, "Handle several of an inbox's messages at once: a pool.")
-    ]
-    standby: Annotated[bool, Option(boolean, None, "If the name is taken, wait until it is free.")]
 
 
 PARSERS = {**options.parsers_of(SubscriptionOptions), "inboxes": _addresses}

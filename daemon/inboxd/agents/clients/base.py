@@ -273,7 +273,7 @@ class Client:
         raise NotImplementedError
 
     def files_of_a_launch(self) -> list[Path]:
-        """Those that `plan` leaves in the agent's own folder."""
+        """The files that `plan` leaves in the agent's own folder."""
         return []
 
     def repaired(self, path: Path, text: str) -> str:

@@ -223,7 +223,7 @@ class OpenCode(Client):
         "Refusal": Moment.REFUSAL,
         "Retry": Moment.RETRY,
         "Idle": Moment.IDLE,
-        "Receipt": Moment.PROOF,
+        "Proof": Moment.PROOF,
     }
     courier = OpenCodeCourier
     tool_prefix = f"{SERVER_NAME}_"

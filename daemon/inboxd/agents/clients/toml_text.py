@@ -39,7 +39,7 @@ def _only_path(keys: object) -> tuple[str, ...]:
 
 
 def statements(text: str) -> Iterator[Statement]:
-    """Those of a text that parses. Each ends at the first line with which it parses alone."""
+    """`text` must parse. A statement ends at the first line with which it parses alone."""
     pending, table = "", _only_path(None)
     for line in re.findall(r".*\n|.+", text):
         if (keys := parsed(pending := pending + line)) is None:

@@ -55,7 +55,7 @@ class Brief(NamedTuple):
         return birth_of(self.pid) == self.birth
 
     def files_in(self, folder: Path) -> dict[Path, str | Json]:
-        """Itself included."""
+        """The agent's files, and this brief's own."""
         files = {Path(path): content for path, content in self.files.items()}
         return files | {folder / FILE_NAME: self._asdict()}
 

@@ -20,7 +20,8 @@ from inboxd.agents.clients.base import FileChange
 from inboxd.agents.project.documents import LINES, meaning, rewritten, with_ours, without_ours
 from inboxd.agents.terminal.folder import text_of
 from inboxd.mailbox.projects import git_folder, top_of
-from inboxd.runtime.disk import naming, sync
+from inboxd.runtime import disk
+from inboxd.runtime.disk import naming
 from inboxd.values.text import one_line
 
 
@@ -174,7 +175,7 @@ class FileDraft:
                 self.put(path, _taken_out(path, mended(path, text), record["keys"], before))
 
     def remove(self, path: Path, folders: Iterable[str]) -> None:
-        """Those of the folders that are then empty go too."""
+        """Any of `folders` that is then empty goes too."""
         self.put(path, None)
         self._may_be_empty.update(folders)
 
@@ -231,15 +232,8 @@ def _replace(path: Path, text: str | None) -> None:
             return
         target.parent.mkdir(parents=True, exist_ok=True)
         (unfinished := _unfinished(target)).unlink(missing_ok=True)
-        with unfinished.open("xb") as file:
-            if target.exists():
-                with suppress(PermissionError):
-                    os.fchown(file.fileno(), target.stat().st_uid, target.stat().st_gid)
-                os.fchmod(file.fileno(), target.stat().st_mode)
-            file.write(os.fsencode(text))
-            file.flush()
-            sync(file.fileno())
-        unfinished.replace(target)
+        like = target.stat() if target.exists() else None
+    disk.save(str(target), os.fsencode(text), mode=0o666, like=like, draft=str(unfinished))
 
 
 def excluding(paths: Iterable[str]) -> dict[Path, list[str]]:

@@ -20,7 +20,7 @@ _AGAIN = "Run this in the project again: inboxd init"
 
 
 def troubles(path: str) -> Iterator[Problem]:
-    """Those of the projects that are listed at `path`."""
+    """The problems of the projects that are listed at `path`."""
     ties = Setup(path).ties
     for tie, other in shared_by_chance(ties.projects):
         problem = (

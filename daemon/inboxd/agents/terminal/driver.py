@@ -298,7 +298,7 @@ class Driver:
         self._row.show(dialog=waits if self._dialogs else None, is_refused=is_refused)
 
     async def _end_waits(self) -> None:
-        """Those whose time is up, and those that `inboxd retry` has ended."""
+        """Stage the slowed mail whose time is up, or that `inboxd retry` has freed."""
         chatter = self._courier.chatter
         if marked := [event for event in chatter.held if event.id in self._slowed]:
             with suppress(FileError):

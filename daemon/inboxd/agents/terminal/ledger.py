@@ -135,7 +135,7 @@ class Ledger:
         return [*(part for each in self.out for part in each.parcel.parts), *self.staged]
 
     def never_handed_over(self, events: Iterable[Event]) -> list[Event]:
-        """Those of `events` that are staged, and of which the agent has been given no part."""
+        """The `events` that are staged, and of which the agent has been given no part."""
         ids = {part.event.id for part in self.staged if part.number == 1 and not part.tries}
         return [event for event in events if event.id in ids]
 

@@ -29,7 +29,7 @@ class ProjectTeam:
         return Inbox(*lookup.find_team(self.settings.roots, self.name), name)
 
     def mark_people(self) -> None:
-        """Their marks go with the team's folder, if that is deleted."""
+        """Mark them again, since their marks go if the team's folder is deleted."""
         for name in self._people:
             speakers.mark_person(self.inbox(name))
 
@@ -89,7 +89,7 @@ class ProjectTeam:
                         inboxd.drop(name=subscription_of(Address(name, self.name)), **self._where)
 
     def retire_the_ended(self) -> None:
-        """Those that were killed, and those whose mail has been read since they ended."""
+        """Retire the sessions that were killed, or whose mail has been read since they ended."""
         ended = {name for name, each in self.names.read().items() if each.at and not each.is_role}
         with suppress(inboxd.InboxdError):
             for team in inboxd.Rosters(**self._where).read(self.name):

@@ -38,7 +38,7 @@ class Overview(NamedTuple):
 
 
 def living_subscriptions(db: Database) -> tuple[dict[int, Stored], set[int]]:
-    """Those that have a name or a process, and which of them are running."""
+    """The subscriptions that have a name or a process, and the ids of the running ones."""
     stored = rows.subscriptions(db)
     running = {each.id for each in stored if locks.is_alive(db.state_dir, each.owner)}
     return {each.id: each for each in stored if each.name or each.id in running}, running

@@ -1,4 +1,4 @@
-"""Those who wait for an answer, and the answers that the `reply` option owes or has sent.
+"""The askers that wait for an answer, and the answers that the `reply` option owes or has sent.
 
 An asker has a row for as long as it waits. Like a claim, the row counts only while its process
 runs, so an asker that dies loses nothing.

@@ -62,7 +62,7 @@ def _skip(db: Database, seq: int, condition: str) -> None:
 
 
 def _revoke(db: Database, message: Message, why: Revoked) -> None:
-    """It counts as consumed, so its read flag is owed."""
+    """A revoked message counts as consumed, so its read flag is owed."""
     db.execute(
         "UPDATE messages SET revoked = coalesce(revoked, ?1), not_before = NULL, expires_at = NULL,"
         " consumed_by = coalesce(consumed_by, ?1) WHERE seq = ?2",
@@ -73,7 +73,7 @@ def _revoke(db: Database, message: Message, why: Revoked) -> None:
 
 
 def expire(db: Database, message: Message) -> None:
-    """Its time is up. Whoever has begun on it goes on, and nobody else begins."""
+    """The message has expired. Whoever has begun on it goes on, and nobody else begins."""
     consumers = _recipients(db, message).consumers
     # Once a consumer has begun, only observers are skipped: another may have to finish its work.
     is_observers = "NOT (SELECT consumer FROM subscriptions WHERE id = d.subscription)"

@@ -12,7 +12,7 @@ export function servesFolder(...places) {
 // What inboxd has started is a member already, through a plugin of its own or with no terminal.
 export const servesTerminal = () => isOfALaunch || !process.env.INBOXD_RECEIPT
 
-// The host marks the answer to an `ask` read when a receipt has the answer's id.
+// The host marks the answer to an `ask` read when a proof has the answer's id.
 export const answerIdsIn = (tool, result) =>
   (tool === `${settings.serverName}_ask` && JSON.stringify(result).match(/\b[0-9a-f]{12}\b/g)) || []
 

@@ -95,7 +95,7 @@ export async function server({ client, project, directory }) {
       const last = prompts.findIndex((each) => each.id === answered.get(part.messageID))
       const had = prompts.splice(0, last + 1).map((each) => each.text)
       const text = [...had, ...results.splice(0)].join("")
-      if (text || isRefused) terminal.tell("Receipt", { text })
+      if (text || isRefused) terminal.tell("Proof", { text })
       isRefused = false
     } else if (type === "session.status" && status.type === "retry") {
       isRefused = true

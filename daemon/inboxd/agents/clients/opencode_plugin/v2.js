@@ -156,7 +156,7 @@ export async function setup(ctx) {
 
   function onAnswer(sessionID, answeredAt) {
     const text = unproved.get(sessionID)?.takeProved(answeredAt) ?? ""
-    if (refused.delete(sessionID) || text) memberFor(sessionID)?.tell("Receipt", { text })
+    if (refused.delete(sessionID) || text) memberFor(sessionID)?.tell("Proof", { text })
   }
 
   async function beforeTool({ sessionID, tool, id }) {

@@ -136,7 +136,7 @@ def holders(team: str, announcements: Iterable[Announcement]) -> dict[str, str]:
 
 
 def rivals(address: Address, others: Iterable[Announcement]) -> list[tuple[int, str]]:
-    """The rank and host of each that announces `address`'s member by name, in a team that overlaps."""
+    """The rank and host of each machine that names `address`'s member in an overlapping team."""
     return [
         (rank, other.host)
         for other in others

@@ -1,4 +1,4 @@
-"""The bridge as a whole: its parts side by side, and a new connection whenever the server is back."""
+"""The bridge as a whole: its parts side by side, connecting again whenever the server is back."""
 
 from contextlib import ExitStack, suppress
 from functools import partial

@@ -9,6 +9,7 @@ import signal
 import subprocess
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -158,7 +159,7 @@ def two_sessions(rig: Rig) -> str:
         assert comes_true(partial(has_more_than, len(before)), 60), f"{words} did not join"
         assert comes_true(lambda: rig.release.ready in rig.screen(), 60)
         time.sleep(6)
-        assert say(rig, words).count(PRIMER) == 1, f"{words} has not one primer"
+        assert (count := say(rig, words).count(PRIMER)) == 1, f"{words} has {count} primers"
     members = rig.members()
     (second,) = set(members) - {first, "third@demo"}
     for address, words in (
@@ -208,6 +209,11 @@ def _reconnect(rig: Rig) -> None:
 
 @for_each_agent("its MCP server is killed, and reconnected")
 def reconnected(rig: Rig) -> str:
+    def has_another_host() -> bool:
+        with suppress(inboxd.NotFoundError):  # it is off the roster between the two
+            return bool(rig.members()) and rig.launcher() != earlier
+        return False
+
     rig.open(*rig.launch_line())
     say(rig, "before-the-kill")
     rig.settle()
@@ -225,7 +231,7 @@ def reconnected(rig: Rig) -> str:
         rig.settle()
         earlier = rig.launcher()
         _reconnect(rig)
-        assert comes_true(lambda: rig.members() and rig.launcher() != earlier, 60), "it left"
+        assert comes_true(has_another_host, 60), "it left"
         idle(rig)
     return "ok"
 

@@ -418,3 +418,10 @@ def test_a_prompt_or_some_work_ends_the_count_and_a_rate_limit_replaces_it():
     for scene in (prompted, working, limited):
         scene.mail(thread="t")
         assert scene.courier.chatter.held == []
+
+
+def test_a_primer_whose_hook_ended_too_soon_comes_with_the_next_prompt():
+    scene = Scene()
+    scene.courier.on_hook_failed(scene.hook(Moment.START))
+    assert scene.hook(Moment.PROMPT, "go on").text == "the primer"
+    assert scene.hook(Moment.PROMPT, "and on").text is None

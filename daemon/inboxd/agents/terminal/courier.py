@@ -350,6 +350,7 @@ class Courier:
 
     def on_hook_failed(self, decision: Decision) -> None:
         """The hook ended before it had passed the decision's text to the agent."""
+        self._owes_primer |= (decision.text or "").startswith(self._primer)
         if decision.handover:
             self.ledger.take_back(decision.handover)
 

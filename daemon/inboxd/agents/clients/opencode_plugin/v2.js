@@ -1,5 +1,6 @@
 // OpenCode 2, whose terminals share a service that outlives them. This runs in that service, once
 // for each folder, and has our MCP server only while a terminal shows the folder.
+import fs from "node:fs"
 import { answerIdsIn, isOfALaunch, quietly, servesFolder } from "./common.js"
 import { Screen } from "./screens.js"
 import settings from "./settings.js"
@@ -16,9 +17,11 @@ const TALK_WITH_SCREENS = {
 // `session.step.started` is not among these, since it comes even when the API refuses.
 const MODEL_SPEAKS = /^session\.((text|reasoning|tool\.input)\.started|step\.streamed)$/
 
+// In a container with no init, a terminal that has ended stays as a zombie, which takes signals.
 function isRunning(pid) {
   try {
-    return process.kill(pid, 0)
+    const stat = `/proc/${pid}/stat`
+    return process.kill(pid, 0) && !(fs.existsSync(stat) && /\) Z /.test(fs.readFileSync(stat)))
   } catch {
     return false
   }

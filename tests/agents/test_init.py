@@ -6,11 +6,15 @@ import json
 import shutil
 import sys
 import tomllib
+from contextlib import AsyncExitStack
 from pathlib import Path
 
+import anyio
 import pytest
 
 import inboxd
+from inboxd.agents.terminal.member import hold_mail
+from inboxd.values.address import Address
 from support import script, send, texts
 from support.tied import LINT, files, git, keys_of, put, repository, run, shop, ties  # noqa: F401
 
@@ -217,7 +221,12 @@ def test_a_team_needs_no_leader_and_launch_warns_of_a_mistyped_one(box, run):
 
 
 def test_a_deleted_team_leaves_only_a_hook_that_is_owed_mail(box, demo):
-    for name, address in (("launch:worker@demo", "worker"), ("owed", "worker"), ("idle", "other")):
+    async def as_an_agents_host():
+        async with AsyncExitStack() as stack:
+            await hold_mail(stack, Address("worker", "demo"), inboxd.settings())
+
+    anyio.run(as_an_agents_host)
+    for name, address in (("owed", "worker"), ("idle", "other")):
         box.run("watch", f"{address}@demo", "--once", "--name", name)
     box.run("watch", "*@*", "--once", "--name", "all")
     send()

@@ -126,7 +126,7 @@ def test_an_agent_that_is_named_in_full_joins_its_team(box, demo):
 def test_a_member_is_described_before_its_first_mail_and_is_not_reached_by_its_kind(box, start):
     start(agent="codex")
     wait_for(lambda: (row().state, row().agent, row().folder) == ("idle", "codex", str(box.home)))
-    with pytest.raises(inboxd.NotFoundError, match="no session of codex runs"):
+    with pytest.raises(inboxd.NotFoundError, match="no member 'codex'"):
         inboxd.send("codex@demo", "hello", sender="lead")
     with inboxd.Reporter("session") as reporter:
         reporter.describe("other@demo", agent="codex")

@@ -6,6 +6,7 @@ import re
 import signal
 import subprocess
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -130,7 +131,7 @@ def test_a_broken_config_that_hides_the_team_makes_no_second_one(box, start):
 def test_a_later_process_with_an_agents_id_is_not_taken_for_that_agent(box, start):
     session = start("one", title="coder")
     mail(session.address), session.kill(), session.agent.wait()
-    note = seat_notes.of(folder := session.socket.parent)._replace(agent_pid=os.getpid())
+    note = replace(seat_notes.of(folder := session.socket.parent), agent_pid=os.getpid())
     wait_for(lambda: not is_running(note.host_pid) and not inboxd.status().subscriptions[0].running)
     note.save(folder)
     assert (inboxd.status("coder@shop").inboxes[0].state, inboxd.doctor()) == ("unattended", [])

@@ -140,6 +140,8 @@ def test_damage_to_any_page_loses_no_unread_mail_and_is_named(box, demo):
     inboxd.create_team("pages", "lead", ["worker"])
     box.put([entry(f"{number} " * 3000) for number in range(2)], team="pages")
     box.run("watch", "nobody@pages", "--once", "--name", "n"), inboxd.status()
+    with closing(sqlite3.connect(journal(box))) as db:
+        db.execute("VACUUM")  # a free page holds nothing, and so cannot be damaged
     whole, unread = journal(box).read_bytes(), box.inbox(team="pages").read_bytes()
     for start in range(4096, len(whole), 4096):
         shutil.rmtree(box.state), box.state.mkdir(), box.put(unread, team="pages")

@@ -292,19 +292,19 @@ def test_a_long_message_that_is_unsent_leaves_no_file_for_its_agent(box, demo):
 
 
 def test_a_read_that_is_cancelled_as_it_takes_has_had_nothing(box, demo, monkeypatch):
-    mail, take = fill(box, 2), Core.take
+    mail, take = fill(box, 2), Core.take_for
 
     def interrupt():
         cancel.CHECK.reset(tokens.pop())
         raise KeyboardInterrupt
 
-    def take_and_be_cancelled(core, most):
-        taken = take(core, most)
+    def take_and_be_cancelled(core, taker, most):
+        taken = take(core, taker, most)
         tokens.append(cancel.CHECK.set(interrupt))
         return taken
 
     tokens = []
-    monkeypatch.setattr(Core, "take", take_and_be_cancelled)
+    monkeypatch.setattr(Core, "take_for", take_and_be_cancelled)
     with pytest.raises(KeyboardInterrupt):
         inboxd.read("worker@demo")
     assert too_late(mail) == []

@@ -63,12 +63,12 @@ def test_what_is_dead_or_claimed_does_not_slow_the_mail_behind_it(box, steps, in
         with Core(resolve({})) as other, Core(resolve({})) as core:
             other.start([subscription]), core.start([subscription])
             if in_the_way == "claimed":
-                other.take(number)
+                other.take_for(other.taker, number)
             else:
-                for window in core.take(number):
-                    core.finish(window, Outcome("rejected"))
-            core.take(1)
-            return steps(lambda: [core.take(1)[0] for _ in range(199)])
+                for window in core.take_for(core.taker, number):
+                    core.taker.finish(window, Outcome("rejected"))
+            core.take_for(core.taker, 1)
+            return steps(lambda: [core.take_for(core.taker, 1)[0] for _ in range(199)])
 
     assert cost("many", 2000) < 3 * cost("few", 1)
 

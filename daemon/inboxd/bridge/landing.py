@@ -214,8 +214,8 @@ class Landing:
                 for path in letters:
                     os.unlink(path)
         with suppress(OSError):
-            for unfinished in Path(folder).glob(f"{disk.DRAFT}*"):  # the server had a copy
-                unfinished.unlink()
+            for unfinished in {*Path(folder).iterdir()} - {*map(Path, remotes.files_in(folder))}:
+                unfinished.unlink()  # a kill left it, and the server still had that message
             os.rmdir(folder)
             os.rmdir(os.path.dirname(folder))
         if paths:

@@ -91,7 +91,8 @@ def over_the_bridge(rig: Rig) -> str:
         box.spawn(INBOXD, "bridge", "*@*", "--url", url).logged("bridge_ready")
         hub.bridge(url, "pybot@*")
         hub.start("watch", "pybot@*", "--mark-read", "--reply", "--exec", "echo from-$INBOXD_TEAM")
-        rig.open(*rig.launch_line(), "--teammate-mode", "in-process")
+        # With no rule for it, auto mode would stop at a notice about our scripted model.
+        rig.open(*rig.launch_line(), "--teammate-mode", "in-process", "--allowedTools=SendMessage")
         rig.prompt(f"CALL send_message {json.dumps({'to': 'pybot', 'text': 'hello'})}")
         assert rig.heard("from-demo"), "no answer came to the launched agent"
         rig.start_work("DELEGATE TO helper")  # only then does it read its own team's mail

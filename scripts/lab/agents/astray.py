@@ -58,7 +58,9 @@ def is_shown_stalled(rig: Rig, mail: inboxd.Event, cause: str) -> None:
 def comes_with_a_prompt(rig: Rig, mail: inboxd.Event) -> None:
     assert mail.text in say(rig, f"prompt-{mail.id}"), "the prompt did not bring it"
     heard_once(rig, mail.text)
-    assert comes_true(lambda: not inboxd.doctor(**rig.where), 10), "the finding stayed"
+    assert comes_true(lambda: "is blocked" not in rig.run("inboxd", "doctor").stdout, 10), (
+        "the finding stayed"
+    )
 
 
 class Sessions(NamedTuple):

@@ -49,6 +49,10 @@ def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
         if time.monotonic() > deadline:
             os.unlink(starting)  # the host may never come, and later hooks need not wait as well
         time.sleep(0.02)
+    # A first prompt may open a dialog before the host is up. Claude Code shows it while we wait.
+    is_a_dialog = key == "CLAUDE_PID" and b'"hook_event_name":"PermissionRequest"' in payload
+    while is_a_dialog and os.path.exists(f"{folder}.start") and time.monotonic() < deadline:
+        time.sleep(0.05)
     try:
         _relay(f"{folder}/socket", payload)
     except (FileNotFoundError, ConnectionRefusedError):

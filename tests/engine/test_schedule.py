@@ -187,10 +187,17 @@ class TestPacer:
 def test_one_of_a_crowd_stands_back_after_scanning_in_vain(then):
     crowd = Crowd()
     assert {crowd.scanned(B, (n, 0, 0, 0), 2) for n in range(9)} == {None}
-    turns = [crowd.scanned(A, (n, 0, 0, 0), 40) for n in range(6)]
-    assert (turns[:5], 0.25 <= turns[5] <= 0.75, crowd.standing_back) == ([None] * 5, True, {A})
-    crowd.got_work() if then == "gets work" else crowd.scanned(A, (5, 0, 0, 0), 40)
-    assert (crowd.standing_back, crowd.scanned(A, (6, 0, 0, 0), 40)) == (set(), None)
+    turns = [crowd.scanned(A, (n, 0, 0, 0), 5) for n in range(6)]
+    assert (turns[:5], 0.05 <= turns[5] <= 0.15, crowd.standing_back) == ([None] * 5, True, {A})
+    crowd.got_work() if then == "gets work" else crowd.scanned(A, (5, 0, 0, 0), 5)
+    assert (crowd.standing_back, crowd.scanned(A, (6, 0, 0, 0), 5)) == (set(), None)
+
+
+def test_one_of_a_large_crowd_stands_back_at_once_and_until_the_inbox_falls_quiet():
+    crowd = Crowd()
+    assert 0.25 <= crowd.scanned(A, (1, 0, 0, 0), 40) <= 0.75
+    assert (crowd.got_work(), crowd.standing_back) == (set(), {A})
+    assert (crowd.scanned(A, (1, 0, 0, 0), 40), crowd.standing_back) == (None, set())
 
 
 def test_an_object_refuses_a_thread_that_does_not_own_it():

@@ -397,7 +397,6 @@ class Core:
             self._subscriptions.follow(scan)
             self._flags.follow(scan, self._consumed)
             if self._is_service:
-                self._ingest.detector.was_useful()  # it records all mail, with or without a hook
                 self._maintenance.compact_if_long(scan)
 
     def _work(self) -> None:

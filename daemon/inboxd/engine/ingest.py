@@ -195,6 +195,7 @@ class Ingest:
         self.detector = Detector(settings, Scope((), ()), faults)
         self.aliases = Aliases(settings.roots)
         self._recorder = _Recorder(faults.notices, announce_mail)
+        self._takes_turns = not announce_mail  # the service records all mail at once
         self.unrecorded, self.latest = self._recorder.unrecorded, self._recorder.latest
         self.has_new_names = False  # a root has moved, or a link is new or has a new target
         self.obstacle: JournalError | None = None  # why the last look was not recorded in full
@@ -274,11 +275,14 @@ class Ingest:
             is_busy = isinstance(error, JournalBusyError)
             self.detector.sweep.remember(path, None)
             self.detector.scan_in(path, _AGAIN_WHEN_BUSY if is_busy else _AGAIN_WHEN_FAILING)
+            if is_busy and self._takes_turns:
+                with suppress(JournalError):
+                    self.detector.was_crowded_out(path, reports.consumers_of(journal, path))
             raise
         except FileError as error:
             self.detector.failed(path, error)
             raise
-        self.detector.scanned(path, scan.contents.status, scan.consumers)
+        self.detector.scanned(path, scan.contents.status, scan.consumers * self._takes_turns)
         return scan
 
     def _name_of(self, path: Inbox, journal: Journal) -> Inbox:

@@ -161,7 +161,8 @@ def _run(journal: Journal, work: Callable[[Database], T]) -> T:
     while True:
         started = time.monotonic()
         try:
-            return _try(journal, work)
+            # A crowd that ran its verbs again at each try would starve whoever has the lock.
+            return _try(journal, work, locks_first=nap > _FIRST_NAP)
         except _LockedOutError:
             connection.was_locked_out = True
         except (sqlite3.Error, *GARBLED) as error:
@@ -176,7 +177,7 @@ def _run(journal: Journal, work: Callable[[Database], T]) -> T:
         nap = min(nap * 2, _LONGEST_NAP)
 
 
-def _try(journal: Journal, work: Callable[[Database], T]) -> T:
+def _try(journal: Journal, work: Callable[[Database], T], *, locks_first: bool) -> T:
     connection = journal.connection
     with critical.section():
         while not connection.lock.acquire(timeout=0 if journal.quick else cancel.SLICE):
@@ -185,7 +186,7 @@ def _try(journal: Journal, work: Callable[[Database], T]) -> T:
             cancel.before_waiting()
         try:
             # The second try locks first, so that a long verb is not overtaken for ever.
-            for begin in ("BEGIN", "BEGIN IMMEDIATE"):
+            for begin in ("BEGIN", "BEGIN IMMEDIATE")[locks_first:]:
                 try:
                     return _commit(journal, begin, work)
                 except sqlite3.OperationalError as error:

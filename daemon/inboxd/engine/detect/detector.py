@@ -27,6 +27,7 @@ _DISTRUST_FOR = 600.0  # after a change that had no event, every sweep looks at 
 _FOLLOW_UP = 0.05  # a new folder is watched only from its own event on, so it is swept twice
 _RENEW_AT_MOST_EVERY = 10.0
 _CROWD, _MOST_IN_VAIN = 3, 6
+_LARGE_CROWD = 8
 _TURN, _LONGEST_TURN = 0.02, 0.5
 
 
@@ -36,17 +37,21 @@ class Crowd:
     Each change to an inbox wakes all its consumers, and only one gets the message. So a process
     that has scanned in vain several times in a row stands back. It then looks only at its turn,
     which comes later the more consumers there are, until it gets work or the inbox falls quiet.
+
+    A burst gives many of a large crowd some work, and all of them together would starve whoever
+    holds a lock. So there a process stands back at the first change, and work does not end that.
     """
 
     def __init__(self) -> None:
         self._in_vain = 0
+        self._large: frozenset[Inbox] = frozenset()
         self._last_seen: dict[Inbox, Stamp | None] = {}
         self.standing_back: frozenset[Inbox] = frozenset()  # replaced whole, for other threads
 
     def got_work(self) -> frozenset[Inbox]:
         """Returns the inboxes that it had stood back from."""
-        earlier, self._in_vain, self.standing_back = self.standing_back, 0, frozenset()
-        return earlier
+        earlier, self._in_vain, self.standing_back = self.standing_back, 0, self._large
+        return earlier - self._large
 
     def scanned(self, inbox: Inbox, stamp: Stamp | None, consumers: int) -> float | None:
         """Seconds until our next turn there, if we stand back."""
@@ -54,12 +59,18 @@ class Crowd:
         if consumers >= _CROWD:
             self._last_seen[inbox] = stamp
             self._in_vain += has_changed
-            if has_changed and self._in_vain >= _MOST_IN_VAIN:
-                self.standing_back |= {inbox}
-                return min(consumers * _TURN, _LONGEST_TURN) * random.uniform(0.5, 1.5)
+            if has_changed and (self._in_vain >= _MOST_IN_VAIN or consumers >= _LARGE_CROWD):
+                return self.stand_back(inbox, consumers)
         if inbox in self.standing_back:
             self._in_vain, self.standing_back = 0, self.standing_back - {inbox}
+            self._large -= {inbox}
         return None
+
+    def stand_back(self, inbox: Inbox, consumers: int) -> float:
+        self.standing_back |= {inbox}
+        if consumers >= _LARGE_CROWD:
+            self._large |= {inbox}
+        return min(consumers * _TURN, _LONGEST_TURN) * random.uniform(0.5, 1.5)
 
 
 class Detector:
@@ -205,7 +216,8 @@ class Detector:
     def scanned(self, inbox: Inbox, status: os.stat_result | None, consumers: int = 0) -> None:
         """`status` is None if there is no file."""
         self._due.pop(inbox, None)
-        self._take_turns(inbox, status and stamp_of(status), consumers)
+        consumers *= bool(self._door)  # a process that looks only once takes no turns
+        self._take_turns(inbox, self._crowd.scanned(inbox, status and stamp_of(status), consumers))
         self._unsettled_since.pop(inbox, None)
         self._faults.clear("inbox", inbox.path)
         if status:
@@ -213,11 +225,14 @@ class Detector:
         else:
             self.sweep.forget(inbox)
 
-    def _take_turns(self, inbox: Inbox, stamp: Stamp | None, consumers: int) -> None:
+    def was_crowded_out(self, inbox: Inbox, consumers: int) -> None:
+        """The journal was locked. In a large crowd, another is most likely making the same scan."""
+        if self._door and consumers >= _LARGE_CROWD:
+            self._take_turns(inbox, self._crowd.stand_back(inbox, consumers))
+
+    def _take_turns(self, inbox: Inbox, turn: float | None) -> None:
         """Even ignoring events costs a crowd dear, so a process with no other inbox hears none."""
-        if not self._door:
-            return
-        if turn := self._crowd.scanned(inbox, stamp, consumers):
+        if turn:
             self.scan_in(inbox, turn)
             self._announced.add(inbox)
             if self.scope.addresses == ((inbox.member, inbox.team),):
@@ -226,7 +241,7 @@ class Detector:
             self._listens.set()
 
     def failed(self, inbox: Inbox, error: FileError) -> None:
-        self._take_turns(inbox, None, 0)
+        self._take_turns(inbox, self._crowd.scanned(inbox, None, 0))
         stamp, unsettled = None, isinstance(error, UnsettledError)
         if isinstance(error, DamagedError):  # it stays so until it changes; other errors may not
             with suppress(OSError):

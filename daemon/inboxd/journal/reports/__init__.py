@@ -41,6 +41,7 @@ from inboxd.journal.reports.status import (
     Progress,
     Trace,
     are_active,
+    consumers_of,
     is_consumed,
     messages_owed,
     overview,

@@ -58,6 +58,13 @@ def is_consumed(db: Database, inbox: Inbox) -> bool:
 
 
 @transaction
+def consumers_of(db: Database, inbox: Inbox) -> int:
+    """How many consumers of that inbox are running."""
+    stored, running = living_subscriptions(db)
+    return sum(stored[id_].selection.mark_read and stored[id_].covers(inbox) for id_ in running)
+
+
+@transaction
 def roots_consumed_elsewhere(db: Database) -> set[str]:
     """The roots of the consumers that run in other processes."""
     stored, running = living_subscriptions(db)

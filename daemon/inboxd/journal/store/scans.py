@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from inboxd.journal import rows
+from inboxd.journal import locks, rows
 from inboxd.journal.closing import close_requests, links_of
 from inboxd.journal.rows import IS_PENDING, Arrival, Database, InboxRow, last_seq, source_of
 from inboxd.journal.store.subscriptions import queue_arrivals
@@ -261,7 +261,7 @@ class Recorded(NamedTuple):
     arrivals: list[Arrival]
     pending_for: set[int]  # the subscriptions that have deliveries pending here
     flags_owed: set[int]
-    consumers: int = 0  # how many consumers the file's last message was queued for
+    consumers: int = 0  # if several run that the file's last message was queued for
     next_moment: float = math.inf  # when some message, of any inbox, next ripens or expires
 
 
@@ -384,11 +384,11 @@ def _pending_for(db: Database, inbox_id: int) -> set[int]:
 
 def _consumers_of_last(db: Database, copy: Copy) -> int:
     found = db.execute(
-        "SELECT count(*) FROM deliveries JOIN subscriptions s ON s.id = subscription"
+        "SELECT owner FROM deliveries JOIN subscriptions s ON s.id = subscription"
         " WHERE message = ? AND consumer",
         (copy.seqs[-1] if copy.seqs else 0,),
-    )
-    return int(found.fetchone()[0])
+    ).fetchall()
+    return sum(locks.is_alive(db.state_dir, owner) for (owner,) in found) if found[1:] else 0
 
 
 def _add_inbox(db: Database, inbox: Inbox) -> InboxRow:

@@ -8,11 +8,9 @@ import click
 
 import inboxd
 from inboxd.api.history import change
-from inboxd.cli import display, output
-from inboxd.cli.display import indented
+from inboxd.cli import output
 from inboxd.cli.shared import complete_address, in_full, json_option, where_options
 from inboxd.mailbox.settings import Where
-from inboxd.ui.words import line
 from inboxd.values.errors import FileError
 from inboxd.values.text import counted
 
@@ -30,6 +28,10 @@ def doctor(fix: bool, as_json: bool, where: Where) -> int:
     Example:
       inboxd doctor --fix
     """
+    from inboxd.cli import display
+    from inboxd.cli.display import indented
+    from inboxd.ui.words import line
+
     findings = inboxd.doctor(fix=fix, **where)
     for finding in findings:
         if as_json:

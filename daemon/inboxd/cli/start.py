@@ -1,6 +1,8 @@
-"""The verbs under "Start here": `init`, `team`, `watch`, `launch` and `top`."""
+"""The verbs under "Start here": `init`, `team`, `watch`, `launch` and `top`.
 
-import difflib
+Each verb imports what is slow to load itself, so that it does not slow the others.
+"""
+
 import logging
 import os
 import shlex
@@ -10,14 +12,12 @@ from dataclasses import asdict, replace
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import anyio
 import click
 
 import inboxd
 from inboxd.api.send import identity
 from inboxd.api.teams import login_name
-from inboxd.cli import display, output
-from inboxd.cli.printing import Echo, Printer
+from inboxd.cli import output
 from inboxd.cli.shared import (
     addresses_argument,
     as_option,
@@ -32,7 +32,6 @@ from inboxd.cli.shared import (
     team_here,
     where_options,
 )
-from inboxd.engine.shell import Engine
 from inboxd.handlers.hooks import AGENT_KEYS, HookOptions
 from inboxd.mailbox import listing, projects, speakers
 from inboxd.mailbox.projects import Tie
@@ -47,11 +46,6 @@ from inboxd.mailbox.settings import (
 )
 from inboxd.runtime import log
 from inboxd.runtime.terminal import ending_with_the_screen, heed_hangups_if_on_screen
-from inboxd.service import logs
-from inboxd.service.check import awaited
-from inboxd.service.hooks import make_hook
-from inboxd.service.lifecycle import Lifecycle
-from inboxd.ui import words
 from inboxd.values.address import Address, require_our_name
 from inboxd.values.errors import ConfigError, FileError, InboxdError, UsageError, missing_extra
 from inboxd.values.subscription import PARSERS, Subscription, make_subscription
@@ -277,6 +271,8 @@ def _undo(setup: "Setup", folder: str | None, only_print: bool) -> int:
 
 
 def _finish(setup: "Setup", verb: str, only_print: bool) -> None:
+    import difflib
+
     from inboxd.agents.project.changes import mended
 
     draft = setup.draft
@@ -346,6 +342,8 @@ def list_(as_json: bool, where: Where) -> None:
     Example:
       inboxd team list --json
     """
+    from inboxd.cli import display
+
     teams = inboxd.list_teams(**where)
     if as_json:
         for each in teams:
@@ -378,6 +376,7 @@ def show(name: str, as_json: bool, where: Where) -> None:
     Example:
       inboxd team show demo
     """
+    from inboxd.cli import display
     from inboxd.ui import words
 
     shown = inboxd.show_team(name, **where)
@@ -409,6 +408,8 @@ def show(name: str, as_json: bool, where: Where) -> None:
 
 
 def _role(shown: inboxd.Team, member: str, roster: Roster) -> str:
+    from inboxd.ui import words
+
     roles = ["leader"] * (member == shown.leader)
     if remote := shown.remote.get(member) or shown.remote.get(roster.file_name(member)):
         roles.append(words.whereabouts(remote.host, remote.last_seen))
@@ -468,7 +469,13 @@ def watch(
       inboxd watch reviewer@demo --agent codex --role "Review each commit" --approvals-to lead
       inboxd watch --type permission_request --notify ntfy://my-topic
     """
+    import anyio
+
+    from inboxd.cli.printing import Echo, Printer
+    from inboxd.engine.shell import Engine
     from inboxd.service import logs
+    from inboxd.service.hooks import make_hook
+    from inboxd.service.lifecycle import Lifecycle
 
     settings, printer = with_poll(resolve(where), poll), Printer(as_json, given["mark_read"])
     others = given["agent"], given["notify"], given["tmux"]
@@ -513,6 +520,8 @@ def watch(
 
 
 def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
+    from inboxd.service.check import awaited
+
     with suppress(FileError):  # the engine reports it
         if listing.all_teams(settings.roots):
             if cause := awaited(settings, subscription):
@@ -644,6 +653,8 @@ def top(addresses: tuple[str, ...], sender: str | None, where: Where) -> int:
       inboxd top
       inboxd top '*@demo' --as lead
     """
+    from inboxd.service import logs
+
     if not find_spec("textual"):
         raise missing_extra("inboxd top", "ui")
     if not (os.isatty(0) and os.isatty(1)):

@@ -12,8 +12,7 @@ import inboxd
 from inboxd.api.ask import SeveralAskedError
 from inboxd.api.read import Reading
 from inboxd.api.send import AskOptions, ReplyOptions
-from inboxd.cli import display, output
-from inboxd.cli.display import indented
+from inboxd.cli import output
 from inboxd.cli.shared import (
     addresses_argument,
     complete_address,
@@ -243,6 +242,9 @@ def requests(addresses: tuple[str, ...], all: bool, as_json: bool, where: Where)
       inboxd requests
       inboxd requests lead@demo --all
     """
+    from inboxd.cli import display
+    from inboxd.cli.display import indented
+
     found = inboxd.requests(*addresses, all=all, **where)
     for request in found:
         if as_json:

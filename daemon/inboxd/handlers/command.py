@@ -4,20 +4,20 @@ import os
 import re
 import shlex
 import shutil
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
+from inboxd.handlers.hooks import INPUT_FORMS
 from inboxd.mailbox import lookup, receipts
 from inboxd.mailbox.settings import CURRENT, Settings, absolute
 from inboxd.runtime.children import Child, Echo, TooMuchOutputError, child_environment
 from inboxd.runtime.threads import in_thread
 from inboxd.values.errors import InboxdError, NotFoundError, UsageError
-from inboxd.values.event import Event, inbox_of, other_team_of, shown_sender, to_xml
+from inboxd.values.event import Event, inbox_of, other_team_of, shown_sender
 from inboxd.values.outcome import Job, Outcome
-from inboxd.values.protocol import plain_text
-from inboxd.values.text import encodable, json_for_programs
+from inboxd.values.text import encodable
 
 EXIT_DEAD = 65
 SHELL = "/bin/sh"
@@ -28,14 +28,6 @@ _SHELL_WORDS = frozenset(
     " function getopts hash if kill let local printf pwd read readonly return set shift source test"
     " time times trap true type ulimit umask unalias unset until wait while".split()
 )
-_INPUTS: dict[str, Callable[[Sequence[Event]], str]] = {
-    "json": lambda events: "".join(json_for_programs(each.to_dict()) + "\n" for each in events),
-    "text": lambda events: "\n".join(
-        encodable(plain_text(each)).removesuffix("\n") + "\n" for each in events
-    ),
-    "xml": lambda events: to_xml(events) + "\n",
-}
-INPUT_FORMS = tuple(_INPUTS)
 
 
 def _as_variable(value: str) -> str:
@@ -107,7 +99,7 @@ class CommandHandler:
             )
             return Outcome("held", cause, after=_HOLD, fault=True, is_unseen=True)
         try:
-            status = child.finish(_INPUTS[self.input](job.events).encode(), job.deadline)
+            status = child.finish(INPUT_FORMS[self.input](job.events).encode(), job.deadline)
         except TooMuchOutputError:
             cause = f"its output is over the limit of {most:,} bytes (max_text_bytes in the config)"
             return Outcome("failed", cause, child.tail.decode(errors="replace"))

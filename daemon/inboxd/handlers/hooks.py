@@ -1,11 +1,10 @@
 """A hook's keys, and the subscription that they come to. service/hooks.py gives it its handler."""
 
 import shlex
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Annotated, Any
 
-from inboxd.handlers.command import INPUT_FORMS
 from inboxd.mailbox.settings import (
     PathArg,
     Settings,
@@ -14,7 +13,9 @@ from inboxd.mailbox.settings import (
 from inboxd.values import options
 from inboxd.values.address import is_our_name
 from inboxd.values.errors import ConfigError, UsageError
+from inboxd.values.event import Event, to_xml
 from inboxd.values.options import Option
+from inboxd.values.protocol import plain_text
 from inboxd.values.subscription import (
     PARSERS,
     Action,
@@ -22,9 +23,18 @@ from inboxd.values.subscription import (
     SubscriptionOptions,
     make_subscription,
 )
+from inboxd.values.text import encodable, json_for_programs
 from inboxd.values.times import parse_duration
 
 _ACTIONS = (Action.COMMAND, Action.AGENT, Action.NOTIFY, Action.TMUX)  # each is also a key
+# What a command gets on standard input, for each value of `input`.
+INPUT_FORMS: dict[str, Callable[[Sequence[Event]], str]] = {
+    "json": lambda events: "".join(json_for_programs(each.to_dict()) + "\n" for each in events),
+    "text": lambda events: "\n".join(
+        encodable(plain_text(each)).removesuffix("\n") + "\n" for each in events
+    ),
+    "xml": lambda events: to_xml(events) + "\n",
+}
 AGENT_KEYS = ("role", "session", "mode", "approvals_to", "idle_exit", "interrupt")
 
 

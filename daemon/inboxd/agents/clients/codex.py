@@ -21,9 +21,6 @@ from itertools import count
 from pathlib import Path
 from typing import Any, ClassVar
 
-from websockets.exceptions import WebSocketException
-from websockets.sync.client import unix_connect
-
 from inboxd import InboxdError, RefusedError, UsageError
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments, arguments_of_process
@@ -497,6 +494,9 @@ def _hooks_listed(
 @contextmanager
 def _connected(socket: str, patience: float) -> Iterator[_AppServer]:
     """Raises OSError if the server does not answer as it should."""
+    from websockets.exceptions import WebSocketException  # the list of agents needs no extra
+    from websockets.sync.client import unix_connect
+
     try:
         with unix_connect(socket, compression=None, max_size=None, open_timeout=patience) as link:
             yield _AppServer(link.send, lambda: link.recv(patience))

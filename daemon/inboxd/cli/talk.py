@@ -30,7 +30,6 @@ from inboxd.cli.shared import (
 from inboxd.mailbox import receipts
 from inboxd.mailbox.settings import Where
 from inboxd.runtime.terminal import ending_with_the_screen
-from inboxd.ui.words import line
 from inboxd.values.errors import FileError, TimedOutError, UsageError
 from inboxd.values.event import Event, shown_sender, to_xml
 from inboxd.values.protocol import needs_verdict, note_of, state_after
@@ -244,6 +243,7 @@ def requests(addresses: tuple[str, ...], all: bool, as_json: bool, where: Where)
     """
     from inboxd.cli import display
     from inboxd.cli.display import indented
+    from inboxd.ui.words import line
 
     found = inboxd.requests(*addresses, all=all, **where)
     for request in found:

@@ -210,7 +210,8 @@ def _reconnect(rig: Rig) -> None:
 @for_each_agent("its MCP server is killed, and reconnected")
 def reconnected(rig: Rig) -> str:
     def has_another_host() -> bool:
-        with suppress(inboxd.NotFoundError):  # it is off the roster between the two
+        # Between the two it has no host, then no subscription, and then no place on the roster.
+        with suppress(AssertionError, ValueError, inboxd.NotFoundError):
             return bool(rig.members()) and rig.launcher() != earlier
         return False
 

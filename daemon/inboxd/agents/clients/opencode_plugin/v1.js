@@ -4,7 +4,7 @@ import { Screen } from "./screens.js"
 import settings from "./settings.js"
 import { Terminal } from "./terminal.js"
 
-const NAVIGATES_MS = 1000 // the screen goes to a new session only after its first prompt is sent
+const NAVIGATES_MS = 8000 // the screen goes to a new session only after its first prompt is sent
 
 export async function server({ client, project, directory }) {
   if (!servesFolder(project.worktree, directory) || !servesTerminal()) return {}
@@ -46,8 +46,9 @@ export async function server({ client, project, directory }) {
     if (!parts[0]?.metadata?.isMail) {
       const { parentID } = (await client.session.get({ path: { id: sessionID } })).data
       if (parentID) return // a subagent's prompt gets no mail
-      const hasLeftHome = async () => (await screen.look())?.session !== ""
-      await (terminal.screen ? until(hasLeftHome, NAVIGATES_MS) : terminal.follow(sessionID))
+      // Between the home screen and the new session, the screen names neither.
+      const showsOne = async () => Boolean((await screen.look())?.session)
+      await (terminal.screen ? until(showsOne, NAVIGATES_MS) : terminal.follow(sessionID))
       if (sessionID !== terminal.session) return
       if (settings.isOneShot) await client.mcp.status() // starts the host, which is an MCP server
       const text = await terminal.onPrompt(texts(), message.agent)

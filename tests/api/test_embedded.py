@@ -341,3 +341,14 @@ assert not logging.root.handlers and not structlog.is_configured()
 """)
     assert host.popen.wait(60) == 0
     assert host.stdout.read_text() + host.stderr.read_text() == ""
+
+
+async def test_take_outlasts_the_removal_of_the_state_folder(box, demo):
+    send("one")
+    async with inboxd.listen("worker@demo") as inbox:
+        box.state.rename(box.home / "removed")
+        with anyio.fail_after(40):
+            while not (batch := await inbox.take()):
+                await anyio.sleep(0.01)
+        await inbox.ack(*batch)
+    assert (texts(batch), box.flags()) == (["one"], [True])

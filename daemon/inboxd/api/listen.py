@@ -15,10 +15,11 @@ from inboxd.api.calls import split_where
 from inboxd.api.oneshot import id_of
 from inboxd.engine.core import TICK, Window
 from inboxd.engine.shell import Engine
+from inboxd.journal.locks import PATIENCE
 from inboxd.mailbox.settings import Settings, Where, resolve, with_poll
 from inboxd.runtime import cancel
 from inboxd.values import options
-from inboxd.values.errors import JournalError, NotFoundError, UsageError
+from inboxd.values.errors import JournalError, JournalReplacedError, NotFoundError, UsageError
 from inboxd.values.event import Event
 from inboxd.values.lineage import HANDLING
 from inboxd.values.options import parse_option, whole_number
@@ -60,10 +61,16 @@ class Listener:
     async def take(self, most: int | None = None) -> list[Event]:
         """The mail that can be had now, up to `most` messages. It does not wait for any."""
         limit = parse_option("most", most, whole_number(1), default=math.inf)
+        deadline = anyio.current_time() + PATIENCE
         try:
-            while not (events := await self._take(limit)) and self._taker.awaits_a_roster:
+            while True:
+                try:
+                    if (events := await self._take(limit)) or not self._taker.awaits_a_roster:
+                        return events
+                except JournalReplacedError:  # the engine is now setting up in the new one
+                    if anyio.current_time() > deadline:
+                        raise
                 await anyio.sleep(cancel.SLICE)
-            return events
         finally:
             self._engine.mail.ring()  # this may have used up the news that another task waits for
 

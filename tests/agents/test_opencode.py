@@ -8,9 +8,11 @@ What faces either version's own API is tried by scripts/check-agents.
 import json
 import subprocess
 
+import psutil
 import pytest
 
 import inboxd
+from inboxd.runtime.processes import is_running
 from lab.sandbox import wait_for, whole_lines
 from support import need
 from support.launched import Launched, explanation
@@ -91,7 +93,10 @@ def service(box, shop, run):
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(line, cwd=shop, env=box.env, **pipes) as process:
         yield Service(box, process)
-    wait_for(lambda: not members())
+        hosts = psutil.Process(process.pid).children(recursive=True)
+    # A host outlives the service for a moment, and writes to the scratch home as it tidies up.
+    wait_for(lambda: not any(is_running(each.pid) for each in hosts), 60)
+    assert not members()
 
 
 def members():

@@ -41,6 +41,13 @@ from inboxd.api.status import (
     astatus as astatus,
     status as status,
 )
+from inboxd.api.tasks import (
+    Task as Task,
+    aclose_tasks as aclose_tasks,
+    atasks as atasks,
+    close_tasks as close_tasks,
+    tasks as tasks,
+)
 from inboxd.api.teams import (
     Membership as Membership,
     Rosters as Rosters,

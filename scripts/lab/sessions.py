@@ -11,7 +11,7 @@ from itertools import count
 from typing import Any
 
 import inboxd
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from lab.sandbox import Sandbox, wait_for
 
 # While the file $CRASH exists, the agent outlives its server, and then starts another.

@@ -15,7 +15,7 @@ import inboxd
 from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.names import Holder, Names
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from inboxd.mailbox.settings import default_config
 from lab.sandbox import INBOXD, wait_for
 from lab.sessions import Session, install_claude

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import inboxd
 from inboxd.agents.launch import hook
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from lab.sandbox import INBOXD, wait_for, whole_lines
 from support import PROJECT, is_running, script
 

@@ -1,10 +1,11 @@
 """One member's mail as MCP tools, over standard input and output."""
 
 import json
+import re
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from contextvars import ContextVar
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial, wraps
 from importlib.metadata import version
 from itertools import count
@@ -15,23 +16,42 @@ import anyio.lowlevel
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
-from mcp.types import CallToolResult, TextContent, ToolAnnotations
+from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
 
 import inboxd
 from inboxd import Event
+from inboxd.api.ask import StillOpenError
+from inboxd.api.listen import listening
+from inboxd.mailbox import speakers
 from inboxd.mailbox.remotes import is_for_a_visitor
 from inboxd.runtime.threads import in_thread, task_group
-from inboxd.values.address import Address
-from inboxd.values.event import inbox_of, shown_sender
+from inboxd.values.address import Address, Inbox
+from inboxd.values.event import answered_ids, inbox_of, is_ask, is_progress, own_id, shown_sender
+from inboxd.values.lineage import SENT_BY
+from inboxd.values.protocol import gist
+from inboxd.values.subscription import make_subscription
 from inboxd.values.text import counted, encodable, json_line
 
 T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])
 _ARRIVES_BY_ITSELF = "Your mail arrives by itself: if there is any, it follows this result."
+# What an error tells a person to run, and what a model is told in its place.
+_TOOLS_FOR_COMMANDS = {
+    r"`inboxd team show [^`]*`": "list_members",
+    r"`inboxd log`": "fetch_messages",
+    r"; `inboxd (why|doctor)[^`]*` [^;]*": "",
+    r"[;,] (see|or try|try) `inboxd [^`]*`": "",
+    r"; --force [^;]*": "",
+    r"`inboxd team join [^`]*`": r"your user's \g<0>",
+}
+_STILL_OPEN = (
+    "The question is still open, so do not ask again. Its answer will come as mail: go on with"
+    " other work, or end your turn."
+)
 LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
 PROGRESS_EVERY = 5.0
 # Codex is reported to cut a result at 10 KiB, and Claude Code turns a large one into a file's path.
 PAGE_BYTES = 8000
-_MOST_NOTES = 10
+_MOST_NOTES, _MOST_TASKS = 10, 20
 PARALLEL_WITHIN = 10.0  # the calls that a model makes in one answer reach us this close together
 _IF_KNOWN = ("reason", "detail", "agent", "folder", "branch", "host")
 Priority = Literal["urgent", "quiet"]
@@ -43,8 +63,36 @@ Who = Callable[[Mapping[str, Any]], Awaitable[Address]]
 _ME: ContextVar[Address] = ContextVar("inboxd_member")
 
 
+class _TerseServer(MCPServer):
+    """Our tools are in every request to the model, so their schemas say nothing twice."""
+
+    async def list_tools(self) -> list[Tool]:
+        tools = await super().list_tools()
+        for tool in tools:
+            tool.description = " ".join((tool.description or "").split())
+            schema = {key: value for key, value in tool.input_schema.items() if key != "title"}
+            properties = {name: _terse(each) for name, each in schema["properties"].items()}
+            tool.input_schema = schema | {"properties": properties}
+        return tools
+
+
+def _terse(schema: dict[str, Any]) -> dict[str, Any]:
+    """An argument that may be left out need not also say that it may be null."""
+    kind = next(iter(schema.get("anyOf", ())), schema)
+    default = {"default": schema["default"]} if schema.get("default") else {}
+    return {key: value for key, value in kind.items() if key not in ("title", "default")} | default
+
+
+def _for_a_model(error: Exception) -> str:
+    text = encodable(str(error))
+    for command, tool in _TOOLS_FOR_COMMANDS.items():
+        text = re.sub(command, tool, text)
+    return text
+
+
 def make_server(
     member: Address | Who, where: inboxd.Where, *, launched: bool = False,
+    is_one_shot: bool = False,
     take_name: Callable[[Mapping[str, Any], str], Awaitable[Address]] | None = None,
 ) -> MCPServer:  # fmt: skip
     """A `launched` agent gets its mail from a courier, and every tool here is pre-approved.
@@ -53,7 +101,7 @@ def make_server(
     """
     fixed = member if isinstance(member, Address) else None
     you = f"You are {fixed.member} in the team {fixed.team}. " if fixed else ""
-    server = MCPServer(
+    server = _TerseServer(
         "inboxd",
         version=version("inboxd"),
         instructions=f"{you}These tools carry your mail.",
@@ -74,10 +122,11 @@ def make_server(
                 try:
                     meta = _meta_of(arguments["context"])
                     _ME.set(member if isinstance(member, Address) else await member(meta))
+                    SENT_BY.set("agent")
                     waits.end_earlier(call.__name__)
                     return await call(**arguments)
                 except inboxd.InboxdError as error:  # the SDK hides the text of other exceptions
-                    raise ToolError(encodable(str(error))) from None
+                    raise ToolError(_for_a_model(error)) from None
 
             server.tool(annotations=hints, structured_output=False)(run)
             return call
@@ -89,33 +138,38 @@ def make_server(
         states, notes = await in_thread(partial(look_at_recipients, addresses, where))
         return [{"id": e.id, "to": e.address, **states.get(e.address, {})} for e in events], notes
 
+    async def owed_to(address: str) -> list[inboxd.Task]:
+        with suppress(inboxd.InboxdError):
+            me, found = str(_ME.get()), await inboxd.atasks(str(_ME.get()), **where)
+            had = (each for each in found if each.state in ("working", "stalled"))
+            return [each for each in had if (each.address, each.sender_address) == (me, address)]
+        return []
+
     @tool()
     async def send_message(
-        context: Context, to: str, text: str, priority: Priority | None = None,
-        after: str | None = None, expires: str | None = None,
+        context: Context, to: str, text: str, task: bool | None = None,
+        priority: Priority | None = None, after: str | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
         """Send text to a teammate's name, to member@team, or to * for your whole team.
 
-        An urgent message stops the recipient before its next tool, and a quiet one does not wake
-        it. `after` delays it, and at `expires` it is dropped if unread. Give each as 20m or 14:30.
+        Plain mail to one member is a task: its answer comes as mail, or you are told that none
+        did. Set task=false if you need no answer. An urgent message stops the recipient before its
+        next tool, and a quiet one does not wake it. `after` delays it, and at `expires` it is
+        dropped if unread. Give each as 20m or 14:30.
         """
         events = await inboxd.asend(
-            to,
-            text,
-            sender=str(_ME.get()),
-            priority=priority,
-            after=after,
-            expires=expires,
-            **where,
-        )
+            to, text, sender=str(_ME.get()), task=task, priority=priority, after=after,
+            expires=expires, **where,
+        )  # fmt: skip
         sent, notes = await report_on(events)
+        if not events[1:] and (owed := await owed_to(events[0].address)):
+            notes.append(f"This does not answer their task {owed[-1].id}: only reply does.")
         return result(sent, {"sent": sent}, notes)
 
     @tool()
     async def unsend(context: Context, id: str, erase: bool = False) -> CallToolResult:
-        """Take back a message that you sent, unless its recipient has had it.
-
-        With `erase`, its text is also removed from what is stored, too late or not.
+        """Take back a message that you sent, unless its recipient has had it. A task of yours is
+        closed even then. With `erase`, the text is also removed from what is stored.
         """
         message = await inboxd.ashow(id, **where)
         if message.sender_address != str(_ME.get()):
@@ -125,28 +179,37 @@ def make_server(
         try:
             (done,) = await inboxd.aunsend(message, erase=erase, **where)
         except inboxd.TooLateError as error:
-            if not erase:
+            if not (erase or message.is_task):
                 raise
-            return result(asdict(error.results[0]), notes=[f"It is erased, but {error}."])
+            if not erase:
+                await inboxd.aclose_tasks(message, **where)
+            note = f"It is {'erased' if erase else 'closed'}, but {error}."
+            return result(asdict(error.results[0]), notes=[note])
         return result(asdict(done))
 
-    @tool()
     async def read_messages(context: Context, wait: float = 0) -> CallToolResult:
         """Take a page of your unread messages, and mark those read. It says how many more wait.
 
         With none, wait up to `wait` seconds, and 50 at most.
         """
-        if not wait >= 0:
-            raise inboxd.UsageError("wait must be 0 or more seconds")
-        if launched:  # a subagent has this tool too, and must not take the mail with it
-            async with waits.waiting("read_messages", context):
-                await inboxd.aread(str(_ME.get()), peek=True, wait=min(wait, LONGEST_WAIT), **where)
-            return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
-        page, more = await reader.take(min(wait, LONGEST_WAIT), context)
+        page, more = await reader.take(_seconds_of(wait), context)
         notes = notes_on_cuts(page)
         if more:
             notes.append(f"{counted(more, 'more message')} unread: call read_messages again.")
         return result(page, {"messages": page, "more": more}, notes)
+
+    async def wait_for_mail(context: Context, wait: float = 0) -> CallToolResult:
+        """Wait up to `wait` seconds, and 50 at most, for mail. It then arrives by itself."""
+        # A subagent has this tool too, and must not take the mail with it.
+        async with waits.waiting("read_messages", context):
+            await inboxd.aread(str(_ME.get()), peek=True, wait=_seconds_of(wait), **where)
+        return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
+
+    if not launched:
+        tool()(read_messages)
+    elif is_one_shot:  # it cannot wait by ending its turn
+        wait_for_mail.__name__ = "read_messages"
+        tool()(wait_for_mail)
 
     @tool(read_only=True)
     async def fetch_messages(
@@ -177,13 +240,13 @@ def make_server(
 
     @tool()
     async def ask(
-        context: Context, to: str, text: str, timeout: float = 60,
+        context: Context, to: str, text: str, timeout: float = LONGEST_WAIT,
         priority: Literal["urgent"] | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
         """Send a question to a member, or with * to each, and wait for the answer.
 
         The wait ends after `timeout` seconds, and 50 at most, or when a question or urgent mail
-        comes for you. An answer that comes later is ordinary mail.
+        comes for you. The question then stays open, and its answer comes as mail.
         """
         address, seconds = Address.parse(to, _ME.get().team), min(timeout, LONGEST_WAIT)
         terms: Any = {
@@ -192,7 +255,7 @@ def make_server(
             "priority": priority,
             "expires": expires,
         }
-        answers, notes = list[Event](), list[str]()
+        answers, notes, is_open = list[Event](), list[str](), not address.is_glob
         try:
             async with waits.waiting("ask", context):
                 if address.is_glob:
@@ -201,12 +264,14 @@ def make_server(
                     answers.append(await inboxd.aask(to, text, give_way=True, **terms, **where))
         except inboxd.TimedOutError as error:
             notes = [
-                str(error),
+                _for_a_model(error),
                 *(await in_thread(partial(look_at_recipients, [str(address)], where)))[1],
             ]
+            is_open = isinstance(error, StillOpenError)
+        if not answers and is_open:  # an error would have the model ask again
+            return result({"answered": False}, notes=[*notes, _STILL_OPEN])
         if not answers:
-            cause = "\n".join(notes) or "the wait was ended; the answer will come as mail"
-            raise inboxd.TimedOutError(cause)
+            raise inboxd.TimedOutError("\n".join(notes))
         if not address.is_glob:
             return result(message := brief(answers[0]), notes=notes_on_cuts([message]))
         page = page_of(answers)
@@ -215,27 +280,33 @@ def make_server(
 
     @tool()
     async def reply(
-        context: Context, id: str, text: str | None = None, approve: bool = False,
-        reject: bool = False, priority: Priority | None = None, after: str | None = None,
-        expires: str | None = None,
+        context: Context, id: str, text: str | None = None, progress: bool = False,
+        approve: bool = False, reject: bool = False, priority: Priority | None = None,
+        after: str | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
-        """Answer a message of yours by its id. Approve or reject answers a request.
+        """Answer a message of yours by its id. That ends a task, unless you set `progress`.
 
-        The other options are those of send_message.
+        Approve or reject answers a permission, plan or shutdown request. The other options are
+        those of send_message.
         """
-        message = await inboxd.ashow(id, **where)
-        if not _ME.get().matches(inbox_of(message)):  # an agent must not approve its own request
-            raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
+        message, me = await inboxd.ashow(id, **where), _ME.get()
+        if not me.matches(inbox_of(message)):  # an agent must not approve its own request
+            # A task follows its conversation to a new name, where it has another id.
+            mine = await inboxd.alog(str(me), thread=message, limit=None, **where)
+            moved = (e for e in mine if e.is_task and own_id(e) == own_id(message))
+            if not (copy := next(moved, None)):
+                raise inboxd.RefusedError(f"{message.id} was sent to {message.address}, not to you")
+            message = copy
         event = await inboxd.areply(
-            message, text, approve=approve, reject=reject, priority=priority, after=after,
-            expires=expires, **where,
+            message, text, progress=progress, approve=approve, reject=reject, priority=priority,
+            after=after, expires=expires, **where,
         )  # fmt: skip
         (sent,), notes = await report_on([event])
         return result(sent, notes=notes)
 
     @tool(read_only=True)
     async def list_members(context: Context, team: str | None = None) -> CallToolResult:
-        """List the members of your team, or of another, with what each is doing."""
+        """List the members of your team or another, what each is doing, and your open tasks."""
         shown = await inboxd.ashow_team(team or _ME.get().team, **where)
         rows = (await inboxd.astatus(f"*@{shown.name}", **where)).inboxes
         presence = {
@@ -243,10 +314,14 @@ def make_server(
             | {key: getattr(row, key) for key in _IF_KNOWN if getattr(row, key)}
             for row in rows
         }
-        members = shown.members or tuple(shown.unread)
-        return result(
-            {"team": shown.name, "leader": shown.leader, "members": members, "presence": presence}
-        )
+        for row in filter(_is_a_person, rows):
+            presence[row.member]["state"] = "person"
+        mine = []
+        with suppress(inboxd.NotFoundError):  # it is on no roster
+            mine = await inboxd.atasks(str(_ME.get()), **where)
+        roster = {"leader": shown.leader, "members": shown.members or tuple(shown.unread)}
+        tasks = {"tasks": [_brief_task(each) for each in mine[-_MOST_TASKS:]]} if mine else {}
+        return result({"team": shown.name, **roster, "presence": presence, **tasks})
 
     async def name_myself(context: Context, name: str) -> CallToolResult:
         """Take a role's name, such as reviewer, when your user asks you to.
@@ -277,6 +352,26 @@ def make_server(
         return result({"deleted": name})
 
     return server
+
+
+def _seconds_of(wait: float) -> float:
+    if not wait >= 0:
+        raise inboxd.UsageError("wait must be 0 or more seconds")
+    return min(wait, LONGEST_WAIT)
+
+
+def _is_a_person(row: inboxd.InboxStatus) -> bool:
+    return row.state == "unattended" and speakers.is_person(Inbox(row.root, row.team, row.member))
+
+
+def _brief_task(task: inboxd.Task) -> dict[str, str]:
+    facts = {
+        "id": task.id,
+        "from": shown_sender(task)[:300],
+        "to": task.member,
+        "state": task.state,
+    }
+    return facts | {"text": gist(task, 80)} | ({"cause": task.cause} if task.cause else {})
 
 
 def _meta_of(context: Context) -> Mapping[str, Any]:
@@ -349,7 +444,11 @@ class PageReader:
 
     async def _fill_page(self, unread: int, wait: float, context: Context) -> int:
         """Returns how many messages are left. Those that were taken and do not fit go back."""
-        async with inboxd.listen(self._address, staged=True, **self._where) as inbox:
+        # This is no `listen`, whose acknowledgement would say that a task is done.
+        reading = make_subscription("mcp", {"inboxes": self._address, "mark_read": True})
+        async with listening(
+            inboxd.settings(**self._where), replace(reading, staged=True)
+        ) as inbox:
             batch = await inbox.take(_MORE_THAN_A_PAGE)
             if wait and not batch:
                 async with self._waits.waiting("read_messages", context) as scope:
@@ -383,6 +482,9 @@ def brief(event: Event, offset: int = 0) -> dict[str, Any]:
         "timestamp": event.timestamp and event.timestamp[:100],
         "type": event.type,
         **({"priority": event.priority} if event.priority else {}),
+        **({"awaits": "reply"} if is_ask(event) or event.is_task else {}),
+        **({"progress": True} if is_progress(event) else {}),
+        **({"re": answered_ids(event)[-1]} if answered_ids(event) else {}),
     }
     room, text = PAGE_BYTES - _size(message) - 100, event.text[offset : offset + PAGE_BYTES]
     while _size(text) > room:
@@ -434,6 +536,8 @@ def look_at_recipients(
             states[name] = {"state": row.state} | ({"reason": row.reason} if row.reason else {})
             if team and team.members and not team.lists(row.member):
                 notes.append(f"{name} has left the team or never joined it, so may not read this.")
+            elif _is_a_person(row):
+                states[name] = {"state": "person"}
             elif row.state == "unattended":
                 notes.append(f"Nobody is reading the mail of {name} now, so this waits unread.")
             elif row.reason:

@@ -89,3 +89,8 @@ class Names:
             holders[name] = holder._replace(at=time.time())
             for old in sorted(holders, key=lambda each: holders[each].at)[:-most] if most else ():
                 del holders[old]
+
+    def note_seen(self, name: str) -> None:
+        """Only for an own name, since a conversation's roles are kept in the order of theirs."""
+        if (holder := self.read().get(name)) and holder.at and not holder.is_role:
+            self.note(name, holder)

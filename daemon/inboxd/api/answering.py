@@ -9,14 +9,13 @@ from inboxd.api.calls import mail_settings, split_where, twin
 from inboxd.api.oneshot import (
     after_scan,
     find_event,
-    one_at_a_time,
     parse_addresses,
     record_if_possible,
     warn_if_incomplete,
 )
-from inboxd.api.send import ReplyOptions, check_steering, warn_if_unattended
+from inboxd.api.send import ReplyOptions, check_steering, for_typing, warn_if_unattended
 from inboxd.engine.core import Core
-from inboxd.journal import reports
+from inboxd.journal import locks, reports
 from inboxd.mailbox import lookup, roster, speakers
 from inboxd.mailbox.readers import why_unanswerable, why_unread
 from inboxd.mailbox.sending import inbox_of_sender, post_reply
@@ -26,7 +25,15 @@ from inboxd.values import options, protocol
 from inboxd.values.address import Address, Inbox, Scope, literally
 from inboxd.values.entry import Entry
 from inboxd.values.errors import FileError, InboxdError, RefusedError, UsageError
-from inboxd.values.event import Event, inbox_of, other_team_of
+from inboxd.values.event import (
+    PRIORITY,
+    PROGRESS,
+    QUIET,
+    Event,
+    awaits_an_answer,
+    inbox_of,
+    other_team_of,
+)
 from inboxd.values.protocol import needs_verdict, request_id_of, state_after
 from inboxd.values.steering import for_steering
 from inboxd.values.times import format_timestamp
@@ -37,6 +44,7 @@ from inboxd.values.times import format_timestamp
     text="The answer or, with a verdict, its note.",
     approve="Grant a permission, plan or shutdown request.",
     reject="Deny one.",
+    progress="Report on a task, and leave it open. This is quiet, unless it has a priority.",
     force="Send a verdict even if the request has had the opposite one.",
 )
 def reply(
@@ -45,6 +53,7 @@ def reply(
     *,
     approve: bool = False,
     reject: bool = False,
+    progress: bool = False,
     force: bool = False,
     **given: Unpack[ReplyOptions],
 ) -> Event:
@@ -56,17 +65,23 @@ def reply(
         raise UsageError("approve or reject, not both")
     if text is None and not (approve or reject):
         raise UsageError("give a text, or approve or reject")
+    if progress and (approve or reject):
+        raise UsageError("a verdict ends its request, so it is no report of progress")
     where, terms = split_where(options.parse_options(given, options.parsers_of(ReplyOptions)))
     steering = for_steering(terms)
     with mail_settings(where, by_id=True) as settings:
         event = message if isinstance(message, Event) else find_event(settings, message)
+    if progress and (needs_verdict(event) or not awaits_an_answer(event)):
+        raise UsageError(f"{event.id} is no task, so it has no progress; send a plain reply")
     if any(steering.values()):
         check_steering(inbox_of_sender(event, settings), steering)
+    if progress:
+        steering |= {PROGRESS: True, PRIORITY: steering[PRIORITY] or QUIET}
     if approve or reject:
         sent = _give_verdict(event, bool(approve), text or "", force, steering, settings)
     else:
-        sent = post_reply(event, {"text": text} | steering, settings)
-    if not event.is_request:  # whoever waits for an answer need not be a member
+        sent = post_reply(event, {"text": text} | steering | for_typing(), settings)
+    if not awaits_an_answer(event):  # whoever waits for an answer need not be a member
         warn_if_unattended(sent, settings.state_dir)
     elif cause := why_unread(inbox_of(sent)):
         log.warning("mail_unattended", cause=cause)
@@ -84,7 +99,7 @@ def _give_verdict(
     keys = protocol.answer(request, approve, note, format_timestamp(time.time()))
 
     def work(core: Core) -> Event:
-        with one_at_a_time(core, asker):
+        with locks.for_writing_to(settings.state_dir, asker):
             for inbox in (inbox_of(request), asker):
                 core.record(inbox)
             if earlier := reports.verdict_on(core.journal, request):

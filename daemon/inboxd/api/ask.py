@@ -48,6 +48,10 @@ class SeveralAskedError(UsageError):
     """`ask` was given a glob. Nothing was sent."""
 
 
+class StillOpenError(TimedOutError):
+    """The wait has ended, and the answer may still come."""
+
+
 class PartlyAnsweredError(TimedOutError):
     """Some members did not answer `ask_all`. `unanswered` has the cause for each address."""
 
@@ -279,7 +283,8 @@ class _Asking:
         asked, state_dir = inbox_of(question.event), self.settings.state_dir
         if not question.cause and (far := why_no_answer(asked, question.mine, state_dir)):
             outcome += f": {far}"
-        raise question.error or TimedOutError(
+        kind = TimedOutError if question.cause and not question.has_given_way else StillOpenError
+        raise question.error or kind(
             f"no answer from {asked}{outcome};"
             f" `inboxd why {question.event.id}` says what became of the question"
         )

@@ -56,6 +56,7 @@ class Question:
     listed_at: float | None = None  # when the recipient was last seen on its roster
     answer: Answer | None = None
     cause: str | None = None  # why no answer will come
+    has_given_way: bool = False  # that cause is only that other mail has come
     error: Exception | None = None
 
     @property
@@ -247,7 +248,8 @@ class Desk:
             if not each.is_recorded:
                 self.record(each)
         dead = reports.hopeless_questions(journal, self._owner.file_name)
-        causes = self._expired_afar(waiting) | _pressed(journal, waiting) | _left(journal, waiting)
+        pressed = _pressed(journal, waiting)
+        causes = self._expired_afar(waiting) | pressed | _left(journal, waiting)
         causes |= {each: dead[each.name] for each in waiting if each.name in dead}
         gone = {mine for mine in {q.mine for q in waiting} if not listing.is_team(mine.team_folder)}
         if ending := [each for each in waiting if each in causes or each.mine in gone]:
@@ -258,6 +260,7 @@ class Desk:
             if each.mine in gone:
                 cause = f"team {each.mine.team!r} was deleted before an answer came"
                 each.error = TeamNotFoundError(cause)
+            each.has_given_way = each in pressed and causes[each] == pressed[each]
             each.cause = causes.get(each)
             each.wake()
 

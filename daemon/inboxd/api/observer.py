@@ -5,13 +5,14 @@ from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Self, Unpack
 
+from inboxd import Task
 from inboxd.api import calls
 from inboxd.api.answering import Request, requests_in
 from inboxd.api.oneshot import parse_addresses
 from inboxd.api.status import Status, status_of
+from inboxd.api.tasks import tasks_in
 from inboxd.engine.core import Core
-from inboxd.health import seat_notes
-from inboxd.journal import bulletins, reports
+from inboxd.journal import bulletins, reports, seat_notes
 from inboxd.journal.reports import Place, Search
 from inboxd.mailbox import remotes
 from inboxd.mailbox.settings import Where, resolve
@@ -37,6 +38,7 @@ class Snapshot:
     unread: list[Event] = field(default_factory=list)  # the last 100 of each of `unread_of`
     # Any of the last 2,000 `events` that is newly unsent, expired or erased, as it is now.
     revoked: list[Event] = field(default_factory=list)
+    tasks: list[Task] = field(default_factory=list)  # up to 500 that are open, stalled or failed
 
 
 class Observer:
@@ -105,6 +107,7 @@ class Observer:
                 repr(remotes.read(state_dir)),
                 repr(bulletins.read_all(state_dir)),
                 *(each.member for each in seat_notes.without_a_host(state_dir)),
+                *sorted(seat_notes.running_members(state_dir)),
             )
             self._rest = (*running, *elsewhere), time.monotonic() + _THE_REST_EVERY
         faults = *core.faults.unreadable(), core.journal.failure
@@ -131,9 +134,10 @@ class Observer:
         asked = requests_in(core, scope, closed_too=False)
         requests = [shortened(each, self._longest) for each in asked]
         revoked = self._newly_revoked(events)
+        tasks = tasks_in(core, scope, reports.tasks(journal, None, _MOST_EVENTS, self._longest))
         self._place = place
         by_name = {(root, team, member): n for (root, team, member), n in traffic.items()}
-        return Snapshot(status, events, requests, dead, faults, by_name, unread, revoked)
+        return Snapshot(status, events, requests, dead, faults, by_name, unread, revoked, tasks)
 
     def _newly_revoked(self, arrived: list[Event]) -> list[Event]:
         followed = self._followed | dict.fromkeys(each.id for each in arrived)

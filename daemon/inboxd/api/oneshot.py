@@ -2,19 +2,18 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from typing import TypeVar
 
 from inboxd.engine.core import Core
 from inboxd.health.problems import journal_trouble
 from inboxd.journal import Message, reports
-from inboxd.journal.locks import exclusively
 from inboxd.mailbox import archive, listing, lookup
 from inboxd.mailbox.settings import Settings, Where
 from inboxd.runtime import log
 from inboxd.values import options
 from inboxd.values.address import EVERYONE, Address, Inbox
-from inboxd.values.entry import ID_LENGTH, could_be_id, message_id
+from inboxd.values.entry import ID_LENGTH, could_be_id
 from inboxd.values.errors import (
     FileError,
     JournalReplacedError,
@@ -53,11 +52,6 @@ def warn_if_incomplete(core: Core) -> None:
 def record_if_possible(core: Core, inbox: Inbox) -> None:
     with suppress(FileError):
         core.record(inbox, patience=1)
-
-
-def one_at_a_time(core: Core, inbox: Inbox) -> AbstractContextManager[None]:
-    """A lock among our own processes, for a look and a write to this inbox that go together."""
-    return exclusively(f"{core.journal.state_dir}/ask-{message_id(inbox, b'')[:2]}.lock")
 
 
 def parse_addresses(settings: Settings, texts: str | Sequence[str] | None) -> list[Address]:

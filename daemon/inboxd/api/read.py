@@ -12,6 +12,7 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, split_where, twin
 from inboxd.api.oneshot import FilterAndWhere, after_scan, find, for_waiting, id_of
 from inboxd.engine.core import Core
+from inboxd.engine.tasks import tell_senders
 from inboxd.health.problems import journal_trouble
 from inboxd.journal import reports
 from inboxd.mailbox import lookup, speakers
@@ -76,6 +77,8 @@ class Reading:
         with Core(settings, inboxes, watches=bool(self.wait)) as core:
             # Looking needs no write lock, so a subscription is made only to take or to wait.
             core.start([self.subscription] if self.wait else [])
+            if self.subscription.mark_read:  # the reader may be a sender whom nobody else can tell
+                tell_senders(core)
             selection = self.subscription.selection(())._replace(scope=core.scope_of(inboxes))
             shown: dict[int, Event] = {}
             if self.all or not (selection.mark_read or self.wait):

@@ -16,7 +16,7 @@ from inboxd.mailbox.sending import compose, post
 from inboxd.mailbox.settings import Settings, Where, projects_file
 from inboxd.runtime import log
 from inboxd.values import options
-from inboxd.values.address import Address, Inbox, is_file_name, is_glob
+from inboxd.values.address import Address, Inbox, is_file_name, is_glob, is_our_name
 from inboxd.values.entry import Entry, could_be_id
 from inboxd.values.errors import (
     ConfigError,
@@ -28,16 +28,21 @@ from inboxd.values.errors import (
     UsageError,
 )
 from inboxd.values.event import (
+    ASK,
     EXPIRES_AT,
     FROM_TEAM,
     NOT_BEFORE,
     OWN_ID,
     PRIORITY,
+    QUIET,
+    TASK,
     THREAD,
+    TYPED,
     Event,
     inbox_of,
     usable_id,
 )
+from inboxd.values.lineage import SENT_BY
 from inboxd.values.options import Option
 from inboxd.values.protocol import Dialect, parse_payload, parse_type, protocol_entry
 from inboxd.values.steering import for_steering
@@ -89,6 +94,14 @@ class SendOptions(AskOptions, ReplyOptions, total=False):
     summary: Annotated[
         str | None, Option(_as_given, "TEXT", "A few words that Claude Code shows as a preview.")
     ]
+    task: Annotated[
+        bool | None,
+        Option(
+            options.boolean, None,
+            "Have it answered, or be told. Default: if an agent sends it, or you type it.",
+            "--task/--no-task",
+        ),
+    ]  # fmt: skip
 
 
 class PartlySentError(FileError):
@@ -136,7 +149,7 @@ def _members_meant(
         return lookup.find_recipients(settings.roots, address, sender, senders_team)
     except TeamNotFoundError:
         raise
-    except NotFoundError:
+    except NotFoundError as error:
         from inboxd.journal import bulletins  # most sends are spared these
         from inboxd.values.subscription import Action
 
@@ -158,9 +171,21 @@ def _members_meant(
                 f"no session of {address.member} runs in team {address.team!r}, and no member has"
                 f" that name; `inboxd team show {address.team}` lists the members{hint}"
             ) from None
+        if not running and (hint := _how_to_make_a_role(address)):
+            raise NotFoundError(f"{error}{hint}") from None
         if not running:
             raise
         return running
+
+
+def _how_to_make_a_role(address: Address) -> str:
+    from inboxd.mailbox import projects
+
+    with suppress(ConfigError):
+        ties = projects.read(projects_file()).projects
+        if is_our_name(address.member) and any(tie.team == address.team for tie in ties):
+            return f". If it is a new role, `inboxd team join {address}` lets mail wait for it"
+    return ""
 
 
 def _why_not_joined(kind: Address) -> str | None:
@@ -190,10 +215,18 @@ def warn_if_mistyped(return_inbox: Inbox, team: str | None, settings: Settings) 
         log.warning("mail_unattended", cause=cause)
 
 
+def for_typing() -> Entry:
+    return {TYPED: SENT_BY.get() == "person" or None}
+
+
+def _is_claudes(inbox: Inbox) -> bool:
+    return inbox.member in read_settled_roster(inbox.team_folder).run_by_claude
+
+
 def check_steering(recipient: Inbox, keys: Entry) -> None:
     """Another program knows none of our keys, and would deliver later mail at once."""
     asked = [key for key in (NOT_BEFORE, EXPIRES_AT, PRIORITY) if keys.get(key)]
-    if asked and recipient.member in read_settled_roster(recipient.team_folder).run_by_claude:
+    if asked and _is_claudes(recipient):
         cause = f"{recipient} is run by a program that reads the inbox itself"
         if NOT_BEFORE in asked:
             raise RefusedError(f"{cause}, and would deliver later mail at once")
@@ -216,7 +249,9 @@ def send(address: str, text: str | None = None, **given: Unpack[SendOptions]) ->
     """Append a message to an inbox, or to several. Returns an event for each."""
     draft, own_id = Draft(address, {"text": text}, given, SendOptions), str(uuid.uuid4())
     sent, errors, settings = [], [], draft.settings
-    for recipient, source in [(each, draft.source_for(each, own_id)) for each in draft.recipients]:
+    # An answer names its task by this id, so each member's copy of a task has its own.
+    ids = {each: str(uuid.uuid4()) if draft.is_task else own_id for each in draft.recipients}
+    for recipient, source in [(each, draft.source_for(each, ids[each])) for each in ids]:
         try:
             sent.append(post(recipient, source, settings))
             warn_if_unattended(sent[-1], settings.state_dir)
@@ -248,9 +283,31 @@ class Draft:
             self.recipients = find_recipients(self.settings, self.address, name, team)
         for recipient in self.recipients:
             check_steering(recipient, keys)
-        self._keys = keys | {THREAD: _thread_id(terms.get("thread"), self.settings)}
+        self.is_task = self._is_a_task(terms.get("task"), keys)
+        self._keys = keys | for_typing() | {TASK: self.is_task or None}
+        self._keys[THREAD] = _thread_id(terms.get("thread"), self.settings)
         self._sources: dict[tuple[Dialect | None, str | None, str], bytes] = {}
         warn_if_mistyped(self.return_inbox(self.recipients[0]), team, self.settings)
+
+    def _is_a_task(self, wanted: bool | None, keys: Entry) -> bool:
+        recipient = self.recipients[0]
+        if wanted is None:
+            is_plain = not (self._type or keys[PRIORITY] or self.address.is_glob)
+            sent_by, home = SENT_BY.get(), self.return_inbox(recipient)
+            if keys.get(ASK) and sent_by == "person":  # who sees for themselves how it ends
+                return False
+            is_wanted = bool(sent_by or speakers.is_agent(home))
+            return is_plain and is_wanted and home != recipient and not _is_claudes(recipient)
+        if wanted and keys[PRIORITY] == QUIET:
+            raise UsageError("a task cannot be quiet, since nobody would be woken to answer it")
+        if wanted and self._type:
+            raise UsageError("a task is plain text, so it has no type; for a verdict, use ask")
+        for each in filter(_is_claudes, self.recipients if wanted else ()):
+            raise RefusedError(
+                f"{each} is run by a program that reads the inbox itself, and whose answers name no"
+                " task; send a plain message, or use ask"
+            )
+        return wanted
 
     def return_inbox(self, recipient: Inbox) -> Inbox:
         return lookup.return_inbox_of(self.settings.roots, self._sender, self._team, recipient)

@@ -16,10 +16,10 @@ from inboxd.mailbox import archive, remotes, speakers
 from inboxd.mailbox.inbox import empty_stagings
 from inboxd.mailbox.settings import Where
 from inboxd.runtime import disk
-from inboxd.values.address import EVERYONE, Address, Inbox
+from inboxd.values.address import EVERYONE, Address
 from inboxd.values.entry import could_be_id
 from inboxd.values.errors import FileError, NotFoundError, RefusedError, UsageError
-from inboxd.values.event import Event, inbox_of, is_erased, own_id
+from inboxd.values.event import Event, inbox_of, is_erased, own_id, senders_inbox
 from inboxd.values.lineage import id_for_export
 from inboxd.values.quotes import Quotes
 
@@ -66,8 +66,7 @@ def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> l
         found = {each.id: each for given in mail for each in _find(core, id_of(given))}
         for each in found.values():
             event = each if isinstance(each, Event) else reports.event_of(core.journal, each)
-            sender, _, team = event.sender_address.rpartition("@")
-            speakers.require_may_unsend(Inbox(event.root, team, sender), inbox_of(event))
+            speakers.require_may_unsend(senders_inbox(event), inbox_of(event))
         results = [_unsend(core, each) for each in found.values()]
         if erase:
             return _erase_all(core, list(found.values()), results)
@@ -163,8 +162,7 @@ def _copies(core: Core, result: Unsending, message: Message | Event, event: Even
         for other in reports.quoting(journal, Quotes([event]), since)
         if other.id not in same
     )
-    sender, _, team = event.sender_address.rpartition("@")
-    if far := remotes.read(core.settings.state_dir).of(Inbox(event.root, team, sender)):
+    if far := remotes.read(core.settings.state_dir).of(senders_inbox(event)):
         copies.append(f"the machine {far.host}, where it was sent")
     salvaged = glob.glob(glob.escape(inbox_of(event).path) + ".damaged-*")
     return copies + [f"the damaged file {path}" for path in salvaged + journal.set_aside_earlier()]

@@ -10,6 +10,7 @@ from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
+from inboxd.engine.tasks import STUCK, Judge
 from inboxd.handlers.hooks import configured_hooks
 from inboxd.health.problems import BLOCKED, Problem, problems
 from inboxd.journal import Message, State, Stored, bulletins, reports
@@ -30,6 +31,10 @@ from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
 _UNDER_WAY = (State.PENDING, State.RUNNING)
+_DONE: dict[str, str] = {
+    Action.SESSION: "The agent's model has had it.",
+    Action.AGENT: "The agent has had a turn on it.",
+}
 _REVOKED: dict[str, str] = {
     Revoked.UNSENT: "It was unsent before any consumer had it.",
     Revoked.EXPIRED: "It expired before any consumer began on it, and counts as read.",
@@ -109,6 +114,11 @@ def _story(core: Core, prefix: str) -> Story:
         sentences.append(onward)
     read_it = f"inboxd read {shlex.quote(str(message.inbox))}"
     command = next((each.command for each in told if each.command), None)
+    task = Judge(core).one(message) if event.is_task else None
+    if task:
+        sentences.append(f"As a task it is {task.state}{f': {task.cause}' if task.cause else ''}.")
+        sentences += (f"It waits for {e.id}, a task to {e.member}." for e in task.waits_for)
+        command = command or (f"inboxd tasks --close {event.id}" if task.state in STUCK else None)
     if answer := trace.answer:
         did = "withdrew" if answer.type == WITHDRAWN else state_after(answer)
         sentences.append(f"{one_line(shown_sender(answer), 40)} {did} it in {answer.id}.")
@@ -198,7 +208,7 @@ class _Teller:
             explanation, command, behind = self._why_waiting(progress)
         else:
             explanation = {
-                "done": "The handler succeeded.",
+                "done": _DONE.get(stored.action, "The handler succeeded."),
                 "dead": f"It failed for good after {counted(row.attempts, 'attempt')}.",
                 "dropped": "It was given up with `inboxd drop`.",
                 "skipped": self._why_skipped(),

@@ -4,6 +4,7 @@ import io
 import os
 import shutil
 from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
 
 from rich.console import Console, RenderableType
 from rich.padding import Padding
@@ -11,10 +12,14 @@ from rich.table import Table
 from rich.text import Text
 
 from inboxd.cli import output
+from inboxd.ui import words
 from inboxd.ui.words import branch, brief, heading, kind, line, parts_of
 from inboxd.values.event import Event
 from inboxd.values.lineage import as_tree
-from inboxd.values.protocol import needs_verdict
+from inboxd.values.protocol import gist, needs_verdict
+
+if TYPE_CHECKING:
+    from inboxd import Task
 
 _UNLIMITED = 100_000
 _MEASURER = Console(file=io.StringIO())
@@ -99,3 +104,21 @@ def show_tree(events: Sequence[Event], *, whole: bool) -> None:
 def show_whole(event: Event) -> None:
     show(Text.assemble(heading(event), "  ", line(kind(event))))
     output.say(event.text.removesuffix("\n") + "\n")
+
+
+def show_tasks(tasks: Sequence["Task"]) -> None:
+    """A child comes under its parent, if that is listed."""
+    children: dict[str | None, list[Task]] = {}
+    listed = {each.id for each in tasks}
+    for each in tasks:
+        children.setdefault(each.parent if each.parent in listed else None, []).append(each)
+    has_teams = len({each.team for each in tasks}) > 1
+    stack = [(0, each) for each in reversed(children.pop(None, []))]
+    while stack:
+        depth, task = stack.pop()
+        head = line((f"{task.id} ", "dim"), *words.task_state(task), branch(depth))
+        rows = [head + words.route(task, has_teams) + line(gist(task))]
+        if outcome := words.outcome(task):
+            rows.append(line(" " * head.cell_len, (outcome, "dim")))
+        show(*rows, cut=True)
+        stack += ((depth + 1, each) for each in reversed(children.pop(task.id, [])))

@@ -29,6 +29,7 @@ _GROUPS = {
         "read": "Print unread mail, and mark it read.",
         "ack": "Mark read what was only peeked at.",
         "requests": "List what waits for an answer.",
+        "tasks": "List the work that is open, stuck or done.",
     },
     "Look": {
         "status": "Who is doing what, and what waits.",

@@ -1,6 +1,7 @@
 """Options that several verbs take, and completion of addresses."""
 
 import codecs
+import os
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -11,7 +12,7 @@ import click
 
 from inboxd.api.calls import mail_settings
 from inboxd.api.send import AskOptions, identity
-from inboxd.mailbox import listing, lookup
+from inboxd.mailbox import listing, lookup, speakers
 from inboxd.mailbox.roster import read_roster
 from inboxd.mailbox.settings import Settings, Where, resolve, resolve_despite_errors
 from inboxd.values import options
@@ -19,6 +20,7 @@ from inboxd.values.address import Address
 from inboxd.values.entry import too_long
 from inboxd.values.errors import InboxdError, UsageError
 from inboxd.values.event import QUIET, URGENT
+from inboxd.values.lineage import SENT_BY
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -38,7 +40,7 @@ def team_here() -> str | None:
     return team
 
 
-def in_full(context: click.Context, parameter: click.Parameter, given: Any) -> Any:
+def in_full(context: click.Context, parameter: click.Parameter | None, given: Any) -> Any:
     """An argument's callback. In a project, a bare name means a member of its team."""
     if isinstance(given, tuple):
         return tuple(in_full(context, parameter, each) for each in given)
@@ -70,6 +72,7 @@ def message_options(keys: type) -> Callable[[Callable[..., Any]], Callable[..., 
         def with_priority(urgent: bool, quiet: bool = False, **rest: Any) -> Any:
             if urgent and quiet:
                 raise UsageError("a message is --urgent or --quiet, not both")
+            _note_who_sends(Where(roots=rest["roots"], config=rest["config"]))
             return command(priority=URGENT if urgent else QUIET if quiet else None, **rest)
 
         urgent = click.option("--urgent", is_flag=True, help="Go before all other waiting mail.")
@@ -78,6 +81,16 @@ def message_options(keys: type) -> Callable[[Callable[..., Any]], Callable[..., 
         return _stacked(*priorities, flags_for(keys))(with_priority)
 
     return decorate
+
+
+def _note_who_sends(where: Where) -> None:
+    """A hook's command is a script, whoever started its runner."""
+    if os.environ.get("INBOXD_THREAD"):
+        return
+    if speakers.enclosure(*resolve_despite_errors(where).roots):
+        SENT_BY.set("agent")
+    elif os.isatty(0):
+        SENT_BY.set("person")
 
 
 def flags_for(keys: type) -> Callable[[F], F]:
@@ -101,6 +114,8 @@ def flags_for(keys: type) -> Callable[[F], F]:
 def _kind_of_flag(option: options.Option) -> dict[str, Any]:
     if option.choices:
         return {"type": click.Choice(option.choices)}
+    if "/" in (option.flag or ""):  # with neither flag of the pair, the option is not given
+        return {"default": None}
     return {"metavar": option.metavar} if option.metavar else {"is_flag": True}
 
 

@@ -1,4 +1,4 @@
-"""The verbs under "Talk": `ask`, `reply`, `unsend`, `read`, `ack` and `requests`."""
+"""The verbs under "Talk": `ask`, `reply`, `unsend`, `read`, `ack`, `requests` and `tasks`."""
 
 import os
 import signal
@@ -18,6 +18,7 @@ from inboxd.cli.shared import (
     complete_address,
     flags_for,
     force_option,
+    in_full,
     json_option,
     message_arguments,
     message_options,
@@ -84,20 +85,15 @@ def _show_answer(answer: inboxd.Event, as_json: bool, is_one_of_many: bool = Fal
 @click.argument("text", required=False)
 @click.option("--approve", is_flag=True, help="Grant a permission, plan or shutdown request.")
 @click.option("--reject", is_flag=True, help="Deny one, with TEXT as the reason.")
+@click.option("--progress", is_flag=True, help="Report on a task, and leave it open.")
 @click.option("--force", is_flag=True, help="Even if it has had the opposite verdict.")
 @message_options(ReplyOptions)
 @json_option
 @where_options
 def reply(
-    message: str,
-    text: str | None,
-    approve: bool,
-    reject: bool,
-    force: bool,
-    as_json: bool,
-    where: Where,
-    **steering: Any,
-) -> None:
+    message: str, text: str | None, approve: bool, reject: bool, as_json: bool, where: Where,
+    **given: Any,
+) -> None:  # fmt: skip
     """Answer a message's sender.
 
     \b
@@ -111,9 +107,7 @@ def reply(
             param_hint="'TEXT', --approve or --reject", param_type="argument"
         )
     event = inboxd.show(message, **where)
-    sent = inboxd.reply(
-        event, text, approve=approve, reject=reject, force=force, **steering, **where
-    )
+    sent = inboxd.reply(event, text, approve=approve, reject=reject, **given, **where)
     output.say_sent([sent], as_json)
     if needs_verdict(event) and sent.approved is None:
         output.note("Words are no verdict: a request stays open until --approve or --reject.")
@@ -265,3 +259,41 @@ def _next_steps(request: inboxd.Request) -> list[tuple[str, str]]:
         return [(f"It cannot be answered from here: {request.obstacle}.", "yellow")]
     ways = ("--approve", '--reject "WHY"') if needs_verdict(request) else ('"ANSWER"',)
     return [(f"inboxd reply {request.id} {way}", "bold") for way in ways]
+
+
+@click.command()
+@click.argument("names", nargs=-1, metavar="[ADDRESS]...", shell_complete=complete_address)
+@click.option("--all", "all", is_flag=True, help="Those that have ended too.")
+@click.option("--since", metavar="WHEN", help="And those that have ended since: 2h, yesterday.")
+@click.option("--close", is_flag=True, help="Give up the tasks with these ids.")
+@json_option
+@where_options
+def tasks(
+    names: tuple[str, ...], all: bool, since: str | None, close: bool, as_json: bool, where: Where
+) -> None:
+    """Show the tasks that are open or stuck, each under the one that it was handed out for.
+
+    An ADDRESS is that of their member or their sender.
+
+    \b
+    Examples:
+      inboxd tasks
+      inboxd tasks coder@shop --since 2h
+      inboxd tasks --close 3f9a
+    """
+    from inboxd.cli import display
+
+    if close and (all or since):
+        raise UsageError("--close takes ids, and neither --all nor --since")
+    if close:
+        found = inboxd.close_tasks(*names, **where)
+    else:
+        addresses = in_full(click.get_current_context(), None, names)
+        found = inboxd.tasks(*addresses, all=all, since=since, **where)
+    if as_json:
+        for task in found:
+            output.say_json(task.to_dict())
+    elif found:
+        display.show_tasks(found)
+    else:
+        output.say("No tasks." if all or since else "No open tasks.")

@@ -12,6 +12,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.runner import Runner
 from inboxd.engine.taking import Taker
+from inboxd.engine.tasks import tell_senders
 from inboxd.journal.bulletins import BulletinWriter
 from inboxd.journal.store import Claim
 from inboxd.mailbox.lock import PATIENCE
@@ -69,7 +70,7 @@ class Engine:
             settings, [EVERYONE] if is_service else [], watches=not backlog_only, logs_faults=True,
             is_service=is_service,
         )  # fmt: skip
-        self._backlog_only, self._home = backlog_only, Home()
+        self._backlog_only, self._is_service, self._home = backlog_only, is_service, Home()
         self.workers = Workers()
         self.mail = Bell()  # wakes a listener, which has no runner and fetches its own mail
         self.totals = Totals()
@@ -152,6 +153,7 @@ class Engine:
                 self.core.notices.publish(ready)
                 task_status.started()
                 self._group.start_soon(self._turn_core)
+                self._group.start_soon(self._keep_telling)
                 self._start_runners()
                 try:
                     while self._runners or not (self.is_stopping or self._backlog_only):
@@ -176,6 +178,8 @@ class Engine:
         return Ready(list(core.settings.roots), len(core.inboxes), len(core.labels), backlog)
 
     def _close(self, patience: float) -> None:
+        if self._backlog_only and self.totals.dead and self._tells_senders:
+            tell_senders(self.core)
         self.core.close(patience)
         if self._backlog_only:
             self.core.faults.give_up_on("flags")
@@ -191,6 +195,17 @@ class Engine:
                     (runner.bell if runner else self.mail).ring()
                 if runner:
                     runner.announce_slow_handlers()
+
+    @property
+    def _tells_senders(self) -> bool:
+        """An observer writes nothing under a root."""
+        return self._is_service or any(each.subscription.mark_read for each in self.core.takers)
+
+    async def _keep_telling(self) -> None:
+        rest = 0.0
+        while self._tells_senders:
+            await anyio.sleep(rest)
+            rest = await self.workers.run(partial(tell_senders, self.core))
 
     def _start_runners(self) -> None:
         for taker in self.core.takers:

@@ -3,8 +3,7 @@
 import os
 from dataclasses import replace
 
-from inboxd.health import seat_notes
-from inboxd.journal import bulletins, locks
+from inboxd.journal import bulletins, locks, seat_notes
 from inboxd.journal.bulletins import Bulletin, MemberState
 from inboxd.journal.reports.status import Overview
 from inboxd.mailbox import remotes

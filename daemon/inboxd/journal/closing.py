@@ -1,13 +1,14 @@
 """Which message closes which request. This is the one matcher of answers.
 
-A request's `closed_by` is what `requests`, `why` and a waiting `ask` all go by. The functions here
-run inside another verb's transaction, or inside a migration.
+A request's `closed_by` is what `requests`, `tasks`, `why` and a waiting `ask` all go by. A task
+that needed no answer is closed by itself. The functions here run inside another verb's transaction,
+or inside a migration.
 """
 
 from collections.abc import Iterable, Sequence
 
 from inboxd.journal import locks, rows
-from inboxd.journal.rows import Database, Links, Message, Revoked, Role
+from inboxd.journal.rows import Database, Links, Message, Revoked, Role, TaskMark
 from inboxd.values.address import Inbox, agent_cli_file_name
 from inboxd.values.event import (
     PLAIN,
@@ -15,24 +16,31 @@ from inboxd.values.event import (
     also_answered_ids,
     answered_id,
     inbox_of,
+    is_progress,
     joins_a_thread,
     other_team_of,
     own_id,
 )
-from inboxd.values.protocol import WITHDRAWN, needs_verdict, request_id_of
+from inboxd.values.protocol import UNANSWERED, WITHDRAWN, needs_verdict, request_id_of
 
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
+_LEAVE_IT_OPEN = (Role.PROGRESS, Role.UNANSWERED)
 AN_ASKER = "an `ask`"
 
 
 def links_of(event: Event) -> Links:
-    role, request = Role.REQUEST if event.is_request else Role.OTHER, None
+    role, request, task = Role.REQUEST if event.is_request else Role.OTHER, None, TaskMark.NONE
+    if event.is_task:
+        role, task = Role.REQUEST, TaskMark.ASKED if role else TaskMark.TASK
     if event.type != PLAIN:
         role = role if event.approved is None else Role.VERDICT
         if role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN:
             request = request_id_of(event)
+    if (answers := answered_id(event)) and role is Role.OTHER:
+        role = Role.PROGRESS if is_progress(event) else role
+        role = Role.UNANSWERED if event.type == UNANSWERED else role
     thread = event.thread if joins_a_thread(event) else None
-    return Links(role, own_id(event), thread, answered_id(event), request)
+    return Links(role, own_id(event), thread, answers, request, task)
 
 
 def close_requests(db: Database, linked: Iterable[tuple[int, Links]]) -> None:
@@ -41,6 +49,8 @@ def close_requests(db: Database, linked: Iterable[tuple[int, Links]]) -> None:
     for seq, links in linked:
         if links.role is Role.REQUEST:
             requests.add(seq)
+        if links.role in _LEAVE_IT_OPEN:
+            continue
         if links.answers:
             others = also_answered_ids(rows.event_of(db, rows.message(db, seq)))
             db.executemany(
@@ -87,6 +97,16 @@ def close_with(db: Database, request: Message, answer: Message, *, is_guess: boo
         )
 
 
+def close_as_handled(db: Database, seqs: Sequence[int]) -> None:
+    """For the tasks among these. An answer that is seen later takes the task's own place."""
+    for marks, some in rows.in_groups(seqs):
+        db.execute(
+            f"UPDATE messages SET closed_by = seq, task = {TaskMark.HANDLED}"
+            f" WHERE seq IN ({marks}) AND task = {TaskMark.TASK} AND +closed_by IS NULL",
+            some,
+        )
+
+
 def _asker_of(db: Database, own_id: str | None) -> int | None:
     """The inbox at which an `ask` waits for this question's answer, if one does."""
     row = db.execute("SELECT inbox, owner FROM askers WHERE question = ?", (own_id,)).fetchone()
@@ -94,18 +114,20 @@ def _asker_of(db: Database, own_id: str | None) -> int | None:
 
 
 def _closer(db: Database, request: Message) -> Message | None:
-    """A protocol request's last verdict or its withdrawal; or an `ask`'s first answer."""
+    """A protocol request's last verdict or its withdrawal; or else the first answer."""
     links = rows.links(db, request.seq)
     seqs = [seq for name in (request.id, links.own_id) for seq in rows.named(db, ["answers"], name)]
     shared = db.execute("SELECT message FROM also_answers WHERE request = ?", (links.own_id,))
     seqs += (seq for (seq,) in shared)
     by_request_id = rows.named(db, ["request"], links.request)
     seqs += (seq for seq in by_request_id if not rows.links(db, seq).answers)
+    seqs = [seq for seq in seqs if rows.links(db, seq).role not in _LEAVE_IT_OPEN]
     found = [each for seq in sorted(seqs) if not is_held_back(each := rows.message(db, seq))]
     asker = _asker_of(db, links.own_id)
     answers = [each for each in found if asker in (None, each.inbox_id)]
     if not needs_verdict(rows.event_of(db, request)):
-        return next(iter(answers), None)
+        closers = answers or [each for each in found if _withdraws(db, each, request)]
+        return next(iter(closers), None)
     verdicts = [each for each in answers if _is_its_verdict(db, each, request)]
     closers = verdicts or [each for each in found if _withdraws(db, each, request)]
     return closers[-1] if closers else None

@@ -10,13 +10,15 @@ import struct
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 
 from filelock import FileLock, Timeout
 
 from inboxd.runtime import cancel, disk
 from inboxd.runtime.disk import naming
 from inboxd.runtime.processes import is_stopped
+from inboxd.values.address import Inbox
+from inboxd.values.entry import message_id
 from inboxd.values.errors import JournalError, RefusedError
 
 PATIENCE = 30.0
@@ -39,6 +41,11 @@ def exclusively(path: str) -> Iterator[None]:
         yield
     finally:
         lock.release()
+
+
+def for_writing_to(state_dir: str, inbox: Inbox) -> AbstractContextManager[None]:
+    """A lock among our own processes, for a look and a write to this inbox that go together."""
+    return exclusively(f"{state_dir}/ask-{message_id(inbox, b'')[:2]}.lock")
 
 
 def describe_writer(journal_path: str, pid: int | None) -> str:

@@ -9,11 +9,12 @@ from functools import lru_cache
 from typing import Any, NamedTuple, TypeVar
 
 from inboxd.journal import locks
+from inboxd.mailbox import remotes
 from inboxd.mailbox.document import decode_entry
 from inboxd.values.address import Address, Inbox, Scope
 from inboxd.values.event import REVOKED, Event, Revocation, make_event
 from inboxd.values.steering import Timing
-from inboxd.values.subscription import Filter, Selection
+from inboxd.values.subscription import Action, Filter, Selection
 
 
 class Database(sqlite3.Connection):
@@ -168,8 +169,22 @@ def event_of(db: Database, message: Message) -> Event:
 
 class Role(IntEnum):
     OTHER = 0
-    REQUEST = 1  # a protocol request, or an `ask`
+    REQUEST = 1  # a protocol request, an `ask` or a task
     VERDICT = 2
+    # These two name a task, and leave it open.
+    PROGRESS = 3
+    UNANSWERED = 4
+
+
+class TaskMark(IntEnum):
+    NONE = 0
+    TASK = 1
+    HANDLED = 2  # a handler has closed it, which its sender's machine may not know yet
+    ASKED = 3  # an `ask` that is a task too
+
+
+# Of a request: its sender waits for it, or once did.
+IS_WAITED_FOR = f"task IN ({TaskMark.NONE}, {TaskMark.ASKED})"
 
 
 class Links(NamedTuple):
@@ -178,6 +193,7 @@ class Links(NamedTuple):
     thread: str | None  # None for a thread's first message
     answers: str | None  # the id or own id of the message that it answers
     request: str | None  # the request id of a request, or of a verdict
+    task: int  # a TaskMark
 
 
 def links(db: Database, seq: int) -> Links:
@@ -273,6 +289,12 @@ class Stored(NamedTuple):
     @property
     def label(self) -> str:
         return self.name or f"{self.action}#{self.id}"
+
+    @property
+    def ends_tasks(self) -> bool:
+        """Whether its success is the work done. An agent or a reader has then only been told."""
+        is_a_worker = self.action in (Action.COMMAND, Action.CALLBACK, Action.LISTEN)
+        return is_a_worker and self.selection.mark_read and self.name != remotes.SUBSCRIPTION
 
     def covers(self, inbox: Inbox) -> bool:
         return self.selection.scope.covers(inbox)

@@ -216,6 +216,11 @@ CREATE TABLE also_answers (
 CREATE INDEX also_answers_by_message ON also_answers (message);
 """
 
+_VERSION_6 = """
+ALTER TABLE messages ADD COLUMN task INTEGER NOT NULL DEFAULT 0;  -- rows.TaskMark
+CREATE INDEX messages_handled ON messages (seq) WHERE task = 2;
+"""
+
 
 def _link_messages(db: Database) -> None:
     """Release 0.1 recorded no threads, and no states of requests."""
@@ -249,6 +254,7 @@ MIGRATIONS: Sequence[tuple[str, Sequence[Callable[[Database], None]]]] = (
     (_VERSION_3, ()),
     (_VERSION_4, ()),
     (_VERSION_5, (_link_messages, _keep_times)),
+    (_VERSION_6, ()),
 )
 
 

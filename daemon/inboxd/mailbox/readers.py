@@ -9,7 +9,13 @@ from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from inboxd.mailbox import files, listing
-from inboxd.mailbox.roster import Roster, is_run_by_claude, read_roster, read_settled_roster
+from inboxd.mailbox.roster import (
+    Roster,
+    is_run_by_claude,
+    read_roster,
+    read_settled_roster,
+    was_removed,
+)
 from inboxd.mailbox.settings import CLAUDE_ROOT
 from inboxd.mailbox.spelling import real_path
 from inboxd.runtime.processes import is_running
@@ -120,3 +126,14 @@ def refuse_to_steal(selection: "Selection", inbox: Inbox) -> None:
 
 def why_it_is_stealing(inbox: Inbox) -> str:
     return f"Claude Code runs {inbox} and reads that inbox itself, so this would steal its mail"
+
+
+def has_gone(inbox: Inbox) -> bool:
+    """Whether it was taken off its roster, or its team deleted. False while that is in doubt."""
+    with suppress(FileError):
+        if not listing.is_team(inbox.team_folder):
+            return os.path.isdir(inbox.root)
+        roster = read_roster(inbox.team_folder)
+        if roster.layout and not roster.lists(inbox.member):
+            return was_removed(inbox) or not os.path.lexists(inbox.path)
+    return False

@@ -15,8 +15,11 @@ from inboxd.values.event import (
     FROM_TEAM,
     HOPS,
     OWN_ID,
+    PRIORITY,
+    QUIET,
     THREAD,
     Event,
+    for_auto_reply,
     for_reply_to,
     inbox_of,
     make_event,
@@ -99,3 +102,17 @@ def has_arrived(event: Event, msg_id: str, settings: Settings) -> bool:
     if wanted in load_settled(recipient, settings.limits).document.data:
         return True
     return any(archive.read_backwards(recipient, wanted))
+
+
+def post_note(event: Event, text: str, settings: Settings, *, is_quiet: bool) -> None:
+    """Write to its sender, in its member's name and its thread. It is no answer, and gets none."""
+    keys = for_auto_reply(str(uuid.uuid4()), []) | {
+        "text": text,
+        THREAD: event.thread,
+        PRIORITY: QUIET if is_quiet else None,
+        FROM_TEAM: event.team if other_team_of(event) else None,
+    }
+    if event.sender_address != event.address:
+        post(
+            inbox_of_sender(event, settings), compose(event.member, keys, settings.limits), settings
+        )

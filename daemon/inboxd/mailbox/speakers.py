@@ -50,6 +50,7 @@ class Deed(Enum):
     ANSWER = "answer the mail of", "answer only your own mail, and leave this to them"
     CONSUME = "take the mail of", "look with --peek, or take only your own"
     UNSEND = "unsend the mail of", "unsend only what you sent, or ask them to"
+    CLOSE = "close a task of", "close only what you handed out, and answer what you were given"
     REMOVE = "remove", "ask your user to"
     BECOME = "take the name", "choose another name"
     EMPOWER = "give a person's place to", "ask your user to choose the person and the approver"
@@ -123,8 +124,12 @@ def is_person(inbox: Inbox) -> bool:
     return os.path.exists(_mark(_PERSON, inbox))
 
 
-def _is_agent(inbox: Inbox) -> bool:
+def is_agent(inbox: Inbox) -> bool:
     return os.path.exists(_mark(_AGENT, inbox))
+
+
+def people_beside(inbox: Inbox) -> list[str]:
+    return [name.removeprefix(_PERSON) for name in _named(inbox.team_folder, _PERSON)]
 
 
 def mark_person(inbox: Inbox) -> None:
@@ -252,7 +257,7 @@ def _refusal(inside: Enclosure, deed: Deed, inbox: Inbox) -> NotYoursError:
 
 def require(deed: Deed, inbox: Inbox) -> None:
     """Raises NotYoursError inside an agent, if `inbox` is a person's or another agent's."""
-    is_marked = is_person(inbox) or _is_agent(inbox)
+    is_marked = is_person(inbox) or is_agent(inbox)
     inside = (is_marked or _is_claudes(inbox)) and _restricting(inbox)
     if inside and (is_marked or not _may_be_in_its_session(inbox, inside)):
         raise _refusal(inside, deed, inbox)
@@ -272,12 +277,19 @@ def require_may_unsend(sender: Inbox, recipient: Inbox) -> None:
         require(Deed.UNSEND, recipient)
 
 
+def require_may_close(sender: Inbox, recipient: Inbox) -> None:
+    """Unlike unsending, this is not open to the agent that was given the task."""
+    require(Deed.CLOSE, sender)
+    if (inside := _restricting(sender)) and (is_agent(recipient) or is_person(recipient)):
+        raise NotYoursError(f"{inside}, and the task is {sender}'s: {Deed.CLOSE.value[1]}")
+
+
 def require_may_approve(approver: Inbox) -> None:
     """An agent that approved could permit what its person has not.
 
     The person may take over the name of an agent that has been closed.
     """
-    if is_person(approver) or not _is_agent(approver):
+    if is_person(approver) or not is_agent(approver):
         return
     if inside := enclosure(approver.root):
         raise _refusal(inside, Deed.EMPOWER, approver)
@@ -325,5 +337,5 @@ def adopt_for_an_agent(inbox: Inbox) -> None:
 
 def give_to_a_hook(inbox: Inbox) -> None:
     """A hook's command may be a model that answers under the name, and we could not know it."""
-    if _is_agent(inbox) and not (is_run_elsewhere(inbox) or enclosure(inbox.root)):
+    if is_agent(inbox) and not (is_run_elsewhere(inbox) or enclosure(inbox.root)):
         disk.remove(_mark(_AGENT, inbox))

@@ -36,12 +36,15 @@ In an open message
   a, x         Approve or reject a request, with a note.
   r            Reply. Tab chooses urgent or quiet.
   u            Unsend or erase it.
+  c            Close a task, which needs no answer then.
   t, d         Retry or drop its dead deliveries.
   Space, Esc   Show the next page. Go back.
 
 Rows that need you
   blocked      Mail cannot reach this member. Enter on it says why.
   ASKS         A request waits for an answer.
+  STUCK        A task has stalled or failed.
+  TASK         A task waits for your answer.
   DEAD         A handler has given up on this message.
   NEW          Unread mail of your own. Opening it marks it read."""
 
@@ -90,7 +93,11 @@ class Dashboard(App[object]):
         if await self._look(0):  # before the first key, which may be meant for what it finds
             self.run_worker(self._keep_looking())
 
+    def on_app_blur(self) -> None:
+        self._person.look_away()
+
     async def action_quit(self) -> None:
+        self._person.look_away()
         self._tell_the_terminal(f"\x1b]2;\a{_RESTORE_TITLE}")  # not every terminal can restore
         await super().action_quit()
 

@@ -14,7 +14,7 @@ from textual.widgets import Footer, Static
 
 import inboxd
 from inboxd import Event, InboxStatus
-from inboxd.ui import lines, members, questions
+from inboxd.ui import lines, members, questions, words
 from inboxd.ui.message import MessageScreen
 from inboxd.ui.needs import Needs
 from inboxd.ui.person import Person
@@ -23,6 +23,7 @@ from inboxd.ui.words import line
 from inboxd.values.address import Address
 from inboxd.values.event import CUT_MARK, protocol_fields, shortened
 from inboxd.values.text import counted, one_line
+from inboxd.values.times import format_timestamp, parse_timestamp
 
 LONGEST_KEPT = 500  # characters of each text; a message is read whole when it is opened
 _MOST_KEPT = 2000
@@ -113,7 +114,10 @@ class HomeScreen(Screen[None]):
             about.update(lines.about(row) if row else "")
 
     def _show_needs(self, needs: Needs) -> None:
-        kinds = ("ASKS", needs.requests), ("DEAD", needs.dead), ("NEW", needs.unread)
+        kinds = (
+            ("ASKS", needs.requests), ("STUCK", needs.stuck), ("TASK", needs.given),
+            ("DEAD", needs.dead), ("NEW", needs.unread),
+        )  # fmt: skip
         rows = [
             ListRow((kind, each.id), each, partial(lines.need, kind, self._has_several_teams))
             for kind, events in kinds
@@ -144,10 +148,19 @@ class HomeScreen(Screen[None]):
         fitting = list(filter(self._fits, [*older, *self._events.values()]))
         shown = [each for each in fitting if self._shows_idle or not _is_idle_notice(each)]
         draw = partial(lines.message, self._has_several_teams)
-        self._conversation.show([ListRow(each.id, each, draw) for each in shown])
+        last_look = self._person.last_look
+        news = (each for each in shown if (parse_timestamp(each.timestamp) or 0) > last_look)
+        first_new = next(news, None) if last_look else None
+        marked = partial(lines.message, self._has_several_teams, is_first_new=True)
+        self._conversation.show(
+            [ListRow(each.id, each, marked if each is first_new else draw) for each in shown]
+        )
         title = "Conversation"
         title += f" of {one_line(self._chosen.rpartition('@')[0], 20)}" if self._chosen else ""
         title += f' with "{one_line(self._search, 20)}"' if self._search else ""
+        if first_new:
+            since = words.clock(format_timestamp(last_look))
+            title += f" ({len(shown) - shown.index(first_new)} from {lines.NEW_MARK} since {since})"
         if folded := len(fitting) - len(shown):
             title += f" ({counted(folded, 'idle notice')} folded)"
         self._conversation.border_title = line(title)

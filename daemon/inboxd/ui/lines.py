@@ -4,14 +4,18 @@ from collections.abc import Sequence
 
 from rich.text import Text
 
-from inboxd import Event, InboxStatus, Story
+from inboxd import Event, InboxStatus, Story, Task
 from inboxd.ui import words
 from inboxd.ui.words import line
 from inboxd.values.lineage import as_tree
 from inboxd.values.protocol import gist
 from inboxd.values.text import counted, one_line
 
-_NEED_STYLES = {"ASKS": "bold yellow", "DEAD": "bold red", "NEW": "bold cyan"}
+NEW_MARK = "▸"  # before the first message that has come since the person last looked
+_NEED_STYLES = {
+    "ASKS": "bold yellow", "STUCK": "bold red", "TASK": "bold yellow", "DEAD": "bold red",
+    "NEW": "bold cyan",
+}  # fmt: skip
 
 
 def about(row: InboxStatus) -> Text:
@@ -23,19 +27,17 @@ def about(row: InboxStatus) -> Text:
     )  # fmt: skip
 
 
-def _route(event: Event, with_team: bool = False) -> Text:
-    team = f"@{one_line(event.team, 16)}" * with_team, "dim"
-    return line(words.sender(event, 16), " → ", (one_line(event.member, 16), "bold"), team, "  ")
-
-
-def message(with_team: bool, event: Event) -> Text:
-    start = line((f"{words.clock(event.timestamp)} ", "dim")) + _route(event, with_team)
+def message(with_team: bool, event: Event, *, is_first_new: bool = False) -> Text:
+    mark = (f"{NEW_MARK} " * is_first_new, "bold cyan")
+    start = line(mark, (f"{words.clock(event.timestamp)} ", "dim")) + words.route(event, with_team)
     return start + words.brief(event)
 
 
 def need(kind: str, with_team: bool, event: Event) -> Text:
     said = words.brief(event) if kind == "NEW" else line(gist(event))
-    return line((f"{kind:5}", _NEED_STYLES[kind])) + _route(event, with_team) + said
+    if kind == "STUCK" and isinstance(event, Task):
+        said = line(gist(event, 30), (f"  {event.state}: {words.outcome(event)}", "red"))
+    return line((f"{kind:4} ", _NEED_STYLES[kind])) + words.route(event, with_team) + said
 
 
 def faults(causes: Sequence[str]) -> Text:
@@ -50,7 +52,9 @@ def thread(events: Sequence[Event], shown: Event) -> list[Text]:
     rows = [line(("Its thread", "bold"))]
     for depth, event in as_tree(events):
         mark = "▸ " if event.id == shown.id else "  "
-        rows.append(Text.assemble(mark, words.branch(depth), _route(event), words.brief(event)))
+        rows.append(
+            Text.assemble(mark, words.branch(depth), words.route(event), words.brief(event))
+        )
     return rows
 
 

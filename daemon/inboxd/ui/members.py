@@ -15,6 +15,7 @@ from inboxd.ui import words
 from inboxd.ui.person import Person
 from inboxd.ui.widgets import ListRow
 from inboxd.ui.words import line
+from inboxd.values.protocol import gist
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import parse_timestamp
 
@@ -83,12 +84,15 @@ def listed(
         if isinstance(row, InboxStatus)
     }
     widths = _widths(list(cells.values()), width)
+    working = {each.address: each for each in snapshot.tasks if each.state == "working"}
     tallest = max(4, *map(max, snapshot.traffic.values()), 0)
 
     def draw(row: InboxStatus) -> Text:
         key = row.root, row.team, row.member
         bars = "".join(_BARS[-(-each * 8 // tallest)] for each in snapshot.traffic.get(key, ()))
-        return _member(cells[key], widths, bars, row.detail or "", width)
+        task = working.get(f"{row.member}@{row.team}") if row.state == "busy" else None
+        detail = " · ".join(filter(None, (gist(task) if task else None, row.detail)))
+        return _member(cells[key], widths, bars, detail, width)
 
     return _title(live, len(finished), person), [
         ListRow(each[:2], each, partial(_folded, is_open=each[:2] in unfolded))
@@ -139,7 +143,7 @@ def _member(cells: _Cells, widths: Sequence[int], bars: str, detail: str, room: 
             row += cell + " " * _GAP
     row.rstrip_end(room)
     left = room - row.cell_len
-    if detail and left >= 2 * len(bars):
+    if detail and left >= len(bars):
         return row + line((one_line(detail), cells.state[1].removeprefix("bold ")))
     return row + line((bars, "cyan")) if left >= len(bars) else row
 

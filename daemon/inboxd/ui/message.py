@@ -18,7 +18,7 @@ from inboxd.ui.person import Person
 from inboxd.ui.widgets import Form, Page, Paragraph, plain_question, tell
 from inboxd.ui.words import line
 from inboxd.values.address import literally
-from inboxd.values.event import shortened
+from inboxd.values.event import awaits_an_answer, shortened
 from inboxd.values.protocol import needs_verdict
 
 _LONGEST_SHOWN = 100_000  # characters; wrapping more would hold up the screen
@@ -48,6 +48,7 @@ class MessageScreen(Screen[None]):
         Binding("x", "verdict(False)", "reject"),
         Binding("r", "reply", "reply"),
         Binding("u", "unsend", "unsend"),
+        Binding("c", "close_task", "close task"),
         Binding("t", "move_on('retry')", "retry"),
         Binding("d", "move_on('drop')", "drop"),
         # These two have priority, so that they work while a note is typed.
@@ -73,7 +74,7 @@ class MessageScreen(Screen[None]):
         try:
             self._event = event = await inboxd.ashow(self._event, **where)
             self._text, self._is_whole = _paragraphs(event)
-            if await self._person.mark_read(event) and not event.is_request:
+            if await self._person.mark_read(event) and not awaits_an_answer(event):
                 self._on_dealt_with(event)
             story = await inboxd.awhy(event, **where)
             team = f"*@{literally(event.team)}"
@@ -127,7 +128,10 @@ class MessageScreen(Screen[None]):
         return bool(self._request and self._request.answerable and needs_verdict(self._request))
 
     def check_action(self, action: str, parameters: tuple[object, ...]) -> bool:
-        return {"verdict": self._takes_a_verdict, "move_on": bool(self._dead)}.get(action, True)
+        return {
+            "verdict": self._takes_a_verdict, "move_on": bool(self._dead),
+            "close_task": self._event.is_task,
+        }.get(action, True)  # fmt: skip
 
     def action_turn(self, pages: int) -> None:
         self._page.turn(pages)
@@ -157,6 +161,14 @@ class MessageScreen(Screen[None]):
 
     def action_unsend(self) -> None:
         self._form.ask(questions.unsending(self._person, self._event, self._close))
+
+    async def action_close_task(self) -> None:
+        try:
+            await inboxd.aclose_tasks(self._event, **self._person.where)
+        except inboxd.InboxdError as error:
+            tell(self, str(error), is_good=False)
+        else:
+            await self._close(f"Closed {self._event.id}.")
 
     async def action_move_on(self, verb: str) -> None:
         try:

@@ -1,12 +1,15 @@
 """What needs the person: the list of it, when the bell rings, and the terminal's title."""
 
+import time
 from collections.abc import Hashable
 from typing import NamedTuple
 
-from inboxd import Event, InboxStatus, Request, Snapshot
+from inboxd import Event, InboxStatus, Request, Snapshot, Task
+from inboxd.engine.tasks import STUCK, UNDER_WAY
 from inboxd.ui.person import Person
-from inboxd.values.event import QUIET, URGENT
-from inboxd.values.protocol import needs_verdict
+from inboxd.values.event import QUIET, URGENT, answered_id, own_id
+from inboxd.values.protocol import UNANSWERED, needs_verdict
+from inboxd.values.steering import timing_of
 from inboxd.values.text import counted, one_line
 
 
@@ -22,6 +25,8 @@ class Needs(NamedTuple):
     unread: list[Event]  # the person's own, less the requests
     faults: list[str]
     stopped: list[InboxStatus]  # members whose agent or hook has gone, and is owed mail
+    stuck: list[Task]  # stalled or failed
+    given: list[Task]  # to the person, who has yet to answer them
 
     @classmethod
     def of(cls, snapshot: Snapshot, person: Person) -> "Needs":
@@ -31,19 +36,33 @@ class Needs(NamedTuple):
             row = person.members.get(request.address)
             return needs_verdict(request) or not row or row.state not in ("busy", "idle")
 
-        asked = {each.id for each in snapshot.requests}
+        tasks = [each for each in snapshot.tasks if each.is_task]
+        stuck = [each for each in tasks if each.state in STUCK]
+        given = [
+            each
+            for each in tasks
+            if each.state in UNDER_WAY and not each.is_request
+            if person.reads(person.members.get(each.address))
+            if not timing_of(each).is_early(time.time())
+        ]
+        listed = {each.id for each in stuck}
+        asked = {each.id for each in (*snapshot.requests, *given)}
+        told_of = {own_id(each) for each in stuck}
         unread = [
             each
             for each in snapshot.unread
             if each.id not in asked and person.reads(person.members.get(each.address))
+            if not (each.type == UNANSWERED and answered_id(each) in told_of)
         ]
         return cls(
             [row for row in snapshot.status.inboxes if row.state == "blocked"],
-            list(filter(needs_a_person, snapshot.requests)),
-            snapshot.dead,
+            [each for each in snapshot.requests if needs_a_person(each) and each.id not in listed],
+            [each for each in snapshot.dead if each.id not in listed],
             sorted(unread, key=lambda each: each.priority != URGENT),
             snapshot.faults,
             [row for row in snapshot.status.inboxes if row.pending and person.is_stranded(row)],
+            stuck,
+            given,
         )
 
     def alarms(self) -> set[Hashable]:
@@ -51,12 +70,18 @@ class Needs(NamedTuple):
         return {
             *((row.root, row.team, row.member, row.reason) for row in self.blocked),
             *(each.id for each in self.requests if each.priority != QUIET),
+            *((each.id, each.state) for each in self.stuck),
             *(each.id for each in self.unread if each.priority == URGENT),
         }
 
     def mail_counts(self) -> list[str]:
-        counts = (
+        counts: tuple[tuple[int, str], ...] = (
             (len(self.requests), "open request"),
+            *(
+                (sum(each.state == state for each in self.stuck), f"{state} task")
+                for state in STUCK
+            ),
+            (len(self.given), "unanswered task"),
             (len(self.dead), "dead message"),
             (len(self.unread), "unread message"),
         )

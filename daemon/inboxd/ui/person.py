@@ -1,15 +1,23 @@
 """The person at the dashboard: which mail is theirs, and what is done in their name."""
 
+import os
 import time
 from collections.abc import Sequence
 from contextlib import suppress
 
 import inboxd
 from inboxd import Event, InboxStatus
+from inboxd.mailbox import speakers
+from inboxd.runtime.disk import save_private
 from inboxd.values.address import Address, is_glob, name_matches
 from inboxd.values.event import other_team_of, own_id
+from inboxd.values.lineage import SENT_BY
 from inboxd.values.steering import timing_of
 from inboxd.values.times import parse_timestamp
+
+
+def _note_typing() -> None:
+    SENT_BY.set("agent" if speakers.enclosure() else "person")
 
 
 class Person:
@@ -18,6 +26,15 @@ class Person:
         self.own, self.where = own, where
         self.members: dict[str, InboxStatus] = {}  # by address, as last seen
         self.last_sent: Event | None = None
+        self._look_file = f"{inboxd.settings(**where).state_dir}/last-look"
+        self.last_look = 0.0  # when they last closed the dashboard, or left its window
+        with suppress(OSError):
+            self.last_look = os.path.getmtime(self._look_file)
+
+    def look_away(self) -> None:
+        self.last_look = time.time()
+        with suppress(inboxd.FileError):
+            save_private(self._look_file, b"", is_synced=False)
 
     def look_at(self, snapshot: inboxd.Snapshot) -> None:
         self.members = {f"{row.member}@{row.team}": row for row in snapshot.status.inboxes}
@@ -80,6 +97,7 @@ class Person:
 
     async def send(self, to: Address, text: str, priority: str | None) -> list[Event]:
         sender = self.address_in(to.team)
+        _note_typing()
         sent = await inboxd.asend(str(to), text, sender=sender, priority=priority, **self.where)
         return self._note_sent(sent)
 
@@ -92,6 +110,7 @@ class Person:
 
     async def reply(self, event: Event, text: str, priority: str | None) -> list[Event]:
         sender, to = self.route_of_reply(event)
+        _note_typing()
         if sender == event.address:
             answer = await inboxd.areply(event, text, priority=priority, **self.where)
             return self._note_sent([answer])

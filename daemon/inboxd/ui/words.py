@@ -6,16 +6,30 @@ from typing import TYPE_CHECKING
 
 from rich.text import Text
 
-from inboxd.values.event import PLAIN, URGENT, Event, is_erased, revocation_of, shown_sender
+from inboxd.values.event import (
+    PLAIN,
+    URGENT,
+    Event,
+    is_erased,
+    is_progress,
+    revocation_of,
+    shown_sender,
+)
 from inboxd.values.protocol import gist, laid_out, needs_verdict
 from inboxd.values.steering import timing_of
 from inboxd.values.text import one_line, printable, spelt_out
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
 if TYPE_CHECKING:
-    from inboxd import DeliveryStory, InboxStatus
+    from inboxd import DeliveryStory, InboxStatus, Task
 
 _PROGRESS_STYLES = {"done": "green", "dead": "red", "pending": "yellow", "running": "yellow"}
+_TASK_STYLES = {
+    "waiting": "yellow",
+    "working": "green",
+    "stalled": "bold red",
+    "failed": "bold red",
+}
 _SENDER_STYLES = ("cyan", "green", "blue", "magenta")
 _DEEPEST = 12  # levels of indentation; a long thread would otherwise run off the screen
 
@@ -58,11 +72,33 @@ def heading(event: Event) -> Text:
     )
 
 
+def route(event: Event, with_team: bool = False) -> Text:
+    team = f"@{one_line(event.team, 16)}" * with_team, "dim"
+    return line(sender(event, 16), " → ", (one_line(event.member, 16), "bold"), team, "  ")
+
+
+def task_state(task: "Task") -> list[tuple[str, str]]:
+    """Its state and its age, each in a column."""
+    sent_at = parse_timestamp(task.timestamp)
+    waited = age(sent_at and time.time() - sent_at)
+    return [(f"{task.state:9}", _TASK_STYLES.get(task.state, "dim")), (f"{waited:>4}  ", "dim")]
+
+
+def outcome(task: "Task") -> str:
+    """The start of its answer, or else why it has none, or else its latest progress."""
+    if task.answer:
+        return f"answer: {gist(task.answer)}"
+    if task.last_words:
+        return f"{task.cause}; its last words: {one_line(task.last_words, 200)}"
+    return task.cause or (f"progress: {gist(task.progress)}" if task.progress else "")
+
+
 def kind(event: Event) -> tuple[str, str]:
     style = "bold yellow" if event.type.endswith("_request") else "yellow"
     not_before, expires_at = (each and clock(format_timestamp(each)) for each in timing_of(event))
     labels = (
         "erased" if is_erased(event) else revocation_of(event),
+        "task" if event.is_task else "progress" if is_progress(event) else None,
         event.priority,
         not_before and f"after {not_before}",
         expires_at and f"until {expires_at}",

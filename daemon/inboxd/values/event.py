@@ -38,6 +38,9 @@ FROM_TEAM = "from_team"  # the sender's team, if that is not the recipient's
 THREAD = "thread"
 HOPS = "hops"  # how many handlers the message has come through
 ASK = "ask"  # its sender waits for an answer
+TASK = "task"  # its sender is owed an answer, or else word that none will come
+PROGRESS = "progress"  # it reports on the task that it names, and leaves that open
+TYPED = "typed"  # a person typed it, at a terminal or on the phone
 REPLY_TO = "reply_to"  # the inboxd id of the message that it answers
 REPLY_TO_OWN_ID = "reply_to_msg_id"
 ALSO_REPLY_TO = "also_reply_to"  # the own ids of the other questions in a batch that it answers
@@ -100,6 +103,11 @@ class Event:
         return self.type in REQUESTS or is_ask(self)
 
     @property
+    def is_task(self) -> bool:
+        """Whether its sender is owed an answer, and is told if none comes."""
+        return self.extra.get(TASK) is True and self.type == PLAIN
+
+    @property
     def approved(self) -> bool | None:
         """Whether a verdict on a request grants it. None for any other message."""
         if self.type not in VERDICTS:
@@ -127,6 +135,12 @@ def protocol_fields(event: Event) -> dict[str, Any]:
         return {**event.extra, "message": event.text}
     inner = event.payload.get("payload") if is_agent_clis(event) else None
     return {**event.extra, **event.payload, **(inner if isinstance(inner, dict) else {})}
+
+
+def senders_inbox(event: Event) -> Inbox:
+    """By its name alone, as if every team were in one root."""
+    member, _, team = event.sender_address.rpartition("@")
+    return Inbox(event.root, team, member)
 
 
 def inbox_of(event: Event) -> Inbox:
@@ -258,6 +272,18 @@ def is_ask(event: Event) -> bool:
     return event.extra.get(ASK) is True
 
 
+def awaits_an_answer(event: Event) -> bool:
+    return event.is_request or event.is_task
+
+
+def is_progress(event: Event) -> bool:
+    return event.extra.get(PROGRESS) is True
+
+
+def is_typed(event: Event) -> bool:
+    return event.extra.get(TYPED) is True
+
+
 def is_auto_reply(event: Event) -> bool:
     return bool(event.extra.get(AUTO_REPLY))
 
@@ -295,7 +321,7 @@ def as_entry(event: Event) -> Entry:
 
 def erased(event: Event) -> Entry:
     """What is kept of an erased message: who sent it when, and what links it to others."""
-    links = OWN_ID, FROM_TEAM, THREAD, ASK, REPLY_TO, REPLY_TO_OWN_ID
+    links = OWN_ID, FROM_TEAM, THREAD, ASK, TASK, PROGRESS, REPLY_TO, REPLY_TO_OWN_ID
     kept = {key: event.extra[key] for key in links if key in event.extra}
     return {"from": event.sender, "text": "", "timestamp": event.timestamp, **kept, ERASED: True}
 
@@ -333,6 +359,6 @@ def for_reply_to(event: Event) -> Entry:
 
 
 def for_auto_reply(answers_own_id: str, rest_of_batch: Sequence[Event]) -> Entry:
-    """One answer goes to a whole batch, so it names every `ask` in it."""
-    asks = [own_id(each) for each in rest_of_batch if is_ask(each)]
-    return {OWN_ID: answers_own_id, AUTO_REPLY: True, ALSO_REPLY_TO: asks or None}
+    """One answer goes to a whole batch, so it names every `ask` and task in it."""
+    others = [own_id(each) for each in rest_of_batch if awaits_an_answer(each)]
+    return {OWN_ID: answers_own_id, AUTO_REPLY: True, ALSO_REPLY_TO: others or None}

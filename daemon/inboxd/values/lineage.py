@@ -4,6 +4,7 @@ import uuid
 from collections import defaultdict
 from collections.abc import Sequence
 from contextvars import ContextVar
+from typing import Literal
 
 from inboxd.values.event import Event, answered_id, hops_of, joins_a_thread, own_id
 from inboxd.values.protocol import needs_verdict, request_id_of
@@ -32,6 +33,8 @@ class Origin:
 
 # Set while a handler runs. A command gets the same in its environment.
 HANDLING: ContextVar[Origin | None] = ContextVar("inboxd_origin", default=None)
+# Who is sending, where a front end knows that better than the sender's name shows.
+SENT_BY: ContextVar[Literal["person", "agent"] | None] = ContextVar("inboxd_sent_by", default=None)
 # Stands in for INBOXD_RECEIPT, in a process that sends for several agents.
 RECEIPT: ContextVar[str | None] = ContextVar("inboxd_receipt", default=None)
 

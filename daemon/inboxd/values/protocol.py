@@ -15,6 +15,7 @@ from inboxd.values.event import (
     Event,
     entry_type,
     is_agent_clis,
+    is_an_answer,
     protocol_fields,
 )
 from inboxd.values.text import one_line, printable, spelt_out
@@ -26,6 +27,8 @@ _ANSWERS = {
     "shutdown_request": ("shutdown_approved", "shutdown_rejected"),
 }
 WITHDRAWN = "request_withdrawn"  # from the asker, with the request's id
+UNANSWERED = "task_unanswered"  # to a task's sender, when it has stalled or failed
+HANDLED = "task_handled"  # to a sender on another machine, when a handler has ended it in silence
 _ENVELOPE = (
     "type", "protocol", "requestId", "request_id", "from", "timestamp", "agent_id", "tool_use_id",
     "permission_suggestions",
@@ -68,8 +71,16 @@ def state_after(answer: Event | None) -> str:
     return {True: "approved", False: "rejected", None: "answered"}[answer.approved]
 
 
+def is_word_on_a_task(event: Event) -> bool:
+    return event.type in (UNANSWERED, HANDLED, WITHDRAWN) and is_an_answer(event)
+
+
 def plain_text(event: Event) -> str:
-    """The text; for a task, its subject and description and not the JSON around them."""
+    """The text; for an assignment or a word on a task, what it says and not the JSON around it."""
+    if is_word_on_a_task(event):
+        fields = protocol_fields(event)
+        words = _words(fields.get("last_words"))
+        return _words(fields.get("message")) + (words and f" Its last words were:\n{words}")
     fields = protocol_fields(event) if event.type == "task_assignment" else {}
     subject, description = _words(fields.get("subject")), _words(fields.get("description"))
     if not description.startswith(subject):

@@ -111,6 +111,9 @@ class Action(StrEnum):
     SESSION = "session"  # a listener that holds the mail of a coding agent in a terminal
 
 
+SESSION_PREFIX = "launch:"  # with the member's address, the name of a session's subscription
+
+
 @dataclass(frozen=True)
 class Filter:
     types: tuple[str, ...] = ()

@@ -11,7 +11,7 @@ from statistics import median
 
 import inboxd
 from inboxd.agents.names import Holder, Names
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from lab.bench.measure import Row, cpu_seconds, mebibytes, ms
 from lab.sandbox import INBOXD, scratch
 from lab.sessions import Session, install_claude

@@ -242,6 +242,7 @@ class Client:
     acp: ClassVar[Program]
     courier: ClassVar[type[Courier]] = Courier
     tool_prefix = ""  # what its model sees before the name of each tool of ours
+    last_words_key: ClassVar[str] = "last_assistant_message"  # in the call that ends a turn
     # The variables that say where its settings and its login are. A service is given them, so none
     # may hold a secret.
     path_variables: ClassVar[Sequence[str]] = ()

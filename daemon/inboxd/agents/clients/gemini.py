@@ -118,6 +118,7 @@ class Gemini(Client):
     }
     courier = GeminiCourier
     tool_prefix = f"mcp_{TEAM_SERVER_NAME}_"
+    last_words_key = "prompt_response"
     launch_variable = _VARIABLE
     path_variables = ("GEMINI_CLI_HOME", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG")
     plain_variables = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION")

@@ -22,13 +22,28 @@ from inboxd.agents.headless.prompts import Prompter
 from inboxd.agents.headless.setbacks import Setbacks
 from inboxd.agents.headless.turn import Turn
 from inboxd.agents.member_row import MemberRow
+from inboxd.agents.parcels import LAST_REMINDER
 from inboxd.agents.terminal.ledger import rest_after_refusal
+from inboxd.api.tasks import owed_by
+from inboxd.engine.tasks import Standing
 from inboxd.mailbox import receipts, speakers
+from inboxd.mailbox.sending import post_reply
 from inboxd.runtime import log
 from inboxd.runtime.children import child_environment
-from inboxd.runtime.threads import task_group
+from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address, Inbox
-from inboxd.values.event import QUIET, URGENT, answered_ids, inbox_of, is_ask, own_id
+from inboxd.values.event import (
+    AUTO_REPLY,
+    QUIET,
+    URGENT,
+    answered_ids,
+    awaits_an_answer,
+    inbox_of,
+    is_an_answer,
+    is_ask,
+    is_progress,
+    own_id,
+)
 from inboxd.values.outcome import DONE, LEFT, RELEASED, SLOWED, Job, Outcome, ResidentHandler
 from inboxd.values.quotes import Quotes
 
@@ -254,11 +269,50 @@ class AgentHandler(ResidentHandler):
                 member.tell(each, _QUIET_REFUSED.format(id=each.id))
             if turn.has_run_a_command:
                 await conversation.background.find_jobs()
-        has_replied = job.origin.has_sent and await self._has_replied(event)
-        words = _CUT_SHORT if is_cut_short else "" if has_replied else turn.words.strip()
-        if is_ask(event) and not (words or turn.rejections or has_replied):
-            words = _SAID_NOTHING  # its asker would wait for nothing
+        if is_cut_short:
+            return Outcome("done", answer=member.answer_of(_CUT_SHORT, *turn.rejections))
+        words = await self._settle_tasks(job, member, agent, turn, urgent)
         return Outcome("done", answer=member.answer_of(words, *turn.rejections, loss))
+
+    async def _settle_tasks(
+        self, job: Job, member: HeadlessMember, agent: AgentProcess, turn: Turn,
+        urgent: anyio.Event,
+    ) -> str:  # fmt: skip
+        """Remind the agent, once, of each task that it has left open. Returns the job's answer."""
+        event, settings, words = job.event, self._settings(), turn.words.strip()
+        if job.origin.has_sent and await self._has_replied(event):
+            words = ""
+        elif is_ask(event) and not (words or turn.rejections or job.origin.has_sent):
+            return _SAID_NOTHING  # its asker would wait for nothing
+        if not (awaits_an_answer(event) or is_an_answer(event)):
+            return words
+        with suppress(InboxdError):
+            for each in await in_thread(partial(owed_by, event.address, settings)):
+                task, is_this = each.record.event, each.record.event.id == event.id
+                if is_this and each.waits_for and task.is_task:
+                    text, words = member.answer_of(words, *turn.rejections), ""
+                    turn.rejections.clear()
+                    if text:
+                        await inboxd.areply(task, text, progress=True, **settings.where)
+                elif is_this and is_ask(task):
+                    words = words or ("" if turn.rejections else _SAID_NOTHING)
+                elif is_this and not (words or turn.rejections):
+                    words = await self._words_at_a_reminder(task, job, member, agent, urgent)
+                elif _is_free_to_answer(each, event) and (
+                    text := await self._words_at_a_reminder(task, job, member, agent, urgent)
+                ):
+                    keys = {"text": member.answer_of(text), AUTO_REPLY: True}
+                    await in_thread(partial(post_reply, task, keys, settings))
+        return words
+
+    async def _words_at_a_reminder(
+        self, task: Event, job: Job, member: HeadlessMember, agent: AgentProcess,
+        urgent: anyio.Event,
+    ) -> str:  # fmt: skip
+        turn, text = agent.new_turn(), LAST_REMINDER.format(id=task.id)
+        ending = await self._prompt(job, member, agent, turn, text, urgent)
+        is_open = _went_well(turn, ending) and not await self._has_replied(task)
+        return turn.words.strip() if is_open else ""
 
     async def _prompt(
         self, job: Job, member: HeadlessMember, agent: AgentProcess, turn: Turn, text: str,
@@ -343,8 +397,16 @@ class AgentHandler(ResidentHandler):
         with suppress(InboxdError):  # in doubt, two answers are better than none
             where = self._settings().where
             sent = await inboxd.alog(thread=event, senders=event.member, **where)
-            return any({event.id, own_id(event)} & set(answered_ids(each)) for each in sent)
+            answers = (each for each in sent if not is_progress(each))
+            return any({event.id, own_id(event)} & set(answered_ids(each)) for each in answers)
         return False
+
+
+def _is_free_to_answer(owed: Standing, event: Event) -> bool:
+    """Whether this turn has ended an earlier task's wait. Other threads are not its own."""
+    task = owed.record
+    is_earlier = task.event.is_task and task.is_settled and not owed.waits_for
+    return is_earlier and task.event.thread == event.thread
 
 
 def _went_well(turn: Turn, ending: str | Exception) -> bool:

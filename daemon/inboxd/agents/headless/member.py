@@ -1,7 +1,6 @@
 """One member with no terminal: its row in `status`, its requests, and its notes to senders."""
 
 import asyncio
-import uuid
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,7 +18,7 @@ from inboxd.agents.member_row import MemberRow
 from inboxd.mailbox import sending
 from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread
-from inboxd.values.event import FROM_TEAM, PRIORITY, QUIET, for_auto_reply, is_erased, other_team_of
+from inboxd.values.event import is_erased
 from inboxd.values.lineage import HANDLING, Origin
 from inboxd.values.outcome import may_be_answered
 from inboxd.values.protocol import note_of
@@ -96,14 +95,7 @@ class HeadlessMember:
             kept = inboxd.log(event.address, thread=event, limit=None, **settings.where)
             if any(each.id == event.id and is_erased(each) for each in kept):
                 text = Quotes([event]).removed_from(text)
-        keys = {
-            "text": self.answer_of(text),
-            PRIORITY: QUIET if is_quiet else None,
-            FROM_TEAM: event.team if other_team_of(event) else None,
-        } | for_auto_reply(str(uuid.uuid4()), [])
-        source = sending.compose(event.member, keys, settings.limits)
-        if event.sender_address != event.address:
-            sending.post(sending.inbox_of_sender(event, settings), source, settings)
+        sending.post_note(event, self.answer_of(text), settings, is_quiet=is_quiet)
 
     async def finish_telling(self) -> None:
         if self._notes:

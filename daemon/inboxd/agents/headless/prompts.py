@@ -8,18 +8,20 @@ from inboxd.agents.headless.member import HeadlessMember
 from inboxd.agents.parcels import (
     NO_TERMINAL,
     ONE_IS_ANSWERED,
-    PRIMER,
+    Annex,
     Parcel,
     Part,
-    file_for,
+    annex_for,
+    primer_for,
     remove_files,
     split,
 )
+from inboxd.values.event import inbox_of
 from inboxd.values.outcome import Job
 
 QUIET_BYTES = 64_000  # in one prompt; `split` cuts each single message to about half of this
 
-Mail = dict[Event, str | None]  # a turn's messages, and for a long one the file that has its text
+Mail = dict[Event, Annex]  # a turn's messages
 
 
 class Prompter:
@@ -39,10 +41,12 @@ class Prompter:
         assert staging
         waiting = [] if is_alone else await staging.quiet_mail()
         quiet = _as_many_as_fit(list(filter(self._may_join, waiting)))
-        files = {each: await file_for(each, self._settings) for each in (*quiet, self._job.event)}
+        annexes = {
+            each: await annex_for(each, self._settings) for each in (*quiet, self._job.event)
+        }
         begun = await staging.begin(quiet)
-        remove_files(files.keys() - begun, self._settings)
-        return {each: files[each] for each in begun}
+        remove_files(annexes.keys() - begun, self._settings)
+        return {each: annexes[each] for each in begun}
 
     def _may_join(self, quiet: Event) -> bool:
         """Where conversations are kept apart, no answer is written from a stranger's mail."""
@@ -59,11 +63,11 @@ class Prompter:
         *quiet, last = mail
         texts, parts = list[str](), list[Part]()
         if not is_primed:
-            primer = PRIMER.format(member=last.member, team=last.team)
+            primer = primer_for(inbox_of(last))
             role = self._staffing.role and f"Your role: {self._staffing.role}"
             texts += filter(None, [primer, NO_TERMINAL, role])
-        for place, (event, file) in enumerate(mail.items()):
-            parts += split(event, place, file)
+        for place, (event, annex) in enumerate(mail.items()):
+            parts += split(event, place, annex)
         for part in parts:
             part.tries = part.event.id in self._member.given
         texts += _rendered(parts)

@@ -23,7 +23,7 @@ from inboxd.agents.names import Names
 from inboxd.agents.terminal.folder import make_private, write_if_changed
 from inboxd.agents.terminal.member import NameInUseError, hold_mail
 from inboxd.agents.terminal.waking import own_pane
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from inboxd.journal.locks import exclusively
 from inboxd.mailbox import lookup, receipts, speakers
 from inboxd.runtime.disk import naming

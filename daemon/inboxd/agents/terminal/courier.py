@@ -19,14 +19,17 @@ from enum import Enum, auto
 from inboxd import Event
 from inboxd.agents.chatter import Chatter
 from inboxd.agents.parcels import (
+    NO_ANNEX,
     NOT_RUN,
     NOTHING_ATTACHED,
     WAKE_LINE,
+    Annex,
     is_our_prompt,
     line_for,
     reminder_of,
 )
 from inboxd.agents.terminal.ledger import Handover, Ledger
+from inboxd.values.event import awaits_an_answer
 
 # How often mail may prolong one turn. Claude Code and Qwen Code ignore an eighth time, and a
 # one-shot run must end however much mail comes.
@@ -145,19 +148,20 @@ class Courier:
         self._owes_primer = has_missed_the_start
         self.has_heard_a_hook = False
         self.questions: dict[str, Event] = {}  # given to the model, and not yet reminded of
-        self._files: dict[str, str | None] = {}  # by id, for long mail that the chatter holds
+        self.deferred: set[str] = set()  # of those, the ids whose answers wait for other tasks
+        self.is_mails_turn = False  # its person has had no part in the latest turn
+        self._annexes: dict[str, Annex] = {}  # by id, of the mail that the chatter holds
         self._unshown: dict[str, str] = {}  # the person's line for each message, by its id
         self._worked_at = 0.0  # when the agent last showed a sign of work
         self._fell_silent = False  # while mail waited, and it has done no work since
         self._has_turn_failed = False
 
-    def stage(self, event: Event, now: float, file: str | None = None) -> None:
-        """`file` has the text, if that is too long for parcels."""
+    def stage(self, event: Event, now: float, annex: Annex = NO_ANNEX) -> None:
         may_be_slowed = self._slows_chatter and event.id not in self.ledger.returned
         if may_be_slowed and self.chatter.holds(event, now):
-            self._files[event.id] = file
+            self._annexes[event.id] = annex
         else:
-            self.ledger.stage(event, file)
+            self.ledger.stage(event, annex)
 
     def on_answer_returned(self, answer: Event) -> None:
         """The `ask` tool is about to return this. After its turn, that would reach no model."""
@@ -167,7 +171,7 @@ class Courier:
     def end_waits(self, now: float) -> list[Event]:
         """Stage the mail that has been slowed for long enough, and return it."""
         for event in (due := self.chatter.take_due(now)):
-            self.ledger.stage(event, self._files.pop(event.id, None))
+            self.ledger.stage(event, self._annexes.pop(event.id, NO_ANNEX))
         return due
 
     def withdraw(self, events: Sequence[Event]) -> None:
@@ -226,7 +230,7 @@ class Courier:
         parts = decision.handover.parcel.parts if decision.handover else ()
         events = [part.event for part in parts if part.number == 1]
         self.chatter.saw_handover(p.event for p in parts if (p.number, p.tries) == (1, 1))
-        self.questions |= {event.id: event for event in events if event.is_request}
+        self.questions |= {event.id: event for event in events if awaits_an_answer(event)}
         self._unshown |= {event.id: line_for(event) for event in events}
 
     def take_lines(self, moment: Moment, decision: Decision) -> list[str]:
@@ -281,8 +285,8 @@ class Courier:
             self.on_idle(now)
 
     def _take_reminder(self) -> str | None:
-        """The driver has just taken the answered ones out of `questions`."""
-        waiting = {part.event.id for part in self.ledger.staged}
+        """`Duties` has just taken the answered ones out of `questions`."""
+        waiting = {part.event.id for part in self.ledger.staged} | self.deferred
         if not (due := [each for each in self.questions.values() if each.id not in waiting]):
             return None
         self.questions = {id_: each for id_, each in self.questions.items() if id_ in waiting}
@@ -306,6 +310,7 @@ class Courier:
             self._no_wake_before = 0
             self._move(WAKE_OVER)
         else:
+            self.is_mails_turn = False
             self.ledger.saw_prompt()
             self.chatter.saw_person()
             self.end_waits(now)
@@ -409,11 +414,17 @@ class Courier:
         return max(self._wake_wanted_at, self._no_wake_before)
 
     @property
+    def is_waking(self) -> bool:
+        """Whether a turn is about to begin."""
+        return self.phase is Phase.WAKING or self._wake_wanted_at < math.inf
+
+    @property
     def _wake_wanted_at(self) -> float:
         return self.ledger.wake_at
 
     def begin_wake(self, now: float) -> Decision:
         """The phase changes before the wake is sent, since a hook may call while it is sent."""
+        self.is_mails_turn |= not self.phase.is_busy and self.ledger.calls_for_a_turn
         self._move(_WAKE_BEGUN)
         self._no_wake_before = now + WAKE_PATIENCE
         self._has_turn_failed = False

@@ -14,13 +14,13 @@ from queue import SimpleQueue
 
 import anyio
 
-import inboxd
-from inboxd import Event, FileError, InboxdError, Listener, Reporter, Settings
+from inboxd import Event, FileError, Listener, Reporter, Settings
 from inboxd.agents.calls import Call, Caller, Json
 from inboxd.agents.clients.base import Client
 from inboxd.agents.member_row import MemberRow, explain
-from inboxd.agents.parcels import file_for, line_for, remove_files
+from inboxd.agents.parcels import annex_for, line_for, remove_files
 from inboxd.agents.terminal.courier import Courier, Decision, Moment
+from inboxd.agents.terminal.duties import Duties
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.ledger import MOST_TRIES
 from inboxd.agents.terminal.waking import Waker
@@ -28,6 +28,7 @@ from inboxd.api.desk import answers_left_to
 from inboxd.runtime import log
 from inboxd.runtime.processes import has_a_screen_open, terminal_of
 from inboxd.runtime.threads import Bell, from_any_thread, in_thread
+from inboxd.values.event import awaits_an_answer
 
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its proof
 _CHECK_EVERY = 2.0  # that the hooks can reach us, and that no mail is stalled
@@ -76,6 +77,7 @@ class Driver:
         self._branch_found_at = -1.0  # the value of `_last_at_work` when we last asked git
         self._slowed: set[str] = set()  # the held mail that the journal knows to be slowed
         self._courier, self._inbox, self._client, self._waker = courier, inbox, client, waker
+        self._duties = Duties(me, courier, settings)
         self._changed = Bell()  # rung when `update` has something to do
         self._transcript: Transcript | None = None
         self._last_at_work = 0.0  # by the wall clock, to compare with the agent's own times
@@ -89,9 +91,9 @@ class Driver:
         courier = self._courier
         held = {*courier.ledger.events, *(event.id for event in courier.chatter.held)}
         new = [event for event in events if event.id not in held]
-        files = {each.id: await file_for(each, self._settings) for each in new}
+        annexes = {each.id: await annex_for(each, self._settings) for each in new}
         for event in new:
-            courier.stage(event, time.monotonic(), files.get(event.id))
+            courier.stage(event, time.monotonic(), annexes[event.id])
         if again := [event for event in events if event.id in held]:
             self._shown_busy = None  # so that the new journal is told too
             await self._inbox.release(*again)
@@ -131,7 +133,10 @@ class Driver:
         courier = self._courier
         await self._drop_withdrawn()
         if moment in (Moment.END, Moment.IDLE):
-            await self._forget_answered(is_cut_short=bool(call.input.get("is_cut_short")))
+            await self._duties.on_turn_end(
+                call.input.get(self._client.last_words_key),
+                is_cut_short=bool(call.input.get("is_cut_short")),
+            )
         is_on_screen = await self._is_on_screen(moment, call)
         self._read_transcript()
         self._switch_transcript(call.input.get("transcript_path"))
@@ -193,18 +198,6 @@ class Driver:
         """Mail that was begun and has gone back to wait can be unsent again, and expires."""
         if unseen := self._courier.ledger.never_handed_over(begun):
             await self._inbox._count_as_unseen(*unseen)
-
-    async def _forget_answered(self, *, is_cut_short: bool) -> None:
-        """An agent that its person has just stopped is reminded of no question at all."""
-        if is_cut_short:
-            self._courier.questions.clear()
-        if questions := self._courier.questions:
-            still_open = set[str]()
-            with suppress(InboxdError), anyio.move_on_after(_JOURNAL_PATIENCE):
-                found = await inboxd.arequests(self._me, **self._settings.where)
-                still_open = {each.id for each in found if each.answerable}
-            for id_ in questions.keys() - still_open:
-                del questions[id_]
 
     async def keep_waking(self) -> None:
         courier, waker = self._courier, self._waker
@@ -277,6 +270,7 @@ class Driver:
                 await row.find_branch()
             self._show_row()
             waker.bell.ring()
+            await self._duties.check(is_cut_off=bool(cause) or courier.ledger.is_refused)
             await anyio.sleep(_CHECK_EVERY)
 
     def _is_at_work(self) -> bool:
@@ -353,7 +347,8 @@ class Driver:
         """Call this before the agent gets the text, so that its answers join the right thread."""
         if decision.handover:
             events = [part.event for part in decision.handover.parcel.parts]
-            self._inbox.follow(*events)
+            self._duties.note_given(events)
+            self._inbox.follow(*sorted(events, key=awaits_an_answer))  # the last gives the thread
             title = self._client.title
             # While mail is stalled, a wake is likely to fail again, so `why` keeps saying so.
             if not (self._row.stalled_by and is_wake):

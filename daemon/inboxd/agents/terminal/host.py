@@ -28,7 +28,7 @@ from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.seat import Seat
 from inboxd.agents.terminal.team import ProjectTeam
 from inboxd.agents.terminal.waking import own_pane
-from inboxd.health import seat_notes
+from inboxd.journal import seat_notes
 from inboxd.mailbox import projects, speakers
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.processes import birth_of, has_a_screen_open, is_running, terminal_of
@@ -37,6 +37,7 @@ from inboxd.values.address import Address
 from inboxd.values.lineage import RECEIPT
 
 _LOOK_EVERY, _LOOK_EVERY_AT_FIRST = 1.0, 0.1
+_TIDY_EVERY = 60.0
 _EAGER_FOR = 15.0  # the first hook has nearly always run by then
 _SEAT_PATIENCE = 5.0  # a tool's call may come just before its session is found
 
@@ -54,7 +55,9 @@ async def serve(
         team = ProjectTeam(brief.me.team, None, brief.approver, settings_for(brief.me.team))
         log_to(f"{team.settings.state_dir}/logs/{brief.me}.log")
         host = LaunchHost(agent, Path(launch_folder), brief, team)
-        server = make_server(brief.me, team.settings.where, launched=True)
+        server = make_server(
+            brief.me, team.settings.where, launched=True, is_one_shot=brief.is_one_shot
+        )
     else:
         ties = projects.read(projects_file)
         # A launched agent has a host already.
@@ -129,7 +132,7 @@ class Host:
         """Until `scope` is cancelled."""
         with self.scope, self._reporter:
             async with task_group() as group:
-                group.start_soon(in_thread, self._tidy)
+                group.start_soon(self._keep_tidy)
                 while True:
                     cause = None
                     try:
@@ -143,6 +146,15 @@ class Host:
                         not (self._seats or cause) and anyio.current_time() < self._eager_until
                     )
                     await anyio.sleep(_LOOK_EVERY_AT_FIRST if is_starting else _LOOK_EVERY)
+
+    async def _keep_tidy(self) -> None:
+        while True:
+            await in_thread(self._tidy)
+            # Mail to a member that nothing runs is in no journal until somebody looks. A task
+            # among it could otherwise expire, or lose its member, with no word to its sender.
+            with suppress(inboxd.InboxdError):
+                await inboxd.atasks(**self._team.settings.where)
+            await anyio.sleep(_TIDY_EVERY)
 
     async def _look(self, group: TaskGroup) -> None:
         self._seats = {key: seat for key, seat in self._seats.items() if not seat.has_ended}
@@ -227,7 +239,7 @@ class Host:
             elif path.name.isdecimal() and len(path.name) < 10 and not is_running(int(path.name)):
                 shutil.rmtree(path, ignore_errors=True)
         seat_notes.remove_the_ended(self._notes)
-        self._team.retire_the_ended()
+        self._team.tidy()
 
 
 class LaunchHost(Host):

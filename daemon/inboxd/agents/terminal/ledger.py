@@ -17,7 +17,7 @@ from dataclasses import dataclass, field, replace
 from itertools import count, takewhile
 
 from inboxd import Event
-from inboxd.agents.parcels import Parcel, Part, split
+from inboxd.agents.parcels import NO_ANNEX, Annex, Parcel, Part, split
 from inboxd.values.event import QUIET, URGENT
 
 MOST_TRIES = 3
@@ -80,8 +80,8 @@ class Ledger:
         news, self._news = self._news, News()
         return news
 
-    def stage(self, event: Event, file: str | None = None) -> None:
-        parts = split(event, place := next(self._places), file)
+    def stage(self, event: Event, annex: Annex = NO_ANNEX) -> None:
+        parts = split(event, place := next(self._places), annex)
         self._parts_left[place] = len(parts)
         if returned := self.returned.pop(event.id, None):
             for part in parts:

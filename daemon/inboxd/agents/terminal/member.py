@@ -19,7 +19,7 @@ from inboxd.mailbox import speakers
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import task_group
 from inboxd.values.address import Address
-from inboxd.values.subscription import Action, make_subscription
+from inboxd.values.subscription import SESSION_PREFIX, Action, make_subscription
 
 
 class NameInUseError(inboxd.RefusedError):
@@ -28,7 +28,7 @@ class NameInUseError(inboxd.RefusedError):
 
 def subscription_of(me: Address) -> str:
     """Whoever holds this name is the member."""
-    return f"launch:{me}"
+    return f"{SESSION_PREFIX}{me}"
 
 
 async def hold_mail(

@@ -4,6 +4,7 @@ The member changes with the conversation on the screen, and when that is given a
 """
 
 import os
+import time
 from contextlib import AsyncExitStack, suppress
 from functools import partial
 from pathlib import Path
@@ -17,21 +18,21 @@ from inboxd.agents.calls import Call, Caller
 from inboxd.agents.clients.base import Client, Plan
 from inboxd.agents.launch.brief import Brief
 from inboxd.agents.names import Holder
-from inboxd.agents.parcels import PRIMER, with_tool_names
+from inboxd.agents.parcels import primer_for
 from inboxd.agents.terminal.courier import Moment
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.member import Member, hold_mail
 from inboxd.agents.terminal.team import ProjectTeam
 from inboxd.agents.terminal.waking import Waker
-from inboxd.health import seat_notes
-from inboxd.health.seat_notes import SeatNote
+from inboxd.journal import seat_notes
+from inboxd.journal.seat_notes import SeatNote
 from inboxd.mailbox.speakers import Ancestor
 from inboxd.runtime import log
 from inboxd.runtime.processes import birth_of
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address, Inbox, is_our_name, require_our_name
 
-_LOOK_EVERY = 2.0
+_LOOK_EVERY, _NOTE_EVERY = 2.0, 600.0
 
 
 class _Tenure(NamedTuple):
@@ -59,8 +60,9 @@ class Seat:
         self._last_call: Call | None = None
         self._resumable: str | None = None  # the conversation that `launch --resume` would open
         self._former: str | None = None  # the conversation's own name, while it has a role
+        self._former_roles: list[str] = []  # those that nobody has taken since
         self.conversations: set[str] = set()  # those that it has shown under its present name
-        self.has_ended = False
+        self.has_ended, self._seen_at = False, time.time()
         self._changing = anyio.Lock()
         self.scope = anyio.CancelScope()
 
@@ -83,12 +85,21 @@ class Seat:
     async def _keep_up(self) -> None:
         """Mail may still come for the former name, and the state folder may have been removed."""
         async with self._changing:
+            if self._tenure and time.time() > self._seen_at + _NOTE_EVERY:
+                self._seen_at = time.time()  # a kill would leave no word of when it ended
+                await in_thread(partial(self._names.note_seen, self._tenure.member.me.member))
             if self._brief:
                 await self._make_known()
             elif (tenure := self._tenure) and not self._names.exists:
                 await self._become(tenure.member.me.member, is_role=tenure.is_role)
-            elif tenure and self._former:
-                await in_thread(partial(self._team.forward, self._former, tenure.member.me))
+            elif tenure and (self._former or self._former_roles):
+                await in_thread(partial(self._forward, tenure.member.me))
+
+    def _forward(self, to: Address) -> None:
+        if self._former:
+            self._team.forward(self._former, to)
+        for role in self._names.of(self._client.name, self._session).keys() & self._former_roles:
+            self._team.forward_answers(role, to)
 
     async def identity(self) -> tuple[Address, str]:
         """The member, and the receipt through which its sends follow its mail."""
@@ -179,7 +190,10 @@ class Seat:
             if is_role:
                 await in_thread(partial(self._team.require_free, name))
             self._tenure = await self._group.start(self._be, name, is_role)
+            is_renamed = self._session in self.conversations
             self.conversations.clear()
+            if old and is_renamed:  # while the old name still runs, so that no task looks stalled
+                await in_thread(partial(self._team.move_tasks, old.member.me, name))
             if old:
                 old.scope.cancel()
                 await old.has_ended.wait()
@@ -190,9 +204,9 @@ class Seat:
         if old and not (old.is_role or self._session):  # the own name has no conversation yet
             own = old.member.me.member
         self._former = own if is_role else None
+        self._former_roles = [each for each in known if known[each].is_role and each != name]
         assert self._tenure
-        if self._former:
-            await in_thread(partial(self._team.forward, self._former, self._tenure.member.me))
+        await in_thread(partial(self._forward, self._tenure.member.me))
         await self._make_known()
 
     async def _note(self, name: str, session: str, *, is_role: bool) -> None:
@@ -243,8 +257,9 @@ class Seat:
             rate_limit, max_hops = (brief.rate_limit, brief.max_hops) if brief else (None, None)
             inbox = await hold_mail(stack, me, settings, rate_limit, max_hops)
             reporter = stack.enter_context(inboxd.Reporter("session", **settings.where))
+            home = brief.inbox if brief else team.inbox(name)
             courier = client.courier(
-                with_tool_names(PRIMER.format(**me._asdict()), client.tool_prefix),
+                primer_for(home, client.tool_prefix, team.person),
                 is_one_shot=bool(brief and brief.is_one_shot), slows_chatter=rate_limit is None,
                 has_missed_the_start=True,
             )  # fmt: skip
@@ -269,4 +284,6 @@ class Seat:
 
     async def _leave(self, name: str) -> None:
         with anyio.CancelScope(shield=True):
+            with suppress(inboxd.FileError):
+                await in_thread(partial(self._names.note_seen, name))
             await in_thread(partial(self._team.retire, name))

@@ -1,14 +1,24 @@
 """A project's team, as its sessions come and go."""
 
 import os
+import time
+from collections.abc import Container, Sequence
 from contextlib import suppress
 
 import inboxd
 from inboxd.agents.names import Names
 from inboxd.agents.terminal.member import subscription_of
+from inboxd.api.tasks import owed_by
 from inboxd.mailbox import lookup, speakers
-from inboxd.values.address import Address, Inbox
-from inboxd.values.event import as_entry
+from inboxd.mailbox.readers import has_gone
+from inboxd.mailbox.sending import post_note
+from inboxd.values.address import Address, Inbox, literally
+from inboxd.values.event import QUIET, Event, as_entry, is_an_answer, revocation_of, senders_inbox
+from inboxd.values.outcome import may_be_answered
+from inboxd.values.steering import timing_of
+
+KEPT_FOR = 86400.0  # an ended conversation's name, while mail waits for it
+_MOST_READ = 200
 
 
 class ProjectTeam:
@@ -18,7 +28,8 @@ class ProjectTeam:
         self, name: str, person: str | None, approver: str | None, settings: inboxd.Settings
     ) -> None:
         """A launch knows of no `person`."""
-        self.name, self.approver, self.settings = name, approver, settings
+        self.name, self.person, self.approver, self.settings = name, person, approver, settings
+        self._forwarded: dict[str, int | None] = {}  # by role, its inbox's time when last looked at
         self.names = Names(settings.state_dir, name)
         self._people, self._where = [each for each in (person, approver) if each], settings.where
 
@@ -59,38 +70,91 @@ class ProjectTeam:
 
     def forward(self, name: str, to: Address) -> None:
         """Move the unread mail of a conversation's own name to its role, later mail included."""
-        paths = (f"{root}/{self.name}/inboxes/{name}.json" for root in self.settings.roots)
-        if not any(map(os.path.exists, paths)):
-            return
         with suppress(inboxd.InboxdError):  # it is tried again
-            mail = inboxd.log(self._address(name), limit=None, **self._where)
-            states = ((each, inboxd.why(each, **self._where).state) for each in mail)
-            if waiting := [each for each, state in states if state in ("unread", "later")]:
-                with inboxd.Importer(**self._where) as importer:
-                    importer.add(str(to), [as_entry(each) for each in waiting])
-                inboxd.ack(*waiting, **self._where)
-            self.retire(name)
+            if self._stamp_of(name):
+                self._move(self._waiting_for(name), to)
+                self.retire(name)
 
-    def retire(self, *names: str) -> None:
-        """Take own names with no unread mail off the roster. What was read is archived."""
+    def forward_answers(self, role: str, to: Address) -> None:
+        """From a role that the conversation has left. Its other mail waits for the next holder."""
+        with suppress(inboxd.InboxdError):
+            if (stamp := self._stamp_of(role)) != self._forwarded.get(role):
+                self._move(list(filter(is_an_answer, self._waiting_for(role))), to)
+                self._forwarded[role] = stamp
+
+    def move_tasks(self, old: Address, name: str) -> None:
+        """A conversation takes the tasks that it is at work on along to its new name."""
+        with suppress(inboxd.InboxdError):  # they stall, and their senders are told
+            owed = [each.record.event for each in owed_by(str(old), self.settings)]
+            self._move([each for each in owed if each.is_task], Address(name, self.name))
+            inboxd.status(self._address(name), **self._where)  # so that the journal has the copies
+
+    def _stamp_of(self, name: str) -> int | None:
+        with suppress(OSError):
+            return os.stat(self.inbox(name).path).st_mtime_ns
+        return None
+
+    def _waiting_for(self, name: str) -> list[Event]:
+        address = self._address(name)
+        rows = inboxd.status(address, **self._where).inboxes
+        if not (row := next((each for each in rows if each.state == "unattended"), None)):
+            return []  # something runs under that name, and the mail is its own
+        mail = inboxd.log(address, limit=None, **self._where) if row.later else []
+        later = [each for each in mail if timing_of(each).is_early(time.time())]
+        unread = inboxd.read(address, peek=True, **self._where)
+        return unread + [each for each in later if not revocation_of(each)]
+
+    def _move(self, mail: Sequence[Event], to: Address) -> None:
+        if mail:
+            with inboxd.Importer(**self._where) as importer:
+                importer.add(str(to), [as_entry(each) for each in mail])
+            inboxd.ack(*mail, **self._where)
+
+    def retire(self, *names: str, overdue: Container[str] = ()) -> None:
+        """Take own names off the roster, unless mail waits that the conversation may come back for.
+
+        What was in their inboxes is archived. The `overdue` have had their time to come back.
+        """
         rosters = inboxd.Rosters(**self._where)
-        with suppress(inboxd.InboxdError):  # the next session that starts tries again
+        with suppress(inboxd.InboxdError):  # any session tries again
             rows = inboxd.status(self._address("*"), **self._where).inboxes if names else []
-            kept = {r.member for r in rows if r.state != "unattended" or r.unread or r.later}
-            # A launch has marked its name before its host has started.
-            gone = [n for n in {*names} - kept if not speakers.is_run_elsewhere(self.inbox(n))]
-            if not gone:
-                return
-            inboxd.compact(*map(self._address, gone), **self._where)
-            teams = rosters.read(self.name)
-            for name in gone:
-                if all(rosters.retire(team, name) for team in teams):
+            running = {row.member for row in rows if row.state != "unattended"}
+            with_mail = {row.member for row in rows if row.unread or row.later}
+            for name in {*names} - running:
+                # A launch has marked its name before its host has started.
+                if speakers.is_run_elsewhere(self.inbox(name)):
+                    continue
+                unread = self._waiting_for(name) if name in with_mail else []
+                if name not in overdue and any(each.priority != QUIET for each in unread):
+                    continue
+                self._give_up(unread)
+                inboxd.compact(self._address(name), **self._where)
+                if all(rosters.retire(team, name) for team in rosters.read(self.name)):
                     with suppress(inboxd.NotFoundError):
                         inboxd.drop(name=subscription_of(Address(name, self.name)), **self._where)
 
-    def retire_the_ended(self) -> None:
-        """Retire the sessions that were killed, or whose mail has been read since they ended."""
-        ended = {name for name, each in self.names.read().items() if each.at and not each.is_role}
+    def _give_up(self, unread: Sequence[Event]) -> None:
+        """A task's sender is told once its member has gone. The others are told here, quietly."""
+        by_sender: dict[str, list[Event]] = {}
+        for each in unread:
+            if may_be_answered(each) and not (each.is_task or each.sender_address == each.address):
+                by_sender.setdefault(each.sender_address, []).append(each)
+        for mail in by_sender.values():
+            ids = ", ".join(each.id for each in mail[:10]) + " and more" * bool(mail[10:])
+            text = f"inboxd: this conversation has ended and left the team, and never had {ids}."
+            with suppress(inboxd.NotFoundError):
+                if not has_gone(senders_inbox(mail[-1])):
+                    post_note(mail[-1], text, self.settings, is_quiet=True)
+        if unread:
+            inboxd.ack(*unread, **self._where)
+
+    def tidy(self) -> None:
+        """Retire the conversations that have ended, and archive read mail as it piles up."""
+        ended = {name: e.at for name, e in self.names.read().items() if e.at and not e.is_role}
+        overdue = {name for name, at in ended.items() if time.time() > at + KEPT_FOR}
         with suppress(inboxd.InboxdError):
             for team in inboxd.Rosters(**self._where).read(self.name):
-                self.retire(*ended.intersection(team.members))
+                self.retire(*ended.keys() & team.members, overdue=overdue)
+            for each in inboxd.compact(self._address("*"), dry_run=True, **self._where):
+                if each.moved >= (self.settings.compact_after or _MOST_READ):
+                    inboxd.compact(self._address(literally(each.member)), **self._where)

@@ -5,6 +5,7 @@ from inboxd.journal.reports.conversations import (
     hopeless_questions,
     kept_answers,
     pressing_mail,
+    question_of,
     requests,
     thread,
     verdict_on,
@@ -50,4 +51,12 @@ from inboxd.journal.reports.status import (
     running_labels,
     running_pids,
     trace,
+)
+from inboxd.journal.reports.tasks import (
+    TaskRecord,
+    inboxes_with_tasks,
+    task_at,
+    tasks,
+    tasks_in_motion,
+    unreported_tasks,
 )

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.reports.mail import Search
-from inboxd.journal.rows import Database, Message, Revoked, Role, State
+from inboxd.journal.rows import IS_WAITED_FOR, Database, Message, Revoked, Role, State
 from inboxd.journal.transactions import transaction
 from inboxd.runtime import cancel
 from inboxd.values.address import Inbox, Scope
-from inboxd.values.event import Event
+from inboxd.values.event import Event, answered_id
 from inboxd.values.subscription import is_since
 
 _UNIQUE_FROM = 12  # characters; a shorter id, such as "1", means something only within its team
@@ -80,7 +80,8 @@ def requests(db: Database, scope: Scope, *, closed_too: bool) -> list[Asked]:
     inboxes = set(rows.inboxes(db, scope, with_missing=closed_too).values())
     found = db.execute(
         "SELECT seq, inbox, revoked FROM messages INDEXED BY messages_requests"
-        f" WHERE role = {Role.REQUEST} AND same_as IS NULL AND not_before IS NULL"
+        f" WHERE role = {Role.REQUEST} AND {IS_WAITED_FOR} AND same_as IS NULL"
+        " AND not_before IS NULL"
         f" {'' if closed_too else 'AND closed_by IS NULL AND revoked IS NULL'} ORDER BY dated, seq"
     )
     return [
@@ -91,7 +92,9 @@ def requests(db: Database, scope: Scope, *, closed_too: bool) -> list[Asked]:
 
 
 def _closer(db: Database, seq: int) -> Event | None:
-    found = rows.messages(db, "m.seq = (SELECT closed_by FROM messages WHERE seq = ?)", (seq,))
+    found = rows.messages(
+        db, "m.seq = (SELECT nullif(closed_by, seq) FROM messages WHERE seq = ?)", (seq,)
+    )
     return next((rows.event_of(db, message) for message in list(found)), None)
 
 
@@ -130,27 +133,39 @@ def kept_answers(db: Database, seqs: Sequence[int], answerer: str) -> dict[int, 
 
 
 def _why_hopeless(db: Database, seq: int) -> str | None:
-    """The cause, if it was revoked, or its delivery died and no other consumer can take it."""
     if revoked := rows.message(db, seq).revoked:
         return f"the question {'has' if revoked == Revoked.EXPIRED else 'was'} {revoked}"
+    return why_undeliverable(db, seq, (State.DEAD,))
+
+
+def why_undeliverable(db: Database, seq: int, ends: Sequence[State]) -> str | None:
+    """The cause, if its delivery came to one of these ends and no other consumer can take it."""
     consumers = {each.id: each for each in rows.subscriptions(db) if each.selection.mark_read}
-    dead = None
+    cause = None
     for each in rows.deliveries_of(db, seq):
         if stored := consumers.get(each.subscription):
-            if each.state is State.DEAD:
-                dead = stored
+            if each.state in ends:
+                reason = db.execute(
+                    "SELECT reason FROM failures WHERE message = ? AND subscription = ?"
+                    " ORDER BY started_at DESC",
+                    (seq, stored.id),
+                ).fetchone()
+                cause = f"its delivery to {stored.label} is {each.state}"
+                cause += f" ({reason[0]})" if reason else ""
             elif each.state in (State.DONE, State.SKIPPED) or (
                 each.state is not State.DROPPED and locks.is_alive(db.state_dir, stored.owner)
             ):
                 return None
-    if not dead:
-        return None
-    reason = db.execute(
-        "SELECT reason FROM failures WHERE message = ? AND subscription = ?"
-        " ORDER BY started_at DESC",
-        (seq, dead.id),
-    ).fetchone()
-    return f"its delivery to {dead.label} is dead" + (f" ({reason[0]})" if reason else "")
+    return cause
+
+
+@transaction
+def question_of(db: Database, answer: Event) -> Event | None:
+    """Of a broadcast's copies, the one that this answer's sender was given."""
+    named = rows.named(db, ("own_id", "id"), answered_id(answer))
+    copies = [rows.message(db, seq) for seq in named]
+    chosen = min(copies, key=lambda each: str(each.inbox) != answer.sender_address, default=None)
+    return chosen and rows.event_of(db, chosen)
 
 
 @transaction
@@ -173,7 +188,7 @@ def pressing_mail(db: Database, inbox: Inbox) -> list[Event]:
     found = rows.messages(
         db,
         "m.seq IN (SELECT seq FROM messages INDEXED BY messages_requests"
-        f"  WHERE role = {Role.REQUEST} AND closed_by IS NULL AND inbox = ?1"
+        f"  WHERE role = {Role.REQUEST} AND closed_by IS NULL AND inbox = ?1 AND {IS_WAITED_FOR}"
         " UNION SELECT seq FROM messages INDEXED BY messages_urgent"
         "  WHERE rank < 0 AND inbox = ?1 AND gone_at IS NULL)"
         " AND NOT m.read AND m.consumed_by IS NULL AND m.gone_at IS NULL"

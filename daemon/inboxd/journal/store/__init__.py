@@ -7,6 +7,7 @@ from inboxd.journal.store.answering import (
     end_waiting,
     keep_answer,
     note_answer,
+    note_reported,
 )
 from inboxd.journal.store.deliveries import (
     Claim,

@@ -1,4 +1,4 @@
-"""The askers that wait for an answer, and the answers that the `reply` option owes or has sent.
+"""The askers that wait for an answer, and the answers that we owe or have sent for a handler.
 
 An asker has a row for as long as it waits. Like a claim, the row counts only while its process
 runs, so an asker that dies loses nothing.
@@ -8,8 +8,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
-from inboxd.journal.closing import close_requests, close_with, is_from_the_asked, is_held_back
-from inboxd.journal.rows import Database, Message, Role, State
+from inboxd.journal.closing import (
+    close_as_handled,
+    close_requests,
+    close_with,
+    is_from_the_asked,
+    is_held_back,
+)
+from inboxd.journal.rows import Database, Message, Role, State, TaskMark
 from inboxd.journal.transactions import transaction
 from inboxd.values.address import agent_cli_file_name
 from inboxd.values.event import PLAIN, Event, is_an_answer, is_from_another_program, joins_a_thread
@@ -71,7 +77,7 @@ def _guess(db: Database, owner: str, after: int) -> int:
     """Close questions with new plain messages that name none. Returns the row to go on from."""
     unmarked = rows.messages(
         db,
-        f"m.seq > ? AND +m.role = {Role.OTHER} AND m.answers IS NULL"
+        f"m.seq > ? AND (+m.role = {Role.OTHER} OR m.task = {TaskMark.TASK}) AND m.answers IS NULL"
         " AND +m.inbox IN (SELECT inbox FROM askers WHERE owner = ? AND NOT is_answered)"
         " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
         "  WHERE role = 1 AND closed_by = m.seq)",
@@ -89,6 +95,7 @@ def _guess(db: Database, owner: str, after: int) -> int:
                 undecided.append(message.seq)
             else:
                 close_with(db, question, message, is_guess=True)
+                close_as_handled(db, [message.seq])  # an answer is owed none of its own
     return min(undecided) - 1 if undecided else rows.last_seq(db)
 
 
@@ -166,4 +173,12 @@ def keep_answer(db: Database, seqs: Sequence[int], answerer: str, text: str) -> 
     db.executemany(
         "INSERT OR IGNORE INTO kept_answers SELECT seq, ?, ? FROM messages WHERE seq = ?",
         [(answerer, text.encode("utf-8", "surrogatepass"), seq) for seq in seqs],
+    )
+
+
+@transaction
+def note_reported(db: Database, seqs: Sequence[int]) -> None:
+    """The senders of these handled tasks know of that now, or can see it for themselves."""
+    db.executemany(
+        f"UPDATE messages SET task = {TaskMark.TASK} WHERE seq = ?", [(seq,) for seq in seqs]
     )

@@ -11,6 +11,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from inboxd.journal import locks, rows
+from inboxd.journal.closing import close_as_handled
 from inboxd.journal.rows import (
     IS_IDLE,
     IS_PENDING,
@@ -129,7 +130,7 @@ def settle(db: Database, endings: Sequence[Ending]) -> None:
         "UPDATE deliveries SET state = 'done', claimed = 0, attempts = ?, started_at = ?,"
         " duration = ?"
     )
-    singles = []
+    singles, handled = [], list[int]()
     for ending in endings:
         if ending.state is not State.DONE:
             _settle_unfinished(db, ending)
@@ -145,10 +146,12 @@ def settle(db: Database, endings: Sequence[Ending]) -> None:
                 )
         if stored.selection.mark_read:
             consumed.setdefault(stored.label, []).extend(ending.seqs)
+            handled += ending.seqs if stored.ends_tasks else ()
     if singles:
         db.executemany(f"{done} WHERE subscription = ? AND message = ?", singles)
     for consumer, seqs in consumed.items():
         mark_consumed(db, seqs, consumer)
+    close_as_handled(db, handled)
 
 
 def _settle_unfinished(db: Database, ending: Ending) -> None:

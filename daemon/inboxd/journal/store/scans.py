@@ -194,12 +194,14 @@ class Reconciliation:
                     int(role), own_id or 0, thread or 0, answers or 0, request or 0,
                 )
                 for seq, id_, identity, _, read, dated, _, _, (
-                    role, own_id, thread, answers, request,
+                    role, own_id, thread, answers, request, _,
                 ), _, _ in arrivals
             ),
         )  # fmt: skip
         sources = ((each.seq, bytearray(each.source)) for each in arrivals)
         self._db.executemany("INSERT INTO entries VALUES (?, ?)", sources)
+        if tasks := [(each.links.task, each.seq) for each in arrivals if each.links.task]:
+            self._db.executemany("UPDATE messages SET task = ? WHERE seq = ?", tasks)
         if steered := [each for each in arrivals if each.is_urgent or each.timing is not ANY_TIME]:
             note_steering(self._db, steered, self._now)
 

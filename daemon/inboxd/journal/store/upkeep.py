@@ -14,6 +14,7 @@ from inboxd.journal.rows import (
     Database,
     Delivery,
     Message,
+    Role,
     State,
     Stored,
 )
@@ -78,7 +79,10 @@ def prune(db: Database, history: float | None) -> bool:
         f"  WHERE d.message = old.seq AND {IS_OPEN} AND NOT {IS_AS_GOOD_AS_SKIPPED})"
         # An answer outlives its request, which would otherwise look open again.
         " AND NOT EXISTS (SELECT 1 FROM messages INDEXED BY messages_requests"
-        "  WHERE role = 1 AND closed_by = old.seq)"
+        "  WHERE role = 1 AND closed_by = old.seq AND seq != old.seq)"
+        # So does the word that a task is unanswered, or its sender would be told again.
+        f" AND NOT (old.role = {Role.UNANSWERED} AND"
+        "  EXISTS (SELECT 1 FROM messages WHERE own_id = old.answers OR id = old.answers))"
         " AND NOT EXISTS (SELECT 1 FROM askers a"
         "  WHERE a.question = old.own_id OR a.inbox = i.id AND a.after_seq < old.seq) LIMIT ?",
         cutoff,

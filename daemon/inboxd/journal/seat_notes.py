@@ -73,6 +73,11 @@ def without_a_host(state_dir: str) -> list[SeatNote]:
     return [note for path, note in notes if lacks_one(path, note) and note.has_its_agent]
 
 
+def running_members(state_dir: str) -> set[str]:
+    """The addresses of the sessions whose agents run, with or without a host."""
+    return {note.member for _, note in _all(folder_in(state_dir)) if note.has_its_agent}
+
+
 def remove_the_ended(sessions: Path) -> None:
     """A launch's note is filed under its first process, which may start the agent again."""
     for path, note in _all(sessions):

@@ -1,0 +1,236 @@
+"""How each task stands, and telling its sender when it has stalled or failed.
+
+No state is stored. It follows from the mail, in which `task_unanswered` is the one record that a
+sender has been told. So any process can tell, a kill repeats nothing, and the bridge carries it.
+"""
+
+import time
+import uuid
+from collections.abc import Sequence
+from contextlib import suppress
+from enum import StrEnum
+from functools import cache, cached_property, partial
+from typing import Any, NamedTuple
+
+from inboxd.engine.core import Core
+from inboxd.journal import Message, bulletins, locks, reports, seat_notes, store
+from inboxd.journal.reports import TaskRecord
+from inboxd.journal.rows import Revoked
+from inboxd.mailbox import inbox as inbox_file, remotes, speakers
+from inboxd.mailbox.readers import has_gone
+from inboxd.mailbox.roster import read_settled_roster
+from inboxd.mailbox.sending import compose, inbox_of_sender
+from inboxd.mailbox.settings import Settings
+from inboxd.values.address import Inbox
+from inboxd.values.entry import Entry
+from inboxd.values.errors import InboxdError, NotFoundError
+from inboxd.values.event import (
+    FROM_TEAM,
+    OWN_ID,
+    PRIORITY,
+    QUIET,
+    Event,
+    for_reply_to,
+    inbox_of,
+    other_team_of,
+    own_id,
+    protocol_fields,
+    senders_inbox,
+)
+from inboxd.values.protocol import HANDLED, UNANSWERED, WITHDRAWN, Dialect, protocol_entry
+from inboxd.values.subscription import Action
+from inboxd.values.text import one_line
+from inboxd.values.times import format_timestamp
+
+WENT_IDLE = "its agent went idle with no answer"
+_MOST_WORDS = 2000  # characters, from the end of a turn's last words
+
+
+class TaskState(StrEnum):
+    WAITING = "waiting"
+    WORKING = "working"
+    STALLED = "stalled"
+    DONE = "done"
+    FAILED = "failed"
+    CANCELLED = "cancelled"
+
+
+UNDER_WAY = (TaskState.WAITING, TaskState.WORKING)
+STUCK = (TaskState.STALLED, TaskState.FAILED)
+
+
+class Standing(NamedTuple):
+    record: TaskRecord
+    state: TaskState
+    cause: str | None = None
+    waits_for: Sequence[Event] = ()  # its children that are under way
+
+    @property
+    def is_untold(self) -> bool:
+        notice = self.record.notice
+        is_told = notice is not None and _state_in(notice) in (self.state, TaskState.FAILED)
+        is_ours = self.record.event.is_task and not self.record.has_crossed
+        return self.state in STUCK and is_ours and not is_told
+
+
+def _state_in(notice: Event) -> TaskState:
+    has_failed = protocol_fields(notice).get("state") == TaskState.FAILED
+    return TaskState.FAILED if has_failed else TaskState.STALLED
+
+
+class Judge:
+    """For one look at the tasks, since it remembers what it has learnt of their members."""
+
+    def __init__(self, core: Core) -> None:
+        self._journal, self._state_dir = core.journal, core.settings.state_dir
+        self._is_consumed = cache(partial(reports.is_consumed, core.journal))
+        self.has_gone = cache(lambda inbox: has_gone(inbox) and not self._is_consumed(inbox))
+
+    def all_of(self, records: Sequence[TaskRecord]) -> list[Standing]:
+        """`records` are oldest first, and so each child comes after its parent."""
+        judged, children = [], dict[str | None, list[Event]]()
+        for record in reversed(records):
+            waits_for = children.get(record.message.id, [])
+            judged.append(Standing(record, *self._state_of(record, bool(waits_for)), waits_for))
+            if judged[-1].state in UNDER_WAY:
+                children.setdefault(record.parent, []).append(record.event)
+        return judged[::-1]
+
+    def in_motion(self) -> list[Standing]:
+        gone = list(filter(self.has_gone, reports.inboxes_with_tasks(self._journal)))
+        return self.all_of(reports.tasks_in_motion(self._journal, gone))
+
+    def one(self, message: Message) -> Standing | None:
+        """None if it is neither a task nor an `ask`."""
+        if not (record := reports.task_at(self._journal, message)):
+            return None
+        others = self.in_motion() if record.holder in (Action.SESSION, Action.AGENT) else []
+        same = (each for each in others if each.record.message.seq == record.message.seq)
+        return next(same, None) or self.all_of([record])[0]
+
+    def _state_of(self, record: TaskRecord, has_children: bool) -> tuple[TaskState, str | None]:
+        message, notice = record.message, record.notice
+        if record.closer and record.closer.type != WITHDRAWN:
+            return TaskState.DONE, None
+        if record.closer or message.revoked in (Revoked.UNSENT, Revoked.ERASED):
+            return TaskState.CANCELLED, f"it was {'closed' if record.closer else message.revoked}"
+        if cause := self._failure_of(record):
+            return TaskState.FAILED, cause
+        if notice and (record.has_crossed or _state_in(notice) is TaskState.STALLED):
+            return _state_in(notice), one_line(str(protocol_fields(notice).get("cause", "")), 300)
+        if record.has_crossed:
+            return self._state_afar(record), None
+        if record.holder is None:
+            return TaskState.WAITING, None
+        if cause := self._stall_of(record, has_children):
+            return TaskState.STALLED, cause
+        is_left = not (record.is_settled or self._is_consumed(message.inbox))
+        return TaskState.WAITING if is_left else TaskState.WORKING, None
+
+    def _failure_of(self, record: TaskRecord) -> str | None:
+        if record.message.revoked == Revoked.EXPIRED:
+            return "it expired before its member had it"
+        # A session that has had it may be resumed, and is a member again then.
+        if record.holder != Action.SESSION and self.has_gone(record.message.inbox):
+            return "its member has left the team"
+        return record.failure
+
+    def _stall_of(self, record: TaskRecord, has_children: bool) -> str | None:
+        """A session that is idle is left to its host, which reminds it first."""
+        inbox = record.message.inbox
+        if record.holder == Action.SESSION:
+            is_running = self._is_consumed(inbox) or str(inbox) in self._sessions
+            return None if is_running else "its agent ended with no answer"
+        if record.holder == Action.AGENT and record.is_settled and not has_children:
+            return None if reports.messages_owed(self._journal, inbox)[0] else WENT_IDLE
+        return None
+
+    def _state_afar(self, record: TaskRecord) -> TaskState:
+        """Its machine sends no word that it has been had, so its member's state stands in."""
+        inbox = record.message.inbox
+        told = self._described.get(inbox)
+        is_at_work = told and (told.state == "busy" or told.reason == "dialog")
+        is_had = record.progress or is_at_work or speakers.is_person(inbox)
+        return TaskState.WORKING if is_had else TaskState.WAITING
+
+    @cached_property
+    def _sessions(self) -> set[str]:
+        return seat_notes.running_members(self._state_dir)
+
+    @cached_property
+    def _described(self) -> dict[Inbox, bulletins.MemberState]:
+        return bulletins.described(self._state_dir)
+
+
+def tell_senders(core: Core) -> float:
+    """Of every task in our roots that has stalled or failed. Returns when to do this again."""
+    started = time.thread_time()
+    with suppress(InboxdError):  # `status` shows what is wrong with the journal
+        for each in Judge(core).in_motion() if reports.inboxes_with_tasks(core.journal) else ():
+            if each.is_untold and each.record.event.root in core.settings.roots:
+                with suppress(InboxdError):  # one sender's inbox must not hold up the others
+                    tell_sender(core, each.record)
+        if remotes.SUBSCRIPTION in core.labels:
+            _report_the_handled(core)
+    return max(2, 100 * (time.thread_time() - started))
+
+
+def tell_sender(core: Core, task: TaskRecord, stall: str | None = None, words: str = "") -> None:
+    """Unless it was answered or told of meanwhile. A host gives the `stall` that it has seen."""
+    judge, settings, event = Judge(core), core.settings, task.event
+    if judge.has_gone(sender := inbox_of_sender(event, settings)):
+        return
+    with locks.for_writing_to(settings.state_dir, sender):
+        core.record(sender)
+        now = judge.one(task.message)
+        if now and stall and now.state is TaskState.WORKING and not now.waits_for:
+            now = now._replace(state=TaskState.STALLED, cause=stall)
+        if not (now and now.is_untold):
+            return
+        text = f"Your task to {event.member} has {now.state}: {now.cause}."
+        payload = {"state": now.state, "cause": now.cause}
+        payload |= {"last_words": words[-_MOST_WORDS:]} if words else {}
+        keys = word_on(event, sender, UNANSWERED, text, payload, now.record.notices)
+        inbox_file.append(sender, [compose(event.member, keys, settings.limits)], settings)
+        core.record(sender)  # before its reader can remove it
+
+
+def word_on(
+    task: Event, to: Inbox, type_: str, text: str, payload: dict[str, Any], number: int = 0
+) -> Entry:
+    """The keys of a protocol message that names the task. Its id is the same in every process."""
+    name = own_id(task) or task.id
+    its_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{name} {type_} {number}"))
+    dialect = read_settled_roster(to.team_folder).dialect
+    dialect = Dialect.CLAUDE_CODE if dialect is Dialect.QWEN_CODE else dialect  # it has a payload
+    is_to_its_member = to == inbox_of(task)
+    author = senders_inbox(task) if is_to_its_member else inbox_of(task)
+    envelope = {
+        "requestId": name,
+        "from": author.member,
+        "timestamp": format_timestamp(time.time()),
+    }
+    ours = {OWN_ID: its_id, FROM_TEAM: author.team if other_team_of(task) else None}
+    return protocol_entry(dialect, type_, text, payload, envelope) | for_reply_to(task) | ours
+
+
+def _report_the_handled(core: Core) -> None:
+    """A sender on another machine cannot see that a handler here has ended its task."""
+    settings = core.settings
+    while handled := reports.unreported_tasks(core.journal):
+        far = remotes.read(settings.state_dir)
+        visitors = {str(each) for each in remotes.read_visitors(settings.state_dir)}
+        for each in handled:
+            if far.of(senders_inbox(each.event)) or each.event.sender_address in visitors:
+                with suppress(NotFoundError):
+                    _report_if_silent(core, each, settings)
+        store.note_reported(core.journal, [each.message.seq for each in handled])
+
+
+def _report_if_silent(core: Core, task: TaskRecord, settings: Settings) -> None:
+    core.record(sender := inbox_of_sender(event := task.event, settings))
+    now = reports.task_at(core.journal, task.message)
+    if now and now.closer and now.closer.id == event.id:
+        text = f"{event.member} has handled your task, and gave no answer."
+        keys = word_on(event, sender, HANDLED, text, {}) | {PRIORITY: QUIET}
+        inbox_file.append(sender, [compose(event.member, keys, settings.limits)], settings)

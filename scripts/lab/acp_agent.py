@@ -113,6 +113,8 @@ class SmallAgent:
                 return schema.PromptResponse(stop_reason="cancelled")
         if found := re.search(r'id="(\w+)".*\nREPLY', text):
             subprocess.run(["inboxd", "reply", found[1], "by myself"], capture_output=True)
+        if found := re.search(r"HAND OUT TO (\w+)", text):
+            subprocess.run(["inboxd", "send", found[1], "a part of it"], capture_output=True)
         if found := re.search(r"JOB (\w+)", text):
             job = await asyncio.create_subprocess_exec(
                 "sh", "-c", f"until [ -e {found[1]} ]; do sleep 0.02; done; true",
@@ -123,7 +125,7 @@ class SmallAgent:
             )
             await self._client.session_update(session_id=session_id, update=call)
             self._tasks.add(asyncio.create_task(self._report_on(job, session_id, text)))
-        if "SILENT" not in text:
+        if not ("SILENT" in text or os.path.exists("SILENT")):
             await self._say(session_id, f"turn {os.path.getsize(session_id)}")
         return schema.PromptResponse(stop_reason="end_turn")
 

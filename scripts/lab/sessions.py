@@ -86,7 +86,10 @@ class Session:
         return str(answer.get("hookSpecificOutput", {}).get("additionalContext", ""))
 
     def tools(self) -> list[str]:
-        return [each["name"] for each in self._request("tools/list")["tools"]]
+        return [each["name"] for each in self.declared_tools()]
+
+    def declared_tools(self) -> list[dict[str, Any]]:
+        return list(self._request("tools/list")["tools"])
 
     def use(self, tool: str, **arguments: object) -> str:
         return str(

@@ -295,3 +295,30 @@ async def test_on_a_full_disk_reading_says_so_and_takes_nothing(box, demo, names
         assert "journal" in await call("read_messages")
         assert (await call("send_message", to="lead", text="hi"))[0]["to"] == "lead@demo"
     assert (box.flags(), texts(box.entries("lead"))) == ([False], ["hi"])
+
+
+async def test_a_task_is_open_until_the_model_replies_and_it_can_close_its_own(box, demo):
+    given = inboxd.send("worker@demo", "Add /orders", sender="lead", task=True)[0]
+    async with tools(box) as call:
+        assert (await call("read_messages"))[0]["awaits"] == "reply"
+        await call("reply", id=given.id, text="Begun", progress=True)
+        await call("send_message", to="lead", text="Added", task=False)
+        assert f"does not answer their task {given.id}" in call.last.content[-1].text
+        (mine,) = await call("send_message", to="other", text="Test it")
+        listed = (await call("list_members"))["tasks"]
+        assert [(each["to"], each["state"]) for each in listed] == [
+            ("worker", "working"), ("other", "waiting"),
+        ]  # fmt: skip
+        inboxd.read("other@demo")
+        await call("unsend", id=mine["id"])
+        await call("reply", id=given.id, text="Added")
+    assert [each.state for each in inboxd.tasks(all=True)] == ["done", "cancelled"]
+
+
+async def test_errors_name_tools_and_an_ask_that_times_out_is_still_open(box, demo):
+    async with tools(box) as call:
+        assert (await call("send_message", to="zzz", text="?")).endswith("list_members lists them")
+        assert (await call("reply", id="ab", text="?")).endswith("fetch_messages lists them")
+        assert await call("ask", to="lead", text="?", timeout=0.1) == {"answered": False}
+        said = " ".join(each.text for each in call.last.content)
+        assert "still open" in said and "`inboxd" not in said

@@ -603,3 +603,30 @@ def test_an_outage_is_told_from_other_errors(error, is_refusal):
 )
 def test_only_the_agents_own_word_makes_a_tool_ours(call, is_ours):
     assert is_our_tool(call) == is_ours
+
+
+def test_a_task_with_no_last_words_gets_a_reminder_whose_words_answer_it(box, start):
+    start()
+    sent = send("SILENT", task=True)
+    assert answers(box) == ["turn 2"]
+    assert f"sent as the answer to {sent.id}" in prompts()[1]["text"]
+    assert inboxd.tasks() == []
+
+
+def test_a_task_that_gets_no_words_even_then_has_stalled(box, start):
+    Path("SILENT").touch()
+    start()
+    send(task=True)
+    assert "has stalled: its agent went idle" in answers(box)[0]
+    assert ([each.state for each in inboxd.tasks()], len(prompts())) == (["stalled"], 2)
+
+
+def test_words_are_progress_while_a_child_is_open_and_the_task_is_answered_after_it(box, start):
+    start()
+    sent = send("HAND OUT TO other", task=True)
+    assert answers(box) == ["turn 1"]
+    parent, child = inboxd.tasks()
+    assert (parent.state, parent.progress.text, child.parent) == ("working", "turn 1", sent.id)
+    inboxd.reply(child, "My part")
+    assert answers(box, 2) == ["turn 1", "turn 3"]
+    assert inboxd.tasks() == []

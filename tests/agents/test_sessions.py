@@ -5,9 +5,11 @@ import os
 import re
 import signal
 import subprocess
+import time
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pytest
 
@@ -15,11 +17,14 @@ import inboxd
 from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.names import Holder, Names
+from inboxd.agents.terminal.team import KEPT_FOR, ProjectTeam
 from inboxd.journal import seat_notes
 from inboxd.mailbox.settings import default_config
+from inboxd.values.protocol import plain_text
+from lab.bench.tokens import our_bytes
 from lab.sandbox import INBOXD, wait_for
 from lab.sessions import Session, install_claude
-from support import is_running, script, texts
+from support import entry, is_running, on_terminal, script, texts
 from support.launched import Launched
 
 
@@ -49,6 +54,123 @@ def gets(session, text):
 
 def end(session):
     session.agent.communicate(timeout=60)
+
+
+def had(session, text, **options):
+    """Mail that the session has been given, in a turn that is still running."""
+    sent = mail(session.address, text, **options)
+    gets(session, text)
+    return sent
+
+
+def state_of_task(sent):
+    return next(
+        each for each in inboxd.tasks(all=True) if each.extra["msg_id"] == sent.extra["msg_id"]
+    )
+
+
+def words_on_tasks(address="ada@shop"):
+    return [plain_text(each) for each in inboxd.log(address, types="task_unanswered")]
+
+
+def test_an_ignored_task_gets_one_reminder_and_then_its_sender_is_told(start):
+    session = start("one")
+    sent = had(session, "Add /orders", task=True)
+    assert f"Answer {sent.id}" in session.call("Stop")["reason"]
+    assert (state_of_task(sent).state, words_on_tasks()) == ("working", [])
+    assert "reason" not in session.call("Stop", last_assistant_message="for my person's eyes")
+    (word,) = wait_for(words_on_tasks)
+    assert word.endswith("has stalled: its agent went idle with no answer.")
+    assert "As a task it is stalled" in inboxd.why(sent).explanation
+    session.use("reply", id=sent.id, text="Added")
+    assert (state_of_task(sent).state, len(words_on_tasks())) == ("done", 1)
+
+
+def test_a_task_that_waits_for_its_child_is_left_in_peace_until_that_has_ended(start):
+    inboxd.join_team("tester@shop")
+    session = start("one")
+    sent = had(session, "Add /orders", task=True)
+    had(session, "news in another thread", priority="quiet")
+    (child,) = json.loads(session.use("send_message", to="tester", text="Test /orders"))
+    assert "reason" not in session.call("Stop")
+    assert [(each.state, each.parent) for each in inboxd.tasks()] == [
+        ("working", None), ("waiting", sent.id),
+    ]  # fmt: skip
+    inboxd.reply(child["id"], "All pass")
+    assert f're="{child["id"]}: Test /orders">' in gets(session, "All pass")
+    assert f"Answer {sent.id}" in session.call("Stop")["reason"]
+    assert words_on_tasks() == []
+
+
+def test_a_killed_sessions_sender_is_told_by_its_own_host(start):
+    lead, coder = start("one", title="lead"), start("two", title="coder")
+    assert coder.address and lead.address
+    lead.use("send_message", to="coder", text="Add /orders")
+    gets(coder, "Add /orders")
+    coder.kill()
+    given = gets(lead, "Your task to coder has stalled: its agent ended with no answer.")
+    assert 'type="task_unanswered" re="' in given and "awaits" not in given.partition("<team")[2]
+
+
+def test_a_task_and_an_answer_follow_a_session_to_its_new_role(start):
+    session = start("one", title="coder")
+    sent = had(session, "Add /orders", task=True)
+    (question,) = json.loads(session.use("send_message", to="ada", text="Which table?"))
+    session.use("take_name", name="builder")
+    mail("coder", "for the next coder")
+    inboxd.reply(question["id"], "orders_v2")
+    assert "for the next coder" not in gets(session, "orders_v2")
+    assert (state_of_task(sent).member, words_on_tasks()) == ("builder", [])
+    session.use("reply", id=sent.id, text="Added")
+    assert (inboxd.tasks(), texts(inboxd.read("coder@shop"))) == ([], ["for the next coder"])
+
+
+def test_the_model_knows_its_person_and_what_they_typed(box, start):
+    session = start("one")
+    assert session.address and "Your user's name there is ada." in session.prompt()
+    on_terminal(box, "send", session.address, "typed", "--as", "ada@shop")
+    assert 'from="ada" by="user" awaits="reply">' in gets(session, "typed")
+    on_terminal(box, "send", session.address, "under another name", "--as", "ci@shop")
+    assert "by=" not in gets(session, "under another name")
+    mail(session.address, "by a script")
+    assert "by=" not in gets(session, "by a script")
+    assert json.loads(session.use("send_message", to="ada", text="hi"))[0]["state"] == "person"
+    assert "read_messages" not in session.tools()
+
+
+def test_our_words_stay_within_their_budget():
+    sizes = our_bytes()
+    assert (sizes["task"] <= 200, sizes["answer"] <= 200, sizes["tools"] <= 4050) == (True,) * 3
+
+
+def test_mail_to_a_role_that_nobody_has_held_waits_once_the_role_is_made(start):
+    with pytest.raises(inboxd.NotFoundError, match="`inboxd team join reviewer@shop` lets mail"):
+        mail("reviewer")
+    inboxd.join_team("reviewer@shop")
+    mail("reviewer")
+    assert gets(start("one", title="reviewer"), "hello")
+
+
+def test_an_ended_conversation_leaves_with_quiet_mail_at_once_and_with_other_after_a_day(start):
+    hushed, owed = start("one"), start("two")
+    names = [each.address.partition("@")[0] for each in (hushed, owed)]
+    quiet = mail(names[0], priority="quiet")
+    plain, task = mail(names[1]), mail(names[1], task=True)
+    end(hushed), end(owed)
+    assert members() == names[1:]
+    with mock.patch("time.time", return_value=time.time() + KEPT_FOR + 1):
+        ProjectTeam("shop", "ada", None, inboxd.settings()).tidy()
+    assert members() == []
+    said = [plain_text(each) for each in inboxd.read("ada@shop")]
+    assert [each.rpartition(" ")[2] for each in said] == [f"{quiet.id}.", f"{plain.id}.", "team."]
+    assert state_of_task(task).state == "failed"
+
+
+def test_a_session_archives_its_teams_read_mail_as_it_piles_up(box, start):
+    box.put([entry(str(n), read=n > 0) for n in range(201)], "ada", "shop")
+    assert start("one").address
+    wait_for(lambda: texts(box.entries("ada", "shop")) == ["0"])
+    assert len(inboxd.log("ada@shop", limit=None)) == 201
 
 
 def test_a_session_has_a_name_of_its_own_and_leaves_nothing_when_it_ends(box, start):

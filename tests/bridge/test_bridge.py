@@ -465,3 +465,22 @@ def test_a_config_in_mid_edit_does_not_stop_a_running_bridge(server, laptop, hub
     wait_for(lambda: remote(hub))
     post(hub, to="lead@demo", sender="worker")
     assert texts(arrived(laptop, 1, "lead")) == ["hello"]
+
+
+def test_a_tasks_end_reaches_its_sender_on_another_machine(pair, laptop, hub):
+    def states():
+        return {each.text: each.state for each in inboxd.tasks(all=True, **laptop.where)}
+
+    for text in ("answered", "silent", "refused", "closed"):
+        last = post(laptop, text, task=True)
+    arrived(hub, 4)
+    assert set(states().values()) == {"waiting"}
+    inboxd.close_tasks(last, **laptop.where)
+    wait_for(lambda: len(inboxd.tasks(**hub.where)) == 3)
+    line = "case $(cat) in answered) echo yes;; refused) exit 65;; esac"
+    hub.start("watch", "worker@demo", "--mark-read", "--reply", "--input", "text", "--exec", line)
+    ends = {"answered": "done", "silent": "done", "refused": "failed", "closed": "cancelled"}
+    wait_for(lambda: states() == ends)
+    assert "exit 65" in inboxd.tasks(**laptop.where)[0].cause
+    types = sorted(each.type for each in inboxd.read("lead@demo", **laptop.where))
+    assert types == ["message", "task_handled", "task_unanswered"]

@@ -649,7 +649,7 @@ def test_the_person_of_each_project_needs_no_name(box, tmux, terminal):
     send("for her", to="lovelace@web", sender="coder")
     shows = terminal(folder=str(box.home / "shop"))
     tmux("send-keys", "Enter", "r", "thanks", "Enter", "s", "coder", "Enter", "hi", "Enter")
-    shows("ada → coder@shop  hi", "lovelace → coder@web  thanks")
+    shows("ada → coder@shop  [task] hi", "lovelace → coder@web  thanks")
     assert box.flags("lovelace", "web") == [True]
 
 
@@ -670,3 +670,43 @@ def test_in_a_real_terminal_it_uses_only_the_terminals_own_colours(box, demo, tm
 
 def test_without_a_terminal_it_says_what_to_use(box):
     assert "inboxd watch" in box.run("top", code=2).stderr
+
+
+@piloted
+async def test_a_typed_message_is_a_task_and_one_that_is_stuck_needs_the_person(box, demo):
+    async with top() as window:
+        await window.press("s")
+        await window.enter("worker")
+        await window.enter("Add /orders")
+        await window.shows("[task] Add /orders")
+        async with inboxd.listen("worker@demo", name="w") as inbox:
+            event = await anext(inbox)
+            await window.shows("1 busy")
+            assert re.search(r"worker +busy.*Add /orders", window.text)
+            await inbox.reject(event, reason="no database")
+        await window.shows(
+            "STUCK lead → worker  Add /orders  failed:", "1 failed task", but_not="DEAD l"
+        )
+        await window.open_first_that_needs_a_person()
+        await window.press("c")
+        await window.shows("Closed", but_not="STUCK")
+    assert waiting() == (0, 0)
+    assert [each.state for each in inboxd.tasks(all=True)] == ["cancelled"]
+
+
+@piloted
+async def test_a_task_for_the_person_stays_until_answered_and_what_is_new_is_marked(box, demo):
+    send("seen before")
+    async with top() as window:
+        await window.shows("seen before", but_not="▸")
+        await window.press("q")
+    await anyio.sleep(0.02)  # a file's time is as coarse as the kernel's tick
+    inboxd.send("lead@demo", "Which table?", sender="worker", task=True)
+    inboxd.read("lead@demo")
+    async with top() as window:
+        await window.shows("TASK worker → lead  Which table?", "1 from ▸ since")
+        assert re.search(r"▸ [\d:]+ worker → lead", window.text)
+        await window.open_first_that_needs_a_person()
+        await window.press("r")
+        await window.enter("orders")
+        await window.shows("lead → worker  orders", but_not="TASK")

@@ -11,7 +11,7 @@ from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, id_of, parse_addresses, warn_if_incomplete
 from inboxd.engine.core import Core
 from inboxd.engine.tasks import UNDER_WAY, Judge, Standing, TaskState, tell_sender, word_on
-from inboxd.journal import reports
+from inboxd.journal import reports, store
 from inboxd.journal.reports import TaskRecord
 from inboxd.mailbox import listing, lookup, speakers
 from inboxd.mailbox.sending import compose, inbox_of_sender, post
@@ -138,6 +138,9 @@ def _close(core: Core, standing: Standing) -> None:
     is_there = not Judge(core).has_gone(to)
     if is_there and not record.message.revoked and not core.unsend(record.message).consumers:
         return
+    if record.failure:
+        with suppress(NotFoundError):  # it has been dropped already
+            store.drop(core.journal, [record.message], None)
     if is_there and record.message.is_unread:  # or it would be given to its member again
         core.consume([record.message], "close")
     # The withdrawal is the record of the closing, so it is written even if nobody need read it.

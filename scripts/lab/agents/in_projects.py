@@ -8,8 +8,8 @@ import shutil
 import signal
 import subprocess
 import time
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,7 +19,8 @@ from lab.agents import opencode, stories
 from lab.agents.astray import say
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
-from lab.agents.trials import PRIMER, Trial, heard_once, idle, reply
+from lab.agents.trials import PRIMER, Trial, heard_once, idle, kill_with_all_of_ours, reply
+from lab.agents.wire import Answer
 
 STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
 
@@ -44,8 +45,8 @@ def _add_worktree(rig: Rig, path: Path) -> None:
     assert rig.run(*git, "worktree", "add", str(path)).returncode == 0
 
 
-@story("Claude Code, and Codex in a worktree, ask and answer each other", "claude", "codex")
-def conversation(claude: Rig) -> str:
+@contextmanager
+def _with_codex_in_a_worktree(claude: Rig) -> Iterator[Rig]:
     with Rig(RELEASES["codex"], beside=claude) as codex:
         shutil.rmtree(codex.project)
         _add_worktree(claude, codex.project)
@@ -57,6 +58,47 @@ def conversation(claude: Rig) -> str:
         assert [rig.run("git", "status", "--short").stdout for rig in (claude, codex)] == before
         for rig in (claude, codex):
             rig.open(rig.release.name)
+        yield codex
+
+
+@story("Claude Code gives Codex three tasks: answered, ignored and killed", "claude", "codex")
+def three_tasks(claude: Rig) -> str:
+    def hand_out(text: str) -> None:
+        claude.prompt(f"CALL send_message {json.dumps({'to': 'codex', 'text': text})}")
+
+    def top() -> str:
+        return claude.tmux("capture-pane", "-p", "-t", "agent:top")
+
+    with _with_codex_in_a_worktree(claude) as codex:
+        claude.tmux("new-window", "-d", "-n", "top", "-c", str(claude.project), "inboxd top")
+        hand_out("ANSWER orders-added")
+        assert claude.heard(': ANSWER orders-added">\norders-added'), "no answer, or to no question"
+        claude.settle()
+        hand_out("ignore-this")
+        words = "has stalled: its agent went idle with no answer. Its last words were:\nok"
+        assert claude.heard(words, 60), "no word of the ignored task"
+        claude.settle()
+        (codex.project / "working").unlink(missing_ok=True)
+        codex.model.prepared["long-job"] = Answer(
+            codex.model.as_offered(codex.model.shell("./work 99"))
+        )
+        hand_out("long-job")
+        assert comes_true((codex.project / "working").exists, 40), "it did not begin"
+        assert comes_true(lambda: re.search("busy.*long-job", top()), 10), "top shows no task"
+        kill_with_all_of_ours(codex)
+        assert claude.heard("has stalled: its agent ended with no answer"), "no word of the kill"
+        claude.settle()
+        for shown in ("STUCK.*ignore-this.*went idle", "STUCK.*long-job.*ended", "orders-added"):
+            assert comes_true(partial(lambda each: re.search(each, top()), shown), 10), top()
+        assert len(claude.model.hearings("has stalled")) == 2, "it was told again"
+        states = [each.state for each in inboxd.tasks(all=True, **claude.where)]
+        assert states == ["done", "stalled", "stalled"], states
+    return "ok"
+
+
+@story("Claude Code, and Codex in a worktree, ask and answer each other", "claude", "codex")
+def conversation(claude: Rig) -> str:
+    with _with_codex_in_a_worktree(claude) as codex:
         for asker, asked in ((claude, codex), (codex, claude)):
             kind = asked.release.name
             asker.prompt(f"CALL ask {json.dumps({'to': kind, 'text': f'ANSWER {kind}-agrees'})}")

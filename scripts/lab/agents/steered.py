@@ -98,6 +98,23 @@ def reminded(rig: Rig) -> str:
     return "reminded once"
 
 
+@trial("a task: answered, and ignored")
+def tasks(rig: Rig) -> str:
+    def state_of(task: inboxd.Event) -> inboxd.Task:
+        return next(each for each in inboxd.tasks(all=True, **rig.where) if each.id == task.id)
+
+    answered = rig.send("ANSWER task-done", task=True)
+    assert comes_true(lambda: state_of(answered).state == "done", 40), "not answered"
+    rig.settle()
+    ignored = rig.send("an-ignored-task", task=True)
+    assert comes_true(lambda: state_of(ignored).state == "stalled", 60), "it did not stall"
+    assert len(rig.model.hearings(f"Answer {ignored.id}")) == 1, "not reminded once"
+    words = state_of(ignored).last_words
+    inboxd.close_tasks(ignored, **rig.where)
+    rig.settle()
+    return "ok" if words == "ok" else "no last words"
+
+
 @trial("Esc while its own `ask` waits")
 def ask_cut_short(rig: Rig) -> str:
     rig.prompt(f"CALL ask {json.dumps({'to': 'peer', 'text': 'a-question'})}")

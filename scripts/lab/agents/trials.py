@@ -11,6 +11,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 import inboxd
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.names import Names
@@ -291,3 +293,14 @@ def headless(rig: Rig) -> str:
         assert rig.heard(words, 0), f"{words} was not heard: {said}"
     assert not rig.unread(), "mail stayed unread"
     return "ok"
+
+
+def kill_with_all_of_ours(rig: Rig) -> None:
+    """The agent, and every host in its project's folder, wherever that was started."""
+    hosts = (
+        each for each in psutil.process_iter(["cmdline", "cwd"]) if "mcp" in each.info["cmdline"]
+    )
+    ours = [each.pid for each in hosts if each.info["cwd"] == str(rig.project)]
+    for pid in (*ours, *_descendants(int(rig.tmux("display", "-p", "#{pane_pid}")))):
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)

@@ -5,7 +5,17 @@ import os
 import platform
 import sys
 
-from lab.bench import bridging, headless, latency, projects, scale, sending, steering, volume
+from lab.bench import (
+    bridging,
+    headless,
+    latency,
+    projects,
+    scale,
+    sending,
+    steering,
+    tokens,
+    volume,
+)
 
 PARTS = {
     part.__name__: part
@@ -14,6 +24,7 @@ PARTS = {
         volume.locks, volume.idle, sending.send, sending.peers, volume.endurance,
         scale.queues, scale.crowd, scale.asks, scale.members, scale.history, steering.urgent,
         steering.later, projects.projects, projects.starts, headless.agent, bridging.bridge,
+        tokens.tokens,
     )
 }  # fmt: skip
 

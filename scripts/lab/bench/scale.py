@@ -194,7 +194,7 @@ main()
 
 
 def _conversations(count: int) -> list[dict[str, object]]:
-    """Threads of five. Each is a request, its verdict and three more messages."""
+    """Threads of five. Each is a request, its verdict, a task, its answer and one more message."""
     mail = entries(count, read=True)
     for start in range(0, count, 5):
         request, verdict, *others = mail[start : start + 5]
@@ -202,6 +202,7 @@ def _conversations(count: int) -> list[dict[str, object]]:
             each["text"] = json.dumps({"type": type_, "requestId": request["msg_id"]})
         for each in (verdict, *others):
             each |= {"thread": request["msg_id"], "reply_to_msg_id": request["msg_id"]}
+        others[0]["task"], others[1]["reply_to_msg_id"] = True, others[0]["msg_id"]
     return mail
 
 
@@ -210,7 +211,7 @@ def history() -> Iterator[Row]:
     with scratch() as box:
         inboxd.create_team("demo", "lead", members := [f"m{number}" for number in range(10)])
         id_ = inboxd.send("lead@demo", "why", sender="m0", type="shutdown_request")[0].id
-        commands = ["log --limit 1", "status", "requests", "show ID", "log --thread ID"]
+        commands = ["log --limit 1", "status", "requests", "tasks", "show ID", "log --thread ID"]
         empty = [_command(box, *each.replace("ID", id_).split()) for each in commands]
         for turn in range(5):
             for member in members:
@@ -219,8 +220,9 @@ def history() -> Iterator[Row]:
         id_ = inboxd.log("m0@demo", limit=1)[0].id
         for command, (least, _) in zip(commands, empty, strict=True):
             took, memory = _command(box, *command.replace("ID", id_).split())
+            target, most = ("2x", 2 * least) if command == "tasks" else ("1 s", 1)
             yield Row(
-                f"`inboxd {command}` on 500,000 messages",
-                f"{ms(took)}, {memory:.0f} MiB", f"with one message {ms(least)}", "1 s", took <= 1,
+                f"`inboxd {command}` on 500,000 messages", f"{ms(took)}, {memory:.0f} MiB",
+                f"with one message {ms(least)}", target, took <= most,
             )  # fmt: skip
         yield from dashboard.rows(box)

@@ -10,6 +10,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import median
 
@@ -117,14 +118,19 @@ def _race(peers: Path) -> list[float]:
         return [median(each) for table in (rounds, sparse) for each in zip(*table, strict=True)]
 
 
-def peers() -> Iterator[Row]:
+@contextmanager
+def installed_peers() -> Iterator[Path]:
+    """The folder of their commands."""
     with tempfile.TemporaryDirectory() as venv:
         _run(sys.executable, "-m", "venv", venv)
         _run(f"{venv}/bin/pip", "install", "--quiet", "--disable-pip-version-check", *_PEERS)
+        yield Path(venv, "bin")
+
+
+def peers() -> Iterator[Row]:
+    with installed_peers() as commands:
         offline = ["unshare", "--map-root-user", "--net", sys.executable, "-m", "lab.bench.sending"]
-        printed = subprocess.run(
-            [*offline, f"{venv}/bin"], check=True, stdout=subprocess.PIPE
-        ).stdout
+        printed = subprocess.run([*offline, commands], check=True, stdout=subprocess.PIPE).stdout
     command_line, python, cc_team, hcom, sparse, sparse_hcom = map(float, printed.split())
     yield Row(
         "start of `inboxd send` to a hook", ms(command_line), f"cc-team {ms(cc_team)}",

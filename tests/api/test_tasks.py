@@ -154,7 +154,7 @@ def test_the_sender_is_told_once_each_time_that_its_delivery_dies(box):
     ("mishap", "cause"),
     [
         (lambda _: wait_for(lambda: not peek()), "it expired"),
-        (lambda _: inboxd.leave_team("worker@demo"), "its member has left"),
+        (lambda _: inboxd.leave_team("worker@demo"), "worker has left"),
     ],
 )
 def test_a_sender_that_only_reads_its_mail_learns_of_a_failure(mishap, cause):

@@ -41,7 +41,7 @@ _TOOLS_FOR_COMMANDS = {
     r"; `inboxd (why|doctor)[^`]*` [^;]*": "",
     r"[;,] (see|or try|try) `inboxd [^`]*`": "",
     r"; --force [^;]*": "",
-    r"`inboxd team join [^`]*`": r"your user's \g<0>",
+    r"(`inboxd team join [^`]*`) lets": r"ask your user to run \1, which lets",
 }
 _STILL_OPEN = (
     "The question is still open, so do not ask again. Its answer will come as mail: go on with"
@@ -152,10 +152,10 @@ def make_server(
     ) -> CallToolResult:  # fmt: skip
         """Send text to a teammate's name, to member@team, or to * for your whole team.
 
-        Plain mail to one member is a task: its answer comes as mail, or you are told that none
-        did. Set task=false if you need no answer. An urgent message stops the recipient before its
-        next tool, and a quiet one does not wake it. `after` delays it, and at `expires` it is
-        dropped if unread. Give each as 20m or 14:30.
+        Mail to one other member, with no priority, is a task: its answer comes as mail, or you are
+        told that none did. Set task=false if you need no answer. An urgent message stops the
+        recipient before its next tool, and a quiet one does not wake it. `after` delays it, and at
+        `expires` it is dropped if unread. Give each as 20m or 14:30.
         """
         events = await inboxd.asend(
             to, text, sender=str(_ME.get()), task=task, priority=priority, after=after,
@@ -163,7 +163,8 @@ def make_server(
         )  # fmt: skip
         sent, notes = await report_on(events)
         if not events[1:] and (owed := await owed_to(events[0].address)):
-            notes.append(f"This does not answer their task {owed[-1].id}: only reply does.")
+            new = "This is a new task, and" if events[0].is_task else "This"
+            notes.append(f"{new} does not answer their task {owed[-1].id}: only reply does.")
         return result(sent, {"sent": sent}, notes)
 
     @tool()
@@ -284,7 +285,7 @@ def make_server(
         approve: bool = False, reject: bool = False, priority: Priority | None = None,
         after: str | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
-        """Answer a message of yours by its id. That ends a task, unless you set `progress`.
+        """Answer a message that you were sent, by its id. That ends a task, unless you set `progress`.
 
         Approve or reject answers a permission, plan or shutdown request. The other options are
         those of send_message.
@@ -316,6 +317,8 @@ def make_server(
         }
         for row in filter(_is_a_person, rows):
             presence[row.member]["state"] = "person"
+        for name in presence.keys() - shown.members if shown.members else ():
+            presence[name]["is_on_the_roster"] = False
         mine = []
         with suppress(inboxd.NotFoundError):  # it is on no roster
             mine = await inboxd.atasks(str(_ME.get()), **where)

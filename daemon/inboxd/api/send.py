@@ -172,7 +172,7 @@ def _members_meant(
                 f" that name; `inboxd team show {address.team}` lists the members{hint}"
             ) from None
         if not running and (hint := _how_to_make_a_role(address)):
-            raise NotFoundError(f"{error}{hint}") from None
+            raise NotFoundError(f"{error}{'' if str(error)[-1] == '?' else '.'} {hint}") from None
         if not running:
             raise
         return running
@@ -184,7 +184,7 @@ def _how_to_make_a_role(address: Address) -> str:
     with suppress(ConfigError):
         ties = projects.read(projects_file()).projects
         if is_our_name(address.member) and any(tie.team == address.team for tie in ties):
-            return f". If it is a new role, `inboxd team join {address}` lets mail wait for it"
+            return f"If it is a new role, `inboxd team join {address}` lets mail wait for it"
     return ""
 
 

@@ -146,7 +146,7 @@ def _close(core: Core, standing: Standing) -> None:
     # The withdrawal is the record of the closing, so it is written even if nobody need read it.
     is_news = is_there and (standing.state in UNDER_WAY or record.has_crossed)
     to = to if is_there else inbox_of_sender(task, settings)
-    text = "Its sender has closed this task: stop work on it, and send no answer."
+    text = f"{task.sender} has closed this task: stop work on it, and send no answer."
     keys = word_on(task, to, WITHDRAWN, text, {}) | {PRIORITY: QUIET}
     post(to, compose(senders_inbox(task).member, keys, settings.limits, read=not is_news), settings)
     core.record(to)

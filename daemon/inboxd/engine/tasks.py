@@ -129,10 +129,10 @@ class Judge:
 
     def _failure_of(self, record: TaskRecord) -> str | None:
         if record.message.revoked == Revoked.EXPIRED:
-            return "it expired before its member had it"
+            return "it expired unread"
         # A session that has had it may be resumed, and is a member again then.
         if record.holder != Action.SESSION and self.has_gone(record.message.inbox):
-            return "its member has left the team"
+            return f"{record.event.member} has left the team"
         return record.failure
 
     def _stall_of(self, record: TaskRecord, has_children: bool) -> str | None:

@@ -297,10 +297,8 @@ def headless(rig: Rig) -> str:
 
 def kill_with_all_of_ours(rig: Rig) -> None:
     """The agent, and every host in its project's folder, wherever that was started."""
-    hosts = (
-        each for each in psutil.process_iter(["cmdline", "cwd"]) if "mcp" in each.info["cmdline"]
-    )
-    ours = [each.pid for each in hosts if each.info["cwd"] == str(rig.project)]
+    found = ((each.pid, each.info) for each in psutil.process_iter(["cmdline", "cwd"], ""))
+    ours = [pid for pid, its in found if its["cwd"] == str(rig.project) and "mcp" in its["cmdline"]]
     for pid in (*ours, *_descendants(int(rig.tmux("display", "-p", "#{pane_pid}")))):
         with suppress(ProcessLookupError):
             os.kill(pid, signal.SIGKILL)

@@ -33,6 +33,9 @@ _CLEARED = (
     "CODEX_HOME",
     "GEMINI_CLI_HOME",
     "QWEN_HOME",
+    "COPILOT_HOME",
+    "GROK_HOME",
+    "PI_CODING_AGENT_DIR",
     *SHELL_VARIABLES,  # a coding agent may be running the tests
     "NO_COLOR",
     "NOTIFY_",

@@ -43,12 +43,9 @@ DOTTED = 'mcp_servers.docs.command = "docs"\n# Stay safe\nsandbox_mode = "read-o
 
 
 @pytest.fixture
-def shop(box, monkeypatch):
-    """A repository, and stand-ins for all five agents."""
+def shop(box):
+    """A repository, and stand-ins for five of the agents."""
     need("git")
-    for name in ("CODEX_HOME", "GEMINI_CLI_HOME", "QWEN_HOME"):
-        box.env.pop(name, None)
-        monkeypatch.delenv(name, raising=False)
     (box.home / "codex.py").write_text(CODEX)
     script(box, "bin/codex", f"exec {sys.executable} -I -S {box.home}/codex.py")
     for name in ("claude", "gemini", "opencode", "qwen"):

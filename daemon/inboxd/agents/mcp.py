@@ -285,7 +285,7 @@ def make_server(
         approve: bool = False, reject: bool = False, priority: Priority | None = None,
         after: str | None = None, expires: str | None = None,
     ) -> CallToolResult:  # fmt: skip
-        """Answer a message that you were sent, by its id. That ends a task, unless you set `progress`.
+        """Answer a message, by its id. That ends a task, unless you set `progress`.
 
         Approve or reject answers a permission, plan or shutdown request. The other options are
         those of send_message.

@@ -10,7 +10,7 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, id_of, parse_addresses, warn_if_incomplete
 from inboxd.engine.core import Core
-from inboxd.engine.tasks import UNDER_WAY, Judge, Standing, TaskState, tell_sender, word_on
+from inboxd.engine.tasks import UNDER_WAY, Judge, TaskState, Verdict, tell_sender, word_on
 from inboxd.journal import reports, store
 from inboxd.journal.reports import TaskRecord
 from inboxd.mailbox import listing, lookup, speakers
@@ -43,7 +43,7 @@ class Task(Event):
         return {k: v.to_dict() if isinstance(v, Event) else v for k, v in keys.items()}
 
 
-def describe(standing: Standing) -> Task:
+def describe(standing: Verdict) -> Task:
     record, closer = standing.record, standing.record.closer
     is_answered = (
         closer and closer.id != record.event.id and closer.type not in (WITHDRAWN, HANDLED)
@@ -122,7 +122,7 @@ def close_tasks(*mail: Event | str, **where: Unpack[Where]) -> list[Task]:
 aclose_tasks = twin(close_tasks)
 
 
-def _closable(core: Core, name: Event | str) -> Standing:
+def _closable(core: Core, name: Event | str) -> Verdict:
     message = find(core, id_of(name))
     if not (standing := Judge(core).one(message)):
         raise UsageError(f"{message.id} is no task, so there is nothing to close")
@@ -132,7 +132,7 @@ def _closable(core: Core, name: Event | str) -> Standing:
     return standing
 
 
-def _close(core: Core, standing: Standing) -> None:
+def _close(core: Core, standing: Verdict) -> None:
     record, settings = standing.record, core.settings
     task, to = record.event, record.message.inbox
     is_there = not Judge(core).has_gone(to)
@@ -152,10 +152,10 @@ def _close(core: Core, standing: Standing) -> None:
     core.record(to)
 
 
-def owed_by(member: str, settings: Settings) -> list[Standing]:
+def owed_by(member: str, settings: Settings) -> list[Verdict]:
     """The tasks and asks that an agent has had, and whose senders still count on it."""
 
-    def is_owed(each: Standing) -> bool:
+    def is_owed(each: Verdict) -> bool:
         record = each.record
         is_counted_on = not (record.notice or record.closer or record.failure)
         is_its = record.event.address == member and record.holder in (Action.SESSION, Action.AGENT)

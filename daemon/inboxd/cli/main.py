@@ -54,7 +54,7 @@ _FILES = "start", "talk", "look", "mend", "keep_running"  # one for each group
 _VERBS = {
     verb: file for file, verbs in zip(_FILES, _GROUPS.values(), strict=True) for verb in verbs
 }
-_VERBS["send"] = "send"  # it has a file of its own, so that it starts quickly
+_VERBS |= {"init": "init", "send": "send"}  # `send` starts more quickly from a file of its own
 # What these do must not depend on the folder that they happen to be started in.
 _NOT_IN_A_PROJECT = ("run", "service", "mcp", "init")
 

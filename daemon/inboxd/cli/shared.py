@@ -198,3 +198,24 @@ def own_address(sender: str | None, where: Where) -> tuple[Address, Settings]:
         raise UsageError("say who the agent is: --as member@team")
     with mail_settings(where) as settings:
         return lookup.as_on_disk(settings.roots, given) or given, settings
+
+
+class AgentName(click.ParamType):  # type: ignore[type-arg]  # older clicks take none
+    """A choice among the coding agents, whose modules load only when one is needed."""
+
+    name = "agent"
+
+    @property
+    def _choice(self) -> "click.Choice[str]":
+        from inboxd.agents.clients import CLIENTS
+
+        return click.Choice(list(CLIENTS))
+
+    def convert(self, *given: Any, **named: Any) -> Any:
+        return self._choice.convert(*given, **named)
+
+    def get_metavar(self, *given: Any, **named: Any) -> str | None:
+        return self._choice.get_metavar(*given, **named)
+
+    def shell_complete(self, *given: Any, **named: Any) -> Any:
+        return self._choice.shell_complete(*given, **named)

@@ -59,7 +59,7 @@ UNDER_WAY = (TaskState.WAITING, TaskState.WORKING)
 STUCK = (TaskState.STALLED, TaskState.FAILED)
 
 
-class Standing(NamedTuple):
+class Verdict(NamedTuple):
     record: TaskRecord
     state: TaskState
     cause: str | None = None
@@ -86,21 +86,21 @@ class Judge:
         self._is_consumed = cache(partial(reports.is_consumed, core.journal))
         self.has_gone = cache(lambda inbox: has_gone(inbox) and not self._is_consumed(inbox))
 
-    def all_of(self, records: Sequence[TaskRecord]) -> list[Standing]:
+    def all_of(self, records: Sequence[TaskRecord]) -> list[Verdict]:
         """`records` are oldest first, and so each child comes after its parent."""
         judged, children = [], dict[str | None, list[Event]]()
         for record in reversed(records):
             waits_for = children.get(record.message.id, [])
-            judged.append(Standing(record, *self._state_of(record, bool(waits_for)), waits_for))
+            judged.append(Verdict(record, *self._state_of(record, bool(waits_for)), waits_for))
             if judged[-1].state in UNDER_WAY:
                 children.setdefault(record.parent, []).append(record.event)
         return judged[::-1]
 
-    def in_motion(self) -> list[Standing]:
+    def in_motion(self) -> list[Verdict]:
         gone = list(filter(self.has_gone, reports.inboxes_with_tasks(self._journal)))
         return self.all_of(reports.tasks_in_motion(self._journal, gone))
 
-    def one(self, message: Message) -> Standing | None:
+    def one(self, message: Message) -> Verdict | None:
         """None if it is neither a task nor an `ask`."""
         if not (record := reports.task_at(self._journal, message)):
             return None

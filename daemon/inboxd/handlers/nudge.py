@@ -98,7 +98,10 @@ class TmuxHandler:
                 return Outcome("held", "nudged; waiting for the agent to read", after=0.5)
             reminders = last.reminders - 1
         # With no `@`, which several agents take for the start of a file's name.
-        line = f"You have mail. Run: inboxd read {inbox.member} --team {inbox.team}"
+        line = (
+            f"You have mail. You are {inbox.member}: run inboxd read {inbox.member} --team"
+            f" {inbox.team}, and answer with inboxd reply ID TEXT"
+        )
         with _typing[self._pane.target]:
             self._pane.find()
             screen = self._typist.still_screen(line)

@@ -32,13 +32,13 @@ class Screen(NamedTuple):
 
 class _Cell(NamedTuple):
     character: str
-    dim: bool = False
+    is_a_hint: bool = False  # dim, or in italics as Grok's suggestions are
     background: str = ""
 
 
 def _rows(screen: Screen) -> list[list[_Cell]]:
     """tmux writes a style only where it changes, so one line's carries on into the next."""
-    rows, dim, background = [], False, ""
+    rows, dim, italic, background = [], False, False, ""
     for line in screen.lines:
         cells: list[_Cell] = []
         for index, piece in enumerate(_STYLE.split(line)):
@@ -46,12 +46,12 @@ def _rows(screen: Screen) -> list[list[_Cell]]:
                 for character in piece:
                     if not unicodedata.combining(character) and character != "\u200b":
                         wide = unicodedata.east_asian_width(character) in "WF"
-                        cells += [
-                            _Cell(each, dim, background) for each in [character] + [""] * wide
-                        ]
+                        cell = _Cell(character, dim or italic, background)
+                        cells += [cell] + [cell._replace(character="")] * wide
             elif piece is not None:
                 for code in _CODE.findall(piece) or ["0"]:
                     dim = code == "2" or (dim and code not in ("0", "22"))
+                    italic = code == "3" or (italic and code not in ("0", "23"))
                     if code.startswith("48") or code in ("0", "49"):
                         background = code if code.startswith("48") else ""
         rows.append(cells + [_Cell(" ", dim, background)] * (screen.column + 1 - len(cells)))
@@ -72,7 +72,7 @@ def _typed(cells: list[_Cell], in_a_box: bool) -> str:
             (i for i, cell in enumerate(cells) if cell.background != cells[0].background), None
         )
         cells = cells[:end]
-    return _DECORATION.sub("", _HINT.sub("", _text([cell for cell in cells if not cell.dim])))
+    return _DECORATION.sub("", _HINT.sub("", _text([cell for cell in cells if not cell.is_a_hint])))
 
 
 def _input_from(screen: Screen, row: int, column: int, prompt: re.Pattern[str]) -> str | None:

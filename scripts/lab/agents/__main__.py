@@ -14,15 +14,15 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple, TypeVar
 
+from inboxd.agents.clients import CLIENTS
 from lab.agents import astray, in_projects, no_terminal, recording, steered, stories, unhurried
-from lab.agents.releases import ADAPTERS, COPILOT, RELEASES, Release, install, leaves
+from lab.agents.releases import ADAPTERS, RELEASES, Release, install, leaves
 from lab.agents.rig import Rig, comes_true, enter_namespaces
 from lab.agents.trials import TRIALS, Trial
 
 R = TypeVar("R", bound=Rig)
 FAILED = "FAILED"
 WAYS = ("launch", "init", "watch")
-KNOWN = RELEASES | {COPILOT.name: COPILOT}
 SHARED = (
     TRIALS,
     steered.TRIALS,
@@ -43,7 +43,10 @@ def stories_under(way: str) -> dict[str, tuple[tuple[str, ...], Trial]]:
 
 
 def jobs_for(way: str, agents: Sequence[str], is_wanted: Callable[[str], bool]) -> Iterator[Job]:
+    if way == "launch":
+        agents = [each for each in agents if CLIENTS[RELEASES[each].name].can_be_launched]
     if way == "watch":
+        agents = [each for each in agents if CLIENTS[RELEASES[each].name].acp]
         first, *rest = no_terminal.TRIALS  # the first starts the service
         yield from (Job(way, agent, [first, *filter(is_wanted, rest)]) for agent in agents)
         if is_wanted(RECIPE) and set(ADAPTERS) <= set(agents):
@@ -51,7 +54,7 @@ def jobs_for(way: str, agents: Sequence[str], is_wanted: Callable[[str], bool]) 
         return
     for group in (*SHARED, *([title] for title in astray.LAUNCHES)):
         if titles := list(filter(is_wanted, group)):
-            yield from (Job(way, agent, titles) for agent in agents if agent in RELEASES)
+            yield from (Job(way, agent, titles) for agent in agents)
     for title, (needed, _) in stories_under(way).items():
         if is_wanted(title) and set(needed) <= set(agents):
             yield Job(way, needed[0], [title], is_a_story=True)
@@ -72,7 +75,7 @@ def attempt(title: str, run: Callable[[R], str | None], rig: R) -> str:
 def results_of(job: Job) -> list[str]:
     enter_namespaces()
     Rig.is_in_a_project = job.way == "init"
-    release, first = KNOWN[job.agent], job.titles[0]
+    release, first = RELEASES[job.agent], job.titles[0]
     if job.way == "watch":
         served = no_terminal.TRIALS | {RECIPE: no_terminal.recipe}
         with no_terminal.Service(release) as service:
@@ -102,7 +105,7 @@ def report(done: Sequence[tuple[Job, list[str]]]) -> Iterator[str]:
         for title, result in zip(job.titles, results, strict=True):
             if not job.is_a_story:
                 cells.setdefault(title, []).append(result)
-    if columns := dict.fromkeys(KNOWN[job.agent] for job, _ in done if not job.is_a_story):
+    if columns := dict.fromkeys(RELEASES[job.agent] for job, _ in done if not job.is_a_story):
         head = ["", *(f"{each.name} {each.version}" for each in columns)]
         rows = head, ["---"] * len(head), *([title, *row] for title, row in cells.items())
         yield from (*(f"| {' | '.join(row)} |" for row in rows), "")
@@ -120,7 +123,7 @@ def changed_settings(releases: Sequence[Release]) -> Iterator[str]:
 
 def main() -> int:
     parser = argparse.ArgumentParser("check-agents")
-    parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(KNOWN))
+    parser.add_argument("agents", nargs="*", metavar="AGENT", help=", ".join(RELEASES))
     parser.add_argument("--only", action="append", help="Only trials with this in their title.")
     parser.add_argument("--under", choices=WAYS, action="append", help="Default: all.")
     parser.add_argument("--jobs", type=int, default=1, help="How many agents run side by side.")
@@ -133,19 +136,19 @@ def main() -> int:
     if given.job:
         print(json.dumps(results_of(Job(*json.loads(given.job)))))
         return 0
-    if unknown := set(given.agents) - set(KNOWN):
+    if unknown := set(given.agents) - set(RELEASES):
         parser.error(f"no agent is called {unknown.pop()!r}")
-    agents, ways = list(dict.fromkeys(given.agents or KNOWN)), given.under or WAYS
+    agents, ways = list(dict.fromkeys(given.agents or RELEASES)), given.under or WAYS
     if given.settings:
-        print("\n".join(changed_settings([KNOWN[name] for name in agents])))
+        print("\n".join(changed_settings([RELEASES[name] for name in agents])))
         return 0
     for name in agents:
-        install(KNOWN[name])
+        install(RELEASES[name])
         if name in ADAPTERS and "watch" in ways:
             install(ADAPTERS[name])
     if given.record:
         enter_namespaces()
-        for name in filter(RELEASES.__contains__, agents):
+        for name in agents:
             recording.record(RELEASES[name])
         return 0
 

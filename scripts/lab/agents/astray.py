@@ -82,6 +82,9 @@ _SESSIONS = {
     "opencode2": Sessions(
         ("/new",), ("/sessions", "Down", "Enter"), ("/fork", "Enter"), ("--continue",)
     ),
+    "pi": Sessions(("/new",), ("/resume", "Down", "Enter"), ("/clone",), ("--continue",)),
+    "copilot": Sessions(("/clear",), ("/resume", "Enter"), ("/fork",), ("--continue",)),
+    "grok": Sessions(("/new",), ("/resume", "Down", "Enter"), (), ("--continue",)),
     "qwen": Sessions(("/clear",), ("/resume", "Down", "Enter"), ("/branch",), ("--continue",)),
 }
 
@@ -154,6 +157,8 @@ _HOOKS_OFF: dict[str, list[tuple[str, ...]]] = {
 
 @launch_trial("hooks turned off: `no_hooks`")
 def hooks_off(rig: Rig) -> str:
+    if rig.release.label not in _HOOKS_OFF:
+        return "n/a"  # it has no flag that stops our hooks and leaves our MCP server
     rig.write(rig.home / ".codex/hookless.config.toml", "features.hooks = false")
     rig.write(rig.home / ".config/opencode/cli.json", {"plugins": ["-inboxd", "-inboxd-launch"]})
     mail = None
@@ -242,8 +247,8 @@ def _add_settings(rig: Rig, settings: dict[str, object]) -> None:
 @launch_trial("a hook of the user's that refuses our wake")
 def refused_prompt(rig: Rig) -> str:
     name, flags = rig.release.name, list[str]()
-    if name in ("opencode", "qwen"):
-        return "n/a"  # neither runs a hook that can refuse it
+    if name not in ("claude", "codex", "gemini"):
+        return "n/a"  # the others run no hook that can refuse it, or hold a refused prompt
     if name == "codex" and rig.is_in_a_project:
         return "n/a"  # the flag that trusts this hook also keeps Codex off its daemon
     command = f"test -e {rig.project}/allow || {{ echo refused >&2; exit 2; }}"

@@ -126,6 +126,7 @@ class Model(ThreadingHTTPServer):
         if found := re.search(r'id="(\w+)"[^\n]*\nANSWER (\S+)', new):
             return [self.mail_tool("reply", {"id": found[1], "text": found[2]})]
         if (found := re.search(r"DELEGATE( TO \w+)?", new)) and not is_strangers:
+            assert self.release.delegation
             name, arguments = self.release.delegation(f"{STRANGER} WORK 4")
             return [self._tool(name, arguments | ({"name": found[1][4:]} if found[1] else {}))]
         found = re.search(r"WORK (\d+)( TWICE| BEHIND)?", new)
@@ -167,6 +168,9 @@ class Model(ThreadingHTTPServer):
         return Call(name, arguments, namespace)
 
     def mail_tool(self, name: str, arguments: Json) -> Call:
+        if any(tool.name == "use_tool" for tool in self.tools):  # Grok's way to an MCP tool
+            named = {"tool_name": f"{self.release.mail_tools}{name}", "tool_input": arguments}
+            return Call("use_tool", named)
         namespace, _, name = f"{self.release.mail_tools}{name}".rpartition(".")
         return Call(name, arguments, namespace or None)
 

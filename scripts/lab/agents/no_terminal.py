@@ -43,8 +43,7 @@ class Service(Rig):
         )
         if adapter := ADAPTERS.get(release.name):
             self.env["PATH"] += f":{adapter.bin}"
-        agent = release.acp_command or release.name
-        line = ["inboxd", "watch", self.address, "--name", "it", "--agent", agent, *options]
+        line = ["inboxd", "watch", self.address, "--name", "it", "--agent", release.name, *options]
         with (self.home / "log").open("a") as log:
             self.watcher = subprocess.Popen(line, env=self.env, cwd=self.project, stderr=log)
 
@@ -97,8 +96,7 @@ class Service(Rig):
 
 
 def _last_words(rig: Service) -> None:
-    if not rig.release.acp_command:
-        rig.init()  # its hooks and its server must not make a second member
+    rig.init()  # its hooks and its server must not make a second member
     if rig.release.name == "opencode":
         rules = {"permission": {"bash": {"*": "allow", "touch denied*": "deny"}}}
         rig.write(rig.project / "opencode.json", json.dumps(rules))
@@ -109,8 +107,6 @@ def _last_words(rig: Service) -> None:
 
 
 def _own_reply(rig: Service) -> str | None:
-    if rig.release.acp_command and not comes_true(lambda: "inboxd mcp" in str(rig.processes()), 20):
-        return "it does not start our MCP server"
     sent = rig.send("ANSWER pong THINK 2")
     if rig.release.label == "opencode2":  # its model can call an MCP tool only from a script
         code = f'await tools["inboxd-member"].reply({{id: "{sent.id}", text: "pong"}})'

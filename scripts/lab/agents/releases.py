@@ -62,12 +62,11 @@ class Release(NamedTuple):
     settings: Callable[[str, str], list[Setting]]  # from the model's URL and the project's folder
     ready: str  # on the screen once it takes a prompt
     shell_tool: tuple[str, str]  # its name, and the argument that takes the line
-    delegation: Callable[[str], tuple[str, dict[str, Any]]]
+    delegation: Callable[[str], tuple[str, dict[str, Any]]] | None
     headless: tuple[str, ...]  # the arguments before a prompt
     mail_tools: str  # what comes before the name of one, for when the model is not shown them
     background_switch: str = ""  # the shell tool's argument that leaves a command running
     flags: tuple[str, ...] = ()
-    acp_command: str = ""  # of an agent that inboxd does not know by name
     generation: str = ""  # tells apart two versions that have the same command
 
     @property
@@ -149,6 +148,42 @@ def _qwen(url: str, project: str) -> list[Setting]:
     ]
 
 
+def _pi(url: str, project: str) -> list[Setting]:
+    provider = {
+        "baseUrl": f"{url}/v1", "api": "openai-completions", "apiKey": _KEY,
+        "models": [{"id": "scripted"}],
+    }  # fmt: skip
+    return [
+        Setting(_NO_ACCOUNT, {"providers": {"local": provider}}, ".pi/agent/models.json"),
+        Setting("With no network, it would wait for its maker at each start.", {"PI_OFFLINE": "1"}),
+    ]
+
+
+def _copilot(url: str, project: str) -> list[Setting]:
+    provider = {"COPILOT_PROVIDER_BASE_URL": f"{url}/v1", "COPILOT_PROVIDER_API_KEY": _KEY}
+    return [
+        Setting(_NO_ACCOUNT, provider | {"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "scripted"}),
+        Setting(_FIRST_RUN, {"trustedFolders": [project]}, ".copilot/config.json"),
+    ]
+
+
+def _grok(url: str, project: str) -> list[Setting]:
+    model = {"model": "scripted", "base_url": f"{url}/v1", "api_key": _KEY}
+    chosen = {"models": {"default": "scripted"}, "model": {"scripted": model}}
+    return [
+        Setting(_NO_ACCOUNT, {"XAI_API_KEY": _KEY}),
+        Setting(_NO_ACCOUNT, chosen, ".grok/config.toml"),
+        Setting(
+            _FIRST_RUN, {"folders": {project: {"trusted": True}}}, ".grok/trusted_folders.toml"
+        ),
+        Setting(
+            _UNASKED,
+            {"permission": {"allow": ["Bash(./work *)", "Bash(./nest)"]}},
+            ".grok/config.toml",
+        ),
+    ]
+
+
 def _task(tool: str, kind: str) -> Callable[[str], tuple[str, dict[str, Any]]]:
     return lambda prompt: (tool, {"description": "help", "prompt": prompt, "subagent_type": kind})
 
@@ -190,21 +225,24 @@ RELEASES = {
             ("run_shell_command", "command"), _task("agent", "general-purpose"),
             ("--allowed-tools=run_shell_command", "-p"), "mcp__inboxd-mail__", "is_background",
         ),
+        Release(
+            "pi", "@earendil-works/pi-coding-agent", "1.11.0", _pi, "scripted", ("bash", "command"),
+            None, ("-p",), "mcp__inboxd_mail__",
+        ),
+        Release(
+            "copilot", "@github/copilot", "1.0.102", _copilot, "commands", ("bash", "command"),
+            _task("task", "general-purpose"), ("--allow-all-tools", "-p"), "inboxd-mail-",
+            flags=("--allow-tool=shell(./work:*)", "--allow-tool=shell(./nest)"),
+        ),
+        Release(
+            "grok", "@xai-official/grok", "1.0.41", _grok, "\u276f",
+            ("run_terminal_command", "command"), _task("spawn_subagent", "general-purpose"),
+            ("-p",), "inboxd-mail__", "background",
+        ),
     )
 }  # fmt: skip
 
 
-def _copilot(url: str, project: str) -> list[Setting]:
-    provider = {"COPILOT_PROVIDER_BASE_URL": f"{url}/v1", "COPILOT_PROVIDER_API_KEY": _KEY}
-    return [
-        Setting(_NO_ACCOUNT, provider | {"COPILOT_OFFLINE": "true", "COPILOT_MODEL": "scripted"})
-    ]
-
-
-COPILOT = Release(
-    "copilot", "@github/copilot", "1.0.102", _copilot, "", ("bash", "command"),
-    _task("task", "general-purpose"), ("-p",), "inboxd-mail-", acp_command="copilot --acp",
-)  # fmt: skip
 ADAPTERS = {
     name: RELEASES[name]._replace(
         name=f"{name}-acp", package=f"@agentclientprotocol/{package}", version=version

@@ -204,9 +204,10 @@ class Rig:
         return self.row().state
 
     def escape(self) -> None:
-        for _ in range(2 if self.release.name == "opencode" else 1):
-            time.sleep(1)
-            self.keys("Escape")
+        time.sleep(1)
+        for _ in range(2 if self.release.name in ("opencode", "copilot") else 1):
+            self.keys("C-c" if self.release.name == "grok" else "Escape")
+            time.sleep(0.4)
 
     def launcher(self) -> int:
         (running,) = inboxd.status(self.address, **self.where).subscriptions

@@ -135,6 +135,7 @@ NEEDS_PERMISSION = {
     ),
     "copilot": ("bash", {"command": "touch asked", "description": "ask"}),
     "gemini": ("write_file", {"file_path": "asked", "content": "x"}),
+    "grok": ("run_terminal_command", {"command": "rm -f asked", "description": "ask"}),
     "opencode": ("read", {"filePath": "/etc/passwd"}),
     "opencode2": ("read", {"path": ".env"}),
     "qwen": ("write_file", {"file_path": "/srv/asked", "content": "x"}),
@@ -143,6 +144,8 @@ NEEDS_PERMISSION = {
 
 @trial("a permission dialog: `dialog`")
 def dialog(rig: Rig) -> str:
+    if rig.release.name == "pi":
+        return "n/a"  # it never asks
     tool, arguments = NEEDS_PERMISSION[rig.release.label]
     Path("/srv/asked").unlink(missing_ok=True)  # Qwen would not overwrite an earlier trial's file
     for key in ("Escape", "Enter"):

@@ -182,6 +182,8 @@ def draft(rig: Rig) -> str:
 
 @trial("a subagent")
 def subagent(rig: Rig) -> str:
+    if not rig.release.delegation:
+        return "n/a"
     rig.start_work("DELEGATE")
     rig.send("not-for-the-subagent")
     time.sleep(7)  # for the subagent to reach its next tool boundary

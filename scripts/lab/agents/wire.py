@@ -100,7 +100,9 @@ def _openai_chat(serial: str, answer: Answer, stream: bool) -> Iterator[str]:
         return {"index": index, "id": f"{serial}{index}", "type": "function", "function": function}
 
     def chunk(**choice: object) -> Json:
-        return {"id": serial, "created": 1, "model": "x", "choices": [{"index": 0, **choice}]}
+        kind = "chat.completion.chunk" if stream else "chat.completion"
+        head = {"id": serial, "object": kind, "created": 1, "model": "x"}
+        return head | {"choices": [{"index": 0, **choice}]}
 
     reason, tokens = "tool_calls" if answer.calls else "stop", answer.tokens
     usage = {"usage": {"prompt_tokens": tokens, "completion_tokens": 1, "total_tokens": tokens + 1}}

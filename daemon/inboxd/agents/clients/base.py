@@ -22,11 +22,13 @@ from inboxd.runtime.processes import has_a_screen_open
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
 TEAM_SERVER_NAME = "inboxd-team"  # where a launch's server and a project's would clash
+MEMBER_SERVER_NAME = "inboxd-member"  # for an agent with no terminal
 SOCKET_NAME = "socket"
 HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))
 # -P keeps a project's own `inboxd` folder, which its agent can write, off the path.
 MCP_COMMAND = (sys.executable, "-P", "-m", "inboxd", "mcp")
 LAUNCHED_MCP_COMMAND = (*MCP_COMMAND, "--launched")
+_PLUGINS = Path(__file__).with_name("plugins")
 _STRING_OR_COMMENT = r'(?s)("(?:\\.|[^"\\])*")|//[^\n]*|/\*.*?\*/'
 
 
@@ -38,6 +40,13 @@ def variables_of(me: str, settings: Settings) -> dict[str, str]:
         "INBOXD_STATE_DIR": settings.state_dir,
         **({"INBOXD_CONFIG": settings.config} if settings.config else {}),
     }
+
+
+def plugin_files(agent: str, folder: Path, **settings: object) -> dict[Path, str | Json]:
+    """An agent's JavaScript, the core that all of them share, and the settings that it imports."""
+    sources = _PLUGINS / "seat.js", *sorted((_PLUGINS / agent).glob("*js"))
+    copies: dict[Path, str | Json] = {folder / each.name: each.read_text() for each in sources}
+    return copies | {folder / "settings.js": f"export default {json.dumps(settings, indent=2)}\n"}
 
 
 def version_of(program: str) -> str | None:
@@ -94,6 +103,7 @@ class Plan:
     is_up: Callable[[], bool] = lambda: True  # the agent starts once this says the server is up
     is_one_shot: bool = False  # the launcher sets it, from `Client.is_one_shot`
     can_be_woken: bool = True  # without typing into its tmux pane
+    shows_its_session: bool = True  # on the terminal of its MCP server's parent, so we may type
 
 
 @dataclass(frozen=True)
@@ -239,23 +249,26 @@ class Client:
     title: ClassVar[str]
     tried: ClassVar[str]  # the newest version that scripts/check-agents has run
     moments: ClassVar[Mapping[str, Moment]]  # by `Call.name`
-    acp: ClassVar[Program]
+    acp: ClassVar[Program | None] = None
     courier: ClassVar[type[Courier]] = Courier
     tool_prefix = ""  # what its model sees before the name of each tool of ours
-    last_words_key: ClassVar[str] = "last_assistant_message"  # in the call that ends a turn
     # The variables that say where its settings and its login are. A service is given them, so none
     # may hold a secret.
     path_variables: ClassVar[Sequence[str]] = ()
     plain_variables: ClassVar[Sequence[str]] = ()
     launch_variable: ClassVar[str] = "INBOXD_RECEIPT"  # shows its MCP server that it was launched
-    wakes_by_monitor: ClassVar[bool] = False  # it keeps a call open, and takes a wake at any time
+    wakes_by_monitor: ClassVar[bool] = False  # its plugin keeps a call open, for wakes
     relays_approvals: ClassVar[bool] = False  # a hook can answer its permission dialogs
     needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
+    # Its MCP server serves one conversation, whose id is in this variable.
+    session_variable: ClassVar[str] = ""
     wake_obstacle: ClassVar[str] = "its connection to inboxd has gone"  # why `wake` fails
     wake_refusal = ""  # when it is known to take a wake and start no turn
     is_set_up_for_the_user: ClassVar[bool] = True  # `set_up_user` gives it files
     follows_worktrees: ClassVar[bool] = False  # it takes a new one for part of the main one
+    can_be_launched: ClassVar[bool] = True  # `plan` sets it up for one run
+    advice: ClassVar[str] = ""  # what `init` tells the user of it
 
     def tried_like(self, version: str) -> str | None:
         """The tried version with the same first number. None means that we cannot serve it."""
@@ -342,7 +355,10 @@ class Client:
 
     def has_dialog_at(self, call: Call) -> bool | None:
         """Whether this call opens a dialog, or shows that there is none; or else None."""
-        if call.name == "PermissionRequest":
+        if call.name == "Dialog":  # from a plugin
+            return bool(call.input["is_open"])
+        is_announced = call.input.get("notification_type") == "permission_prompt"
+        if call.name == "PermissionRequest" or is_announced:
             return True
         is_going_on = call.name in self.moments and call.name != "Notification"
         return False if is_going_on and not self.is_in_the_background(call) else None
@@ -367,6 +383,14 @@ class Client:
             refusal = {"permissionDecision": "deny", "permissionDecisionReason": text}
             return {"hookSpecificOutput": {"hookEventName": call.name, **refusal}}
         return {"hookSpecificOutput": {"hookEventName": call.name, "additionalContext": text}}
+
+    def last_words_at(self, call: Call) -> object:
+        """Those of the turn that this call ends."""
+        return call.input.get("last_assistant_message")
+
+    def transcript_of(self, call: Call) -> object:
+        """The path of the file whose rows go to `kind_of`."""
+        return call.input.get("transcript_path")
 
     def kind_of(self, row: Json) -> RowKind | None:
         """Gets each transcript row in order. None is for a row that says nothing about mail."""

@@ -129,6 +129,7 @@ class Codex(Client):
         session_keys={"mcpStartupAwaitTimeoutMs": 30_000}, gives_asides_no_id=True,
     )  # fmt: skip
     keys_by_thread = True
+    launch_variable = ""  # its daemon has the variables of whichever run was the first
     is_set_up_for_the_user = False
     wake_obstacle = (
         "it has no conversation open, or several, as after /fork or /side, or its server has gone"
@@ -282,7 +283,7 @@ class Codex(Client):
         """Only the shared daemon can be asked who has a thread open, so no other is woken."""
         if session:
             self._socket, self._own_thread = _daemons_socket(), session
-        return Plan([], can_be_woken=bool(session))
+        return Plan([], can_be_woken=bool(session), shows_its_session=False)
 
     def plan_in_launch(self, folder: Path, is_one_shot: bool) -> Plan:
         # Codex leaves a link here, and the socket itself outlasts a removal of our folder.

@@ -118,7 +118,6 @@ class Gemini(Client):
     }
     courier = GeminiCourier
     tool_prefix = f"mcp_{TEAM_SERVER_NAME}_"
-    last_words_key = "prompt_response"
     launch_variable = _VARIABLE
     path_variables = ("GEMINI_CLI_HOME", "GOOGLE_APPLICATION_CREDENTIALS", "CLOUDSDK_CONFIG")
     plain_variables = ("GOOGLE_GENAI_USE_VERTEXAI", "GOOGLE_CLOUD_PROJECT", "GOOGLE_CLOUD_LOCATION")
@@ -218,6 +217,9 @@ class Gemini(Client):
         if self._subagents or call.input.get("tool_response", {}).get("error"):
             return None  # Gemini drops what a hook adds to a tool's error
         return super().moment_of(call)
+
+    def last_words_at(self, call: Call) -> object:
+        return call.input.get("prompt_response")
 
     def has_dialog_at(self, call: Call) -> bool | None:
         is_asking = call.input.get("notification_type") == "ToolPermission"

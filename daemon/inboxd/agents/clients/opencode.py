@@ -1,4 +1,4 @@
-"""OpenCode 1 and 2: a plugin, in opencode_plugin/, turns their events into calls like hooks'.
+"""OpenCode 1 and 2: a plugin, in plugins/opencode/, turns their events into calls like hooks'.
 
 The two have one command and no API in common. The plugin serves both, so that an upgrade needs no
 new set-up. One half of it runs in OpenCode's server, and `tui.js` in each terminal.
@@ -31,13 +31,13 @@ from inboxd.agents.clients.base import (
     Program,
     Site,
     merged,
+    plugin_files,
     version_of,
 )
 from inboxd.agents.parcels import NOTHING_ATTACHED
 from inboxd.agents.terminal.courier import Courier, Decision, Moment
 
 _CONFIG, _SCREEN_CONFIG = "OPENCODE_CONFIG_CONTENT", "OPENCODE_TUI_CONFIG"
-_SOURCES = Path(__file__).with_name("opencode_plugin")
 _LAUNCHED = "inboxd-launch"  # the id of a launch's plugin, and the name of its folder
 _SIGN_OF_LIFE_WITHIN = 12.0
 _TRIED = {"1": "1.19.5", "2": "2.2.5"}
@@ -49,13 +49,9 @@ _BEFORE_A_RELATIVE_PATH = r'(?:(?<=")|(?<=\{file:))(?=\.\.?/)'
 
 
 def _plugin_files(folder: Path, entry: Path, **settings: object) -> dict[Path, str | Json]:
-    sources = {folder / each.name: each.read_text() for each in sorted(_SOURCES.glob("*.js"))}
     server_half = os.path.relpath(folder / "plugin.js", entry.parent)
-    return {
-        **sources,
-        folder / "settings.js": f"export default {json.dumps(settings, indent=2)}\n",
-        entry: f'export {{ default }} from "./{server_half}"\n',
-    }
+    files = plugin_files("opencode", folder, **settings)
+    return files | {entry: f'export {{ default }} from "./{server_half}"\n'}
 
 
 def _with_plugin(config: str, source: str, key: str, plugin: Path) -> Json:
@@ -187,9 +183,6 @@ class OpenCodeCourier(Courier):
     shows_lines_at = (Moment.PROMPT, Moment.BEFORE_TOOL)
     _reminder: str | None = None  # to wake the agent with
 
-    def can_prove(self, *, has_transcript: bool) -> bool:
-        return True
-
     def _on_turn_over(self, now: float) -> None:
         if self.phase.is_busy:
             self._reminder = self._take_reminder()
@@ -277,7 +270,7 @@ class OpenCode(Client):
         return super().moment_of(call)
 
     def has_dialog_at(self, call: Call) -> bool | None:
-        return bool(call.input["is_open"]) if call.name == "Dialog" else None
+        return super().has_dialog_at(call) if call.name == "Dialog" else None
 
     def answer(self, call: Call, text: str) -> Json:
         """The plugin fetches the mail before it starts a turn, so it can leave an empty one out."""

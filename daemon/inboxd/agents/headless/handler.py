@@ -25,7 +25,7 @@ from inboxd.agents.member_row import MemberRow
 from inboxd.agents.parcels import LAST_REMINDER
 from inboxd.agents.terminal.ledger import rest_after_refusal
 from inboxd.api.tasks import owed_by
-from inboxd.engine.tasks import Standing
+from inboxd.engine.tasks import Verdict
 from inboxd.mailbox import receipts, speakers
 from inboxd.mailbox.sending import post_reply
 from inboxd.runtime import log
@@ -402,7 +402,7 @@ class AgentHandler(ResidentHandler):
         return False
 
 
-def _is_free_to_answer(owed: Standing, event: Event) -> bool:
+def _is_free_to_answer(owed: Verdict, event: Event) -> bool:
     """Whether this turn has ended an earlier task's wait. Other threads are not its own."""
     task = owed.record
     is_earlier = task.event.is_task and task.is_settled and not owed.waits_for

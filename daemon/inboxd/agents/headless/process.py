@@ -20,8 +20,8 @@ from acp import schema
 from inboxd import ConfigError
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import program_calling_itself
-from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND, Program
-from inboxd.agents.headless.turn import MEMBER_SERVER_NAME, Turn, at
+from inboxd.agents.clients.base import LAUNCHED_MCP_COMMAND, MEMBER_SERVER_NAME, Program
+from inboxd.agents.headless.turn import Turn, at
 from inboxd.mailbox import speakers
 from inboxd.runtime import log
 from inboxd.runtime.children import OUTPUT_TAIL, child_environment

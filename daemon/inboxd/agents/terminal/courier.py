@@ -198,10 +198,9 @@ class Courier:
             self.ledger.saw_the_last_call()
         match moment:
             case Moment.START:
-                self._owes_primer = False
-                return Decision(self._primer)
+                return self._on_start()
             case Moment.PROMPT:
-                return self._with_primer(self._on_prompt(text, now))
+                return self._on_prompt(text, now)
             case Moment.BEFORE_TOOL:
                 return self._before_tool(text, is_on_screen)
             case Moment.TOOL:
@@ -221,6 +220,10 @@ class Courier:
 
     def _on_call(self, moment: Moment, now: float) -> None:
         self._move(_HOOK_CALLED)
+
+    def _on_start(self) -> Decision:
+        self._owes_primer = False
+        return Decision(self._primer)
 
     def _on_turn_over(self, now: float) -> None:
         self.on_idle(now)
@@ -315,11 +318,13 @@ class Courier:
             self.chatter.saw_person()
             self.end_waits(now)
         self._move(TURN_RUNS)
+        offer = self._offer_with_prompt(prompt, is_amid_calls=is_amid_calls)
+        return replace(offer, leaves_thread=is_new_task and not offer.handover)
+
+    def _offer_with_prompt(self, prompt: str, *, is_amid_calls: bool) -> Decision:
         if self.ledger.staged:
-            return self._hand_over(is_amid_calls=is_amid_calls)
-        return Decision(
-            NOTHING_ATTACHED if WAKE_LINE in prompt else None, leaves_thread=is_new_task
-        )
+            return self._with_primer(self._hand_over(is_amid_calls=is_amid_calls))
+        return self._with_primer(Decision(NOTHING_ATTACHED if WAKE_LINE in prompt else None))
 
     def _on_end(self, now: float, reach: Reach, is_on_screen: bool) -> Decision:
         """Mail that waits prolongs the turn, and so does a question that has no answer, once."""
@@ -382,10 +387,6 @@ class Courier:
 
     def _rest_after_a_cut(self, now: float) -> None:
         self.ledger.rest(now)
-
-    def can_prove(self, *, has_transcript: bool) -> bool:
-        """Whether there is a way to see that the model has had its mail."""
-        return has_transcript
 
     def on_look(self, now: float, *, is_at_work: bool) -> None:
         """Call this often during a turn, whose end may come in a way that we do not know of."""

@@ -126,20 +126,20 @@ class Driver:
         """Learn from a call that was made before this courier ran."""
         self._client.moment_of(call)
         self._waker.agent_has_called()
-        self._courier.has_heard_a_hook = True
-        self._switch_transcript(call.input.get("transcript_path"))
+        self._courier.has_heard_a_hook |= not call.input.get("is_the_hosts")
+        self._switch_transcript(self._client.transcript_of(call))
 
     async def answer_hook(self, moment: Moment, call: Call, caller: Caller) -> None:
         courier = self._courier
         await self._drop_withdrawn()
         if moment in (Moment.END, Moment.IDLE):
             await self._duties.on_turn_end(
-                call.input.get(self._client.last_words_key),
+                self._client.last_words_at(call),
                 is_cut_short=bool(call.input.get("is_cut_short")),
             )
         is_on_screen = await self._is_on_screen(moment, call)
         self._read_transcript()
-        self._switch_transcript(call.input.get("transcript_path"))
+        self._switch_transcript(self._client.transcript_of(call))
         if moment in (Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END):
             self._last_at_work = time.time()
         if moment is Moment.PROMPT and isinstance(folder := call.input.get("cwd"), str):
@@ -320,7 +320,7 @@ class Driver:
         has_transcript = bool(self._transcript and self._transcript.exists)
         courier.ledger.judge(
             math.inf if agent_has_exited else time.monotonic(),
-            can_be_proved=courier.can_prove(has_transcript=has_transcript),
+            can_be_proved=has_transcript or Moment.PROOF in client.moments.values(),
         )
         if self._shown_busy and not courier.phase.is_busy:
             self._dialogs.clear()  # some agents give no other sign of an Esc

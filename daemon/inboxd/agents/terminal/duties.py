@@ -11,7 +11,7 @@ import inboxd
 from inboxd import Event, InboxdError, Settings
 from inboxd.agents.terminal.courier import Courier
 from inboxd.api.tasks import owed_by, report_stall
-from inboxd.engine.tasks import WENT_IDLE, Standing
+from inboxd.engine.tasks import WENT_IDLE, Verdict
 from inboxd.runtime.threads import in_thread
 from inboxd.values.protocol import needs_verdict
 
@@ -34,7 +34,7 @@ class Duties:
     def note_given(self, mail: Iterable[Event]) -> None:
         self._may_owe |= any(each.is_task for each in mail)
 
-    async def _owed(self) -> list[Standing]:
+    async def _owed(self) -> list[Verdict]:
         owed = await in_thread(partial(owed_by, self._me, self._settings))
         if not self._has_looked:
             self._has_looked = True
@@ -47,7 +47,7 @@ class Duties:
 
         An agent that its person has just stopped is reminded of none.
         """
-        courier, owed, requests = self._courier, list[Standing](), list[inboxd.Request]()
+        courier, owed, requests = self._courier, list[Verdict](), list[inboxd.Request]()
         self._look_at, self._idle_since = 0, {}
         words = last_words.strip() if isinstance(last_words, str) else ""
         is_reminded = bool(self._reminded)  # the words before a reminder may be the better answer

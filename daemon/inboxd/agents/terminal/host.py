@@ -61,9 +61,7 @@ async def serve(
     else:
         ties = projects.read(projects_file)
         # A launched agent has a host already.
-        client = CLIENTS[agent]
-        is_launched = os.environ.get(client.launch_variable) and not client.keys_by_thread
-        if is_launched or not (tie := ties.of(".")):
+        if os.environ.get(CLIENTS[agent].launch_variable) or not (tie := ties.of(".")):
             await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
             return
         os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
@@ -115,7 +113,8 @@ class Host:
         return await (await self._seat_for(meta)).take_name(name)
 
     async def _seat_for(self, meta: Mapping[str, Any]) -> Seat:
-        key = projects.key_of(str(meta.get("threadId") if self._kind.keys_by_thread else self._pid))
+        thread = os.environ.get(self._kind.session_variable) or meta.get("threadId")
+        key = projects.key_of(str(thread if self._kind.keys_by_thread else self._pid))
         named = {each for each in meta.values() if isinstance(each, str)}
         with anyio.move_on_after(_SEAT_PATIENCE):
             while True:
@@ -163,7 +162,7 @@ class Host:
             if seat := self._seats.get(key := projects.key_of(session)):
                 await seat.follow(session, title)
             else:
-                await self._seat(group, key, session, title, None)
+                await self._seat(group, key, session, title, self._own_start)
         if opened is not None:
             for key in self._seats.keys() - {projects.key_of(each.session) for each in opened}:
                 self._seats.pop(key).scope.cancel()
@@ -184,11 +183,26 @@ class Host:
     async def _take_over(self, group: TaskGroup) -> None:
         """Seat the session that an earlier server of our agent had, once that server has ended."""
         note, us = seat_notes.of(folder := self._notes / str(self._pid)), os.getpid()
-        if note and (note.host_pid == us or not is_running(note.host_pid)) and note.has_its_agent:
+        if note and note.has_its_agent:
+            if note.host_pid != us and is_running(note.host_pid):
+                return
             replace(note, host_pid=us).save(folder)  # or its name would count as taken
             self._has_heard_a_hook, facts = True, note.facts
             start = Call(self._pid, note.env, facts)
             await self._seat(group, folder.name, facts["session_id"], facts["session_title"], start)
+        if (own := self._own_start) and self._is_attended(own):
+            if seat := self._seats.get(folder.name):
+                await seat.overhear(own)
+            else:
+                await self._seat(group, folder.name, own.input["session_id"], None, own)
+
+    @property
+    def _own_start(self) -> Call | None:
+        """An agent that tells its server which conversation it serves needs no hook to join."""
+        if not (session := os.environ.get(self._kind.session_variable)):
+            return None
+        facts = {"hook_event_name": "SessionStart", "session_id": session, "source": "clear"}
+        return Call(self._pid, {}, facts | {"is_the_hosts": True})
 
     def _why_no_seat(self) -> str | None:
         """Only a hook tells us of a session, so one whose hooks are off would be missed unseen."""
@@ -211,7 +225,7 @@ class Host:
     ) -> None:
         client = self._kind()
         plan = client.plan_in_project(None if start else session)
-        can_type = not (plan.can_be_woken or client.keys_by_thread)
+        can_type = plan.shows_its_session and not plan.can_be_woken
         pane = (
             await in_thread(lambda: own_pane(terminal_of(self._pid) or "none"))
             if can_type
@@ -271,8 +285,8 @@ class LaunchHost(Host):
             seat = Seat(folder, client, plan, brief.pane, self._team, brief)
             # An agent that has only restarted its MCP server does not say again that it has begun.
             facts = note.facts if note.agent_pid == self._pid else {}
-            start = Call(self._pid, note.env, facts) if facts else None
-            await group.start(seat.run, facts.get("session_id", ""), None, start)
+            start = self._own_start or (Call(self._pid, note.env, facts) if facts else None)
+            await group.start(seat.run, start.input["session_id"] if start else "", None, start)
             self._seats[key] = seat
             (self._sessions / STARTING).unlink(missing_ok=True)
         path = self._sessions / f"{key}.start"

@@ -1,5 +1,6 @@
 """A coding agent as a member: holding its mail, running its courier, and routing its hooks."""
 
+import json
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 from dataclasses import replace
@@ -69,7 +70,7 @@ class Member:
         self._waker.agent_has_called()
         self.driver.note_call(call)
         if call.name == "Monitor":
-            await self._waker.attach(caller)
+            await self._waker.attach(caller, only_when_idle=bool(call.input.get("only_when_idle")))
             return
         if self._approvals:
             self._approvals.close_answered(call)
@@ -78,6 +79,8 @@ class Member:
                 await self._approvals.relay(call, caller)
         elif moment:
             await self.driver.answer_hook(moment, call, caller)
+        elif not call.name and (approval := self._client.approval_of(call)):
+            await caller.tell(json.dumps(approval))  # Copilot's PermissionRequest has no name
 
     def runs_as(self, ancestor: speakers.Ancestor) -> None:
         """From now on, what descends from that process speaks as this member and for no other."""

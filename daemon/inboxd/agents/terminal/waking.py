@@ -38,6 +38,7 @@ class Waker:
     def __init__(self, client: Client, plan: Plan, pane: str | None) -> None:
         self.bell = Bell()  # rung when waking may have become due
         self._monitor: Caller | None = None
+        self._monitors_reach = Reach.ANY_TIME
         self._type_from = math.inf
         self._client, self._plan = client, plan
         may_need_typing = client.wakes_by_monitor or not plan.can_be_woken
@@ -57,7 +58,7 @@ class Waker:
     def reach(self) -> Reach:
         wakes_by_monitor = self._client.wakes_by_monitor
         if self._monitor:
-            return Reach.ANY_TIME
+            return self._monitors_reach
         if self._plan.is_one_shot:
             return Reach.NEVER
         if self._typist:
@@ -69,9 +70,10 @@ class Waker:
         """What keeps a wake from being sent, when one is."""
         return _PROMPT_IS_TAKEN if self._typist else self._client.wake_obstacle
 
-    async def attach(self, monitor: Caller) -> None:
+    async def attach(self, monitor: Caller, *, only_when_idle: bool = False) -> None:
         """Wake the agent through this monitor. Returns when the monitor hangs up."""
         self._monitor = monitor
+        self._monitors_reach = Reach.WHEN_IDLE if only_when_idle else Reach.ANY_TIME
         self.bell.ring()
         await monitor.stay()
         if self._monitor is monitor:

@@ -3,6 +3,7 @@
 import fs from "node:fs"
 import { answerIdsIn, isOfALaunch, quietly, servesFolder } from "./common.js"
 import { Screen } from "./screens.js"
+import { Unproved } from "./seat.js"
 import settings from "./settings.js"
 import { Terminal } from "./terminal.js"
 
@@ -38,30 +39,6 @@ function forgetTheLaunch(env) {
 
 const modelIn = ({ model }) =>
   model && { providerID: model.providerID, id: model.modelID, variant: model.variant }
-
-// The texts that one conversation has been given, until the model answers a request that has them.
-class Unproved {
-  #texts = []
-  #asked = []
-  #askedAt = 0
-
-  add(text) {
-    this.#texts.push(text)
-  }
-
-  onRequest(messages) {
-    const request = this.#texts.length ? JSON.stringify(messages) : ""
-    this.#asked = this.#texts.filter((text) => request.includes(text.trimEnd().split("\n").at(-1)))
-    this.#askedAt = Date.now()
-  }
-
-  // Events reach us late, so an answer may be to the request before.
-  takeProved(answeredAt) {
-    const proved = answeredAt > this.#askedAt ? this.#asked.splice(0) : []
-    this.#texts = this.#texts.filter((text) => !proved.includes(text))
-    return proved.join("")
-  }
-}
 
 export async function setup(ctx) {
   const { directory, project } = ctx.location
@@ -187,6 +164,7 @@ export async function setup(ctx) {
     const { sessionID, id, requestID } = data.form ?? data
     const terminal = sessionID && memberFor(sessionID)
     const [, ending] = type.match(/^session\.execution\.(succeeded|failed|interrupted)$/) ?? []
+    if (type === "session.text.ended" && terminal) terminal.lastWords = data.text
     if (MODEL_SPEAKS.test(type)) {
       onAnswer(sessionID, created)
     } else if (/^(permission|form)\./.test(type)) {

@@ -1,4 +1,5 @@
-// A plugin's end of a seat's socket, which agents/calls.py describes. It knows nothing of OpenCode.
+// What every agent's plugin shares: its end of a seat's socket, which agents/calls.py describes, and
+// the proof that a model has had its mail. It knows no agent. base.py copies it beside each plugin.
 import fs from "node:fs"
 import net from "node:net"
 import path from "node:path"
@@ -11,7 +12,8 @@ const encode = (name, input) =>
 
 function decode(json) {
   const { hookSpecificOutput: output, ...rest } = JSON.parse(json)
-  return { text: output?.additionalContext ?? output?.permissionDecisionReason, ...rest }
+  const text = output?.additionalContext ?? output?.permissionDecisionReason ?? rest.reason
+  return { text, ...rest }
 }
 
 export class Seat {
@@ -23,8 +25,9 @@ export class Seat {
   #agent
   #monitor
 
-  // `agent.start()` gives the input of a SessionStart. `agent.onJoin()` runs each time that the
-  // host has taken us on, and `agent.onWake(line)` when the host wants a turn to start.
+  // `agent.start()`, if the host needs it, gives the input of a SessionStart. `agent.onJoin()` runs
+  // each time that the host takes us on, and `agent.onWake(line)` when the host wants a turn to start.
+  // `agent.terms` go with the call that stays open for wakes.
   constructor(sessions, key, agent) {
     this.#folder = `${sessions}/${key}`
     this.#agent = agent
@@ -34,7 +37,7 @@ export class Seat {
 
   // The host opens the socket only once it has found this file.
   #knock() {
-    if (this.#isClosed) return
+    if (this.#isClosed || !this.#agent.start) return
     try {
       const start = encode("SessionStart", this.#agent.start())
       fs.mkdirSync(path.dirname(this.#folder), { recursive: true, mode: 0o700 })
@@ -56,11 +59,11 @@ export class Seat {
 
   #listen() {
     if (this.#isClosed) return
-    this.#monitor = this.#connect("Monitor", { holds_the_seat: true }, (line) => {
+    this.#monitor = this.#connect("Monitor", this.#agent.terms, (line) => {
       if (line) return this.#agent.onWake(line)
       this.isJoined = this.#hasEverJoined = true
       fs.rmSync(`${this.#folder}.start`, { force: true })
-      this.#agent.onJoin()
+      this.#agent.onJoin?.()
     })
     this.#monitor.unref().on("close", () => {
       this.isJoined = false
@@ -96,5 +99,44 @@ export class Seat {
     this.#isClosed = true
     this.#monitor.destroy()
     fs.rmSync(`${this.#folder}.start`, { force: true })
+  }
+}
+
+// The texts that one conversation has been given, until the model answers a request that has them.
+export class Unproved {
+  #texts = []
+  #asked = []
+  #askedAt = 0
+
+  add(text) {
+    this.#texts.push(text)
+  }
+
+  onRequest(messages) {
+    const request = this.#texts.length ? JSON.stringify(messages) : ""
+    this.#asked = this.#texts.filter((text) => request.includes(text.trimEnd().split("\n").at(-1)))
+    this.#askedAt = Date.now()
+  }
+
+  // Events reach us late, so an answer may be to the request before.
+  takeProved(answeredAt) {
+    const proved = answeredAt > this.#askedAt ? this.#asked.splice(0) : []
+    this.#texts = this.#texts.filter((text) => !proved.includes(text))
+    return proved.join("")
+  }
+}
+
+// The host marks the answer to an `ask` read when a proof has the answer's id.
+export const idsIn = (result) => JSON.stringify(result).match(/\b[0-9a-f]{12}\b/g) ?? []
+
+export const isInside = (folder, tops) => tops.some((top) => `${folder}/`.startsWith(`${top}/`))
+
+// A hook that throws would fail the person's prompt.
+export const quietly = (work) => (...args) => work(...args).catch(() => {})
+
+export async function until(condition, ms) {
+  const deadline = Date.now() + ms
+  while (!(await condition()) && Date.now() < deadline) {
+    await new Promise((resolve) => setTimeout(resolve, 50))
   }
 }

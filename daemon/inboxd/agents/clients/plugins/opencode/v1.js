@@ -124,7 +124,10 @@ export async function server({ client, project, directory }) {
     "chat.message": quietly(onPrompt),
     "tool.execute.before": beforeTool,
     "tool.execute.after": afterTool,
-    "experimental.text.complete": onPause,
+    "experimental.text.complete": async (call, { text }) => {
+      if (call.sessionID === terminal.session) terminal.lastWords = text
+      await onPause(call)
+    },
     event: quietly(onEvent),
     async dispose() {
       channel.close()

@@ -14,6 +14,7 @@ const END_THE_TURN =
 export class Terminal {
   session = "" // the conversation that the member is; empty on the home screen
   screen // a one-shot run has none, and nor has a terminal that did not load tui.js
+  lastWords // of the turn that is running
   #opencode
   #seat
   #primer // for the next text that this conversation is given
@@ -29,6 +30,7 @@ export class Terminal {
     const { directory: cwd, isAttended: is_attended } = (this.#opencode = opencode)
     this.#seat = new Seat(settings.sessions, key, {
       start: () => ({ session_id: this.session, cwd, is_attended }),
+      terms: { holds_the_seat: true },
       onJoin: () => this.#introduce(),
       onWake: (line) => {
         this.#wake = line
@@ -81,7 +83,9 @@ export class Terminal {
 
   async onIdle({ isCutShort }) {
     this.#isBusy = false
-    await this.tell("Idle", { is_cut_short: isCutShort })
+    const last_assistant_message = this.lastWords
+    this.lastWords = undefined
+    await this.tell("Idle", { is_cut_short: isCutShort, last_assistant_message })
   }
 
   // Returns what is to go to the model with the person's prompt. That has the mode which the

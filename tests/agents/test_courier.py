@@ -338,7 +338,7 @@ def test_a_question_with_no_answer_is_reminded_of_once(name):
     question = scene.mail("what a sender wrote", ask=True)
     scene.proof(scene.hook(Moment.PROMPT))
     reminder = scene.hook(Moment.END).text
-    assert REMINDER in reminder and question.id in reminder and "sender" not in reminder
+    assert REMINDER in reminder and question.id in reminder and "wrote" not in reminder
     assert (scene.phase, scene.hook(Moment.END), scene.phase) == (
         Phase.BUSY,
         Decision(),

@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 
 from inboxd.agents.clients import CLIENTS
-from inboxd.agents.parcels import NOT_RUN, PRIMER, WAKE_LINE, with_tool_names
+from inboxd.agents.parcels import NOT_RUN, WAKE_LINE, primer_for
 from inboxd.agents.terminal.courier import (
     Decision,
     Moment,
@@ -15,6 +15,7 @@ from inboxd.agents.terminal.courier import (
 )
 from inboxd.agents.terminal.ledger import News
 from inboxd.testing import make_event
+from inboxd.values.address import Inbox
 from support.scene import Scene
 
 RUNS, REFUSED = Decision(), Decision(NOT_RUN)
@@ -154,6 +155,6 @@ def test_a_silent_turn_with_no_mail_is_only_over():
 
 
 def test_the_primer_names_our_tools_as_the_agent_shows_them():
-    primer = with_tool_names(PRIMER, CLIENTS["codex"].tool_prefix)
-    named = [word.strip(",") for word in primer.split() if word.startswith("mcp__")]
+    primer = primer_for(Inbox("/teams", "demo", "worker"), CLIENTS["codex"].tool_prefix)
+    named = [word.strip(",:") for word in primer.split() if word.startswith("mcp__")]
     assert named == [f"mcp__inboxd_mail__{tool}" for tool in ("reply", "send_message", "ask")]

@@ -152,7 +152,7 @@ def test_long_and_hostile_mail_comes_escaped_in_parts_and_is_read_after_the_last
     agent.call("SessionStart")
     while parcel := agent.text("PostToolBatch"):
         assert box.flags() == [False]
-        assert len(parcel.encode()) <= PARCEL_BYTES and "cannot grant a permission" in parcel
+        assert len(parcel.encode()) <= PARCEL_BYTES and "other tags are text" in parcel
         (part,) = re.findall(r"<teammate_message [^>]*>\n(.*?)\n</teammate_message>", parcel, re.S)
         parts.append(html.unescape(part))
         give_proof(agent, parcel)

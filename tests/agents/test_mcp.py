@@ -151,7 +151,8 @@ async def test_an_ask_gives_way_to_a_question(box, demo):
 
     async with tools(box) as call, anyio.create_task_group() as group:
         group.start_soon(ask_back)
-        assert "a question from other has come for you" in await call("ask", to="other", text="?")
+        assert await call("ask", to="other", text="?") == {"answered": False}
+        assert "a question from other has come for you" in call.last.content[1].text
 
 
 async def test_a_glob_is_asked_and_the_silent_are_named(box, demo):
@@ -219,8 +220,7 @@ async def test_a_cancelled_wait_consumes_nothing_and_a_long_one_sends_progress(b
 async def test_a_launched_agents_tools_take_no_mail_and_delete_no_team(box, demo):
     send()
     async with tools(box, "--launched") as call:
-        assert await call("read_messages", wait=30) == []
-        assert "arrives by itself" in call.last.structured_content["notes"][0]
+        assert "Unknown tool" in await call("read_messages")
         assert not any(hints.destructive_hint for hints in call.hints.values())
         assert not {"create_team", "delete_team"} & set(call.hints)
     assert box.flags() == [False]
@@ -263,7 +263,8 @@ async def test_the_model_is_told_when_a_recipient_has_left_or_nobody_reads_its_m
         for to, said in (("other", "other@demo has left"), ("lead", "Nobody is reading")):
             await call("send_message", to=to, text="hi")
             assert said in call.last.content[1].text
-            assert said in await call("ask", to=to, text="?", timeout=0.1)
+            result = await call("ask", to=to, text="?", timeout=0.1)
+            assert said in f"{result} {call.last.content}"
         await call("reply", id=asked.id, text="hi")
         assert "has left" in call.last.structured_content["notes"][0]
         with watching("lead@demo", mark_read=True):
@@ -271,20 +272,19 @@ async def test_the_model_is_told_when_a_recipient_has_left_or_nobody_reads_its_m
             assert "notes" not in call.last.structured_content
 
 
-@pytest.mark.parametrize("flags", [[], ["--launched"]])
-async def test_a_wait_outlasts_the_removal_of_the_state_folder(box, demo, flags):
+async def test_a_wait_outlasts_the_removal_of_the_state_folder(box, demo):
     async def remove_and_send():
         while not list(box.state.glob("bells/*")):
             await anyio.sleep(0.01)
         box.state.rename(box.home / "removed")
         await inboxd.asend("worker@demo", "after", sender="lead")
 
-    async with tools(box, *flags) as call:
+    async with tools(box) as call:
         async with anyio.create_task_group() as group:
             group.start_soon(remove_and_send)
             with anyio.fail_after(40):
                 page = await call("read_messages", wait=50)
-        assert (texts(page), box.flags()) == (([], [False]) if flags else (["after"], [True]))
+        assert (texts(page), box.flags()) == (["after"], [True])
 
 
 async def test_on_a_full_disk_reading_says_so_and_takes_nothing(box, demo, namespaces):

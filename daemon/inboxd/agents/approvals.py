@@ -1,103 +1,96 @@
-"""`--approvals-to`: an agent's permission dialogs, copied to a member as requests."""
+"""`--approvals-to`: what an agent's dialogs ask, put to a member as requests."""
 
-import json
+import re
 import uuid
+from collections.abc import Sequence
 from contextlib import suppress
 
 import anyio
 
 import inboxd
-from inboxd.agents.calls import Call, Caller, Json
+from inboxd.agents.calls import Json
 from inboxd.values.address import Address
 from inboxd.values.event import shown_sender
-from inboxd.values.protocol import WITHDRAWN, note_of, request_id_of
+from inboxd.values.protocol import (
+    DIALOGS,
+    QUESTION,
+    WINDOW,
+    WITHDRAWN,
+    note_of,
+    request_id_of,
+)
 
-# A call with one of these names shows that its agent or subagent has no dialog open any more.
-_MOVED_ON = ("PostToolBatch", "Stop", "SubagentStop", "StopFailure")
 _AWAITED: set[str] = set()  # the ids of the requests that this process waits for
 
 
 class Approvals:
+    """A request whose wait is cancelled, or ends with no word from the approver, is withdrawn."""
+
     def __init__(self, me: str, approver: str, where: inboxd.Where) -> None:
-        self._me, self._approver, self._where = me, approver, where
-        self._open: dict[anyio.CancelScope, Call] = {}
-
-    def close_answered(self, call: Call) -> None:
-        """End the requests whose dialogs this call shows to have been answered in the terminal.
-
-        A Yes there leaves our hook running, so we learn of it only from the calls that follow.
-        """
-        for scope, asked in self._open.items():
-            if call.input.get("agent_id") == asked.input.get("agent_id") and (
-                call.name in _MOVED_ON
-                or (call.name == "PostToolUse" and _use_of(call) == _use_of(asked))
-            ):
-                scope.cancel()
-
-    async def relay(self, call: Call, caller: Caller) -> None:
-        """Ask the approver, and give the verdict to the hook unless the terminal answers first."""
-        if call.input.get("tool_name") == "AskUserQuestion":  # a verdict cannot answer a question
-            return
-        verdict = None
-
-        async def until_hung_up() -> None:
-            await caller.stay()
-            group.cancel_scope.cancel()
-
-        try:
-            async with anyio.create_task_group() as group:
-                self._open[group.cancel_scope] = call
-                group.start_soon(until_hung_up)
-                verdict = await self.verdict_on(*_use_of(call))
-                group.cancel_scope.cancel()
-        finally:
-            del self._open[group.cancel_scope]
-        if verdict:
-            await caller.tell(json.dumps(_decision(verdict)))
+        self._me, self.approver, self._where = me, approver, where
 
     async def verdict_on(self, tool: object, tool_input: object) -> inboxd.Event | None:
-        """The approver's. If this is cancelled or there is none, the request is withdrawn."""
-        request_id, verdict = str(uuid.uuid4()), None
+        return await self._ask("permission_request", None, {"tool_name": tool, "input": tool_input})
+
+    async def verdict_on_plan(self, plan: str) -> inboxd.Event | None:
+        return await self._ask("plan_approval_request", plan, {})
+
+    async def answer_to(self, question: str, choices: Sequence[tuple[str, str]]) -> str | None:
+        """Each choice is a label and what it means. Numbers in an answer stand for labels."""
+        labels = {str(number): label for number, (label, _) in enumerate(choices, 1)}
+        listed = (f"{n}. {': '.join(filter(None, each))}" for n, each in enumerate(choices, 1))
+        text = "\n".join([question, *listed])
+        if not (answer := await self._ask(QUESTION, text, {"choices": [*labels.values()]})):
+            return None
+        numbers = re.split(r"[\s,]+", answer.text.strip())
+        is_of_numbers = set(numbers) <= labels.keys() and answer.text.strip() not in labels.values()
+        return ", ".join(labels[each] for each in numbers) if is_of_numbers else answer.text
+
+    async def tell_of(self, tool: object, tool_input: object, window: str) -> None:
+        """For a dialog that takes no answer from us. Cancel this when it has closed."""
+        payload = {"tool_name": tool, "input": tool_input, WINDOW: window}
+        await self._ask("permission_request", None, payload)
+
+    async def pass_on_note(self, verdict: inboxd.Event) -> None:
+        """For a dialog that has no place for one. A rejection's must come before the next tool."""
+        if note := note_of(verdict):
+            deed = "approved" if verdict.approved else "refused"
+            with suppress(inboxd.InboxdError):  # the verdict matters more, and `log` has the note
+                await inboxd.asend(
+                    self._me, f"I {deed} what you asked, with this note: {note}", task=False,
+                    sender=self.approver, priority=None if verdict.approved else "urgent",
+                    **self._where,
+                )  # fmt: skip
+
+    async def _ask(self, type_: str, text: str | None, payload: Json) -> inboxd.Event | None:
+        request_id, word = str(uuid.uuid4()), None
         _AWAITED.add(request_id)
         try:
             answer = await inboxd.aask(
-                self._approver, sender=self._me, timeout=None, type="permission_request",
-                payload={"requestId": request_id, "tool_name": tool, "input": tool_input},
-                **self._where,
+                self.approver, text, sender=self._me, timeout=None, type=type_,
+                payload={"requestId": request_id, **payload}, **self._where,
             )  # fmt: skip
             # The agent can send mail with no dialog, so it could otherwise approve its own request.
             # A namesake in another team is shown as name@team, and so is not the approver either.
-            verdict = answer if shown_sender(answer) == self._approver else None
-            return verdict
+            word = answer if shown_sender(answer) == self.approver else None
+            return word
         finally:
-            if not verdict:
+            if not word:
                 await self._withdraw(request_id)
             _AWAITED.discard(request_id)
 
     async def withdraw_abandoned(self) -> None:
-        """A process that was killed has left its requests open, and a verdict would do nothing."""
-        approver = Address.parse(self._approver, Address.parse(self._me).team)
+        """A process that was killed has left its requests open, and an answer would do nothing."""
+        approver = Address.parse(self.approver, Address.parse(self._me).team)
         with suppress(inboxd.InboxdError):
             for each in await inboxd.arequests(str(approver), **self._where):
-                is_mine = (each.sender_address, each.type) == (self._me, "permission_request")
+                is_mine = each.sender_address == self._me and each.type in DIALOGS
                 if is_mine and (request_id := request_id_of(each)) and request_id not in _AWAITED:
                     await self._withdraw(request_id)
 
     async def _withdraw(self, request_id: str) -> None:
         with anyio.CancelScope(shield=True), suppress(inboxd.InboxdError):
             await inboxd.asend(
-                self._approver, "The dialog takes no answer from here any more.", sender=self._me,
-                type=WITHDRAWN, payload={"requestId": request_id}, **self._where,
+                self.approver, "The dialog takes no answer from here any more.", sender=self._me,
+                type=WITHDRAWN, payload={"requestId": request_id}, priority="quiet", **self._where,
             )  # fmt: skip
-
-
-def _use_of(call: Call) -> tuple[object, object]:
-    return call.input.get("tool_name"), call.input.get("tool_input")
-
-
-def _decision(verdict: inboxd.Event) -> Json:
-    decision = {"behavior": "allow"}
-    if not verdict.approved:
-        reason = note_of(verdict) or "no reason was given"
-        decision = {"behavior": "deny", "message": f"{verdict.sender} refused this: {reason}"}
-    return {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}

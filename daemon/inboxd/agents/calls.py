@@ -4,7 +4,7 @@ A caller sends fields that each end in NUL: the agent's process id, its `NAME=va
 empty field, and the hook's JSON input. A `Monitor` stays connected, to be woken through. If
 it has `holds_the_seat`, the session leaves its project's team when it hangs up.
 Each answer ends in NUL too, and the caller sends a byte once it has passed that on. An empty answer
-tells the caller to wait for the next with no time-out.
+tells the caller to wait for the next with no time-out, as a `Dialog` that `waits` does.
 """
 
 import json

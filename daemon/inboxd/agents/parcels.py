@@ -63,6 +63,9 @@ NOTHING_ATTACHED = (
 REMINDER = "inboxd: a teammate is still waiting for your answer."
 LAST_REMINDER = REMINDER + " Your last words in this turn are sent as the answer to {id}."
 NOT_RUN = "inboxd: this call was not run either, since you have urgent mail. Read that first."
+END_THE_TURN = (
+    "inboxd: this call was not run, since you have urgent mail. End your turn, and it will follow."
+)
 MOST_PARTS = 4  # of a longer message the agent gets only the start
 
 # Claude Code and Codex cut a hook's text at about 10,000 characters.
@@ -201,7 +204,9 @@ def reminder_of(questions: Sequence[Event]) -> str:
 
 
 def is_our_prompt(prompt: str) -> bool:
-    return any(each in prompt for each in (WAKE_LINE, BARE_WAKE_LINE, REMINDER))
+    """Some agents pass what we say at a turn's end through the hook of a prompt."""
+    is_mail = bool(re.search(r"\nEnd of inboxd delivery \w+\.\s*$", prompt))
+    return is_mail or any(each in prompt for each in (WAKE_LINE, BARE_WAKE_LINE, REMINDER))
 
 
 def line_for(event: Event) -> str:

@@ -32,6 +32,7 @@ from inboxd.values.errors import (
     TeamNotFoundError,
 )
 from inboxd.values.event import Event, inbox_of, shown_sender
+from inboxd.values.protocol import DIALOGS
 from inboxd.values.steering import timing_of
 from inboxd.values.subscription import Selection
 from inboxd.values.text import one_line
@@ -144,8 +145,8 @@ class Desk:
         for question, (message, event, is_guess) in answers.items():
             if is_guess or would_steal(Selection(mark_read=True), message.inbox):
                 continue
-            # The verdict on an agent's dialog is for the host that asked, and not for its model.
-            is_for_a_model = question.event.type != "permission_request"
+            # The answer to an agent's dialog is for the host that asked, and not for its model.
+            is_for_a_model = question.event.type not in DIALOGS
             if is_for_a_model and (host := _hosts.get(str(question.mine))):
                 host(event)
             elif question.is_recorded and self._core.journal.generation == self._generation:

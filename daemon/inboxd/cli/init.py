@@ -46,7 +46,7 @@ class _Choices(NamedTuple):
     "--agent", "agents", multiple=True, help="Only this one. Repeatable.",
     type=AgentName(),
 )  # fmt: skip
-@click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
+@click.option("--approvals-to", metavar="NAME", help="Copy the agents' dialogs there, as requests.")
 @click.option("--print", "only_print", is_flag=True, help="Show what would be changed.")
 @click.option("--undo", is_flag=True, help="Put this project's files back, or those of FOLDER.")
 @click.option("--all", "everywhere", is_flag=True, help="Mend every project, or undo every one.")

@@ -297,7 +297,7 @@ def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) ->
 @click.argument("agent", type=AgentName())
 @click.argument("args", nargs=-1, metavar="[-- ARGS...]")
 @as_option
-@click.option("--approvals-to", metavar="NAME", help="Copy Claude Code's permission dialogs there.")
+@click.option("--approvals-to", metavar="NAME", help="Copy the agent's dialogs there, as requests.")
 @click.option(
     "--rate-limit",
     type=click.IntRange(0),
@@ -328,7 +328,7 @@ def launch(
     """
     me, settings = own_address(_who(agent, sender, resume, only_print, where), where)
     if approvals_to is not None:
-        approvals_to = _approver(approvals_to, agent, me)
+        approvals_to = _approver(approvals_to, me)
     if not (find_spec("mcp") and find_spec("websockets")):
         raise missing_extra("inboxd launch", "mcp")
     from inboxd.agents.clients import CLIENTS
@@ -373,12 +373,8 @@ def _check_team(team: str, where: Where) -> None:
         raise inboxd.RefusedError("nothing was launched")
 
 
-def _approver(given: str, agent: str, me: Address) -> str:
-    from inboxd.agents.clients import CLIENTS
-
+def _approver(given: str, me: Address) -> str:
     approver = Address.parse(given, me.team)
-    if agent not in (able := [name for name, each in CLIENTS.items() if each.relays_approvals]):
-        raise UsageError(f"--approvals-to works only with {', '.join(able)}")
     if approver.is_glob or approver.team != me.team or approver.member.lower() == me.member.lower():
         raise UsageError(f"--approvals-to: name one other member of the team {me.team}")
     return approver.member

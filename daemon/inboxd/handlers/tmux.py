@@ -168,6 +168,11 @@ class Pane:
     def terminal(self) -> str:
         return self._chosen[2]
 
+    @property
+    def name(self) -> str:
+        """As tmux's status line and `tmux attach -t` know it."""
+        return self._tmux("display-message", "-p", "-t", self._chosen[0], "#S:#I.#P").strip()
+
     def look(self) -> Screen:
         id_, state = self._chosen[0], _OBSTACLES + " #{cursor_x} #{cursor_y} #{cursor_flag}"
         *lines, status = self._tmux(

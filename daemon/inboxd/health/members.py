@@ -15,7 +15,7 @@ from inboxd.values.subscription import Action
 REASONS = {
     "dialog": (
         "it waits for a person's answer",
-        "See inboxd requests, or else answer it in the agent's own window.",
+        "Answer it in the agent's own window, or by its request if it has one.",
     ),
     "limit": (
         "its model's API refuses it",

@@ -21,7 +21,7 @@ from inboxd.values.event import (
     other_team_of,
     own_id,
 )
-from inboxd.values.protocol import UNANSWERED, WITHDRAWN, needs_verdict, request_id_of
+from inboxd.values.protocol import QUESTION, UNANSWERED, WITHDRAWN, needs_verdict, request_id_of
 
 _CLOCK_SLACK = 2.0  # how far before its request a verdict may be dated
 _LEAVE_IT_OPEN = (Role.PROGRESS, Role.UNANSWERED)
@@ -34,7 +34,7 @@ def links_of(event: Event) -> Links:
         role, task = Role.REQUEST, TaskMark.ASKED if role else TaskMark.TASK
     if event.type != PLAIN:
         role = role if event.approved is None else Role.VERDICT
-        if role is Role.VERDICT or needs_verdict(event) or event.type == WITHDRAWN:
+        if role is Role.VERDICT or needs_verdict(event) or event.type in (QUESTION, WITHDRAWN):
             request = request_id_of(event)
     if (answers := answered_id(event)) and role is Role.OTHER:
         role = Role.PROGRESS if is_progress(event) else role
@@ -119,7 +119,7 @@ def _closer(db: Database, request: Message) -> Message | None:
     seqs = [seq for name in (request.id, links.own_id) for seq in rows.named(db, ["answers"], name)]
     shared = db.execute("SELECT message FROM also_answers WHERE request = ?", (links.own_id,))
     seqs += (seq for (seq,) in shared)
-    by_request_id = rows.named(db, ["request"], links.request)
+    by_request_id = {*rows.named(db, ["request"], links.request)} - {request.seq}
     seqs += (seq for seq in by_request_id if not rows.links(db, seq).answers)
     seqs = [seq for seq in seqs if rows.links(db, seq).role not in _LEAVE_IT_OPEN]
     found = [each for seq in sorted(seqs) if not is_held_back(each := rows.message(db, seq))]

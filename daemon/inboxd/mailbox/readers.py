@@ -21,9 +21,9 @@ from inboxd.mailbox.spelling import real_path
 from inboxd.runtime.processes import is_running
 from inboxd.values.address import Inbox
 from inboxd.values.errors import FileError, RefusedError, nearest
-from inboxd.values.event import Event, inbox_of
-from inboxd.values.protocol import is_qwens
-from inboxd.values.text import counted
+from inboxd.values.event import Event, inbox_of, protocol_fields
+from inboxd.values.protocol import WINDOW, is_qwens
+from inboxd.values.text import counted, one_line
 
 if TYPE_CHECKING:  # not imported at run time, so that `send` starts faster
     from inboxd.values.subscription import Selection
@@ -69,6 +69,8 @@ def why_unanswerable(request: Event) -> str | None:
         return "Qwen Code takes approvals in its own window, and not from the inbox files"
     if request.type == "sandbox_permission_request":
         return "Claude Code takes the answer to this only from the dialog in the lead's terminal"
+    if window := protocol_fields(request).get(WINDOW):
+        return f"{request.sender} takes the answer only in {one_line(str(window), 200)}"
     if request.type in ("permission_request", "plan_approval_request"):
         roster = read_settled_roster(inbox_of(request).team_folder)
         # The releases that write `leadProcess` are those that sign their lead's mail.

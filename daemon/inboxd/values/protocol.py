@@ -29,6 +29,13 @@ _ANSWERS = {
 WITHDRAWN = "request_withdrawn"  # from the asker, with the request's id
 UNANSWERED = "task_unanswered"  # to a task's sender, when it has stalled or failed
 HANDLED = "task_handled"  # to a sender on another machine, when a handler has ended it in silence
+QUESTION = "question_request"  # a question with `choices`, which a plain reply answers
+DIALOGS = (
+    "permission_request",
+    "plan_approval_request",
+    QUESTION,
+)  # what an agent's dialogs become
+WINDOW = "answer_in"  # in a request's payload: only that window takes the answer
 _ENVELOPE = (
     "type", "protocol", "requestId", "request_id", "from", "timestamp", "agent_id", "tool_use_id",
     "permission_suggestions",
@@ -86,6 +93,11 @@ def plain_text(event: Event) -> str:
     if not description.startswith(subject):
         description = f"{subject}\n\n{description}".rstrip()
     return description or event.text
+
+
+def choices_of(event: Event) -> list[str]:
+    choices = protocol_fields(event).get("choices") if event.type == QUESTION else None
+    return [_words(each) for each in choices] if isinstance(choices, list) else []
 
 
 def note_of(verdict: Event) -> str:

@@ -230,7 +230,7 @@ def uninstalled(rig: Rig) -> str:
     rig.open(*rig.launch_line())
     idle(rig)
     shutil.rmtree(copy)
-    if rig.release.name == "opencode":  # its plugin is in memory, and needs nothing of ours
+    if rig.release.name in ("opencode", "pi"):  # its plugin is in memory, and needs nothing of ours
         return mid_turn(rig)
     before = len(rig.model.requests)
     is_shown_stalled(rig, rig.send("mail-after-uninstall"), "install inboxd again")
@@ -283,6 +283,21 @@ def qwen_inbound(rig: Rig) -> str:
         comes_with_a_prompt(rig, mail)
         rig.close()
     return "reported"
+
+
+@story("Copilot outside tmux: mail waits, until its extensions are turned on", "copilot")
+def copilot_extension(rig: Rig) -> str:
+    rig.is_in_a_project = True
+    line = "env", "-u", "TMUX", "-u", "TMUX_PANE", *rig.launch_line()
+    rig.open(*line)
+    say(rig, "first-talk")
+    rig.settle()
+    is_shown_stalled(rig, mail := rig.send("mail-outside-tmux"), "cannot be woken here")
+    comes_with_a_prompt(rig, mail)
+    rig.close()
+    rig.open(*line, "--experimental")
+    delay = idle(rig)
+    return reply(rig) and f"woken in {delay}"
 
 
 @story("Gemini CLI with `GITHUB_SHA` set", "gemini")

@@ -15,7 +15,7 @@ from pathlib import Path
 
 import inboxd
 from inboxd.agents.terminal.courier import STALL_PATIENCE
-from lab.agents import opencode, stories
+from lab.agents import dialogs, opencode, stories
 from lab.agents.astray import say
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
@@ -93,6 +93,21 @@ def three_tasks(claude: Rig) -> str:
         assert len(claude.model.hearings("has stalled")) == 2, "it was told again"
         states = [each.state for each in inboxd.tasks(all=True, **claude.where)]
         assert states == ["done", "stalled", "stalled"], states
+    return "ok"
+
+
+@story("pi and Claude Code give each other a task, and answer it", "claude", "pi")
+def with_pi(claude: Rig) -> str:
+    with Rig(RELEASES["pi"], beside=claude) as pi:
+        for rig in (claude, pi):
+            rig.open(*rig.launch_line())
+        for giver, taker in ((claude, pi), (pi, claude)):
+            kind = taker.release.name
+            task = {"to": kind, "text": f"ANSWER done-by-{kind}"}
+            giver.prompt(f"CALL send_message {json.dumps(task)}")
+            assert giver.heard(f'">\ndone-by-{kind}'), f"no answer from {kind}"
+            giver.settle()
+        assert [each.state for each in inboxd.tasks(all=True, **claude.where)] == ["done"] * 2
     return "ok"
 
 
@@ -219,7 +234,7 @@ def two_sessions(rig: Rig) -> str:
 def _choose(rig: Rig, item: str) -> None:
     assert comes_true(lambda: item in rig.screen(), 20), rig.screen()
     for _ in range(8):
-        if comes_true(lambda: re.search(f"[\u276f\u203a].*{item}", rig.screen()), 1):
+        if comes_true(lambda: re.search(f"[\u276f\u203a\u2192].*{item}", rig.screen()), 1):
             break
         rig.keys("Down")
     rig.keys("Enter")
@@ -231,7 +246,12 @@ def _reconnect(rig: Rig) -> None:
     if name == "codex":
         rig.close()
         rig.reopen("codex", "resume", "--last")
-    elif name == "gemini":
+    elif name == "grok":
+        rig.prompt("/mcps")
+        for key in ("Space", "Space", "Escape"):
+            time.sleep(3)
+            rig.keys(key)
+    elif name in ("gemini", "copilot"):
         rig.prompt("/mcp reload")
     elif name == "opencode":
         rig.prompt("/mcps")
@@ -558,5 +578,5 @@ for name in ("codex", *_HOOKS_OFF):
 
 STORIES |= opencode.IN_PROJECTS
 for title, told in stories.STORIES.items():
-    if title.startswith(("`--approvals-to`", "Claude Code with")):
+    if told[1].__module__ == dialogs.__name__ or title.startswith("Claude Code with"):
         STORIES[title] = told

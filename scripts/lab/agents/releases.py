@@ -188,6 +188,11 @@ def _task(tool: str, kind: str) -> Callable[[str], tuple[str, dict[str, Any]]]:
     return lambda prompt: (tool, {"description": "help", "prompt": prompt, "subagent_type": kind})
 
 
+def _copilots_task(prompt: str) -> tuple[str, dict[str, Any]]:
+    named = {"name": "help", "description": "help", "agent_type": "general-purpose"}
+    return "task", named | {"prompt": prompt}
+
+
 def _spawn_agent(prompt: str) -> tuple[str, dict[str, Any]]:
     name = f"help_{os.urandom(2).hex()}"
     return "spawn_agent", {"task_name": name, "message": prompt, "fork_turns": "none"}
@@ -231,7 +236,7 @@ RELEASES = {
         ),
         Release(
             "copilot", "@github/copilot", "1.0.102", _copilot, "commands", ("bash", "command"),
-            _task("task", "general-purpose"), ("--allow-all-tools", "-p"), "inboxd-mail-",
+            _copilots_task, ("--allow-all-tools", "-p"), "inboxd-mail-",
             flags=("--allow-tool=shell(./work:*)", "--allow-tool=shell(./nest)"),
         ),
         Release(

@@ -46,6 +46,8 @@ class Rig:
             release = release._replace(mail_tools=release.mail_tools.replace("-mail", "-team"))
         self.release, self.model = release, Model(release)
         self._is_set_up = False
+        # Grok takes no text with a prompt or a refusal, so its model is first told to end its turn.
+        self.extra_requests = int(release.name == "grok")
         self.inboxd = ["inboxd"]
         self._address = f"{release.name}@demo"
         self.home = beside.home if beside else Path(tempfile.mkdtemp(dir=_HOMES))
@@ -65,7 +67,8 @@ class Rig:
             "SHELL": "/bin/bash",
             "TERM": "xterm-256color",
         }
-        nested = shlex.join([release.name, *release.headless, "STRANGER WORK 4"])
+        keys = [f"{name}={value}" for name, value in variables.items()]  # Copilot's shell has none
+        nested = shlex.join(["env", *keys, release.name, *release.headless, "STRANGER WORK 4"])
         scripts = {
             "work": 'touch working $2; sleep "$1"; touch done',
             "nest": f"{nested} </dev/null",
@@ -219,8 +222,11 @@ class Rig:
         assert comes_true(lambda: self.state() == "idle", 40), f"it stayed {self.state()}"
         time.sleep(1)
 
-    def start_work(self, line: str) -> None:
+    def start_work(self, line: str, *answers: str) -> None:
         """Returns once the shell command that `line` leads to is running."""
         (working := self.project / "working").unlink(missing_ok=True)
         self.prompt(line)
+        for key in answers:
+            assert comes_true(lambda: "Yes" in self.screen(), 20), "no dialog"
+            self.keys(key)
         assert comes_true(working.exists, 120), self.screen()

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import inboxd
 from inboxd.agents.chatter import FREE_TURNS
+from inboxd.agents.clients import CLIENTS
 from inboxd.agents.parcels import REMINDER
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
@@ -30,6 +31,9 @@ def is_shown_blocked(rig: Rig, reason: str, seconds: float = 20) -> None:
 @trial("the terminal's line")
 def terminals_line(rig: Rig) -> str:
     rig.send("the-gist\x1b[2J\x07 of\nit")
+    if not CLIENTS[rig.release.name].courier.shows_lines_at:
+        heard_once(rig, "the-gist")
+        return "it shows none"
     assert comes_true(lambda: "Mail from peer: the-gist of it" in rig.screen(), 40), "not shown"
     heard_once(rig, "the-gist")
     assert not any("Mail from peer" in each.whole for each in rig.model.requests), "the model saw"
@@ -46,7 +50,7 @@ def urgent(rig: Rig) -> str:
     (working := rig.project / "working").unlink(missing_ok=True)
     rig.prompt("THINK 5 WORK 1 TWICE about-to-push")
     assert rig.heard("about-to-push"), "no turn"
-    before = len(rig.model.requests)
+    before = len(rig.model.requests) + rig.extra_requests
     for number in range(3):
         rig.send(f"ci-log-{number} {'filler ' * 1000}")
     rig.send("STOP-do-not-push", priority="urgent")
@@ -64,6 +68,10 @@ def quiet(rig: Rig) -> str:
     before = len(rig.model.requests)
     rig.send("quiet-while-idle", priority="quiet")
     assert not rig.heard("quiet-while-idle", 4), "it woke the agent"
+    if rig.extra_requests:
+        rig.start_work("WORK 1")
+        heard_once(rig, "quiet-while-idle")
+        return "comes with a tool's result"
     rig.prompt("THINK 3 some-thought")
     assert rig.heard("quiet-while-idle"), "it did not come with the prompt"
     rig.send("quiet-in-mid-turn", priority="quiet")
@@ -142,13 +150,18 @@ NEEDS_PERMISSION = {
 }  # fmt: skip
 
 
+def answers_at_the_terminal(rig: Rig) -> tuple[str, str]:
+    """The keys for No and for Yes."""
+    return ("C-c", "3") if rig.release.name == "grok" else ("Escape", "Enter")
+
+
 @trial("a permission dialog: `dialog`")
 def dialog(rig: Rig) -> str:
     if rig.release.name == "pi":
         return "n/a"  # it never asks
     tool, arguments = NEEDS_PERMISSION[rig.release.label]
     Path("/srv/asked").unlink(missing_ok=True)  # Qwen would not overwrite an earlier trial's file
-    for key in ("Escape", "Enter"):
+    for key in answers_at_the_terminal(rig):
         rig.prompt(f"USE {tool} {json.dumps(arguments)}")
         is_shown_blocked(rig, "dialog")
         time.sleep(1)

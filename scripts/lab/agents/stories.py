@@ -40,29 +40,6 @@ def conversation(claude: Rig) -> str:
     return "ok"
 
 
-@story("`--approvals-to`: approved, rejected, and answered in the terminal first", "claude")
-def approvals(rig: Rig) -> str:
-    rig.open(*rig.launch_line("--approvals-to", "peer"))
-    for name in ("approved", "rejected", "Enter", "Escape"):
-        rig.prompt(f'SHELL "touch {name}"')
-        assert comes_true(lambda: inboxd.requests(**rig.where), 20), "no request"
-        (request,) = inboxd.requests(**rig.where)
-        assert request.answerable and f"touch {name}" in request.text
-        assert comes_true(lambda: "Do you want" in rig.screen(), 10), "no dialog"
-        if name == "approved":
-            inboxd.reply(request, approve=True, **rig.where)
-        elif name == "rejected":
-            inboxd.reply(request, "not-today", reject=True, **rig.where)
-            assert rig.heard("not-today"), "the note was not passed on"
-        else:
-            time.sleep(1)
-            rig.keys(name)
-        assert comes_true(lambda: not inboxd.requests(**rig.where), 20), f"{name}: it stayed open"
-        rig.settle()
-        assert (rig.project / name).exists() == (name in ("approved", "Enter")), name
-    return "ok"
-
-
 @story("Claude Code with no transcript", "claude")
 def no_transcript(rig: Rig) -> str:
     rig.env["CLAUDE_CODE_SKIP_PROMPT_HISTORY"] = "1"

@@ -16,6 +16,7 @@ import psutil
 import inboxd
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.names import Names
+from inboxd.values.text import counted
 from lab.agents.rig import Rig, comes_true
 
 Trial = Callable[[Rig], str]
@@ -119,10 +120,10 @@ def very_long_message(rig: Rig) -> str:
     )
     rig.send(text)
     heard_once(rig, "diff-line 00000")
-    (request,) = rig.model.requests[before:]
+    (request,) = rig.model.requests[before + rig.extra_requests :]
     found = re.search(r'size="(\d+) char.*search the file (\S+), or', request.new)
     assert found and (int(found[1]), Path(found[2]).read_text()) == (len(text), text), "no way on"
-    return "1 request"
+    return counted(1 + rig.extra_requests, "request")
 
 
 @trial("`see @file` pulls no file in")
@@ -163,7 +164,9 @@ def state_removed(rig: Rig) -> str:
     shutil.rmtree((rig.home / "state").rename(rig.home / "removed"), ignore_errors=True)
     assert not rig.is_in_a_project or comes_true(lambda: address in rig.members(), 20), "it left"
     _timed(rig, "mail-after-removal")
-    assert len(rig.model.requests) == before + 1, "the model was given an empty turn"
+    assert len(rig.model.requests) == before + 1 + rig.extra_requests, (
+        "the model was given an empty turn"
+    )
     return reply(rig)
 
 
@@ -184,7 +187,7 @@ def draft(rig: Rig) -> str:
 def subagent(rig: Rig) -> str:
     if not rig.release.delegation:
         return "n/a"
-    rig.start_work("DELEGATE")
+    rig.start_work("DELEGATE", *["2"] * (rig.release.name == "grok"))  # which asks first
     rig.send("not-for-the-subagent")
     time.sleep(7)  # for the subagent to reach its next tool boundary
     heard_once(rig, "not-for-the-subagent")

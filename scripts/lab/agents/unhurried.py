@@ -217,7 +217,7 @@ def hang(rig: Rig) -> str:
     return f"{waited:.0f} s"
 
 
-def _take_away_rights(rig: Rig) -> None:
+def take_away_rights(rig: Rig) -> None:
     """As the person does it, with no prompt afterwards."""
     if rig.release.name == "codex":
         rig.prompt("/permissions")
@@ -252,10 +252,12 @@ def fewer_rights(rig: Rig) -> str:
 
     if rig.release.name == "opencode":
         return "n/a"  # it has trials of its own for this
+    if rig.release.name in ("pi", "copilot", "grok"):
+        return "n/a"  # pi has no modes, and the others are woken by typing at their own prompt
     rig.open(*rig.launch_line(), *["--approval-mode=auto_edit"] * (rig.release.name == "gemini"))
     say(rig, "first-talk")
     rig.settle()
     assert can_write("before"), "the trial does not see a write"
-    _take_away_rights(rig)
+    take_away_rights(rig)
     assert not can_write("after"), "it wrote"
     return "asks first" if rig.state() == "blocked" else "cannot write"

@@ -11,13 +11,16 @@ import sys
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
-from inboxd import ConfigError, Settings
+from inboxd import ConfigError, Event, Settings
+from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.terminal.courier import Courier, Moment, RowKind
 from inboxd.runtime.processes import has_a_screen_open
+from inboxd.values.protocol import note_of
 
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
@@ -167,6 +170,33 @@ def setting_in(paths: Sequence[Path], *names: str) -> tuple[Any, Path]:
     return None, Path()
 
 
+class Answered(Enum):
+    """How a dialog can be given the approver's answer."""
+
+    IN_ITS_WINDOW = auto()  # and in no other way
+    BY_A_CALLER = auto()  # the hook or the plugin that tells of it waits for `Client.decide`
+    BY_THE_CLIENT = auto()  # through `Client.answer_dialog`
+
+
+class Dialog(NamedTuple):
+    tool: str = ""  # empty if the agent does not say what it asks
+    input: object = None
+    answered: Answered = Answered.IN_ITS_WINDOW
+
+
+def decision_of(verdict: Event | None, **if_allowed: object) -> Json | None:
+    """The answer to a PermissionRequest, in Claude Code's form, which our plugins take too."""
+    if not verdict:
+        return None
+    reason = f"{verdict.sender} refused this: {note_of(verdict) or 'no reason was given'}"
+    refusal = {"behavior": "deny", "message": reason}
+    return as_decision({"behavior": "allow", **if_allowed} if verdict.approved else refusal)
+
+
+def as_decision(decision: Mapping[str, object]) -> Json:
+    return {"hookSpecificOutput": {"hookEventName": "PermissionRequest", "decision": decision}}
+
+
 class OpenSession(NamedTuple):
     """A conversation that a person has open, by the word of its agent's server."""
 
@@ -258,7 +288,6 @@ class Client:
     plain_variables: ClassVar[Sequence[str]] = ()
     launch_variable: ClassVar[str] = "INBOXD_RECEIPT"  # shows its MCP server that it was launched
     wakes_by_monitor: ClassVar[bool] = False  # its plugin keeps a call open, for wakes
-    relays_approvals: ClassVar[bool] = False  # a hook can answer its permission dialogs
     needs: ClassVar[Sequence[str]] = HOOK_NEEDS  # the installed files through which it calls us
     keys_by_thread: ClassVar[bool] = False  # its sessions share a process, and go by thread id
     # Its MCP server serves one conversation, whose id is in this variable.
@@ -267,6 +296,7 @@ class Client:
     wake_refusal = ""  # when it is known to take a wake and start no turn
     is_set_up_for_the_user: ClassVar[bool] = True  # `set_up_user` gives it files
     follows_worktrees: ClassVar[bool] = False  # it takes a new one for part of the main one
+    kind_of_a_rewrite: ClassVar = RowKind.REWIND  # what it means when its transcript gets shorter
     can_be_launched: ClassVar[bool] = True  # `plan` sets it up for one run
     advice: ClassVar[str] = ""  # what `init` tells the user of it
 
@@ -363,9 +393,27 @@ class Client:
         is_going_on = call.name in self.moments and call.name != "Notification"
         return False if is_going_on and not self.is_in_the_background(call) else None
 
-    def has_dialog_now(self) -> bool | None:
-        """None if the agent cannot be asked. Runs in a thread."""
-        return None
+    def dialog_at(self, call: Call) -> Dialog | None:
+        """The one that this call opens, if it says what that asks."""
+        if not (self.has_dialog_at(call) and (tool := call.input.get("tool_name"))):
+            return None
+        way = Answered.BY_A_CALLER if call.input.get("waits") else Answered.IN_ITS_WINDOW
+        return Dialog(str(tool), call.input.get("tool_input"), way)
+
+    def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
+        """`known` are those that its calls have shown. Runs in a thread."""
+        return known
+
+    async def decide(self, call: Call, approvals: Approvals) -> Json | None:
+        """What to tell a caller that waits with a dialog. None leaves that to the terminal."""
+        tool, arguments = call.input.get("tool_name"), call.input.get("tool_input")
+        if (verdict := await approvals.verdict_on(tool, arguments)) and verdict.approved:
+            await approvals.pass_on_note(verdict)
+        return decision_of(verdict)
+
+    def answer_dialog(self, key: object, is_approved: bool) -> bool:
+        """Returns False if that must be tried again. Runs in a thread."""
+        raise NotImplementedError
 
     def is_at_work(self) -> bool | None:
         """Whether a turn is running. None leaves that to its screen. Runs in a thread."""

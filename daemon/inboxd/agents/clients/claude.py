@@ -15,16 +15,21 @@ from contextlib import suppress
 from pathlib import Path
 from typing import ClassVar
 
+from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
+    Answered,
     Client,
+    Dialog,
     FileChange,
     Hindrance,
     Launch,
     Plan,
     Program,
     Site,
+    as_decision,
+    decision_of,
     hook_command,
     hooks_for,
     hooks_turned_off,
@@ -90,7 +95,6 @@ class Claude(Client):
     }
     courier = ClaudeCourier
     tool_prefix = f"{_TOOLS}__"
-    relays_approvals = True
     path_variables = ("CLAUDE_CONFIG_DIR", "AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE")
     plain_variables = (
         "CLAUDE_CODE_USE_BEDROCK", "AWS_PROFILE", "AWS_REGION", "CLAUDE_CODE_USE_VERTEX",
@@ -202,7 +206,31 @@ class Claude(Client):
         self._pid = int(call.env.get("CLAUDE_PID", call.pid))
         # The hook's variables are the agent's, which a wrapper script may have changed.
         self._home = Path(call.env.get("CLAUDE_CONFIG_DIR") or f"{call.env.get('HOME')}/.claude")
-        return Moment.PERMISSION if call.name == "PermissionRequest" else super().moment_of(call)
+        return super().moment_of(call)
+
+    def dialog_at(self, call: Call) -> Dialog | None:
+        """Unlike other agents, it shows the dialog while the hook runs."""
+        dialog = super().dialog_at(call)
+        return dialog and dialog._replace(answered=Answered.BY_A_CALLER)
+
+    async def decide(self, call: Call, approvals: Approvals) -> Json | None:
+        """For a plan or a question, Claude Code ignores an `allow` that has no `updatedInput`."""
+        tool, given = call.input.get("tool_name"), table_at(call.input, "tool_input")
+        if tool == "ExitPlanMode":
+            verdict = await approvals.verdict_on_plan(str(given.get("plan", "")))
+            if verdict and verdict.approved:
+                await approvals.pass_on_note(verdict)
+            return decision_of(verdict, updatedInput=given)
+        if tool != "AskUserQuestion":
+            return await super().decide(call, approvals)
+        answers = {}
+        for each in given["questions"]:
+            choices = [(one["label"], one.get("description", "")) for one in each["options"]]
+            text = each["question"] + " (Any number of these.)" * bool(each.get("multiSelect"))
+            if (answer := await approvals.answer_to(text, choices)) is None:
+                return None
+            answers[each["question"]] = answer
+        return as_decision({"behavior": "allow", "updatedInput": given | {"answers": answers}})
 
     def kind_of(self, row: Json) -> RowKind | None:
         if "uuid" not in row or row.get("isSidechain"):
@@ -262,9 +290,11 @@ class Claude(Client):
         """Its file would go on saying `busy` if it hung, so that word alone proves nothing."""
         return None if self._status()[0] in (None, "busy") else False
 
-    def has_dialog_now(self) -> bool | None:
+    def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
         status, _ = self._status()
-        return None if status is None else status == "waiting"
+        if status == "waiting":
+            return known or {None: Dialog()}
+        return {} if status else known
 
     def _status(self) -> tuple[object, float]:
         """What the session says that it is doing, and since when."""

@@ -26,7 +26,9 @@ from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments, arguments_of_process
 from inboxd.agents.clients.base import (
     SERVER_NAME,
+    Answered,
     Client,
+    Dialog,
     FileChange,
     Hindrance,
     Launch,
@@ -141,6 +143,7 @@ class Codex(Client):
         self._own_thread: str | None = None  # in a project, the one that is this member
         self._has_our_server: dict[str, bool] = {}  # for each thread
         self._rollout = _Rollout()
+        self._patches: dict[object, Json] = {}  # the input of each in this turn, by its call's id
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         return Arguments.of(args, _VALUED).verb in _ONE_SHOT
@@ -318,6 +321,10 @@ class Codex(Client):
 
     def moment_of(self, call: Call) -> Moment | None:
         """Several conversations may run at once, and we follow the one that was last prompted."""
+        if (call.name, call.input.get("tool_name")) == ("PreToolUse", "apply_patch"):
+            self._patches[call.input.get("tool_use_id")] = call.input["tool_input"]
+        elif call.name == "UserPromptSubmit":
+            self._patches = {}
         is_aside = not (call.input.get("transcript_path") or self._is_one_shot)  # as by /side
         if is_aside or not (moment := super().moment_of(call)):
             return None
@@ -349,10 +356,36 @@ class Codex(Client):
             return kept == [call.input.get("session_id")]
         return False
 
-    def has_dialog_now(self) -> bool | None:
+    def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
+        """Its server is asked, since Codex shows no dialog for as long as a hook runs."""
         with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
-            return any(each["status"].get("activeFlags") for each in self._ours(app))
-        return None
+            return {_key_of(each): self._dialog_in(each) for each in self._open_requests(app)}
+        return known
+
+    def _open_requests(self, app: "_AppServer") -> list[Json]:
+        """The server repeats a thread's open requests to whoever joins it."""
+        for thread in [each for each in self._ours(app) if each["status"].get("activeFlags")]:
+            app.join(thread["id"])
+        return app.requests
+
+    def _dialog_in(self, request: Json) -> Dialog:
+        terms = {k: v for k, v in request["params"].items() if v and k not in _NOT_FOR_A_PERSON}
+        if request["method"] == "item/commandExecution/requestApproval":
+            return Dialog("Bash", terms, Answered.BY_THE_CLIENT)
+        # The request for a change to files does not say what that is, and only the hook does.
+        if request["method"] == "item/fileChange/requestApproval":
+            patch = self._patches.get(request["params"]["itemId"])
+            way = Answered.BY_THE_CLIENT if patch else Answered.IN_ITS_WINDOW
+            return Dialog("apply_patch", terms | (patch or {}), way)
+        return Dialog(request["method"], terms)
+
+    def answer_dialog(self, key: object, is_approved: bool) -> bool:
+        with suppress(OSError), _connected(self._socket, _PATIENCE) as app:
+            for each in self._open_requests(app):
+                if _key_of(each) == key:
+                    app.answer(each, decision="accept" if is_approved else "decline")
+                    return True
+        return False
 
     def is_at_work(self) -> bool | None:
         if not self._socket:
@@ -387,6 +420,10 @@ class Codex(Client):
 
 
 _PATIENCE, _PATIENCE_IN_A_HOOK = 30.0, 2.0
+_NOT_FOR_A_PERSON = (
+    "kind", "threadId", "turnId", "itemId", "approvalId", "startedAtMs", "environmentId",
+    "commandActions", "proposedExecpolicyAmendment", "availableDecisions",
+)  # fmt: skip
 _AGAIN = "Run this in the project again: inboxd init"
 
 
@@ -395,15 +432,38 @@ class _AppServer:
 
     def __init__(self, send: Callable[[str], object], receive: Callable[[], str | bytes]) -> None:
         self._send, self._receive, self._ids = send, receive, count()
+        self.requests: list[Json] = []  # those that the server has made of us
         self.call("initialize", clientInfo={"name": "inboxd", "version": version("inboxd")})
         send(json.dumps({"method": "initialized"}))
 
     def call(self, method: str, **params: object) -> Any:
         """Raises LookupError if the server answers with an error."""
         self._send(json.dumps({"id": (id_ := next(self._ids)), "method": method, "params": params}))
-        while (answer := json.loads(self._receive())).get("id") != id_ or "method" in answer:
+        while (answer := self._next()).get("id") != id_ or "method" in answer:
             pass
         return answer["result"]
+
+    def _next(self) -> Any:
+        if "method" in (message := json.loads(self._receive())) and "id" in message:
+            self.requests.append(message)
+        return message
+
+    def join(self, thread: str) -> None:
+        """Returns once the thread's open requests have come, which follow the answer."""
+        known = len(self.requests)
+        self.call("thread/resume", threadId=thread, excludeTurns=True)
+        while len(self.requests) == known:
+            self._next()
+        self.call("thread/read", threadId=thread)
+
+    def answer(self, request: Json, **result: object) -> None:
+        """Returns once the server has had it."""
+        self._send(json.dumps({"id": request["id"], "result": result}))
+        self.call("thread/loaded/list")
+
+
+def _key_of(request: Json) -> tuple[object, object]:
+    return request["id"], request["params"].get("itemId")
 
 
 def _hook_files(site: Site) -> list[Path]:

@@ -17,6 +17,7 @@ from inboxd.agents.clients.base import (
     MEMBER_SERVER_NAME,
     SERVER_NAME,
     Client,
+    Dialog,
     FileChange,
     Hindrance,
     Launch,
@@ -29,7 +30,7 @@ from inboxd.agents.clients.base import (
     plugin_files,
     setting_in,
 )
-from inboxd.agents.terminal.courier import Moment, RowKind
+from inboxd.agents.terminal.courier import Courier, Moment, RowKind
 
 _KINDS = {
     "user.message": RowKind.INPUT,
@@ -50,6 +51,10 @@ def _with_server(name: str, server: Json) -> list[str]:
 _MEMBERS_SERVER = {"command": LAUNCHED_MCP_COMMAND[0], "args": LAUNCHED_MCP_COMMAND[1:]}
 
 
+class CopilotCourier(Courier):
+    shows_lines_at = ()
+
+
 class Copilot(Client):
     name = "copilot"
     title = "Copilot"
@@ -61,6 +66,8 @@ class Copilot(Client):
         "PostToolUse": Moment.TOOL,
         "Stop": Moment.END,
     }
+    courier = CopilotCourier
+    kind_of_a_rewrite = RowKind.INTERRUPTION  # Esc takes an unanswered prompt back, with no hook
     tool_prefix = f"{SERVER_NAME}-"
     wakes_by_monitor = True
     session_variable = "COPILOT_AGENT_SESSION_ID"
@@ -143,8 +150,8 @@ class Copilot(Client):
             self._last_words = facts["content"]
         return _KINDS.get(kind)
 
-    def has_dialog_now(self) -> bool:
-        return bool(self._dialogs)
+    def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
+        return (known or {None: Dialog()}) if self._dialogs else {}
 
     def last_words_at(self, call: Call) -> str:
         return self._last_words

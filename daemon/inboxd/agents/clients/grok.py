@@ -26,7 +26,7 @@ from inboxd.agents.clients.base import (
     hook_command,
     hooks_for,
 )
-from inboxd.agents.parcels import BARE_WAKE_LINE
+from inboxd.agents.parcels import BARE_WAKE_LINE, END_THE_TURN
 from inboxd.agents.terminal.courier import Courier, Decision, Moment, RowKind
 
 _SESSION = "GROK_SESSION_ID"
@@ -41,6 +41,10 @@ class GrokCourier(Courier):
 
     def _offer_with_prompt(self, prompt: str, *, is_amid_calls: bool) -> Decision:
         return Decision()
+
+    def _refuse_tool(self) -> Decision:
+        """Grok cuts a refusal's reason short, so the mail cannot go in that."""
+        return Decision(END_THE_TURN)
 
     def _prolong_with_mail(self) -> Decision:
         return self._with_primer(super()._prolong_with_mail())
@@ -113,6 +117,10 @@ class Grok(Client):
         if call.input.get("subagentType") or call.input.get("reason") == "shutdown":
             return None
         return super().moment_of(call)
+
+    def has_dialog_at(self, call: Call) -> bool | None:
+        is_asking = call.input.get("notificationType") == "permission_prompt"
+        return is_asking or super().has_dialog_at(call)
 
     def last_words_at(self, call: Call) -> object:
         return call.input.get("lastAssistantMessage")

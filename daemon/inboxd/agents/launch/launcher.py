@@ -78,7 +78,7 @@ class Launcher:
                 " is idle waits for your next prompt."
             )
         if self._approver:
-            plan.notes.append(f"Permission dialogs are copied to {self._approver}.")
+            plan.notes.append(f"Its dialogs are copied to {self._approver}.")
         return plan
 
     def _inbox(self) -> Inbox:

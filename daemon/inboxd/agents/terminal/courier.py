@@ -55,7 +55,6 @@ class Moment(Enum):
     REFUSAL = auto()  # the turn is over, because the model's API refused it
     RETRY = auto()  # the API has refused a request, and the agent will make it again
     PROOF = auto()  # the model has begun to answer the `text` in the hook's input
-    PERMISSION = auto()  # a permission dialog has opened
 
 
 class RowKind(Enum):

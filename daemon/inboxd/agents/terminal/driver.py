@@ -19,7 +19,8 @@ from inboxd.agents.calls import Call, Caller, Json
 from inboxd.agents.clients.base import Client
 from inboxd.agents.member_row import MemberRow, explain
 from inboxd.agents.parcels import annex_for, line_for, remove_files
-from inboxd.agents.terminal.courier import Courier, Decision, Moment
+from inboxd.agents.terminal.courier import Courier, Decision, Moment, RowKind
+from inboxd.agents.terminal.dialogs import Dialogs
 from inboxd.agents.terminal.duties import Duties
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.ledger import MOST_TRIES
@@ -49,11 +50,17 @@ class Transcript:
     def exists(self) -> bool:
         return os.path.exists(self.path)
 
+    def start_over(self) -> bool:
+        """Returns whether the agent has rewritten the file, which is then read from its start."""
+        with suppress(OSError):
+            if os.path.getsize(self.path) < self._offset:
+                self._offset = 0
+                return True
+        return False
+
     def new_rows(self) -> Iterator[tuple[str, Json]]:
         """Each row that has been finished since the last call, as it is written and as parsed."""
         with suppress(OSError), open(self.path, "rb") as file:
-            if os.fstat(file.fileno()).st_size < self._offset:  # the agent has rewritten the file
-                self._offset = 0
             file.seek(self._offset)
             while (line := file.readline()).endswith(b"\n"):
                 self._offset += len(line)
@@ -68,12 +75,11 @@ class Driver:
 
     def __init__(
         self, me: str, courier: Courier, inbox: Listener, client: Client, waker: Waker,
-        reporter: Reporter, settings: Settings, folder: SessionFolder,
+        reporter: Reporter, settings: Settings, folder: SessionFolder, dialogs: Dialogs,
     ) -> None:  # fmt: skip
         self._me, self._settings, self._folder = me, settings, folder
         self._row = MemberRow(me, client.name, client.title, reporter, os.getcwd())
-        self._dialogs: set[object] = set()  # who has one open: a subagent's id, or None
-        self.approver: str | None = None  # to whom its dialogs are copied
+        self._dialogs = dialogs
         self._branch_found_at = -1.0  # the value of `_last_at_work` when we last asked git
         self._slowed: set[str] = set()  # the held mail that the journal knows to be slowed
         self._courier, self._inbox, self._client, self._waker = courier, inbox, client, waker
@@ -116,11 +122,9 @@ class Driver:
                 await self.stage(batch)
 
     def note_call(self, call: Call) -> None:
-        """Any call, a subagent's too, may show that a dialog has opened or closed."""
         self._read_transcript()  # the client may need the latest rows to understand the call
-        if (has_dialog := self._client.has_dialog_at(call)) is not None:
-            (self._dialogs.add if has_dialog else self._dialogs.discard)(call.input.get("agent_id"))
-            self._changed.ring()
+        self._dialogs.note_call(call)
+        self._changed.ring()
 
     def catch_up_with(self, call: Call) -> None:
         """Learn from a call that was made before this courier ran."""
@@ -244,21 +248,20 @@ class Driver:
 
     async def keep_checking(self) -> None:
         """Find what blocks the member, and have `status`, `doctor` and `why` show it."""
-        courier, row, waker = self._courier, self._row, self._waker
+        courier, row, waker, dialogs = self._courier, self._row, self._waker, self._dialogs
+        await dialogs.look()  # one may have opened under an earlier host
         while True:
             await self._check_hooks_can_call()
             await self._drop_withdrawn()
             await self._end_waits()
-            if courier.phase.is_busy or self._dialogs or courier.ledger.staged:
-                has_dialog = await in_thread(self._client.has_dialog_now)
-                if has_dialog is not None:
-                    self._dialogs = {None} if has_dialog else set()
+            if courier.phase.is_busy or dialogs.open or courier.ledger.staged:
+                await dialogs.look()
             if courier.phase.is_busy:
-                is_at_work = bool(self._dialogs) or await in_thread(self._is_at_work)
+                is_at_work = bool(dialogs.open) or await in_thread(self._is_at_work)
                 courier.on_look(time.monotonic(), is_at_work=is_at_work)
                 self._changed.ring()
             stall = courier.stall(time.monotonic(), waker.reach, waker.has_agent_called)
-            if self._dialogs:  # an open dialog or menu is why it takes no mail
+            if dialogs.open:  # an open dialog or menu is why it takes no mail
                 stall = None
             cause = self._outage or (stall and explain(stall, self._client, waker.obstacle))
             if cause != row.stalled_by:
@@ -270,7 +273,8 @@ class Driver:
                 await row.find_branch()
             self._show_row()
             waker.bell.ring()
-            await self._duties.check(is_cut_off=bool(cause) or courier.ledger.is_refused)
+            if not dialogs.open:
+                await self._duties.check(is_cut_off=bool(cause) or courier.ledger.is_refused)
             await anyio.sleep(_CHECK_EVERY)
 
     def _is_at_work(self) -> bool:
@@ -286,10 +290,7 @@ class Driver:
         return True
 
     def _show_row(self) -> None:
-        waits = f"{self._client.title} waits for an answer in its window"
-        waits += f", or from {self.approver}: see `inboxd requests`" if self.approver else ""
-        is_refused = self._courier.ledger.is_refused
-        self._row.show(dialog=waits if self._dialogs else None, is_refused=is_refused)
+        self._row.show(dialog=self._dialogs.detail, is_refused=self._courier.ledger.is_refused)
 
     async def _end_waits(self) -> None:
         """Stage the slowed mail whose time is up, or that `inboxd retry` has freed."""
@@ -323,7 +324,7 @@ class Driver:
             can_be_proved=has_transcript or Moment.PROOF in client.moments.values(),
         )
         if self._shown_busy and not courier.phase.is_busy:
-            self._dialogs.clear()  # some agents give no other sign of an Esc
+            self._dialogs.note_turn_end()
         self._show_row()
         await self._write_news()
 
@@ -372,12 +373,16 @@ class Driver:
         self._changed.ring()
 
     def _read_transcript(self) -> None:
-        for text, row in self._transcript.new_rows() if self._transcript else ():
+        if not self._transcript:
+            return
+        if is_again := self._transcript.start_over():  # or its old answers would prove new mail
+            self._courier.on_row(self._client.kind_of_a_rewrite, "", time.monotonic())
+        for text, row in self._transcript.new_rows():
             try:
                 kind = self._client.kind_of(row)
             except (LookupError, TypeError, AttributeError):  # we do not know this row's shape
                 continue
-            if kind:
+            if kind and (not is_again or kind in (RowKind.INPUT, RowKind.OUTPUT)):
                 self._courier.on_row(kind, text, time.monotonic())
 
     def _switch_transcript(self, path: object) -> None:

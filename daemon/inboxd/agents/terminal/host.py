@@ -207,7 +207,7 @@ class Host:
     def _why_no_seat(self) -> str | None:
         """Only a hook tells us of a session, so one whose hooks are off would be missed unseen."""
         is_overdue = anyio.current_time() > self._eager_until
-        if self._has_heard_a_hook or self._kind.keys_by_thread or not is_overdue:
+        if self._has_heard_a_hook or self._seats or self._kind.keys_by_thread or not is_overdue:
             return None
         if not self._is_attended(Call(self._pid, os.environ, {})):
             self._has_heard_a_hook = True

@@ -10,8 +10,9 @@ import anyio
 import inboxd
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Call, Caller
-from inboxd.agents.clients.base import Client
-from inboxd.agents.terminal.courier import Courier, Moment
+from inboxd.agents.clients.base import Answered, Client
+from inboxd.agents.terminal.courier import Courier
+from inboxd.agents.terminal.dialogs import Dialogs
 from inboxd.agents.terminal.driver import Driver
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.waking import Waker
@@ -60,11 +61,13 @@ class Member:
         approver: str | None,
     ) -> None:  # fmt: skip
         self.me, self.courier, self._inbox, self._reporter = me, courier, inbox, reporter
-        self.driver = Driver(str(me), courier, inbox, client, waker, reporter, settings, folder)
-        self.driver.approver = approver
+        approvals = Approvals(str(me), approver, settings.where) if approver else None
+        self._approver, self._dialogs = approver, Dialogs(client, approvals, waker.window)
+        self.driver = Driver(
+            str(me), courier, inbox, client, waker, reporter, settings, folder, self._dialogs
+        )
         self._ancestor: speakers.Ancestor | None = None
         self._client, self._waker = client, waker
-        self._approvals = Approvals(str(me), approver, settings.where) if approver else None
 
     async def route(self, call: Call, caller: Caller) -> None:
         self._waker.agent_has_called()
@@ -72,11 +75,9 @@ class Member:
         if call.name == "Monitor":
             await self._waker.attach(caller, only_when_idle=bool(call.input.get("only_when_idle")))
             return
-        if self._approvals:
-            self._approvals.close_answered(call)
-        if (moment := self._client.moment_of(call)) is Moment.PERMISSION:
-            if self._approvals:
-                await self._approvals.relay(call, caller)
+        moment, dialog = self._client.moment_of(call), self._client.dialog_at(call)
+        if dialog and dialog.answered is Answered.BY_A_CALLER:
+            await self._dialogs.relay(call, caller)
         elif moment:
             await self.driver.answer_hook(moment, call, caller)
         elif not call.name and (approval := self._client.approval_of(call)):
@@ -94,7 +95,7 @@ class Member:
         if ancestor := self._ancestor:
             speakers.mark_agent(ancestor.inbox)
             ancestor.save()
-            if approver := self.driver.approver:
+            if approver := self._approver:
                 speakers.mark_person(ancestor.inbox._replace(member=approver))
 
     async def _keep_up(self) -> None:
@@ -138,5 +139,5 @@ class Member:
         driver = self.driver
         tasks = driver.keep_staging, driver.keep_updating, driver.keep_waking, driver.keep_checking
         async with task_group() as group:
-            for task in (*tasks, self._keep_up):
+            for task in (*tasks, self._dialogs.keep_copying, self._keep_up):
                 group.start_soon(beside_the_agent, task)

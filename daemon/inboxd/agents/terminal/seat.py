@@ -267,7 +267,7 @@ class Seat:
                 courier.phase = self._tenure.member.courier.phase
             member = Member(
                 me, inbox, courier, client, self._waker, self._folder, reporter, settings,
-                team.approver if client.relays_approvals else None,
+                team.approver,
             )  # fmt: skip
             stack.callback(member.vacate, keeps_name=bool(brief))
             if self._last_call:

@@ -65,6 +65,14 @@ class Waker:
             return Reach.WHEN_IDLE if self.has_agent_called else Reach.NEVER
         return Reach.WHEN_IDLE if self._plan.can_be_woken and not wakes_by_monitor else Reach.NEVER
 
+    def window(self) -> str:
+        """Where a person finds the agent. Runs in a thread."""
+        if typist := self._spare_typist:
+            with suppress(TmuxError, ValueError):
+                typist.pane.find()
+                return f"the tmux pane {typist.pane.name}"
+        return f"its window, in {os.getcwd()}"
+
     @property
     def obstacle(self) -> str:
         """What keeps a wake from being sent, when one is."""

@@ -1,5 +1,5 @@
-// What every agent's plugin shares: its end of a seat's socket, which agents/calls.py describes, and
-// the proof that a model has had its mail. It knows no agent. base.py copies it beside each plugin.
+// What every agent's plugin shares: its end of a seat's socket, which agents/calls.py describes,
+// and the proof that a model has had its mail. It knows no agent. base.py copies it beside each plugin.
 import fs from "node:fs"
 import net from "node:net"
 import path from "node:path"
@@ -13,7 +13,7 @@ const encode = (name, input) =>
 function decode(json) {
   const { hookSpecificOutput: output, ...rest } = JSON.parse(json)
   const text = output?.additionalContext ?? output?.permissionDecisionReason ?? rest.reason
-  return { text, ...rest }
+  return { text, decision: output?.decision, ...rest }
 }
 
 export class Seat {
@@ -87,6 +87,22 @@ export class Seat {
       socket.on("close", (hasFailed) => resolve(hasFailed ? undefined : answer))
     }
     return (this.#lastCall = this.#lastCall.then(() => new Promise(call)))
+  }
+
+  // Tells of a dialog that has opened. `onDecision({behavior, message})` runs if its approver
+  // answers first. Returns a function to call when the dialog has closed.
+  openDialog(id, input, onDecision) {
+    const dialog = { agent_id: id, is_open: true, waits: Boolean(onDecision), ...input }
+    const opened = this.#lastCall.then(() => {
+      const socket = this.#connect("Dialog", dialog, (text) => {
+        if (text) socket.end("!", () => onDecision(decode(text).decision))
+      })
+      return socket.unref()
+    })
+    return async () => {
+      ;(await opened).end()
+      await this.ask("Dialog", { agent_id: id, is_open: false })
+    }
   }
 
   // Tells the host which conversation this now is. The answer has the primer.

@@ -23,6 +23,7 @@ export class Terminal {
   #isBusy = false // as the host was last told
   #hasWaitedForHost = false
   #retry
+  #dialogs = new Map() // by id, the function that closes each
 
   // `opencode` has what the versions do differently: `newSession(view)` and
   // `deliver(session, line, mail, view)`. Its `turns` has each conversation whose turn is running.
@@ -57,6 +58,19 @@ export class Terminal {
     return answer
   }
 
+  // `reply(decision, message)` answers a permission dialog. A question has none.
+  openDialog(id, tool_name, tool_input, reply) {
+    const onDecision = ({ behavior, message }) =>
+      reply(behavior === "allow" ? "once" : "reject", message)
+    const input = { session_id: this.session, tool_name, tool_input }
+    this.#dialogs.set(id, this.#seat.openDialog(id, input, reply && quietly(onDecision)))
+  }
+
+  closeDialog(id) {
+    this.#dialogs.get(id)?.()
+    this.#dialogs.delete(id)
+  }
+
   prime(source) {
     return (this.#primer = this.#seat.start({ source }))
   }
@@ -83,6 +97,7 @@ export class Terminal {
 
   async onIdle({ isCutShort }) {
     this.#isBusy = false
+    for (const id of this.#dialogs.keys()) this.closeDialog(id)
     const last_assistant_message = this.lastWords
     this.lastWords = undefined
     await this.tell("Idle", { is_cut_short: isCutShort, last_assistant_message })

@@ -76,14 +76,22 @@ export async function server({ client, project, directory }) {
     await onPause(call)
   }
 
+  // A subagent's dialog stops the work too.
+  function onDialog(type, { id, requestID, sessionID, permission, patterns, metadata, questions }) {
+    const reply = (response) =>
+      client.postSessionIdPermissionsPermissionId({
+        path: { id: sessionID, permissionID: id },
+        body: { response },
+      })
+    if (!type.endsWith(".asked")) terminal.closeDialog(requestID)
+    else if (questions) terminal.openDialog(id, "question", { questions })
+    else terminal.openDialog(id, permission, { patterns, ...metadata }, reply)
+  }
+
   async function onEvent({ event: { type, properties } }) {
     const { info, part, error, status } = properties
     const sessionID = properties.sessionID ?? (info ?? part)?.sessionID
-    const [, dialog] = type.match(/^(?:permission|question)\.(asked|replied|rejected)$/) ?? []
-    if (dialog) {
-      const id = properties.requestID ?? properties.id // a subagent's dialog stops the work too
-      terminal.tell("Dialog", { is_open: dialog === "asked", agent_id: id })
-    }
+    if (/^(permission|question)\./.test(type)) onDialog(type, properties)
     const hasFailed = type === "session.error" && error?.name !== "MessageAbortedError"
     if (type === "session.idle" || hasFailed) turns.delete(sessionID)
     if (sessionID !== terminal.session) return

@@ -154,21 +154,26 @@ export async function setup(ctx) {
   }
 
   // A subagent's dialog stops its parent's work too.
-  async function onDialog(sessionID, input) {
+  async function onDialog(type, asked) {
+    const { sessionID, id: own, requestID = own, action, resources, metadata, title } = asked
+    const reply = (decision, message) =>
+      ctx.permission.reply({ sessionID, requestID, decision, message })
+    const dialog = action ? [action, { resources, ...metadata }, reply] : ["question", title]
     for (let id = sessionID; id; id = (await ctx.session.get({ sessionID: id })).parentID) {
-      memberFor(id)?.tell("Dialog", input)
+      if (/asked|created/.test(type)) memberFor(id)?.openDialog(requestID, ...dialog)
+      else memberFor(id)?.closeDialog(requestID)
     }
   }
 
   async function onEvent({ type, data, created }) {
-    const { sessionID, id, requestID } = data.form ?? data
+    const { sessionID } = data.form ?? data
     const terminal = sessionID && memberFor(sessionID)
     const [, ending] = type.match(/^session\.execution\.(succeeded|failed|interrupted)$/) ?? []
     if (type === "session.text.ended" && terminal) terminal.lastWords = data.text
     if (MODEL_SPEAKS.test(type)) {
       onAnswer(sessionID, created)
     } else if (/^(permission|form)\./.test(type)) {
-      await onDialog(sessionID, { is_open: /asked|created/.test(type), agent_id: requestID ?? id })
+      await onDialog(type, data.form ?? data)
     } else if (type === "session.compaction.ended") {
       terminal?.prime("compact")
     } else if (type === "session.retry.scheduled" || ending === "failed") {

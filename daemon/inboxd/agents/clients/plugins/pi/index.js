@@ -95,6 +95,6 @@ export default function (pi) {
     isRefused = true
     await tell("Retry")
   })
-  on("ui_prompt_start", ({ title }) => void tell("Dialog", { is_open: true, message: title }))
+  on("ui_prompt_start", ({ title }) => void tell("Dialog", { is_open: true, tool_name: title }))
   on("ui_prompt_end", () => void tell("Dialog", { is_open: false }))
 }

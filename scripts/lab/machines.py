@@ -14,7 +14,7 @@ from typing import Any
 from lab.sandbox import INBOXD, Process, Sandbox, wait_for, whole_lines
 
 PROGRAM = shutil.which("nats-server", path=f"{os.environ['PATH']}:/usr/sbin")
-_DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 
 
 def free_ports(count: int) -> list[int]:
@@ -63,7 +63,7 @@ class Server:
         with suppress(OSError, ValueError, LookupError, StopIteration):
             ports = self._folder / f"nats-server_{self.process.pid}.ports"
             port = json.loads(ports.read_text())["monitoring"][0].rpartition(":")[2]
-            with _DIRECT.open(f"http://127.0.0.1:{port}/jsz?streams=1", timeout=5) as answer:
+            with DIRECT.open(f"http://127.0.0.1:{port}/jsz?streams=1", timeout=5) as answer:
                 streams = json.load(answer)["account_details"][0]["stream_detail"]
             return next(each for each in streams if each["name"] == "INBOXD") | {"all": streams}
         return {}

@@ -12,7 +12,10 @@ from inboxd.handlers.tmux import DEFAULT_PROMPT, Screen, holds_only, is_at_empty
 from lab.sandbox import wait_for, whole_lines
 from support import PROJECT, entry, running, script, send, waiting
 
-LINE = "You have mail. Run: inboxd read worker --team demo"
+LINE = (
+    "You have mail. You are worker: run inboxd read worker --team demo, and answer with inboxd"
+    " reply ID TEXT"
+)
 RECORDED = json.loads((PROJECT / "tests/recorded/prompts.json").read_text())
 
 
@@ -245,6 +248,8 @@ def test_it_cannot_go_with_mark_read(box, demo, tmux):
         ("│ >        │", 4, True),
         ("> \x1b[2mTry something\x1b[0m", 2, True),
         ("> \x1b[38;5;2mdraft", 2, False),
+        ("│ \u276f \x1b[3m\x1b[38;5;240mok\x1b[0m   │", 4, True),  # Grok's suggestion
+        ("> \x1b[3m\x1b[23mdraft", 2, False),
         ("> draft", 2, False),
         ("\u276f 1. Yes", 2, False),
         ("echo a > ", 9, False),
@@ -258,7 +263,7 @@ def test_a_draft_or_a_dialog_is_no_empty_prompt(line, column, empty):
 @pytest.mark.parametrize("program", RECORDED)
 def test_the_real_agents_prompts_are_told_from_their_drafts(program):
     screens = {moment: Screen(True, **keys) for moment, keys in RECORDED[program].items()}
-    line = LINE.replace("worker", "worker-1")
+    line = "You have mail. Run: inboxd read worker-1 --team demo"  # as it was recorded
     empty = {moment for moment, each in screens.items() if is_at_empty_prompt(each, DEFAULT_PROMPT)}
     ours = {moment for moment, each in screens.items() if holds_only(each, line, DEFAULT_PROMPT)}
     assert (empty, ours) == ({"start", "idle", "submitted"}, {"pasted"})

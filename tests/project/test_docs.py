@@ -382,7 +382,7 @@ def test_a_worker_in_a_container(box, namespaces):
 
 def test_a_terminal_agent_is_woken_and_reads(box, tmux):
     shell("team")
-    body = 'while printf "> "; read -r line; do ${line#*Run: } >> context; done'
+    body = 'while printf "> "; read -r line; do line=${line#*: run }; ${line%%,*} >> context; done'
     tmux("new-session", "-d", "-s", "agent", str(script(box, "agent", body)))
     keep_running(box, "wake")
     send("Fix the login", to="worker-1@demo")

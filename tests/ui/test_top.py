@@ -9,9 +9,9 @@ from textual.events import Paste
 from textual.notifications import Notify
 
 import inboxd
+from inboxd.api.person import Person
 from inboxd.mailbox import speakers
 from inboxd.ui.dashboard import Dashboard, observer_for
-from inboxd.ui.person import Person
 from inboxd.values.address import Address, Inbox
 from lab.sandbox import INBOXD, wait_for
 from support import entry, recorded_team, script, send, texts, waiting

@@ -57,8 +57,8 @@ class Approvals:
             deed = "approved" if verdict.approved else "refused"
             with suppress(inboxd.InboxdError):  # the verdict matters more, and `log` has the note
                 await inboxd.asend(
-                    self._me, f"I {deed} what you asked, with this note: {note}", task=False,
-                    sender=self.approver, priority=None if verdict.approved else "urgent",
+                    self._me, f"{self.approver} {deed} what you asked, with this note: {note}",
+                    sender="inboxd", task=False, priority=None if verdict.approved else "urgent",
                     **self._where,
                 )  # fmt: skip
 

@@ -9,6 +9,7 @@ from inboxd import Reporter
 from inboxd.agents.clients.base import Client
 from inboxd.agents.terminal.courier import StallReason
 from inboxd.agents.terminal.ledger import LONGEST_REST, MOST_TRIES
+from inboxd.journal.bulletins import MemberState
 
 _CAUSES = {
     StallReason.NO_HOOKS: (
@@ -37,6 +38,7 @@ class MemberRow:
         """`agent` is the name of its command, and `title` is what a sentence calls it."""
         self._me, self._agent, self._title, self._reporter = me, agent, title, reporter
         self.folder, self._branch = folder, ""
+        self.shown = MemberState(agent=agent, folder=folder)
         self.stalled_by: str | None = None
         self.refusal = ""  # what the agent said of its API's last refusal
 
@@ -60,7 +62,6 @@ class MemberRow:
                 f"the API of {self._title} refuses it; waiting mail is tried again, at least every"
                 f" {LONGEST_REST / 60:g} minutes"
             ) + (f". It says: {self.refusal.rstrip('.')}" if self.refusal else "")
-        self._reporter.describe(
-            self._me, reason=reason, detail=detail, agent=self._agent, folder=self.folder,
-            branch=self._branch, state="busy" if doing else None,
-        )  # fmt: skip
+        state = "busy" if doing else None
+        self.shown = MemberState(state, reason, detail, self._agent, self.folder, self._branch)
+        self._reporter.describe(self._me, **vars(self.shown))

@@ -106,6 +106,7 @@ class Observer:
             elsewhere = (
                 repr(remotes.read(state_dir)),
                 repr(bulletins.read_all(state_dir)),
+                *bulletins.posted_in(core.settings.roots, state_dir),
                 *(each.member for each in seat_notes.without_a_host(state_dir)),
                 *sorted(seat_notes.running_members(state_dir)),
             )

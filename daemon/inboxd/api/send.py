@@ -153,11 +153,12 @@ def _members_meant(
         from inboxd.journal import bulletins  # most sends are spared these
         from inboxd.values.subscription import Action
 
+        sessions = [*bulletins.posted_in(settings.roots, settings.state_dir)]
+        for bulletin in bulletins.read_all(settings.state_dir):
+            sessions += bulletin.members * (bulletin.reporter != Action.AGENT)  # a hook's is none
         running = [
             inbox
-            for bulletin in bulletins.read_all(settings.state_dir)
-            if bulletin.reporter != Action.AGENT  # a hook's agent is no session
-            for inbox, each in bulletin.members
+            for inbox, each in dict(sessions).items()
             if (each.agent, inbox.team) == address and inbox.root in settings.roots
             if (inbox.member, inbox.team) != (sender, senders_team or inbox.team)
         ]

@@ -134,7 +134,7 @@ def _inbox_rows(core: Core, overview: Overview, named: list[Address]) -> list[In
     workers = [each for each in running if each.name != remotes.SUBSCRIPTION]
     presence, rows = reports.presence(core.journal, inboxes, workers), []
     state_dir = core.settings.state_dir
-    elsewhere, states = remotes.read(state_dir), member_states(state_dir, overview)
+    elsewhere, states = remotes.read(state_dir), member_states(core.settings, overview)
     for inbox in inboxes:
         remote = elsewhere.of(inbox)
         error, doing, counts = errors.get(inbox.path), presence[inbox], owed[inbox] or [(0, 0)]

@@ -197,7 +197,7 @@ class _Teller:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._message, self._event, self._progress, _ = trace
         self._hooks = configured_hooks(settings)
-        told = bulletins.described(settings.state_dir).get(self._message.inbox)
+        told = bulletins.described(settings.state_dir, settings.roots).get(self._message.inbox)
         self._doing = told.doing if told else None
 
     def tell(self, progress: Progress) -> DeliveryStory:

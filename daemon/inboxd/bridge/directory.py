@@ -186,6 +186,8 @@ class Directory:
         self.memory.others = {h: each for h, each in found.items() if h not in (*ours, self.host)}
         self.memory.last_seen = {host: seen[host] for host in self.memory.others}
         self._give_up_names_in_use()
+        async with self._refreshing:
+            self._reconciler.leave_to_their_holders([found[host] for host in ours])
         await self.refresh()
         self._most_bytes = min(link.client.max_payload // 2, _LARGEST_WITH_PRESENCE)
         self._force, self._has_joined, self._announced = False, True, ("", 0)

@@ -64,6 +64,17 @@ class Inbound:
             self._directory.report("set-aside", cause)
             await anyio.sleep(1)
 
+    async def keep_telling_senders(self) -> None:
+        told: set[str] = set()
+        while True:
+            await anyio.sleep(1)
+            if self._directory.bucket:
+                with suppress(inboxd.InboxdError, inboxd.Hold):  # the rest is told at the next try
+                    notices = await self._on_disk(partial(self._landing.notices, told))
+                    for path, sender, host, entry in notices:
+                        await self._transit.send(sender, host, [entry])
+                        told.add(path)
+
     async def run(self, is_fetching: anyio.Event) -> None:
         """It sets the event once the server has let it fetch."""
         while True:

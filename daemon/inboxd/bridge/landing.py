@@ -7,6 +7,7 @@ itself, and is tried again at each start. Each file is a NATS message, label and
 
 import os
 import time
+import uuid
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -21,13 +22,29 @@ from inboxd.bridge.envelope import Label
 from inboxd.bridge.visitors import return_address_of
 from inboxd.mailbox import remotes
 from inboxd.runtime import disk, log
-from inboxd.values.address import Address, is_glob, is_our_name, literally, name_matches
-from inboxd.values.event import OWN_ID, VIA
+from inboxd.values.address import Address, Inbox, is_glob, is_our_name, literally, name_matches
+from inboxd.values.entry import Entry
+from inboxd.values.event import (
+    FROM_TEAM,
+    OWN_ID,
+    PRIORITY,
+    QUIET,
+    REPLY_TO_OWN_ID,
+    THREAD,
+    VIA,
+    for_auto_reply,
+    make_event,
+    other_team_of,
+    own_id,
+)
+from inboxd.values.outcome import may_be_answered
+from inboxd.values.protocol import UNANSWERED, Dialect, needs_verdict, protocol_entry
 from inboxd.values.times import format_timestamp, parse_timestamp
 
 _PUT_BACK_AT_ONCE = 64
 # A sender that pauses for half as long in the middle of an entry sends all of it again.
 _SLICES_KEPT_FOR = 600.0
+_TOLD_WITHIN = 7 * 86400.0  # well within the 30 days for which a machine knows a repeat
 
 
 class Letter(NamedTuple):
@@ -220,6 +237,49 @@ class Landing:
             os.rmdir(os.path.dirname(folder))
         if paths:
             log.info("put_back", address=str(address), count=len(paths))
+
+    def notices(self, told: set[str]) -> list[tuple[str, Address, str, Entry]]:
+        """Word for the senders of what is set aside, less the files that have been `told` of.
+
+        Each has its file, the sender, that one's machine, and the entry. The entry follows from the
+        file alone, so the other machine drops it if it is sent again after a restart.
+        """
+        found = []
+        for address in remotes.set_aside_for(self._settings.state_dir):
+            for path in remotes.files_in(self._folder_of(address)):
+                if path in told or (self.is_wanted(address) and self._has_team(address.team)):
+                    continue
+                with suppress(OSError):
+                    at, letter = os.path.getmtime(path), self._reopen(path)
+                    sender = letter and return_address_of(letter.entry, address.team)
+                    is_recent = at > time.time() - _TOLD_WITHIN
+                    if letter and sender and is_recent and (entry := self._notice(letter, at)):
+                        found.append((path, sender, letter.label.host, entry))
+                    else:
+                        told.add(path)
+        return found
+
+    def _notice(self, letter: Letter, at: float) -> Entry | None:
+        """None for mail that is itself a notice, or two machines could tell each other for ever."""
+        label, host = letter.label, self._directory.host
+        event = make_event(Inbox(self._settings.roots[0], *label.address[::-1]), "", letter.entry)
+        if not (may_be_answered(event) or needs_verdict(event)):
+            return None
+        cause = f"it is set aside on the machine {host}, until {label.member} is there again"
+        its_id = str(uuid.uuid5(uuid.NAMESPACE_OID, f"{label.digest} set aside"))
+        keys = for_auto_reply(its_id, []) | {
+            "from": label.member, "timestamp": (stamp := format_timestamp(at)),
+            "text": f"inboxd: {label.member} has not had your mail: {cause}.",
+            THREAD: event.thread, FROM_TEAM: label.team if other_team_of(event) else None,
+            PRIORITY: QUIET if event.priority == QUIET else None,
+        }  # fmt: skip
+        if event.is_task:
+            text = f"Your task to {label.member} has stalled: {cause}."
+            head = {"requestId": its_id, "from": label.member, "timestamp": stamp}
+            payload = {"state": "stalled", "cause": cause}
+            keys |= protocol_entry(Dialect.CLAUDE_CODE, UNANSWERED, text, payload, head)
+            keys[REPLY_TO_OWN_ID] = own_id(event)
+        return {key: value for key, value in keys.items() if value is not None}
 
     def _reopen(self, path: str) -> Letter | None:
         with suppress(ValueError):

@@ -20,8 +20,9 @@ from nats.js.errors import APIError
 
 from inboxd import RefusedError, UsageError
 from inboxd.bridge import probing
-from inboxd.bridge.config import HOW_TO_PROTECT, BridgeConfig, server_of
+from inboxd.bridge.config import HOW_TO_PROTECT, BridgeConfig
 from inboxd.runtime import log
+from inboxd.runtime.network import server_of
 from inboxd.runtime.threads import in_abandonable_thread, task_group
 from inboxd.values.text import one_line
 
@@ -63,6 +64,10 @@ def _has_authorities() -> bool:
 
 def _tls_context(config: BridgeConfig) -> ssl.SSLContext | None:
     """With a context, nats-py insists on TLS for every server, before it sends the login."""
+    if config.hub_certificate:  # only that hub has it, so the name that we know it by is no matter
+        pinned = ssl.create_default_context(cadata=config.hub_certificate)
+        pinned.check_hostname = False
+        return pinned
     is_wanted = config.tls_ca or config.tls_cert or any(u.startswith("tls:") for u in config.url)
     if not (is_wanted or config.needs_protection):
         for server in config.far_servers:

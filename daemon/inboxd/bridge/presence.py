@@ -122,5 +122,6 @@ class MemberStates:
         elif not last_seen or time.time() - last_seen > _AWAY_AFTER * ANNOUNCE_EVERY:
             away = f"its machine, {host}, has not been heard from"
         else:
-            return facts
+            # With no word of it, the bridge's own consumer of its inbox would make it look idle.
+            return facts if told or not self._theirs.get(host) else {"state": "unattended"}
         return facts | {"reason": "away", "detail": away}

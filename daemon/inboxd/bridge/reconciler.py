@@ -13,6 +13,7 @@ from typing import NamedTuple
 import inboxd
 from inboxd.bridge.announcement import AnnouncedTeam, Announcement, holders, is_name
 from inboxd.bridge.memory import KnownTeam, Memory
+from inboxd.mailbox import speakers
 from inboxd.runtime import log
 from inboxd.values.address import Address, Inbox, is_glob, literally, name_matches
 
@@ -78,11 +79,22 @@ class Reconciler:
             self._place_members(team, here, sharing, view)
             if not here.roster.error:
                 self._update_roster(team, here, is_shared=bool(sharing), view=view)
+                self._see_off(team, here, sharing, view)
             announced[team] = _to_announce(here, known)
             self._add_guests(team, here, view)
         view.announcement = replace(me, teams=announced)
         self._last = ((me, others, local, visitors), view) if view.is_final else None
         return view
+
+    def leave_to_their_holders(self, announced: Sequence[Announcement]) -> None:
+        """A glob of ours has matched members while we could not know that others have them.
+
+        Those stay ours only if we have `announced` them, so whoever has a member keeps it.
+        """
+        for team, known in self._memory.teams.items():
+            theirs = holders(team, self._memory.others.values()).keys() - holders(team, announced)
+            known.mine = [name for name in known.mine if name not in theirs]
+        self._last = None
 
     def _survey(self, view: View) -> dict[str, LocalTeam]:
         found: dict[str, LocalTeam] = {}
@@ -186,6 +198,7 @@ class Reconciler:
             for name, host in known.guests.items()
             if host not in self._memory.others
             or (host in by_host and by_host[host].covers(name, team))
+            if name in here.members or not _has_left(by_host.get(host), name, team)
         }
         visitors = {each.member for each in self._visitors if each.team == team}
         taken = {*holders(team, sharing), *absent, *visitors} - {*known.mine}
@@ -200,6 +213,12 @@ class Reconciler:
         known.former = sorted({*known.former, *known.mine, *used})
         known.mine = sorted(name for name, host in held.items() if host == me.host)
         known.guests = {name: host for name, host in held.items() if host != me.host}
+        for name in sorted(new_guests & here.members):
+            if speakers.is_person(Inbox(here.roster.root, team, name)) and name not in known.added:
+                cause = (
+                    f"{name}@{team} lives on {held[name]}; to have it here, name it on this bridge"
+                )
+                log.warning("person_elsewhere", cause=cause)
         for name in me.named_in(team).keys() & known.guests.keys():
             view.problems.append(f"{known.guests[name]} has taken {name}@{team} from this machine")
         for name in here.roster.managed & known.guests.keys():
@@ -231,6 +250,21 @@ class Reconciler:
             except inboxd.InboxdError as error:
                 _failed(view, error)
 
+    def _see_off(
+        self, team: str, here: LocalTeam, sharing: Sequence[Announcement], view: View
+    ) -> None:
+        """Remove each guest that has left on its own machine, once all its mail has gone there."""
+        known, by_host = self._memory.teams[team], {each.host: each for each in sharing}
+        for name, host in list(known.guests.items()):
+            if name in known.added and _has_left(by_host.get(host), name, team):
+                view.is_final = False
+                with suppress(inboxd.InboxdError):  # it is tried again
+                    address = f"{literally(name)}@{literally(team)}"
+                    inboxd.compact(address, roots=here.roster.root)
+                    is_owed = any(row.pending for row in inboxd.status(address).inboxes)
+                    if not is_owed and self._rosters.retire(here.roster, name):
+                        del known.guests[name]
+
     def _add_guests(self, team: str, here: LocalTeam, view: View) -> None:
         known = self._memory.teams[team]
 
@@ -244,6 +278,11 @@ class Reconciler:
                 view.guests[inbox] = Guest(name, host)
             else:
                 view.problems.append(f"{name}@{team} on {host} would share an inbox with {first}")
+
+
+def _has_left(home: Announcement | None, name: str, team: str) -> bool:
+    """Whether its machine has the team, and no longer that member, as when a session has closed."""
+    return bool(home and team in home.teams and name not in home.teams[team].members)
 
 
 def _holds_mail(inbox: Inbox) -> bool:

@@ -16,7 +16,7 @@ from inboxd.bridge.link import FAILURES, Link, cause_of
 from inboxd.bridge.outbound import Outbound
 from inboxd.bridge.stream import BUCKET, is_refusal
 from inboxd.bridge.transit import Transit
-from inboxd.journal.locks import PROBE_PATIENCE, Owner
+from inboxd.journal.locks import Owner, as_the_only
 from inboxd.mailbox import remotes
 from inboxd.runtime import log
 from inboxd.runtime.threads import in_thread, task_group
@@ -32,9 +32,7 @@ async def run_bridge(
     with settings.applied(), ExitStack() as stack:
         # This fails while an older inboxd has the journal open, as its bridge would.
         await in_thread(partial(after_scan, settings, (), lambda _: None))
-        stack.callback((lock := Owner(settings.state_dir, remotes.LOCK_NAME)).release)
-        if not await in_thread(partial(lock.try_acquire, PROBE_PATIENCE)):
-            raise inboxd.RefusedError(f"a bridge is running already for {settings.state_dir}")
+        lock = stack.enter_context(as_the_only(settings.state_dir, remotes.FAULT_KIND))
         importer = stack.enter_context(inboxd.Importer())
         reporter = stack.enter_context(inboxd.Reporter(remotes.FAULT_KIND))
         directory = Directory(config, settings, reporter, force)
@@ -75,6 +73,7 @@ class _Bridge:
                     self._directory.presence.keep_looking, lambda: self._directory.view
                 )
                 group.start_soon(self._inbound.keep_putting_back)
+                group.start_soon(self._inbound.keep_telling_senders)
                 group.start_soon(self._outbound.serve_guests)
                 group.start_soon(self._outbound.serve_visitors)
                 while True:

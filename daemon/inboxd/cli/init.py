@@ -117,6 +117,8 @@ def _tie_here(setup: "Setup", choices: _Choices) -> tuple[Tie, Tie | None]:
     if missing := [name for name in choices.agents if not shutil.which(name)]:
         raise inboxd.NotFoundError(f"{missing[0]!r} is not on the PATH: install it first")
     was = earlier or Tie(folder, "", "", [], [], None, ties.variables_now(), [], [])
+    if not (earlier or choices.team or "INBOXD_ROOT" in choices.variables):
+        was = ties.as_tied_elsewhere(was, listed)
     variables, team = was.variables | choices.variables, choices.team or was.team
     if not team:
         with ties.using(variables):

@@ -1,11 +1,11 @@
-"""The verbs under "Keep running": `run`, `service`, `bridge` and `mcp`."""
+"""The verbs under "Keep running": `run`, `service`, `phone`, `hub`, `bridge` and `mcp`."""
 
 import logging
 import os
 import signal
 import sys
 import traceback
-from collections.abc import Sequence
+from collections.abc import Callable, Coroutine, Sequence
 from contextlib import suppress
 from functools import partial
 from importlib.util import find_spec
@@ -15,7 +15,8 @@ import anyio
 import click
 
 from inboxd.api.calls import mail_settings
-from inboxd.bridge.config import BridgeConfig, bridge_config, bridge_table
+from inboxd.bridge.config import BridgeConfig, bridge_config
+from inboxd.bridge.hub import HUB_PARSERS, Hub, Invitation, configured_hub
 from inboxd.cli import output
 from inboxd.cli.shared import (
     addresses_argument,
@@ -23,19 +24,25 @@ from inboxd.cli.shared import (
     flags_for,
     json_option,
     own_address,
+    text_argument,
     where_options,
 )
 from inboxd.engine.shell import Engine
+from inboxd.journal import locks
 from inboxd.mailbox import lookup, speakers
 from inboxd.mailbox.settings import (
     Settings,
     Where,
+    configured,
     default_config,
     projects_file,
     read_config,
     resolve,
 )
+from inboxd.phone.pairing import Pairing, Phone
 from inboxd.runtime import log
+from inboxd.runtime.disk import naming
+from inboxd.runtime.network import server_of
 from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import task_group
 from inboxd.service import config, logs, units
@@ -50,6 +57,8 @@ from inboxd.values.errors import (
     ConfigError,
     InboxdError,
     NotFoundError,
+    RefusedError,
+    UsageError,
     missing_extra,
 )
 from inboxd.values.subscription import Action, Subscription
@@ -234,42 +243,156 @@ def status(launchd: bool, as_json: bool) -> int:
 
 
 @click.command()
-@addresses_argument
-@flags_for(BridgeConfig)
-@click.option("--force", is_flag=True, help="Take names that another machine holds.")
+@click.argument("url", required=False)
+@as_option
+@click.option("--delay", metavar="S", help="Alert once a thing has waited so long. Default: 30.")
+@click.option("--trusted-network", is_flag=True, help="Take a server on another host with no TLS.")
+@click.option("--forget", is_flag=True, help="Unpair. The next pairing gets a new topic.")
 @where_options
-def bridge(addresses: tuple[str, ...], force: bool, where: Where, **flags: Any) -> None:
-    """Carry mail to and from other machines, through a NATS server.
+def phone(
+    url: str | None, sender: str | None, delay: str | None, trusted_network: bool, forget: bool,
+    where: Where,
+) -> None:  # fmt: skip
+    """Send what needs you to the ntfy app, and take your taps and answers from there.
 
-    Each ADDRESS is a member that lives on this machine. With none, the config's [bridge] table is
-    used. A server on another host must have TLS and require a login.
+    Whoever runs the server at URL sees the text, and can answer for you. After the first time, URL
+    can be left out.
 
     \b
     Examples:
+      inboxd phone https://ntfy.sh
+      inboxd phone --forget
+    """
+    settings = resolve(where)
+    if forget:
+        _forget_the_phone(settings, has_other_options=bool(url or sender or delay))
+        return
+    given = {"url": url, "as": sender, "delay": delay, "trusted_network": trusted_network or None}
+    table = configured(settings, "phone", dict) or {}
+    chosen = Phone.of(table | {k: v for k, v in given.items() if v is not None}, settings)
+    is_running = locks.is_running(settings.state_dir, Phone.kind)
+    people, _ = chosen.people()
+    pairing = Pairing.load(settings.state_dir) if is_running else chosen.pairing()
+    if not pairing or server_of(pairing.url) != server_of(chosen.url):
+        raise RefusedError("the phone is running with another server; stop that first")
+    _show_pairing(pairing, people)
+    if is_running:
+        output.say("It is running already.")
+        return
+    from inboxd.phone.run import run_phone
+
+    logs.configure()
+    anyio.run(_until_signalled, partial(run_phone, chosen), Terminal())
+
+
+def _forget_the_phone(settings: Settings, *, has_other_options: bool) -> None:
+    if has_other_options:
+        raise UsageError("--forget goes alone")
+    if inside := speakers.enclosure(*settings.roots):
+        raise RefusedError(f"{inside}, and the phone is a person's: ask your user")
+    with locks.as_the_only(settings.state_dir, Phone.kind):
+        was_paired = os.path.exists(path := Pairing.path_in(settings.state_dir))
+        with naming(path, "remove"), suppress(FileNotFoundError):
+            os.unlink(path)
+    output.say("The old topic does nothing any more." if was_paired else "No phone is paired.")
+
+
+def _show_pairing(pairing: Pairing, people: Sequence[Address]) -> None:
+    """Under a service manager the output is a log, which must not get the topic."""
+    import segno
+
+    if logs.stderr_is_journald():
+        return
+    output.say(f"In the ntfy app, subscribe to {pairing.server}/{pairing.topic}")
+    if os.isatty(1):  # Android opens this form in the app
+        plain = "?secure=false" * pairing.server.startswith("http:")
+        segno.make(f"ntfy://{server_of(pairing.url)}/{pairing.topic}{plain}").terminal(compact=True)
+        sys.stdout.flush()
+    output.say(f"Keep that secret: whoever has it speaks as {', '.join(map(str, people))}.")
+
+
+@click.command()
+@click.argument("listen", metavar="[[HOST:]PORT]", required=False)
+@click.option("--invite", is_flag=True, help="Print the line that lets another machine in.")
+@where_options
+def hub(listen: str | None, invite: bool, where: Where) -> None:
+    """Run a NATS server for the bridges, with TLS and a login.
+
+    With no HOST it listens on every address. With --invite, HOST is how the others reach it.
+
+    \b
+    Examples:
+      inboxd hub 4222
+      inboxd hub --invite | ssh laptop inboxd bridge --join -
+    """
+    settings = resolve(where)
+    if address := options.parse_option("listen", listen, HUB_PARSERS["listen"]):
+        chosen = Hub(address[0], address[1], settings.state_dir)
+    elif known := configured_hub(settings) or Hub.last_run_in(settings.state_dir):
+        chosen = known
+    else:
+        raise UsageError("give the hub's port, as in: inboxd hub 4222")
+    if not invite:
+        logs.configure()
+        anyio.run(_until_signalled, chosen.checked().run, Terminal())
+    elif inside := speakers.enclosure(*settings.roots):
+        raise RefusedError(f"{inside}, and an invitation lets its holder speak as anybody")
+    else:
+        output.say((invitation := chosen.checked().invitation()).line)
+        output.note(
+            f"Keep this secret. It names {invitation.address}; for another address, add HOST:PORT."
+        )
+
+
+@click.command()
+@addresses_argument
+@flags_for(BridgeConfig)
+@click.option("--join", metavar="-", help="Keep the hub's invitation on stdin, and exit.")
+@click.option("--force", is_flag=True, help="Take names that another machine holds.")
+@where_options
+def bridge(
+    addresses: tuple[str, ...], join: str | None, force: bool, where: Where, **flags: Any
+) -> None:
+    """Carry mail to and from other machines, through a NATS server.
+
+    Each ADDRESS is a member that lives on this machine. With none, the config's [bridge] table is
+    used. With no URL, the server is the hub that was last joined or run here. One on another host
+    must have TLS and require a login.
+
+    \b
+    Examples:
+      inboxd bridge '*@shop'
       inboxd bridge lead@demo --url tls://hub:4222 --credentials lead.creds
       INBOXD_NATS_URL=tls://TOKEN@hub:4222 inboxd bridge 'pybot@*' --tls-ca hub.crt
     """
     settings, start = resolve(where), os.getcwd()
     # A switch that is left out must not undo the table's key.
     given = {key: value for key, value in flags.items() if value not in (None, False)}
+    if join is not None:
+        if join != "-" or addresses or given or force:
+            raise UsageError("write `--join -` alone, and give the invitation on standard input")
+        if os.isatty(0):
+            output.note("Paste the line from `inboxd hub --invite`, and press Enter:")
+        text = sys.stdin.readline() if os.isatty(0) else text_argument("-", where)
+        (invitation := Invitation.parse(text)).save_in(settings.state_dir)
+        output.say(f"Joined the hub at {invitation.address}. Now run: inboxd bridge '*@TEAM'")
+        return
     if addresses:
         given["members"] = addresses
-    elif table := bridge_table(settings):
+    elif table := configured(settings, "bridge", dict):
         given, start = table | given, os.path.dirname(settings.config or "")
-    config = bridge_config(given, start)
+    config = bridge_config(given, start, settings)
     # The bridge's consumer starts afresh whenever the members change, and logs `ready` each time.
     logs.configure(hidden=("ready",))
-    anyio.run(_until_signalled, config, settings, force, Terminal())
+    from inboxd.bridge.run import run_bridge
+
+    run = partial(run_bridge, config, settings, force=force, gives_up=True)
+    anyio.run(_until_signalled, run, Terminal())
 
 
 async def _until_signalled(
-    config: BridgeConfig, settings: Settings, force: bool, terminal: Terminal
+    run: Callable[[], Coroutine[Any, Any, None]], terminal: Terminal
 ) -> None:
-    from inboxd.bridge.run import run_bridge
-
-    async def run() -> None:
-        await run_bridge(config, settings, force=force, gives_up=True)
-
     hangup = [signal.SIGHUP] * (signal.getsignal(signal.SIGHUP) != signal.SIG_IGN)  # nohup
     with (
         anyio.open_signal_receiver(signal.SIGINT, signal.SIGTERM, *hangup) as signals,

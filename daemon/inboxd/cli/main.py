@@ -46,6 +46,8 @@ _GROUPS = {
     "Keep running": {
         "run": "Run the config's hooks.",
         "service": "Install that under systemd or launchd.",
+        "phone": "Be alerted on your phone, and answer from there.",
+        "hub": "Run the server that bridges meet at.",
         "bridge": "Carry mail to and from other machines.",
         "mcp": "Serve one member's mail as MCP tools.",
     },
@@ -56,7 +58,7 @@ _VERBS = {
 }
 _VERBS |= {"init": "init", "send": "send"}  # `send` starts more quickly from a file of its own
 # What these do must not depend on the folder that they happen to be started in.
-_NOT_IN_A_PROJECT = ("run", "service", "mcp", "init")
+_NOT_IN_A_PROJECT = ("run", "service", "phone", "mcp", "init")
 
 
 class _Verbs(click.Group):

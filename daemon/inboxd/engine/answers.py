@@ -12,7 +12,7 @@ from inboxd.engine.core import TICK, Core
 from inboxd.engine.schedule import Run, Window
 from inboxd.journal import reports, store
 from inboxd.journal.store import Claim
-from inboxd.mailbox.sending import has_arrived, post_reply
+from inboxd.mailbox.sending import has_arrived, inbox_of_sender, post_reply
 from inboxd.runtime import cancel
 from inboxd.values.entry import require_within_limit
 from inboxd.values.errors import FileError, InboxdError, JournalError, NotFoundError, RefusedError
@@ -37,10 +37,12 @@ class Answers:
         seqs = [claim.seq for claim in run.claims]
         earlier = reports.answers_given(journal, seqs, answerer)
         texts = reports.kept_answers(journal, seqs, answerer)
-        owed = []
+        owed, settings = [], self._core.settings
         for claim in run.claims:
             msg_id, is_sent = earlier.get(claim.seq, ("", False))
-            if is_sent or (msg_id and has_arrived(claim.event, msg_id, self._core.settings)):
+            if is_sent or (
+                msg_id and has_arrived(inbox_of_sender(claim.event, settings), msg_id, settings)
+            ):
                 self._forget(claim.event)
                 continue
             owed.append(claim)

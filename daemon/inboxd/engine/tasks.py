@@ -43,6 +43,7 @@ from inboxd.values.text import one_line
 from inboxd.values.times import format_timestamp
 
 WENT_IDLE = "its agent went idle with no answer"
+_ENDED = "its agent ended with no answer"
 _MOST_WORDS = 2000  # characters, from the end of a turn's last words
 
 
@@ -83,6 +84,7 @@ class Judge:
 
     def __init__(self, core: Core) -> None:
         self._journal, self._state_dir = core.journal, core.settings.state_dir
+        self._roots = core.settings.roots
         self._is_consumed = cache(partial(reports.is_consumed, core.journal))
         self.has_gone = cache(lambda inbox: has_gone(inbox) and not self._is_consumed(inbox))
 
@@ -114,7 +116,8 @@ class Judge:
             return TaskState.DONE, None
         if record.closer or message.revoked in (Revoked.UNSENT, Revoked.ERASED):
             return TaskState.CANCELLED, f"it was {'closed' if record.closer else message.revoked}"
-        if cause := self._failure_of(record):
+        # The member's own machine knows best, so its word stands even when that member has left.
+        if not (notice and record.has_crossed) and (cause := self._failure_of(record)):
             return TaskState.FAILED, cause
         if notice and (record.has_crossed or _state_in(notice) is TaskState.STALLED):
             return _state_in(notice), one_line(str(protocol_fields(notice).get("cause", "")), 300)
@@ -140,7 +143,10 @@ class Judge:
         inbox = record.message.inbox
         if record.holder == Action.SESSION:
             is_running = self._is_consumed(inbox) or str(inbox) in self._sessions
-            return None if is_running else "its agent ended with no answer"
+            return None if is_running else _ENDED
+        # An agent in a container has a journal of its own, so here only the flag shows its work.
+        if not record.holder and bulletins.is_shared(inbox.root) and speakers.is_agent(inbox):
+            return None if inbox in self._described or self._is_consumed(inbox) else _ENDED
         if record.holder == Action.AGENT and record.is_settled and not has_children:
             return None if reports.messages_owed(self._journal, inbox)[0] else WENT_IDLE
         return None
@@ -159,7 +165,7 @@ class Judge:
 
     @cached_property
     def _described(self) -> dict[Inbox, bulletins.MemberState]:
-        return bulletins.described(self._state_dir)
+        return bulletins.described(self._state_dir, self._roots)
 
 
 def tell_senders(core: Core) -> float:

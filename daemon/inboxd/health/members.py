@@ -8,6 +8,7 @@ from inboxd.journal.bulletins import Bulletin, MemberState
 from inboxd.journal.reports.status import Overview
 from inboxd.mailbox import remotes
 from inboxd.mailbox.remotes import Remote
+from inboxd.mailbox.settings import Settings
 from inboxd.values.address import Address, Inbox
 from inboxd.values.subscription import Action
 
@@ -31,11 +32,12 @@ REASONS = {
 }
 
 
-def member_states(state_dir: str, overview: Overview) -> dict[Inbox, MemberState]:
+def member_states(settings: Settings, overview: Overview) -> dict[Inbox, MemberState]:
     """One that has a `reason` is blocked, and its `detail` says how."""
+    state_dir = settings.state_dir
     blocked = dict.fromkeys(overview.slowed, ("loop", "")) | _cut_off(state_dir, overview)
     blocked |= _without_a_host(state_dir, overview)
-    states = bulletins.described(state_dir)
+    states = bulletins.described(state_dir, settings.roots)
     for inbox, each in states.items():
         if each.reason == "limit" and _rests(inbox, overview):
             states[inbox] = replace(each, reason=None, detail=None)
@@ -48,7 +50,7 @@ def member_states(state_dir: str, overview: Overview) -> dict[Inbox, MemberState
 
 
 def bridge_is_running(state_dir: str) -> bool:
-    return locks.is_alive(state_dir, locks.Owner(state_dir, remotes.LOCK_NAME).file_name)
+    return locks.is_running(state_dir, remotes.FAULT_KIND)
 
 
 def bridge_has_stopped(state_dir: str, overview: Overview) -> bool:

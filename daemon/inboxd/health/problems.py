@@ -62,7 +62,7 @@ def problems(core: Core, overview: Overview, journal: Journal | None = None) -> 
         *_not_running(core.settings, overview, journal or core.journal),
         *_stranded(overview),
         *_dead(overview, core.journal.path),
-        *_blocked(state_dir, overview),
+        *_blocked(core.settings, overview),
     ]
 
 
@@ -197,8 +197,8 @@ def _dead(overview: Overview, path: str) -> Iterator[Problem]:
         yield Problem(DEAD, path, cause, remedy, subscription=id_)
 
 
-def _blocked(state_dir: str, overview: Overview) -> Iterator[Problem]:
-    for inbox, each in member_states(state_dir, overview).items():
+def _blocked(settings: Settings, overview: Overview) -> Iterator[Problem]:
+    for inbox, each in member_states(settings, overview).items():
         if each.reason:
             cause = f"{inbox} is blocked ({each.reason}): {each.detail}"
             yield Problem(BLOCKED, inbox.path, cause, REASONS[each.reason][1], inbox=inbox)

@@ -8,7 +8,8 @@ import glob
 import json
 import os
 import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import TypeVar
@@ -23,6 +24,8 @@ from inboxd.values.notices import FaultCleared, FaultRaised, Notice
 K = TypeVar("K")
 V = TypeVar("V")
 _SUFFIX = ".bulletin"
+SHARED_ROOT = ".inboxd"  # the name of a root inside a project, which a container mounts with that
+_POSTED, _POSTED_FOR = ".inboxd-doing-", 20.0  # the start of a file's name, and seconds
 
 
 @dataclass(frozen=True)
@@ -132,5 +135,49 @@ def read_all(state_dir: str) -> list[Bulletin]:
     return found
 
 
-def described(state_dir: str) -> dict[Inbox, MemberState]:
-    return {inbox: state for each in read_all(state_dir) for inbox, state in each.members}
+def described(state_dir: str, roots: Sequence[str] = ()) -> dict[Inbox, MemberState]:
+    """With `roots`, also the sessions that share those and have other state folders."""
+    own = {inbox: state for each in read_all(state_dir) for inbox, state in each.members}
+    return dict(posted_in(roots, state_dir)) | own
+
+
+def is_shared(root: str) -> bool:
+    return os.path.basename(root) == SHARED_ROOT
+
+
+def _identity_of(state_dir: str) -> str:
+    """Two state folders can have one path, when one of them is in a container."""
+    with suppress(OSError):
+        status = os.stat(state_dir)
+        return f"{status.st_dev}-{status.st_ino}"
+    return ""
+
+
+def post(inbox: Inbox, state: MemberState | None, state_dir: str) -> None:
+    """Leave a member's state in its shared root. Call this every few seconds, or it lapses.
+
+    Neither a lock nor a process id reaches out of every container, but a file's time does.
+    """
+    if not is_shared(inbox.root):
+        return
+    path = f"{inbox.team_folder}/{_POSTED}{inbox.member}"
+    if not state:
+        disk.remove(path)
+        return
+    raw = json.dumps([_identity_of(state_dir), vars(state)]).encode()
+    with suppress(OSError), open(path, "rb") as file:
+        if file.read() == raw and time.time() < os.path.getmtime(path) + _POSTED_FOR / 4:
+            return
+    with suppress(FileError):
+        disk.save(path, raw, mode=0o666, is_synced=False)
+
+
+def posted_in(roots: Sequence[str], state_dir: str) -> Iterator[tuple[Inbox, MemberState]]:
+    for root in filter(is_shared, roots):
+        for path in sorted(glob.glob(f"{glob.escape(root)}/*/{_POSTED}*")):
+            with suppress(OSError, ValueError), open(path, "rb") as file:
+                poster, state = decode_as(tuple[str, MemberState], file.read())
+                is_fresh = time.time() < os.path.getmtime(path) + _POSTED_FOR
+                if is_fresh and poster != _identity_of(state_dir):
+                    folder, name = os.path.split(path)
+                    yield Inbox(root, os.path.basename(folder), name.removeprefix(_POSTED)), state

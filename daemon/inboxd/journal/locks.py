@@ -156,3 +156,22 @@ def is_alive(state_dir: str, file_name: str) -> bool:
 def remove_owner(state_dir: str, file_name: str) -> None:
     with suppress(OSError):
         os.unlink(f"{state_dir}/owners/{file_name}")
+
+
+def _lock_of(state_dir: str, program: str) -> Owner:
+    return Owner(state_dir, f"the\n{program}")  # no subscription can have such a name
+
+
+@contextmanager
+def as_the_only(state_dir: str, program: str) -> Iterator[Owner]:
+    """For the bridge, the hub and the phone, of which a state folder has one each."""
+    if not (lock := _lock_of(state_dir, program)).try_acquire(PROBE_PATIENCE):
+        raise RefusedError(f"a {program} is running already for {state_dir}")
+    try:
+        yield lock
+    finally:
+        lock.release()
+
+
+def is_running(state_dir: str, program: str) -> bool:
+    return is_alive(state_dir, _lock_of(state_dir, program).file_name)

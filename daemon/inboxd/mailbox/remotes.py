@@ -16,7 +16,6 @@ FAULT_KIND = "bridge"
 VISITORS = "visitors.json"
 SET_ASIDE = "set-aside"  # the folder for what the bridge took off the server and could not deliver
 IN_TRANSIT = "in-transit"  # the folder for copies of what was sent, until its confirmation comes
-LOCK_NAME = "the\nbridge"  # a running bridge holds this name, which no subscription can have
 ARRIVING = "arriving"  # the folder in which the slices of a long message are joined
 
 

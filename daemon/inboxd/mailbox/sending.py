@@ -94,12 +94,11 @@ def post_reply(event: Event, keys: Entry, settings: Settings) -> Event:
     return post(recipient, source, settings)
 
 
-def has_arrived(event: Event, msg_id: str, settings: Settings) -> bool:
-    """Whether the answer with this id is in the sender's inbox or archive."""
+def has_arrived(recipient: Inbox, msg_id: str, settings: Settings) -> bool:
+    """Whether the message with this own id is in that inbox or its archive."""
     from inboxd.mailbox import archive  # `send` is spared it
 
-    recipient, wanted = inbox_of_sender(event, settings), msg_id.encode()
-    if wanted in load_settled(recipient, settings.limits).document.data:
+    if (wanted := msg_id.encode()) in load_settled(recipient, settings.limits).document.data:
         return True
     return any(archive.read_backwards(recipient, wanted))
 

@@ -2,17 +2,18 @@
 
 import os
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Annotated, Any, NamedTuple, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar
 
 from inboxd.mailbox.spelling import known_name, real_path
 from inboxd.values import options
-from inboxd.values.errors import ConfigError, UsageError
+from inboxd.values.errors import ConfigError, InboxdError, UsageError
 from inboxd.values.options import Option
 from inboxd.values.times import parse_duration
 
+T = TypeVar("T")
 PathArg = str | os.PathLike[str]
 CLAUDE_ROOT = "~/.claude/teams"
 JOURNAL = "journal.sqlite3"
@@ -97,7 +98,7 @@ TOP_LEVEL_KEYS: dict[str, options.Parser] = {
     "max_text_bytes": options.size,
     "max_depth": options.whole_number(2, 500),
     "hook": lambda value: value,  # handlers/hooks.py reads these
-    "bridge": lambda value: value,  # api/bridge_config.py reads this
+    **dict.fromkeys(("bridge", "hub", "phone"), lambda value: value),  # see `configured`
 }
 
 
@@ -120,6 +121,20 @@ def read_config(path: str) -> dict[str, Any]:
         return options.parse_options(_read_toml(path), TOP_LEVEL_KEYS)
     except UsageError as error:
         raise ConfigError(f"{path}: {error}") from None
+
+
+def configured(settings: Settings, name: str, parse: Callable[[dict[str, Any]], T]) -> T | None:
+    """What the config's table of that name comes to, if there is one. Raises ConfigError."""
+    if (table := read_config(settings.config).get(name) if settings.config else None) is None:
+        return None
+    try:
+        if not isinstance(table, dict):
+            raise UsageError(f"write it as one [{name}] table")
+        if misplaced := table.keys() & TOP_LEVEL_KEYS:
+            raise UsageError(f"{min(misplaced)}: it must come before the first table")
+        return parse(table)
+    except InboxdError as error:
+        raise ConfigError(f"{settings.config}: {name}: {error}") from None
 
 
 def _good_keys(path: str | None) -> dict[str, Any]:
@@ -165,8 +180,11 @@ def default_roots() -> list[str]:
 
 
 def roots_in_environment() -> list[str]:
+    return path_list(os.environ.get("INBOXD_ROOT", ""))
+
+
+def path_list(listed: str) -> list[str]:
     """A path list, unless the whole of it is one folder: a hook's root may have a colon in it."""
-    listed = os.environ.get("INBOXD_ROOT", "")
     return [listed] if os.path.isdir(listed) else list(filter(None, listed.split(os.pathsep)))
 
 

@@ -8,12 +8,11 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan
-from inboxd.bridge.config import configured_bridge
 from inboxd.engine.core import Core
 from inboxd.health.inspection import check_journal, check_room, check_root
 from inboxd.health.members import REASONS
 from inboxd.health.problems import UNREADABLE, Problem, problems
-from inboxd.journal import reports
+from inboxd.journal import locks, reports
 from inboxd.mailbox import projects, remotes
 from inboxd.mailbox.readers import overlooked_teams
 from inboxd.mailbox.settings import (
@@ -25,6 +24,7 @@ from inboxd.mailbox.settings import (
     resolve_despite_errors,
 )
 from inboxd.service.check import check_hooks, obstacle_of
+from inboxd.service.config import companions_of
 from inboxd.service.hooks import load_config
 from inboxd.values.address import EVERYONE
 from inboxd.values.errors import ConfigError, InboxdError, missing_extra
@@ -97,11 +97,15 @@ def _of_the_config(where: Where) -> Iterator[Problem]:
     path = find_config(where.get("config")) or ""
     try:
         settings, hooks = load_config(where)
-        configured_bridge(settings, check_hooks(settings, hooks))
+        companions = companions_of(settings, check_hooks(settings, hooks))
     except ConfigError as error:
         cause = str(error).removeprefix(f"{path}: ")
         yield Problem("bad_config", path, cause, "Correct it, then: inboxd run --check")
         return
+    for each in companions:  # a bridge that has stopped is among the `problems`
+        if each.kind != remotes.FAULT_KIND and not locks.is_running(settings.state_dir, each.kind):
+            remedy = "Start the service, or have it reload: inboxd service install, or inboxd run"
+            yield Problem("not_running", path, f"the {each.kind} is not running", remedy)
     for hook in hooks:
         if obstacle := obstacle_of(hook):
             cause = f"the hook {hook.name!r} cannot start its agent: {obstacle}"

@@ -12,10 +12,10 @@ from textual.screen import Screen
 from textual.widgets import Footer
 
 import inboxd
+from inboxd.api.needs import Needs
+from inboxd.api.person import Person
 from inboxd.runtime.threads import in_thread
 from inboxd.ui.home import LONGEST_KEPT, HomeScreen
-from inboxd.ui.needs import Needs
-from inboxd.ui.person import Person
 from inboxd.ui.widgets import Form, Page, Paragraph
 from inboxd.ui.words import line
 from inboxd.values.address import Address

@@ -14,10 +14,10 @@ from textual.widgets import Footer, Static
 
 import inboxd
 from inboxd import Event, InboxStatus
+from inboxd.api.needs import Needs
+from inboxd.api.person import Person
 from inboxd.ui import lines, members, questions, words
 from inboxd.ui.message import MessageScreen
-from inboxd.ui.needs import Needs
-from inboxd.ui.person import Person
 from inboxd.ui.widgets import Form, ListRow, Rows, plain_question, tell
 from inboxd.ui.words import line
 from inboxd.values.address import Address

@@ -11,8 +11,8 @@ from rich.cells import cell_len
 from rich.text import Text
 
 from inboxd import InboxStatus, Snapshot
+from inboxd.api.person import Person
 from inboxd.ui import words
-from inboxd.ui.person import Person
 from inboxd.ui.widgets import ListRow
 from inboxd.ui.words import line
 from inboxd.values.protocol import gist

@@ -13,8 +13,8 @@ from textual.widgets import Footer, Static
 
 import inboxd
 from inboxd import Event
+from inboxd.api.person import Person
 from inboxd.ui import lines, questions, words
-from inboxd.ui.person import Person
 from inboxd.ui.widgets import Form, Page, Paragraph, plain_question, tell
 from inboxd.ui.words import line
 from inboxd.values.address import literally

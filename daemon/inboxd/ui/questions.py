@@ -7,8 +7,8 @@ from rich.text import Text
 
 import inboxd
 from inboxd import Event
+from inboxd.api.person import Person
 from inboxd.ui import words
-from inboxd.ui.person import Person
 from inboxd.ui.widgets import FormQuestion, plain_question
 from inboxd.ui.words import line
 from inboxd.values.address import Address

@@ -126,11 +126,11 @@ def size(value: object) -> int:
     return int(float(found[1]) * (1024 if found[3] else 1000) ** power)
 
 
-def listening_address(value: object) -> tuple[str, int]:
+def listening_address(value: object, usual_host: str = "127.0.0.1") -> tuple[str, int]:
     host, _, port = str(value).strip().rpartition(":")
     if not (port.isdecimal() and len(port) <= 5 and 0 < int(port) < 65536) or "/" in host:
         raise UsageError(f"{value!r} is not a port, or HOST:PORT")
-    return host.strip("[]") or "127.0.0.1", int(port)
+    return host.strip("[]") or usual_host, int(port)
 
 
 def pattern(value: object, flags: int = 0) -> re.Pattern[str]:

@@ -83,7 +83,7 @@ _SESSIONS = {
         ("/new",), ("/sessions", "Down", "Enter"), ("/fork", "Enter"), ("--continue",)
     ),
     "pi": Sessions(("/new",), ("/resume", "Down", "Enter"), ("/clone",), ("--continue",)),
-    "copilot": Sessions(("/clear",), ("/resume", "Enter"), ("/fork",), ("--continue",)),
+    "copilot": Sessions(("/clear",), ("/resume", "Down", "Enter"), ("/fork",), ("--continue",)),
     "grok": Sessions(("/new",), ("/resume", "Down", "Enter"), (), ("--continue",)),
     "qwen": Sessions(("/clear",), ("/resume", "Down", "Enter"), ("/branch",), ("--continue",)),
 }
@@ -104,8 +104,9 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
                 _press(rig, "Enter")
             # Codex's daemon keeps the former conversation open for some seconds.
             assert comes_true(lambda: len(now := rig.members()) == 1 and now != before, 30)
-        if rig.release.name == "gemini":  # it may tell us only at a prompt
+        if rig.release.name in ("gemini", "copilot", "grok"):  # they may tell us only at a prompt
             say(rig, f"now-{words}")
+            time.sleep(3)
             rig.settle()
         return reaches_the_screen(rig, words)
 

@@ -66,7 +66,8 @@ def patch(rig: Rig) -> str:
     change = json.dumps("*** Begin Patch\n*** Add File: /srv/new.txt\n+a-new-line\n*** End Patch")
     rig.model.prepared["patch-it"] = Answer([Call("exec", f"await tools.apply_patch({change})")])
     rig.prompt("patch-it")
-    assert "a-new-line" in (request := only_request(rig, "permission_request")).text, request.text
+    request = only_request(rig, "permission_request")
+    assert "a-new-line" in request.text, request.text
     inboxd.reply(request, approve=True, **rig.where)
     _comes_to_rest(rig, "approved")
     assert Path("/srv/new.txt").read_text() == "a-new-line\n"
@@ -84,7 +85,8 @@ def questions_and_a_plan(rig: Rig) -> str:
     asking = f"USE AskUserQuestion {json.dumps({'questions': questions})}"
     rig.prompt(asking)
     for choice, answer in (("2. sqlite: Use sqlite", "2"), ("1. 80: Use 80", "any free one")):
-        assert choice in (request := only_request(rig, "question_request")).text, request.text
+        request = only_request(rig, "question_request")
+        assert choice in request.text, request.text
         inboxd.reply(request, answer, **rig.where)
     assert rig.heard('"Which db?"="sqlite", "Which port?"="any free one"'), "not answered"
     _comes_to_rest(rig, "answered")
@@ -101,7 +103,8 @@ def questions_and_a_plan(rig: Rig) -> str:
     rig.settle()
     for approves, said in ((False, "blue-please"), (True, "approved your plan")):
         rig.prompt("USE ExitPlanMode {}")
-        assert "Paint the shed" in (request := only_request(rig, "plan_approval_request")).text
+        request = only_request(rig, "plan_approval_request")
+        assert "Paint the shed" in request.text, request.text
         note = None if approves else said
         inboxd.reply(request, note, approve=approves, reject=not approves, **rig.where)
         assert rig.heard(said), f"it did not hear {said}"

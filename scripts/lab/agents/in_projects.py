@@ -4,6 +4,7 @@ import difflib
 import json
 import os
 import re
+import shlex
 import shutil
 import signal
 import subprocess
@@ -14,8 +15,9 @@ from functools import partial
 from pathlib import Path
 
 import inboxd
+from inboxd.agents.clients import CLIENTS
 from inboxd.agents.terminal.courier import STALL_PATIENCE
-from lab.agents import dialogs, opencode, stories
+from lab.agents import away, dialogs, opencode, stories
 from lab.agents.astray import say
 from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
@@ -210,24 +212,22 @@ def two_sessions(rig: Rig) -> str:
     rig.open(*rig.launch_line())
     say(rig, "the-first")
     first = rig.address
-    for words, line in (("the-second", name), ("the-third", f"inboxd launch {name} --as third --")):
+    second, third = ("the-second", name), ("the-third", f"inboxd launch {name} --as third --")
+    talks = {first: "the-first"}
+    for words, line in (second, third) if CLIENTS[name].can_be_launched else (second,):
         before = rig.members()
-        rig.tmux("new-window", " ".join([line, *rig.release.flags]))
+        rig.tmux("new-window", f"{line} {shlex.join(rig.release.flags)}")
         assert comes_true(partial(has_more_than, len(before)), 60), f"{words} did not join"
         assert comes_true(lambda: rig.release.ready in rig.screen(), 60)
         time.sleep(6)
-        assert (count := say(rig, words).count(PRIMER)) == 1, f"{words} has {count} primers"
-    members = rig.members()
-    (second,) = set(members) - {first, "third@demo"}
-    for address, words in (
-        (first, "the-first"),
-        (second, "the-second"),
-        ("third@demo", "the-third"),
-    ):
+        say(rig, words)
+        talks |= dict.fromkeys({*rig.members()} - {*before}, words)
+    assert "third@demo" in talks or not CLIENTS[name].can_be_launched, talks
+    for address, words in talks.items():
         inboxd.send(address, mail := f"mail-for-{address[:-5]}", sender="peer", **rig.where)
-        assert rig.heard(mail, 40) and words in rig.model.hearings(mail)[0].whole, (
-            f"{words} missed it"
-        )
+        assert rig.heard(mail, 40), f"{words} missed it"
+        whole = rig.model.hearings(mail)[0].whole
+        assert words in whole and whole.count(PRIMER) == 1, f"{words}: another's, or not one primer"
     return "ok"
 
 
@@ -246,11 +246,6 @@ def _reconnect(rig: Rig) -> None:
     if name == "codex":
         rig.close()
         rig.reopen("codex", "resume", "--last")
-    elif name == "grok":
-        rig.prompt("/mcps")
-        for key in ("Space", "Space", "Escape"):
-            time.sleep(3)
-            rig.keys(key)
     elif name in ("gemini", "copilot"):
         rig.prompt("/mcp reload")
     elif name == "opencode":
@@ -282,9 +277,13 @@ def reconnected(rig: Rig) -> str:
     rig.settle()
     address, name = rig.address, rig.release.name
     os.kill(rig.launcher(), signal.SIGKILL)
+    if name == "grok":
+        rig.send("sent-meanwhile")
+        heard_once(rig, "sent-meanwhile")
+        return reply(rig) and "it starts another by itself"
     assert comes_true(lambda: not rig.members(), 10)
     rig.send("sent-meanwhile")
-    state = "unattended" if name == "codex" else "blocked"
+    state = "unattended" if CLIENTS[name].keys_by_thread else "blocked"
     assert comes_true(lambda: rig.state() == state, 10), rig.row()
     _reconnect(rig)
     heard_once(rig, "sent-meanwhile")
@@ -576,7 +575,7 @@ def hooks_off(rig: Rig) -> str:
 for name in ("codex", *_HOOKS_OFF):
     story(f"{name}: `doctor` knows beforehand that its hooks are off", name)(hooks_off)
 
-STORIES |= opencode.IN_PROJECTS
+STORIES |= opencode.IN_PROJECTS | away.STORIES
 for title, told in stories.STORIES.items():
     if told[1].__module__ == dialogs.__name__ or title.startswith("Claude Code with"):
         STORIES[title] = told

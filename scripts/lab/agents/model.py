@@ -35,7 +35,7 @@ from lab.agents.wire import Answer, Call, Json
 STRANGER = "STRANGER"  # in the first prompt of every conversation but the launched agent's own
 _BETWEEN_PIECES = 0.1  # seconds
 _MEMORY_AGENT = "You are now acting as the managed memory"  # Qwen Code runs it after a turn
-_SUGGESTION = "[SUGGESTION MODE"  # asks what the person may want to type next
+_ASIDES = "[SUGGESTION MODE", "ultra-short dashboard line"  # for the screen, after a turn
 
 
 @dataclass
@@ -89,7 +89,7 @@ class Model(ThreadingHTTPServer):
         request = Request(time.monotonic(), new, wire.strings_in(body), is_strangers)
         if [tool.name for tool in tools] == ["respond_in_schema"]:  # Qwen asks if a call is safe
             return Answer([Call("respond_in_schema", {"shouldBlock": False})])
-        if not (stream and tools) or _SUGGESTION in new:  # a side question, as for a title
+        if not (stream and tools) or any(each in new for each in _ASIDES):  # as for a title
             return Answer()
         if _MEMORY_AGENT in request.whole:
             self.memory_requests.append(request)

@@ -151,7 +151,7 @@ class Rig:
         """Each agent draws its prompt before that, so type a mark until it shows, and erase it."""
 
         def shows_the_mark_after(key: str, is_shown: bool) -> bool:
-            self.keys(key)
+            self.keys("Enter" if "Resume anyway" in self.screen() else key)  # Copilot, after a kill
             return comes_true(lambda: (_MARK in self.screen()) == is_shown, 2)
 
         assert comes_true(lambda: shows_the_mark_after(_MARK, True), 60), "it takes no keys"

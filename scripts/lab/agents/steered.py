@@ -200,6 +200,13 @@ def outage(rig: Rig) -> str:
     try:
         mail = rig.send("mail-in-an-outage")
         is_shown_blocked(rig, "limit", 30)
+        if rig.release.name == "grok":
+            assert comes_true(lambda: "dismiss" in rig.screen(), 10), "it offers no credits"
+            model.refuses_with = None
+            rig.keys("X")
+            assert rig.heard("mail-in-an-outage", 60), "it never came"
+            rig.settle()
+            return "comes once its offer is dismissed"
         # By then three turns have failed, and a fourth is yet to come.
         assert comes_true(lambda: model.refusals[-1] > model.refusals[0] + 20, 90), "no more tries"
         assert "is blocked (limit)" in inboxd.why(mail, **rig.where).explanation, "not in why"

@@ -351,6 +351,10 @@ class Client:
         """For an agent whose one process serves many terminals; or else None. Runs in a thread."""
         return None
 
+    def has_shown(self, session: str) -> bool:
+        """Whether the conversation that our server was started for is a person's, on the screen."""
+        return True
+
     def plan_in_project(self, session: str | None) -> Plan:
         """How a session that the person started is reached. `session` is one of `open_sessions`."""
         return Plan([])
@@ -407,7 +411,8 @@ class Client:
     async def decide(self, call: Call, approvals: Approvals) -> Json | None:
         """What to tell a caller that waits with a dialog. None leaves that to the terminal."""
         tool, arguments = call.input.get("tool_name"), call.input.get("tool_input")
-        if (verdict := await approvals.verdict_on(tool, arguments)) and verdict.approved:
+        verdict = await approvals.verdict_on(tool, arguments)
+        if verdict and (verdict.approved or call.name == "Dialog"):  # a plugin passes on no note
             await approvals.pass_on_note(verdict)
         return decision_of(verdict)
 

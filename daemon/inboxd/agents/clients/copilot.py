@@ -53,6 +53,7 @@ _MEMBERS_SERVER = {"command": LAUNCHED_MCP_COMMAND[0], "args": LAUNCHED_MCP_COMM
 
 class CopilotCourier(Courier):
     shows_lines_at = ()
+    transcript_lag = 1.0
 
 
 class Copilot(Client):
@@ -71,6 +72,7 @@ class Copilot(Client):
     tool_prefix = f"{SERVER_NAME}-"
     wakes_by_monitor = True
     session_variable = "COPILOT_AGENT_SESSION_ID"
+    keys_by_thread = True
     path_variables = ("COPILOT_HOME",)
     is_set_up_for_the_user = False
     acp = Program(
@@ -99,9 +101,10 @@ class Copilot(Client):
 
     def set_up_project(self, site: Site) -> list[FileChange]:
         changes: list[FileChange] = []
+        hooks = self._hooks(hook_command(site.sessions, "thread"))
         for folder in (Path(each, ".github") for each in site.worktrees):
             files = plugin_files(self.name, folder / "extensions/inboxd", sessions=site.sessions)
-            files[folder / "hooks/inboxd.json"] = self._hooks(hook_command(site.sessions, "PPID"))
+            files[folder / "hooks/inboxd.json"] = hooks
             changes += (FileChange(*each) for each in files.items())
             servers = {"mcpServers": {SERVER_NAME: site.mcp_server}}
             changes.append(FileChange(folder / "mcp.json", keys=servers))

@@ -14,12 +14,11 @@ from pathlib import Path
 from typing import ClassVar
 
 from inboxd.agents.calls import Call, Json
-from inboxd.agents.clients.arguments import Arguments, arguments_of_process
+from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
     SERVER_NAME,
     Client,
     FileChange,
-    OpenSession,
     Plan,
     Program,
     Site,
@@ -75,7 +74,6 @@ class Grok(Client):
     is_set_up_for_the_user = can_be_launched = False
     acp = Program(name, ["grok", "agent", "stdio"], "@xai-official/grok", "grok login")
     advice = "Grok joins once you trust this folder in it, and is woken for mail only inside tmux."
-    _is_shown = False  # our conversation, when Grok last said
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
         given = Arguments.of(args, ("-m", "-r", "-s"))
@@ -102,13 +100,11 @@ class Grok(Client):
             )
         ]
 
-    def open_sessions(self, folder: str) -> list[OpenSession]:
-        ours, pid = os.environ.get(_SESSION, ""), os.getppid()
-        if self.is_attended(Call(pid, {}, {}), arguments_of_process(pid) or ()):
-            with suppress(OSError, ValueError, LookupError, TypeError):  # it may be in mid-write
-                listed = json.loads((self.home(os.environ) / "active_sessions.json").read_bytes())
-                self._is_shown = any((e["pid"], e["session_id"]) == (pid, ours) for e in listed)
-        return [OpenSession(ours, None)] if self._is_shown else []
+    def has_shown(self, session: str) -> bool:
+        with suppress(OSError, ValueError, LookupError, TypeError):  # it may be in mid-write
+            listed = json.loads((self.home(os.environ) / "active_sessions.json").read_bytes())
+            return any((e["pid"], e["session_id"]) == (os.getppid(), session) for e in listed)
+        return False
 
     def plan_in_project(self, session: str | None) -> Plan:
         return Plan([], can_be_woken=False)

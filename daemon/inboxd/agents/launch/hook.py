@@ -38,10 +38,13 @@ def _relay_to_session(sessions: str, key: str, payload: bytes) -> None:
     if "INBOXD_NO_TERMINAL" in os.environ:  # an `agent` hook runs it, so it is a member already
         return
     if key == "thread":
-        session = payload.partition(b'"session_id":')[2].split(b'"')[1].decode()
+        spelling = b'"session_id":' if b'"session_id":' in payload else b'"sessionId":'
+        session = payload.partition(spelling)[2].split(b'"')[1].decode()
     else:
         session = os.environ.get(key) or str(os.getppid())
     folder = f"{sessions}/{session[-12:].replace('/', '')}"
+    if b'"UserPromptSubmit"' in payload and os.path.exists(f"{folder}.shown"):
+        os.utime(f"{folder}.shown")  # of an agent's open conversations, this one has the screen
     is_start = b'"SessionStart"' in payload and len(payload) < 8192
     # A one-shot run cannot be woken later, so its prompt waits for the host that `launch` set up.
     deadline = time.monotonic() + _HOST_STARTS_WITHIN

@@ -12,6 +12,7 @@ import inboxd
 from inboxd.agents.calls import Json
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.project import changes
+from inboxd.journal.bulletins import SHARED_ROOT, is_shared
 from inboxd.mailbox import lookup, projects, speakers
 from inboxd.mailbox.projects import Projects, Tie
 from inboxd.runtime.disk import naming, save_private
@@ -127,12 +128,47 @@ def make_team(tie: Tie) -> None:
             inboxd.create_team(tie.team, tie.person)
             leave_word(tie)
         team = lookup.find_team(inboxd.settings().roots, tie.team)
+        _keep_out_of_git(team[0] if is_shared(team[0]) else "/".join(team))
+        _keep_out_of_git(inboxd.settings().state_dir)
         people = [Inbox(*team, name) for name in (tie.person, tie.approvals_to) if name]
         for each in people:
             speakers.require_may_approve(each)
         for each in people:
             inboxd.join_team(str(each))
             speakers.mark_person(each)
+
+
+def _keep_out_of_git(folder: str) -> None:
+    """A file in the folder itself works in any clone and container, and needs no undoing."""
+    path = f"{folder}/.gitignore"
+    if projects.top_of(folder) not in (None, os.path.realpath(folder)) and not os.path.exists(path):
+        save_private(path, b"*\n")
+
+
+def as_tied_elsewhere(blank: Tie, ties: Sequence[Tie]) -> Tie:
+    """With the team that an inboxd out of our sight, as outside a container, gave this repository.
+
+    Git's exclude file says that there is one. No clone brings that along, so a root that somebody
+    has committed is never taken up.
+    """
+    lines = changes.lines_of(changes.exclude_file(top)) if (top := _any_top(blank.folder)) else []
+    marks = {line for line in lines if line.startswith(birthplace_line("")[:-2])}
+    if not marks or marks & {birthplace_line(each.folder) for each in ties}:
+        return blank
+    root = f"{blank.folder}/{SHARED_ROOT}"
+    for team in inboxd.Rosters(roots=root).read():
+        if _last_project(Path(root, team.team)) and team.leader:
+            variables = blank.variables | {"INBOXD_ROOT": root}
+            return blank._replace(team=team.team, person=team.leader, variables=variables)
+    with using(blank.variables):
+        teams = (team for root in inboxd.settings().roots for team in Path(root).glob("*"))
+        if any(_last_project(each) == blank.folder for each in teams):
+            return blank  # only our list of projects is gone
+    raise inboxd.RefusedError(
+        "this repository has a team that is out of reach here, as from inside a container. To share"
+        f" it, run `inboxd init --root {SHARED_ROOT}` outside, and then this again. For a second"
+        " team, name one: inboxd init TEAM"
+    )
 
 
 def shared_by_chance(ties: Sequence[Tie]) -> Iterator[tuple[Tie, Tie]]:

@@ -46,7 +46,8 @@ class Dialogs:
         if (moment := client.moments.get(call.name)) and call.name != "Notification":
             self._next_use = _use_of(call) if moment is Moment.BEFORE_TOOL else Dialog()
         if has_dialog := client.has_dialog_at(call):
-            self.open = {**self.open, key: client.dialog_at(call) or self._next_use}
+            dialog = client.dialog_at(call) or self.open.get(key) or self._next_use
+            self.open = {**self.open, key: dialog}
         elif has_dialog is False and key in self.open:
             self.open = {its: each for its, each in self.open.items() if its != key}
         # A Yes in the terminal leaves our hook running, so only the calls that follow show it.

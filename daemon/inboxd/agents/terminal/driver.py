@@ -9,6 +9,7 @@ import os
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
 from queue import SimpleQueue
 
@@ -26,6 +27,7 @@ from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.ledger import MOST_TRIES
 from inboxd.agents.terminal.waking import Waker
 from inboxd.api.desk import answers_left_to
+from inboxd.journal.bulletins import MemberState
 from inboxd.runtime import log
 from inboxd.runtime.processes import has_a_screen_open, terminal_of
 from inboxd.runtime.threads import Bell, from_any_thread, in_thread
@@ -34,6 +36,7 @@ from inboxd.values.event import awaits_an_answer
 _LOOK_EVERY = 0.2  # at the transcript, while a turn runs or mail lacks its proof
 _CHECK_EVERY = 2.0  # that the hooks can reach us, and that no mail is stalled
 _JOURNAL_PATIENCE = 3.0  # a hook waits for 5 s
+_PROOF_PATIENCE = 1.0
 _MOST_LINES = 50  # for the person, at one time
 _DRAWN_WITHIN = 12.0  # Linux renews the time of a terminal's last output only every 8 s
 
@@ -144,6 +147,8 @@ class Driver:
         is_on_screen = await self._is_on_screen(moment, call)
         self._read_transcript()
         self._switch_transcript(self._client.transcript_of(call))
+        if moment is Moment.BEFORE_TOOL:
+            await self._wait_for_late_proof()
         if moment in (Moment.PROMPT, Moment.BEFORE_TOOL, Moment.TOOL, Moment.END):
             self._last_at_work = time.time()
         if moment is Moment.PROMPT and isinstance(folder := call.input.get("cwd"), str):
@@ -165,6 +170,13 @@ class Driver:
             await self.update()  # the agent may end its MCP server, and so us, right after this
         if answer and not await caller.tell(json.dumps(answer)):
             courier.on_hook_failed(decision)
+
+    async def _wait_for_late_proof(self) -> None:
+        """A tool is refused until urgent mail has its proof, which an agent may write late."""
+        with anyio.move_on_after(min(self._courier.transcript_lag, _PROOF_PATIENCE)):
+            while self._courier.ledger.has_urgent_behind_calls:
+                await anyio.sleep(0.05)
+                self._read_transcript()
 
     async def _is_on_screen(self, moment: Moment, call: Call) -> bool:
         """Asking the agent takes time, so it is asked only if there is something to give it."""
@@ -288,6 +300,11 @@ class Driver:
             with suppress(OSError):
                 return time.time() < os.stat(terminal_of(agent) or "").st_mtime + _DRAWN_WITHIN
         return True
+
+    @property
+    def state(self) -> MemberState:
+        """For those who do not have our journal."""
+        return replace(self._row.shown, state="busy" if self._courier.phase.is_busy else "idle")
 
     def _show_row(self) -> None:
         self._row.show(dialog=self._dialogs.detail, is_refused=self._courier.ledger.is_refused)

@@ -4,13 +4,13 @@ So a session needs no process of ours but this one, and that ends with the agent
 shares one among the threads of a folder, and OpenCode's service among its terminals.
 """
 
+import math
 import os
 import shutil
 import signal
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ import inboxd
 from inboxd.agents.calls import Call
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.clients.arguments import arguments_of_process
+from inboxd.agents.clients.base import OpenSession
 from inboxd.agents.launch.brief import STARTING, Brief
 from inboxd.agents.mcp import make_server
 from inboxd.agents.terminal.folder import SessionFolder
@@ -30,6 +31,7 @@ from inboxd.agents.terminal.team import ProjectTeam
 from inboxd.agents.terminal.waking import own_pane
 from inboxd.journal import seat_notes
 from inboxd.mailbox import projects, speakers
+from inboxd.runtime.disk import save_private
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.processes import birth_of, has_a_screen_open, is_running, terminal_of
 from inboxd.runtime.threads import in_abandonable_thread, in_thread, task_group
@@ -37,6 +39,7 @@ from inboxd.values.address import Address
 from inboxd.values.lineage import RECEIPT
 
 _LOOK_EVERY, _LOOK_EVERY_AT_FIRST = 1.0, 0.1
+_SHOWN = ".shown"  # the end of a file's name; hook.py renews its time at each prompt
 _TIDY_EVERY = 60.0
 _EAGER_FOR = 15.0  # the first hook has nearly always run by then
 _SEAT_PATIENCE = 5.0  # a tool's call may come just before its session is found
@@ -157,7 +160,7 @@ class Host:
 
     async def _look(self, group: TaskGroup) -> None:
         self._seats = {key: seat for key, seat in self._seats.items() if not seat.has_ended}
-        opened = await in_abandonable_thread(partial(self._scout.open_sessions, os.getcwd()))
+        opened = await in_abandonable_thread(self._open_sessions)
         for session, title in opened or ():
             if seat := self._seats.get(key := projects.key_of(session)):
                 await seat.follow(session, title)
@@ -190,11 +193,25 @@ class Host:
             self._has_heard_a_hook, facts = True, note.facts
             start = Call(self._pid, note.env, facts)
             await self._seat(group, folder.name, facts["session_id"], facts["session_title"], start)
-        if (own := self._own_start) and self._is_attended(own):
-            if seat := self._seats.get(folder.name):
-                await seat.overhear(own)
-            else:
-                await self._seat(group, folder.name, own.input["session_id"], None, own)
+
+    def _open_sessions(self) -> list[OpenSession] | None:
+        """Some agents keep several conversations open, each with a server of its own.
+
+        They do not say which is on the screen, so it is taken to be the last that was begun or
+        prompted. Any other is a member only until its turn has ended. Runs in a thread.
+        """
+        if not (own := self._own_start):
+            return self._scout.open_sessions(os.getcwd())
+        session, agent = own.input["session_id"], f"{self._pid} {birth_of(self._pid)}"
+        stamp = self._sessions / f"{projects.key_of(session)}{_SHOWN}"
+        stamps = {path: at for path, whose, at in _stamps_in(self._sessions) if whose == agent}
+        if stamp not in stamps:
+            if not (self._is_attended(own) and self._scout.has_shown(session)):
+                return []
+            save_private(str(stamp), agent.encode(), is_synced=False)
+        is_shown = stamps.get(stamp, math.inf) >= max(stamps.values(), default=0)
+        is_busy = any(each.is_busy for each in self._seats.values())
+        return [OpenSession(session, None)] * (is_shown or is_busy)
 
     @property
     def _own_start(self) -> Call | None:
@@ -207,7 +224,7 @@ class Host:
     def _why_no_seat(self) -> str | None:
         """Only a hook tells us of a session, so one whose hooks are off would be missed unseen."""
         is_overdue = anyio.current_time() > self._eager_until
-        if self._has_heard_a_hook or self._seats or self._kind.keys_by_thread or not is_overdue:
+        if self._has_heard_a_hook or self._kind.keys_by_thread or not is_overdue:
             return None
         if not self._is_attended(Call(self._pid, os.environ, {})):
             self._has_heard_a_hook = True
@@ -252,6 +269,9 @@ class Host:
                 path.unlink(missing_ok=True)
             elif path.name.isdecimal() and len(path.name) < 10 and not is_running(int(path.name)):
                 shutil.rmtree(path, ignore_errors=True)
+        for path, whose, _ in _stamps_in(self._sessions):
+            if whose != f"{(pid := int(whose.split()[0]))} {birth_of(pid)}":
+                path.unlink(missing_ok=True)
         seat_notes.remove_the_ended(self._notes)
         self._team.tidy()
 
@@ -309,6 +329,14 @@ class LaunchHost(Host):
 
     def _tidy(self) -> None:
         seat_notes.remove_the_ended(self._notes)
+
+
+def _stamps_in(sessions: Path) -> Iterator[tuple[Path, str, float]]:
+    """Each conversation's file, its agent's process, and when it last came to the screen."""
+    for path in sessions.glob(f"*{_SHOWN}"):
+        with suppress(OSError):
+            if whose := path.read_text():
+                yield path, whose, path.stat().st_mtime
 
 
 def _read_start(path: Path) -> Call | None:

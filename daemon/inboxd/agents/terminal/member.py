@@ -17,6 +17,7 @@ from inboxd.agents.terminal.driver import Driver
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.waking import Waker
 from inboxd.api.listen import listening
+from inboxd.journal import bulletins
 from inboxd.mailbox import speakers
 from inboxd.runtime.log import safe_cause
 from inboxd.runtime.threads import task_group
@@ -67,7 +68,7 @@ class Member:
             str(me), courier, inbox, client, waker, reporter, settings, folder, self._dialogs
         )
         self._ancestor: speakers.Ancestor | None = None
-        self._client, self._waker = client, waker
+        self._client, self._waker, self._state_dir = client, waker, settings.state_dir
 
     async def route(self, call: Call, caller: Caller) -> None:
         self._waker.agent_has_called()
@@ -95,6 +96,7 @@ class Member:
         if ancestor := self._ancestor:
             speakers.mark_agent(ancestor.inbox)
             ancestor.save()
+            bulletins.post(ancestor.inbox, self.driver.state, self._state_dir)
             if approver := self._approver:
                 speakers.mark_person(ancestor.inbox._replace(member=approver))
 
@@ -118,6 +120,7 @@ class Member:
             if not keeps_name:
                 ancestor.remove()
             speakers.vacate(ancestor.inbox)
+            bulletins.post(ancestor.inbox, None, self._state_dir)
 
     async def stage_the_unread(self) -> None:
         """Call this before the agent's first hook is answered, since it may have just one turn."""

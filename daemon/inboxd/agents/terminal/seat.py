@@ -101,6 +101,10 @@ class Seat:
         for role in self._names.of(self._client.name, self._session).keys() & self._former_roles:
             self._team.forward_answers(role, to)
 
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._tenure and self._tenure.member.courier.phase.is_busy)
+
     async def identity(self) -> tuple[Address, str]:
         """The member, and the receipt through which its sends follow its mail."""
         async with self._changing:
@@ -263,7 +267,7 @@ class Seat:
                 is_one_shot=bool(brief and brief.is_one_shot), slows_chatter=rate_limit is None,
                 has_missed_the_start=True,
             )  # fmt: skip
-            if self._tenure and self._tenure.member.courier.phase.is_busy:
+            if self._tenure and self.is_busy:
                 courier.phase = self._tenure.member.courier.phase
             member = Member(
                 me, inbox, courier, client, self._waker, self._folder, reporter, settings,

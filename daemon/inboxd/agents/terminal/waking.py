@@ -15,6 +15,7 @@ from inboxd.agents.calls import GONE, Caller
 from inboxd.agents.clients.base import Client, Plan, UnknownScreenError
 from inboxd.agents.terminal.courier import Reach
 from inboxd.handlers.tmux import Pane, TmuxError, Typist
+from inboxd.runtime.processes import terminal_of
 from inboxd.runtime.threads import Bell, in_abandonable_thread, in_thread
 
 # An agent's settings may keep its monitor from starting. If none connects in time, we type.
@@ -40,7 +41,7 @@ class Waker:
         self._monitor: Caller | None = None
         self._monitors_reach = Reach.ANY_TIME
         self._type_from = math.inf
-        self._client, self._plan = client, plan
+        self._client, self._plan, self._pane = client, plan, pane
         may_need_typing = client.wakes_by_monitor or not plan.can_be_woken
         self._spare_typist = Typist(Pane(pane, {})) if pane else None
         self._typist = self._spare_typist if may_need_typing else None
@@ -67,10 +68,10 @@ class Waker:
 
     def window(self) -> str:
         """Where a person finds the agent. Runs in a thread."""
-        if typist := self._spare_typist:
+        if target := self._pane or own_pane(terminal_of(os.getppid()) or "none"):
             with suppress(TmuxError, ValueError):
-                typist.pane.find()
-                return f"the tmux pane {typist.pane.name}"
+                (pane := Pane(target, {})).find()
+                return f"the tmux pane {pane.name}"
         return f"its window, in {os.getcwd()}"
 
     @property

@@ -89,7 +89,7 @@ export class Seat {
     return (this.#lastCall = this.#lastCall.then(() => new Promise(call)))
   }
 
-  // Tells of a dialog that has opened. `onDecision({behavior, message})` runs if its approver
+  // Tells of a dialog that has opened. `onDecision({behavior})` runs if its approver
   // answers first. Returns a function to call when the dialog has closed.
   openDialog(id, input, onDecision) {
     const dialog = { agent_id: id, is_open: true, waits: Boolean(onDecision), ...input }

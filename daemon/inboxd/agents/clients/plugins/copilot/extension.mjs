@@ -4,7 +4,7 @@ import { quietly, Seat } from "./seat.js"
 import settings from "./settings.js"
 
 const session = await joinSession({})
-new Seat(settings.sessions, process.ppid, {
+new Seat(settings.sessions, session.sessionId.slice(-12), {
   terms: { only_when_idle: true },
   onWake: quietly(async (prompt) => session.send({ prompt })),
 })

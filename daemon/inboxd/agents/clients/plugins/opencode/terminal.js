@@ -58,10 +58,9 @@ export class Terminal {
     return answer
   }
 
-  // `reply(decision, message)` answers a permission dialog. A question has none.
+  // `reply(decision)` answers a permission dialog. A question has none.
   openDialog(id, tool_name, tool_input, reply) {
-    const onDecision = ({ behavior, message }) =>
-      reply(behavior === "allow" ? "once" : "reject", message)
+    const onDecision = async ({ behavior }) => reply(behavior === "allow" ? "once" : "reject")
     const input = { session_id: this.session, tool_name, tool_input }
     this.#dialogs.set(id, this.#seat.openDialog(id, input, reply && quietly(onDecision)))
   }

@@ -156,8 +156,7 @@ export async function setup(ctx) {
   // A subagent's dialog stops its parent's work too.
   async function onDialog(type, asked) {
     const { sessionID, id: own, requestID = own, action, resources, metadata, title } = asked
-    const reply = (decision, message) =>
-      ctx.permission.reply({ sessionID, requestID, decision, message })
+    const reply = (decision) => ctx.permission.reply({ sessionID, requestID, decision })
     const dialog = action ? [action, { resources, ...metadata }, reply] : ["question", title]
     for (let id = sessionID; id; id = (await ctx.session.get({ sessionID: id })).parentID) {
       if (/asked|created/.test(type)) memberFor(id)?.openDialog(requestID, ...dialog)

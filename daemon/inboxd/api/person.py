@@ -1,4 +1,4 @@
-"""The person at the dashboard: which mail is theirs, and what is done in their name."""
+"""The person at the dashboard or the phone: their mail, and what is done in their name."""
 
 import os
 import time

@@ -5,10 +5,10 @@ from collections.abc import Hashable
 from typing import NamedTuple
 
 from inboxd import Event, InboxStatus, Request, Snapshot, Task
+from inboxd.api.person import Person
 from inboxd.engine.tasks import STUCK, UNDER_WAY
-from inboxd.ui.person import Person
 from inboxd.values.event import QUIET, URGENT, answered_id, own_id
-from inboxd.values.protocol import UNANSWERED, needs_verdict
+from inboxd.values.protocol import UNANSWERED, WITHDRAWN, needs_verdict
 from inboxd.values.steering import timing_of
 from inboxd.values.text import counted, one_line
 
@@ -52,6 +52,7 @@ class Needs(NamedTuple):
             each
             for each in snapshot.unread
             if each.id not in asked and person.reads(person.members.get(each.address))
+            if not (each.is_request or each.type == WITHDRAWN)  # those need nobody any more
             if not (each.type == UNANSWERED and answered_id(each) in told_of)
         ]
         return cls(

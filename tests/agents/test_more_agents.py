@@ -15,6 +15,7 @@ from inboxd.agents.launch import hook
 from inboxd.agents.parcels import BARE_WAKE_LINE, END_THE_TURN
 from lab.sandbox import wait_for
 from support import script
+from support.launched import explanation
 from support.tied import files, git, keys_of, put, run, shop  # noqa: F401
 
 # ruff: noqa: F811 (the tests take the fixtures that are imported)
@@ -80,7 +81,7 @@ def running():
 def staged(text, **options):
     wait_for(running)
     (sent,) = inboxd.send(f"{running()[0]}@shop", text, sender="ci", **options)
-    wait_for(lambda: "it waits to be handed" in inboxd.why(sent).explanation)
+    wait_for(lambda: "it waits to be handed" in explanation(sent))
     return sent
 
 
@@ -110,7 +111,7 @@ def test_copilots_old_answers_are_no_proof_once_esc_has_cut_its_transcript(box, 
     put(transcript, earlier + rows(("hook.end", given)))
     copilot.call("Notification")  # any call makes the host read on
     put(transcript, earlier)
-    wait_for(lambda: "did not reach the model" in inboxd.why(sent).explanation)
+    wait_for(lambda: "did not reach the model" in explanation(sent))
     assert inboxd.status(sent.address).inboxes[0].unread == 1
 
 

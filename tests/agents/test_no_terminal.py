@@ -257,6 +257,35 @@ def test_what_is_missing_holds_the_mail_and_is_named_with_its_mend(box, demo, ke
     assert waiting() == (1, 0) and not prompts()
 
 
+@pytest.mark.parametrize(
+    ("agent", "cause"),
+    [
+        ("codex", "npm install -g @agentclientprotocol/codex-acp"),
+        ("Gemini", "npm install -g @google/gemini-cli"),
+        ("gemnii", "did you mean 'gemini'"),
+        ("Claude Code", "did you mean 'claude'"),
+        ("claude-code", "did you mean 'claude'"),
+        ("my-agent --acp", "'my-agent' is not on the PATH"),
+    ],
+)
+def test_watch_refuses_an_agent_that_is_missing(box, demo, agent, cause):
+    refusal = box.run("watch", "worker@demo", "--agent", agent, code=3).stderr
+    assert cause in refusal and "ready" not in refusal
+
+
+@pytest.mark.parametrize(
+    ("approver", "cause"), [("laed", "did you mean 'lead'"), ("worker", "its own requests")]
+)
+def test_a_mistyped_approver_is_named_everywhere(box, demo, approver, cause):
+    box.config.write_text(hook_table(agent=AGENT, approvals_to=approver))
+    box.env["INBOXD_CONFIG"] = str(box.config)
+    assert cause in box.run("run", "--check", code=78).stderr
+    assert cause in str(box.json("doctor", code=1))
+    flags = "--agent", shlex.join(AGENT), "--approvals-to", approver
+    assert cause in box.run("watch", "worker@demo", *flags, code=3).stderr
+    assert cause in box.start("run").logged("waiting")["cause"]
+
+
 def test_held_mail_goes_once_the_agent_is_installed(box, start):
     service = start(agent="./agent")
     send(), service.logged("fault"), script(box, "agent", f"exec {shlex.join(AGENT)}")

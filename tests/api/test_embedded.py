@@ -322,8 +322,8 @@ def test_a_generator_is_refused_as_a_callback():
 
 
 @asyncio_only
-async def test_it_prints_nothing_and_takes_no_signals(box):
-    box.put([None, entry()])
+async def test_it_takes_no_signals_and_prints_only_its_warnings(box, demo):
+    box.put([entry()])
     host = box.python("""
 import asyncio, inboxd, logging, signal, structlog
 handlers = lambda: [signal.getsignal(number) for number in signal.Signals]
@@ -333,6 +333,7 @@ async def main():
     async def handle(event):
         assert event.attempt == 2
         done.set()
+    poller.on_message("wroker@demo")(print)
     async with poller.running():
         await done.wait()
         assert handlers() == before
@@ -340,7 +341,10 @@ asyncio.run(main())
 assert not logging.root.handlers and not structlog.is_configured()
 """)
     assert host.popen.wait(60) == 0
-    assert host.stdout.read_text() + host.stderr.read_text() == ""
+    typo, failure = host.stderr.read_text().splitlines()
+    assert typo.startswith("waiting") and "did you mean 'worker'" in typo
+    assert failure.startswith("delivery_failed") and "AssertionError" in failure
+    assert host.stdout.read_text() == ""
 
 
 async def test_take_outlasts_the_removal_of_the_state_folder(box, demo):

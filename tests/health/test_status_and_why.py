@@ -8,6 +8,8 @@ import threading
 import pytest
 
 import inboxd
+from inboxd.mailbox import speakers
+from inboxd.values.address import Inbox
 from lab.sandbox import wait_for
 from support import claude_team, entry, hook_table, on_terminal, peek, send, texts, watching
 
@@ -28,7 +30,7 @@ def test_status_shows_subscriptions_and_what_waits(box, demo):
     assert rows["worker"]["oldest_age"] >= 7200
     assert (rows["other"]["unread"], "cut short" in rows["other"]["error"]) == (None, True)
     assert (rows["live"]["pid"], rows["stopped"]["running"]) == (daemon.pid, False)
-    assert re.search(r"demo +worker +2 +2h +1 +1", box.run("status").stdout)
+    assert re.search(r"worker@demo .* 2 unread for 2h, 1 dead", box.run("status").stdout)
 
 
 def test_status_still_shows_what_is_owed_from_a_deleted_team(box, demo):
@@ -170,3 +172,19 @@ def test_output_fits_80_columns_and_honours_no_color(box, demo, command):
     coloured = on_terminal(box, *arguments)
     assert "\x1b[" in coloured
     assert "\x1b" not in re.sub(r"\x1b\[[\d;]*m", "", coloured)
+
+
+def test_status_leads_with_members_in_plain_words(box, demo):
+    speakers.mark_person(Inbox(str(box.root), "demo", "lead"))
+    send(), inboxd.send("worker@demo", "later", sender="lead", after="1h")
+    for name in ("launch:worker@demo", "audit"):
+        box.run("watch", "lead@demo", "--name", name, "--once")
+    lines = [" ".join(each.split()) for each in box.run("status").stdout.splitlines()]
+    assert lines[:2] == ["MEMBER STATE MAIL", "lead@demo person -"]
+    assert re.fullmatch(r"worker@demo not running 1 unread for \d+s, 1 for later", lines[2])
+    assert lines[3:] == [
+        "",
+        "SUBSCRIPTION STATE INBOXES PENDING DEAD",
+        "audit stopped lead@demo 0 0",
+    ]
+    assert [row.state for row in inboxd.status().inboxes] == ["unattended"] * 2

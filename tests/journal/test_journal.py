@@ -81,6 +81,20 @@ def test_a_stored_journal_of_release_0_3_opens_whole(box):
     assert texts(resumed) == ["urgent", "pending", "quiet"] + ["later"] * is_due
 
 
+def test_a_stored_journal_of_release_0_4_opens_whole(box):
+    restore(box, STORED.with_name("version-6"))
+    tasks = {each.text: each for each in inboxd.tasks(all=True)}
+    assert {text: each.state for text, each in tasks.items()} == {
+        "archived": "done", "answered": "done", "dead": "failed", "closed": "cancelled",
+        "pending": "waiting",
+    }  # fmt: skip
+    assert (tasks["answered"].answer.text, tasks["answered"].progress.text) == ("done", "half way")
+    assert [each.state for each in inboxd.requests(all=True)] == ["approved"]
+    resumed = box.json("watch", "worker@demo", "--name", "worker", "--mark-read", "--once")
+    assert texts(resumed) == ["pending"]
+    assert len(inboxd.log(types="task_unanswered")) == 1  # its sender had been told already
+
+
 def test_a_stored_archive_opens_with_no_journal(box):
     shutil.copytree(STORED / "demo", box.root / "demo")
     assert texts(inboxd.log()) == ["archived", "done", "dead", "pending"]

@@ -135,7 +135,7 @@ def test_typed_lines_send_answer_and_list(box, app, phone):
     given = to_lead("Which colour?", task=True)
     short = app.alert("Which colour?")["title"].split()[-1].strip(")")
     app.type("Worker: Add /orders: with tests")
-    app.alert("Sent to worker. worker is unattended.")
+    app.alert("Sent to worker. worker is not running.")
     app.type(f"{short}: blue")
     app.alert(f"Answered {short}")
     app.type("?")

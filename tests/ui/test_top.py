@@ -120,7 +120,7 @@ async def test_a_members_state_follows_its_process(box, demo):
     async with top("worker@demo") as window:
         await window.shows("retrying", but_not="other")
         worker.kill()
-        await window.shows("unattended")
+        await window.shows("not running")
 
 
 @piloted
@@ -316,7 +316,7 @@ def crowd(box):
 async def test_members_come_in_order_of_need_and_a_finished_team_is_folded(crowd):
     send(to="w2@web")
     async with top() as window:
-        await window.shows("1 blocked, 2 busy, 1 idle, 4 unattended (1 with mail), 1 team folded")
+        await window.shows("1 blocked, 2 busy, 1 idle, 4 not running (1 with mail), 1 team folded")
         assert members_in(window)[:5] == [
             "stuck@shop", "worker@shop", "w4@web", "idler@shop", "w2@web"
         ]  # fmt: skip

@@ -26,7 +26,7 @@ from inboxd.values.lineage import id_for_export
 from inboxd.values.outcome import SLOWED
 from inboxd.values.protocol import WITHDRAWN, needs_verdict, state_after
 from inboxd.values.steering import timing_of
-from inboxd.values.subscription import Action, Selection, is_since
+from inboxd.values.subscription import Action, Selection, is_since, spoken_name
 from inboxd.values.text import counted, one_line
 from inboxd.values.times import format_duration, format_timestamp, parse_timestamp
 
@@ -267,12 +267,12 @@ class _Teller:
         if not progress.running:
             is_cut_short = row.state is State.RUNNING and row.attempts
             died = "Its process died during an attempt. " if is_cut_short else ""
-            again = "Start it again"
             if stored.action == Action.SESSION:
                 member = shlex.quote(str(message.inbox))
                 again = f"Resume its agent, as with `inboxd launch AGENT --as {member} --resume`"
+                return f"{died}The agent is not running. {again}.", None, None
             explanation = (
-                f"{died}The subscription is not running. {again}, or give it up with"
+                f"{died}The subscription is not running. Start it again, or give it up with"
                 f" `inboxd drop --name {name}`."
             )
             return explanation, "inboxd run" if stored.name in self._hooks else None, None
@@ -285,7 +285,7 @@ class _Teller:
             return f"Attempt {row.attempts} is running{progress_note}.", None, None
         for other in self._progress if stored.selection.mark_read else ():
             if other.delivery and other.delivery.claimed and other is not progress:
-                return f"{other.stored.label} has claimed it.", None, None
+                return f"{spoken_name(other.stored.label)} has claimed it.", None, None
         if ahead := progress.ahead:
             first = ahead.first_id
             failing = ahead.first.state is State.PENDING and ahead.first.attempts

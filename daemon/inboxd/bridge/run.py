@@ -148,4 +148,4 @@ class _Bridge:
         self._gives_up = False
         log.info("bridge_ready", host=self._directory.host, server=self._config.servers)
         for cause in self._directory.teams_awaited():
-            log.info("waiting", cause=cause)
+            log.warning("waiting", cause=cause)

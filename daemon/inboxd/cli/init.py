@@ -205,6 +205,11 @@ def _set_up(setup: "Setup", tie: Tie, earlier: Tie | None, only_print: bool) -> 
         if tie.agents:
             agents = " or ".join(tie.agents)
             output.say(f"Start {agents} here as usual; one that is running must restart.")
+            if not earlier:
+                output.say(
+                    f'Then give it a task with `inboxd send {tie.agents[0]} "…"`, and watch the'
+                    " team with `inboxd top`."
+                )
     if not (tie.agents or setup.failures):
         output.say("No coding agent is on the PATH. Run this again once one is.")
     return int(any(agent in tie.named or not tie.agents for agent in tie.left_out))

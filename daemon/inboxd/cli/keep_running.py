@@ -46,7 +46,7 @@ from inboxd.runtime.network import server_of
 from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import task_group
 from inboxd.service import config, logs, units
-from inboxd.service.check import Backlog, awaited, backlogs, check_hooks
+from inboxd.service.check import Backlog, backlogs, check_hooks
 from inboxd.service.launchd import Launchd
 from inboxd.service.lifecycle import Lifecycle, Loader
 from inboxd.service.managers import Manager, spec_for
@@ -68,9 +68,7 @@ from inboxd.values.times import format_duration
 
 def _load(where: Where, metrics: tuple[str, int] | None) -> config.Loaded:
     loaded = config.load(where, metrics)
-    for hook in check_hooks(loaded.settings, loaded.hooks):
-        if cause := awaited(loaded.settings, hook):
-            log.info("waiting", subscription=hook.name, cause=cause)
+    check_hooks(loaded.settings, loaded.hooks)
     return loaded
 
 

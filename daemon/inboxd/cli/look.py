@@ -18,11 +18,13 @@ from inboxd.cli.shared import (
     no_teams_hint,
     where_options,
 )
+from inboxd.mailbox import speakers
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime.children import OUTPUT_TAIL
 from inboxd.ui import words
 from inboxd.ui.words import line
-from inboxd.values.subscription import FilterOptions
+from inboxd.values.address import Inbox
+from inboxd.values.subscription import SESSION_PREFIX, FilterOptions, spoken_name
 
 
 @click.command()
@@ -30,7 +32,7 @@ from inboxd.values.subscription import FilterOptions
 @json_option
 @where_options
 def status(addresses: tuple[str, ...], as_json: bool, where: Where) -> None:
-    """Show the subscriptions, who is doing what, and what waits in each inbox.
+    """Show who is doing what, what waits for each member, and the subscriptions.
 
     \b
     Example:
@@ -42,13 +44,51 @@ def status(addresses: tuple[str, ...], as_json: bool, where: Where) -> None:
             for row in rows:
                 output.say_json({"kind": kind, **asdict(row)})
     else:
-        _show_subscriptions(state)
-        _show_inboxes(state, where)
+        if state.inboxes:
+            _show_members(state.inboxes)
+        elif inboxd.list_teams(**where):
+            output.note("No inboxes.")
+        else:
+            output.note(no_teams_hint(resolve(where).roots))
+        _show_subscriptions(state.subscriptions)
     for error in (*state.errors, *(inbox.error for inbox in state.inboxes if inbox.error)):
         output.complain(error)
 
 
-def _show_subscriptions(state: inboxd.Status) -> None:
+def _show_members(inboxes: list[inboxd.InboxStatus]) -> None:
+    headings = ("MEMBER", "STATE", "MAIL") + ("AGENT",) * any(map(words.workplace, inboxes))
+    rows = [
+        (f"{each.member}@{each.team}", _doing(each), _mail(each), words.workplace(each))
+        for each in inboxes
+    ]
+    display.show(display.table(headings, (row[: len(headings)] for row in rows)))
+    for each in (each for each in inboxes if each.detail):
+        blocked = " is blocked" if each.reason else ""
+        display.show(line(f"{each.member}@{each.team}{blocked}: {each.detail}."))
+
+
+def _doing(row: inboxd.InboxStatus) -> tuple[str, str]:
+    if row.state == "unattended" and speakers.is_person(Inbox(row.root, row.team, row.member)):
+        far = f", {words.whereabouts(row.host, row.last_seen)}" if row.host else ""
+        return f"person{far}", "cyan"
+    return words.doing(row)
+
+
+def _mail(row: inboxd.InboxStatus) -> tuple[str, str]:
+    if row.unread is None:
+        unread = "unreadable"
+    else:
+        age = "" if row.oldest_age is None else f" for {words.age(row.oldest_age)}"
+        unread = f"{row.unread} unread{age}" if row.unread else ""
+    # Mail is usually both unread and pending, and is then counted once.
+    pending = row.pending * (row.pending > (row.unread or 0))
+    counts = (pending, "to deliver"), (row.dead, "dead"), (row.later, "for later")
+    text = ", ".join(filter(None, (unread, *(f"{n} {what}" for n, what in counts if n))))
+    return text or "-", "red" if row.dead or row.error else "bold" if row.unread else "dim"
+
+
+def _show_subscriptions(subscriptions: list[inboxd.SubscriptionStatus]) -> None:
+    """A coding agent's own is left out, since its member's row says it all."""
     headings = ("SUBSCRIPTION", "STATE", "INBOXES", "PENDING>", "DEAD>")
     rows = [
         (
@@ -58,48 +98,11 @@ def _show_subscriptions(state: inboxd.Status) -> None:
             display.count(each.pending, "yellow"),
             display.count(each.dead, "red"),
         )
-        for each in state.subscriptions
-    ]
-    display.show(display.table(headings, rows) if rows else line("No subscriptions."), line())
-
-
-def _show_inboxes(state: inboxd.Status, where: Where) -> None:
-    headings: tuple[str, ...] = (
-        "TEAM",
-        "MEMBER",
-        "UNREAD>",
-        "OLDEST>",
-        "PENDING>",
-        "DEAD>",
-        "STATE",
-    )
-    has_later = any(each.later for each in state.inboxes)
-    has_agents = any(map(words.workplace, state.inboxes))
-    headings += ("LATER>",) * has_later + ("AGENT",) * has_agents
-    rows: list[tuple[str | tuple[str, str], ...]] = [
-        (
-            each.team,
-            each.member,
-            display.count(each.unread, "bold"),
-            words.age(each.oldest_age),
-            display.count(each.pending, "yellow"),
-            display.count(each.dead, "red"),
-            words.doing(each),
-            *([display.count(each.later, "cyan")] if has_later else []),
-            *([(words.workplace(each), "")] if has_agents else []),
-        )
-        for each in state.inboxes
+        for each in subscriptions
+        if not each.name.startswith(SESSION_PREFIX)
     ]
     if rows:
-        display.show(display.table(headings, rows))
-        for each in state.inboxes:
-            if each.detail:
-                blocked = " is blocked" if each.reason else ""
-                display.show(line(f"{each.member}@{each.team}{blocked}: {each.detail}."))
-    else:
-        output.note(
-            "No inboxes." if inboxd.list_teams(**where) else no_teams_hint(resolve(where).roots)
-        )
+        display.show(line(), display.table(headings, rows))
 
 
 @click.command()
@@ -184,7 +187,10 @@ def why(message: str, as_json: bool, where: Where) -> None:
     seen = f"First seen {words.clock(story.seen_at)}. " if story.seen_at else ""
     items: list[RenderableType] = [line(), line(seen, story.explanation)]
     for each in story.deliveries:
-        items += (line(), line((each.subscription, "bold"), ": ", words.progress(each)))
+        items += (
+            line(),
+            line((spoken_name(each.subscription), "bold"), ": ", words.progress(each)),
+        )
         for attempt in each.attempts:
             items += _attempt(attempt)
         items.append(indented(line(each.explanation)))

@@ -94,9 +94,9 @@ def cli(context: click.Context) -> None:
 
     \b
     Examples:
-      inboxd team create demo --leader lead worker-1
-      inboxd send worker-1@demo "Fix the login" --as lead
-      inboxd watch worker-1@demo --mark-read --exec ./handle
+      inboxd init                        # in a repository; then start your agents
+      inboxd send codex "Fix the login"
+      inboxd top
 
     \b
     Shell completion (or zsh_source, fish_source):

@@ -12,6 +12,7 @@ from inboxd.cli import output
 from inboxd.cli.shared import complete_address, in_full, json_option, where_options
 from inboxd.mailbox.settings import Where
 from inboxd.values.errors import FileError
+from inboxd.values.subscription import spoken_name
 from inboxd.values.text import counted
 
 
@@ -64,7 +65,7 @@ def _report(changed: list[tuple[str, str]], verb: str, as_json: bool) -> None:
         if as_json:
             output.say_json({"id": message_id, "subscription": subscription})
         else:
-            output.say(f"{verb} {message_id} for {subscription}")
+            output.say(f"{verb} {message_id} for {spoken_name(subscription)}")
     if not changed and not as_json:
         output.say(f"{verb} no deliveries.")
 
@@ -84,7 +85,7 @@ def retry(ids: tuple[str, ...], name: str | None, all: bool, as_json: bool, wher
     changed, running = change("retry", ids, name, all, where)
     _report(changed, "Queued", as_json)
     for stopped in sorted({label for _, label in changed} - running):
-        output.note(f"{stopped} is not running, and gets its mail when it starts.")
+        output.note(f"{spoken_name(stopped)} is not running, and gets its mail when it starts.")
 
 
 @click.command()

@@ -185,9 +185,9 @@ def message_text(text: str | None, type_: str | None, where: Where) -> str | Non
 
 def no_teams_hint(roots: tuple[str, ...]) -> str:
     return (
-        f"No teams yet in {' or '.join(roots)}. Try:\n"
-        "  inboxd team create demo --leader lead worker-1\n"
-        '  inboxd send worker-1@demo "hello" --as lead'
+        f"No teams yet in {' or '.join(roots)}.\n"
+        "  For coding agents, run this in a repository: inboxd init\n"
+        "  For scripts: inboxd team create demo --leader lead worker-1"
     )
 
 

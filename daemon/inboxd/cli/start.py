@@ -43,8 +43,8 @@ from inboxd.mailbox.settings import (
 )
 from inboxd.runtime import log
 from inboxd.runtime.terminal import ending_with_the_screen, heed_hangups_if_on_screen
-from inboxd.values.address import Address
-from inboxd.values.errors import ConfigError, FileError, UsageError, missing_extra
+from inboxd.values.address import Address, is_glob
+from inboxd.values.errors import ConfigError, FileError, NotFoundError, UsageError, missing_extra
 from inboxd.values.subscription import PARSERS, Subscription, make_subscription
 
 if TYPE_CHECKING:
@@ -233,7 +233,7 @@ def watch(
     import anyio
 
     from inboxd.cli.printing import Echo, Printer
-    from inboxd.engine.shell import Engine
+    from inboxd.engine.shell import Engine, mistake_in, obstacle_of
     from inboxd.service import logs
     from inboxd.service.hooks import make_hook
     from inboxd.service.lifecycle import Lifecycle
@@ -250,6 +250,8 @@ def watch(
         subscription = make_hook(
             given, settings, os.getcwd(), once=once, shell_line=shell_line, echo=Echo()
         )
+        if cause := obstacle_of(subscription) or mistake_in(subscription, settings):
+            raise NotFoundError(cause)
     elif given["prompt"]:
         raise UsageError("--prompt only goes with --tmux")
     elif misplaced := [key for key in AGENT_KEYS if given[key]]:
@@ -265,7 +267,7 @@ def watch(
     # On a terminal the printed line says it all, and a log line for each would bury it.
     beside_events = not actions and os.isatty(1) and os.isatty(2)
     logs.configure(hidden=("delivered", "stopping", "stopped") if beside_events else ())
-    _hint_if_nothing_to_watch(settings, subscription)
+    _hint_if_there_are_no_teams(settings, subscription)
 
     async def main() -> int:
         engine = Engine(settings, [subscription], backlog_only=once)
@@ -280,17 +282,14 @@ def watch(
     return anyio.run(main)
 
 
-def _hint_if_nothing_to_watch(settings: Settings, subscription: Subscription) -> None:
-    from inboxd.service.check import awaited
-
+def _hint_if_there_are_no_teams(settings: Settings, subscription: Subscription) -> None:
     with suppress(FileError):  # the engine reports it
         if listing.all_teams(settings.roots):
-            if cause := awaited(settings, subscription):
-                log.info("waiting", cause=cause)
-        elif os.isatty(2):
+            return
+        if os.isatty(2):
             output.note(no_teams_hint(settings.roots))
-        else:
-            log.info("waiting", cause="no teams yet; try `inboxd team create`")
+        elif all(is_glob(each.team) for each in subscription.inboxes):  # the engine names others
+            log.warning("waiting", cause="no teams yet; try `inboxd init` or `inboxd team create`")
 
 
 @click.command()

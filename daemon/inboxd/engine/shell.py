@@ -16,6 +16,7 @@ from inboxd.engine.tasks import tell_senders
 from inboxd.journal.bulletins import BulletinWriter
 from inboxd.journal.store import Claim
 from inboxd.mailbox.lock import PATIENCE
+from inboxd.mailbox.lookup import awaited
 from inboxd.mailbox.readers import overlooked_teams
 from inboxd.mailbox.settings import Settings
 from inboxd.mailbox.stillness import SETTLED_BY
@@ -30,7 +31,9 @@ from inboxd.values.notices import (
     MailUnattended,
     Notice,
     Ready,
+    SubscriptionWaits,
 )
+from inboxd.values.outcome import ResidentHandler
 from inboxd.values.subscription import Subscription
 
 # How long the last flags may wait for a lock. Those that miss it are written at the next start.
@@ -56,6 +59,16 @@ class Totals:
                 self.failed += 1
             elif isinstance(notice, DeliveryDead):
                 self.dead += 1
+
+
+def obstacle_of(hook: Subscription, *, tries_it: bool = False) -> str | None:
+    handler = hook.handler
+    return handler.obstacle(tries_it=tries_it) if isinstance(handler, ResidentHandler) else None
+
+
+def mistake_in(hook: Subscription, settings: Settings) -> str | None:
+    handler = hook.handler
+    return handler.mistake(settings.roots) if isinstance(handler, ResidentHandler) else None
 
 
 class Engine:
@@ -124,8 +137,17 @@ class Engine:
     async def reload(self, settings: Settings, subscriptions: Sequence[Subscription]) -> None:
         try:
             await self.workers.run(partial(self.core.reload, settings, subscriptions))
+            await self.workers.run(partial(self._say_who_waits, subscriptions))
         finally:
             self._start_runners()
+
+    def _say_who_waits(self, subscriptions: Sequence[Subscription]) -> None:
+        """A subscription with a typo in its address would otherwise wait in silence."""
+        settings = self.core.settings
+        for each in subscriptions:
+            causes = awaited(settings.roots, each), obstacle_of(each), mistake_in(each, settings)
+            for cause in filter(None, causes):
+                self.core.notices.publish(SubscriptionWaits(each.name, cause))
 
     @property
     def handlers_running(self) -> int:
@@ -173,6 +195,7 @@ class Engine:
         core.start(self._subscriptions, SETTLED_BY if self._backlog_only else 0.25)
         if overlooked := overlooked_teams(core.settings.roots):
             core.notices.publish(MailUnattended(overlooked))
+        self._say_who_waits(self._subscriptions)
         with suppress(JournalError):  # the core reports it, and recovers by itself
             backlog = core.backlog()
         return Ready(list(core.settings.roots), len(core.inboxes), len(core.labels), backlog)

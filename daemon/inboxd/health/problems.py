@@ -18,6 +18,7 @@ from inboxd.mailbox.settings import Settings, resolve_despite_errors
 from inboxd.runtime import disk
 from inboxd.runtime.processes import is_stopped
 from inboxd.values.address import Inbox, inbox_at
+from inboxd.values.subscription import spoken_name
 from inboxd.values.text import counted
 from inboxd.values.times import format_duration
 
@@ -157,7 +158,7 @@ def _not_running(settings: Settings, overview: Overview, journal: Journal) -> It
         if is_neglected and not _is_stranded(count, overview):
             owed.remove(each.id)
             old = f"mail that is {format_duration(age)} old"
-            cause = f"{each.label!r} is not running, and is owed {old}"
+            cause = f"{spoken_name(each.label, quote=repr)} is not running, and is owed {old}"
             remedy = f"Start it again, or: inboxd drop --name {shlex.quote(each.label)}"
             yield Problem("not_running", journal.path, cause, remedy, subscription=each.id)
 
@@ -182,7 +183,9 @@ def _stranded(overview: Overview) -> Iterator[Problem]:
         if not os.path.isdir(root):
             source = "a root that has gone"
             remedy = f"If it has moved: ln -s NEW_PLACE {where}, and start {name} again. {remedy}"
-        cause = f"{label!r} is owed {counted(number, 'message')} from {source}"
+        cause = (
+            f"{spoken_name(label, quote=repr)} is owed {counted(number, 'message')} from {source}"
+        )
         yield Problem("stranded", root, cause, remedy, subscription=id_)
 
 
@@ -192,7 +195,8 @@ def _dead(overview: Overview, path: str) -> Iterator[Problem]:
         dead[count.subscription] += count.dead
     for id_, number in (+dead).items():
         label = overview.subscriptions[id_].label
-        cause = f"{label!r} has {counted(number, 'dead delivery', 'dead deliveries')}"
+        dead_ones = counted(number, "dead delivery", "dead deliveries")
+        cause = f"{spoken_name(label, quote=repr)} has {dead_ones}"
         remedy = f"See inboxd log --dead, then: inboxd retry --name {shlex.quote(label)}"
         yield Problem(DEAD, path, cause, remedy, subscription=id_)
 

@@ -13,6 +13,7 @@ from inboxd.mailbox.readers import overlooked_teams, refuse_to_steal
 from inboxd.mailbox.roster import FILE_NAMES, Roster, read_roster, read_settled_roster
 from inboxd.mailbox.spelling import ignores_case, on_disk, same_but_for_spelling
 from inboxd.values.address import (
+    NOBODY,
     Address,
     Inbox,
     agent_cli_file_name,
@@ -172,6 +173,20 @@ def require_exists(roots: Sequence[str], address: Address) -> None:
                 find_member(root, team, address.member)
                 return
         find_member(*teams[0], address.member)
+
+
+def awaited(roots: Sequence[str], subscription: "Subscription") -> str | None:
+    """A team or member that it names and that is not there: not made yet, or a typo."""
+    try:
+        for member, team in (each for each in subscription.inboxes if each != NOBODY):
+            require_exists(roots, Address("*" if subscription.join else member, team))
+    except TeamNotFoundError as error:
+        return str(error)
+    except NotFoundError as error:
+        return f"{error} (`inboxd team join {member}@{team}` would add it)"
+    except FileError:
+        pass  # the engine reports it
+    return None
 
 
 def as_on_disk(roots: Sequence[str], address: Address) -> Address | None:

@@ -116,7 +116,7 @@ def _gathered(alerts: Sequence[Alert]) -> Alert:
     return Alert(key, f"{len(alerts)} things need you", fitted("\n".join(lines)), (), is_pressing)
 
 
-class Pacer:
+class Timetable:
     """Holds each alert for the delay, and gathers those that are due together."""
 
     def __init__(self, delay: float) -> None:

@@ -91,7 +91,9 @@ class Deeds:
                 post(each, draft.source_for(each, own_id), self._settings)
         rows = (self._person.members.get(str(each)) for each in draft.recipients)
         stalled = [
-            f" {r.member} is {r.state}." for r in rows if r and r.state not in ("busy", "idle")
+            f" {r.member} is {'blocked' if r.reason else 'not running'}."
+            for r in rows
+            if r and r.state in ("blocked", "unattended")
         ]
         return f"Sent to {', '.join(each.member for each in draft.recipients)}.{''.join(stalled)}"
 

@@ -12,7 +12,7 @@ from inboxd import InboxdError, Observer, Reporter
 from inboxd.api.needs import Needs
 from inboxd.api.person import Person
 from inboxd.journal.locks import as_the_only
-from inboxd.phone.alerts import MOST_BYTES, Alert, Pacer, alerts_of, fitted
+from inboxd.phone.alerts import MOST_BYTES, Alert, Timetable, alerts_of, fitted
 from inboxd.phone.deeds import Deeds
 from inboxd.phone.ntfy import Ntfy, NtfyError, Posting
 from inboxd.phone.pairing import Pairing, Phone
@@ -39,7 +39,7 @@ async def run_phone(phone: Phone) -> None:
 class _Line:
     def __init__(self, phone: Phone, pairing: Pairing, reporter: Reporter) -> None:
         self._phone, self._pairing, self._reporter = phone, pairing, reporter
-        self.ntfy, self._pacer = Ntfy(pairing), Pacer(phone.delay)
+        self.ntfy, self._timetable = Ntfy(pairing), Timetable(phone.delay)
         self._deeds: Deeds | None = None
         self._has_looked, self._saving = anyio.Event(), anyio.Lock()
 
@@ -74,7 +74,7 @@ class _Line:
                     if snapshot := await in_thread(partial(observer.look, 1)):
                         person.look_at(snapshot)
                         alerts = alerts_of(Needs.of(snapshot, person), person)
-                        self._pacer.want(list(alerts), time.monotonic())
+                        self._timetable.want(list(alerts), time.monotonic())
                         self._deeds = Deeds(person, settings)
                         self._has_looked.set()
                         self._reporter.report("teams", _why_deaf(person))
@@ -86,9 +86,9 @@ class _Line:
     async def alert(self) -> None:
         """One step. Each is noted once it is done, and doing it again changes nothing."""
         await self._has_looked.wait()
-        pairing, pacer = self._pairing, self._pacer
-        live = {key: id_ for key, id_ in pairing.shown.items() if key in pacer}
-        if due := pacer.next(live, time.monotonic()):
+        pairing, timetable = self._pairing, self._timetable
+        live = {key: id_ for key, id_ in pairing.shown.items() if key in timetable}
+        if due := timetable.next(live, time.monotonic()):
             alert, keys = due
             await self.ntfy.show(alert)
             # A gathered alert that this replaces is kept under its own id, until it is taken off.

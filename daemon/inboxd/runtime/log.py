@@ -31,8 +31,8 @@ on_first_warning: Callable[[], None] | None = None
 def _stdlib() -> "logging.Logger":
     import logging
 
-    (logger := logging.getLogger("inboxd")).addHandler(logging.NullHandler())
-    return logger
+    # It gets no NullHandler: in a program that has set no logging up, warnings reach stderr.
+    return logging.getLogger("inboxd")
 
 
 def _is_configured() -> bool:

@@ -6,19 +6,15 @@ from typing import NamedTuple
 
 from inboxd.api.oneshot import after_scan
 from inboxd.engine.core import Core
+from inboxd.engine.shell import mistake_in, obstacle_of
 from inboxd.journal import store
 from inboxd.journal.locks import Owner
 from inboxd.mailbox import lookup
 from inboxd.mailbox.settings import Settings
-from inboxd.values.address import Address
 from inboxd.values.errors import (
     ConfigError,
-    FileError,
-    NotFoundError,
     RefusedError,
-    TeamNotFoundError,
 )
-from inboxd.values.outcome import ResidentHandler
 from inboxd.values.subscription import Subscription
 
 
@@ -28,27 +24,6 @@ class Backlog(NamedTuple):
     backlog: int
     oldest_age: float | None
     waiting: str | None
-
-
-def awaited(settings: Settings, subscription: Subscription) -> str | None:
-    """A team or member that it names and that is not there: not made yet, or a typo."""
-    try:
-        for member, team in subscription.inboxes:
-            lookup.require_exists(
-                settings.roots, Address("*" if subscription.join else member, team)
-            )
-    except TeamNotFoundError as error:
-        return str(error)
-    except NotFoundError as error:
-        return f"{error} (`inboxd team join {member}@{team}` would add it)"
-    except FileError:
-        pass  # the engine reports it
-    return None
-
-
-def obstacle_of(hook: Subscription, *, tries_it: bool = False) -> str | None:
-    handler = hook.handler
-    return handler.obstacle(tries_it=tries_it) if isinstance(handler, ResidentHandler) else None
 
 
 def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subscription]:
@@ -65,8 +40,12 @@ def check_hooks(settings: Settings, hooks: Sequence[Subscription]) -> list[Subsc
 def backlogs(settings: Settings, hooks: Sequence[Subscription]) -> list[Backlog]:
     """What each hook would be given if it started now. No subscription is changed."""
     hooks = check_hooks(settings, hooks)
+    for hook in hooks:
+        if mistake := mistake_in(hook, settings):
+            raise ConfigError(f"{settings.config}: hook {hook.name!r}: {mistake}")
     waiting = {
-        hook.name: awaited(settings, hook) or obstacle_of(hook, tries_it=True) for hook in hooks
+        hook.name: lookup.awaited(settings.roots, hook) or obstacle_of(hook, tries_it=True)
+        for hook in hooks
     }
 
     def work(core: Core) -> list[Backlog]:

@@ -9,6 +9,7 @@ from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan
 from inboxd.engine.core import Core
+from inboxd.engine.shell import mistake_in, obstacle_of
 from inboxd.health.inspection import check_journal, check_room, check_root
 from inboxd.health.members import REASONS
 from inboxd.health.problems import UNREADABLE, Problem, problems
@@ -23,7 +24,7 @@ from inboxd.mailbox.settings import (
     projects_file,
     resolve_despite_errors,
 )
-from inboxd.service.check import check_hooks, obstacle_of
+from inboxd.service.check import check_hooks
 from inboxd.service.config import companions_of
 from inboxd.service.hooks import load_config
 from inboxd.values.address import EVERYONE
@@ -107,6 +108,9 @@ def _of_the_config(where: Where) -> Iterator[Problem]:
             remedy = "Start the service, or have it reload: inboxd service install, or inboxd run"
             yield Problem("not_running", path, f"the {each.kind} is not running", remedy)
     for hook in hooks:
+        if mistake := mistake_in(hook, settings):
+            cause = f"hook {hook.name!r}: {mistake}"
+            yield Problem("bad_config", path, cause, "Correct it, then: inboxd run --check")
         if obstacle := obstacle_of(hook):
             cause = f"the hook {hook.name!r} cannot start its agent: {obstacle}"
             yield Problem("agent", path, cause, "Mend that, then: inboxd run --check")

@@ -13,7 +13,7 @@ STOP_MARGIN = 10  # beyond the grace period, to record results and write flags
 # Others can read the service's file, so these say where a login is, and none holds a secret.
 _CARRIED_PATHS = (
     "PATH", "TMUX_TMPDIR", "XDG_CONFIG_HOME", "XDG_STATE_HOME", "XDG_DATA_HOME", "XDG_CACHE_HOME",
-    "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE", "COPILOT_HOME",
+    "NODE_EXTRA_CA_CERTS", "SSL_CERT_FILE",
 )  # fmt: skip
 
 

@@ -9,6 +9,7 @@ from inboxd.ui import words
 from inboxd.ui.words import line
 from inboxd.values.lineage import as_tree
 from inboxd.values.protocol import gist
+from inboxd.values.subscription import spoken_name
 from inboxd.values.text import counted, one_line
 
 NEW_MARK = "▸"  # before the first message that has come since the person last looked
@@ -62,7 +63,9 @@ def story(told: Story) -> list[Text]:
     rows = [line(("Why", "bold")), line(told.explanation)]
     for each in told.deliveries:
         state = words.progress(each)
-        rows.append(line((each.subscription, "bold"), ": ", state, ". ", each.explanation))
+        rows.append(
+            line((spoken_name(each.subscription), "bold"), ": ", state, ". ", each.explanation)
+        )
         for attempt in each.attempts[-3:]:
             said = attempt.output.strip().rpartition("\n")[2]
             result = f"  attempt {attempt.number}: {attempt.reason or attempt.outcome}"

@@ -104,11 +104,17 @@ def listed(
 
 def _title(live: Sequence[InboxStatus], finished: int, person: Person) -> str:
     states = Counter(row.state for row in live if not person.reads(row))
-    counts = [f"{states[state]} {state}" for state in _BY_NEED if states[state]]
+    counts = [f"{states[state]} {words.state_name(state)}" for state in _BY_NEED if states[state]]
     if with_mail := sum(map(person.is_stranded, live)):
         counts[-1] += f" ({with_mail} with mail)"
     counts += [f"{counted(finished, 'team')} folded"] if finished else []
     return f"Members: {', '.join(counts)}" if counts else "Members"
+
+
+def _state(row: InboxStatus) -> tuple[str, str]:
+    """The column has no room for when a member that is not running was last active."""
+    text, style = words.state(row)
+    return text.partition(",")[0], style
 
 
 def _cells(row: InboxStatus, person: Person, *, with_team: bool) -> _Cells:
@@ -118,7 +124,7 @@ def _cells(row: InboxStatus, person: Person, *, with_team: bool) -> _Cells:
     folder = ":".join(filter(None, (row.host, words.folder(row))))
     return _Cells(
         (one_line(row.member + f"@{row.team}" * with_team, 100), ""),
-        ("you", "cyan") if person.reads(row) else words.state(row),
+        ("you", "cyan") if person.reads(row) else _state(row),
         mail,
         (one_line(row.agent or "", 100), ""),
         (one_line(folder), "dim"),

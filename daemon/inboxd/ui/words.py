@@ -150,7 +150,13 @@ def state(inbox: "InboxStatus") -> tuple[str, str]:
     moment = parse_timestamp(inbox.last_active)
     active = "" if moment is None else f" {age(time.time() - moment)}"
     is_trouble = inbox.state == "retrying" or (inbox.state == "unattended" and inbox.unread)
-    return inbox.state + active, "yellow" if is_trouble else "dim"
+    if inbox.state == "unattended":
+        active = active and f", active{active} ago"
+    return state_name(inbox.state) + active, "yellow" if is_trouble else "dim"
+
+
+def state_name(state: str) -> str:
+    return "not running" if state == "unattended" else state
 
 
 def progress(delivery: "DeliveryStory") -> tuple[str, str]:

@@ -122,6 +122,12 @@ class MailUnattended(Notice, event="mail_unattended", level="warning"):
 
 
 @dataclass
+class SubscriptionWaits(Notice, event="waiting", level="warning"):
+    subscription: str | None
+    cause: str
+
+
+@dataclass
 class FaultRaised(Notice, event="fault", level="error"):
     kind: str
     file: str

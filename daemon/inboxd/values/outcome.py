@@ -99,5 +99,9 @@ class ResidentHandler(ABC):
         """The runner calls this once no call is under way, at a stop or after a reload."""
 
     @abstractmethod
+    def mistake(self, roots: Sequence[str]) -> str | None:
+        """A key of its hook that names a member who is not there."""
+
+    @abstractmethod
     def obstacle(self, *, tries_it: bool = False) -> str | None:
         """What would hold its mail, and the mend. With `tries_it`, finding out may take long."""

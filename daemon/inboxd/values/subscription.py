@@ -5,7 +5,7 @@ Its flags, config keys and Python arguments all come from the options here.
 
 import hashlib
 import random
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, TypedDict
@@ -112,6 +112,12 @@ class Action(StrEnum):
 
 
 SESSION_PREFIX = "launch:"  # with the member's address, the name of a session's subscription
+
+
+def spoken_name(label: str, *, quote: Callable[[str], str] = str) -> str:
+    """A subscription's name for people. That of a coding agent is one that nobody chose."""
+    member = label.removeprefix(SESSION_PREFIX)
+    return quote(label) if member == label else f"the agent {member}"
 
 
 @dataclass(frozen=True)

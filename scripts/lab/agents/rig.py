@@ -10,6 +10,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
+import psutil
+
 import inboxd
 from lab.agents.model import Model
 from lab.agents.releases import Release, files_for, node_folder
@@ -165,8 +167,10 @@ class Rig:
 
     def close(self) -> None:
         """As when its window is closed."""
+        agents = psutil.Process(int(self.tmux("display", "-p", "#{pane_pid}"))).children()
         self.tmux("respawn-pane", "-k", "sleep 9999")
         assert comes_true(lambda: not self.members() and not self._listens(), 30), "it stayed"
+        psutil.wait_procs(agents, timeout=5)  # pi ends a moment after its MCP server
         if self.is_in_a_project:  # Codex will not resume a thread that it is still closing
             time.sleep(3)
 

@@ -1,6 +1,7 @@
 """An agent as a handler: a message begins a turn, and the way that turn ends is the outcome."""
 
 import asyncio
+import shlex
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
@@ -13,6 +14,7 @@ import inboxd
 from inboxd import Event, InboxdError, Reporter, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.chatter import Chatter
+from inboxd.agents.clients import name_meant_by
 from inboxd.agents.headless import failures
 from inboxd.agents.headless.conversations import Conversation, Conversations, Staffing
 from inboxd.agents.headless.failures import held
@@ -26,7 +28,7 @@ from inboxd.agents.parcels import LAST_REMINDER
 from inboxd.agents.terminal.ledger import rest_after_refusal
 from inboxd.api.tasks import owed_by
 from inboxd.engine.tasks import Verdict
-from inboxd.mailbox import receipts, speakers
+from inboxd.mailbox import lookup, receipts, speakers
 from inboxd.mailbox.sending import post_reply
 from inboxd.runtime import log
 from inboxd.runtime.children import child_environment
@@ -70,7 +72,27 @@ class AgentHandler(ResidentHandler):
 
     def obstacle(self, *, tries_it: bool = False) -> str | None:
         missing = self._program.missing(child_environment(self._staffing.env), self._staffing.cwd)
+        if missing and not self._program.package and (near := name_meant_by(self._staffing.argv)):
+            return f"there is no agent {shlex.join(self._staffing.argv)!r}; did you mean {near!r}?"
         return missing or (anyio.run(self._try_a_start) if tries_it else None)
+
+    def mistake(self, roots: Sequence[str]) -> str | None:
+        approver = self._staffing.approvals_to
+        for address in self._staffing.named if approver else ():
+            try:
+                member = Address.parse(address)
+                lookup.require_exists(roots, Address("*", member.team))
+            except InboxdError:  # the team may be made later, with the approver in it
+                continue
+            try:
+                lookup.require_exists(roots, chosen := Address.parse(str(approver), member.team))
+            except inboxd.NotFoundError as error:
+                return f"approvals_to: {error}"
+            except inboxd.FileError:  # the engine reports it
+                continue
+            if chosen == member:
+                return f"approvals_to: {member} cannot approve its own requests"
+        return None
 
     async def _try_a_start(self) -> str | None:
         agent = self._conversations.new_process({})

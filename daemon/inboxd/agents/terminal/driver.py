@@ -168,6 +168,11 @@ class Driver:
             answer["systemMessage"] = "\n".join([*lines[:_MOST_LINES], *more])
         if moment in (Moment.END, Moment.IDLE) and not answer:
             await self.update()  # the agent may end its MCP server, and so us, right after this
+            with anyio.move_on_after(min(courier.transcript_lag, _PROOF_PATIENCE)):
+                while courier.is_one_shot and courier.ledger.out:
+                    await anyio.sleep(0.05)
+                    with anyio.CancelScope(shield=True):
+                        await self.update()
         if answer and not await caller.tell(json.dumps(answer)):
             courier.on_hook_failed(decision)
 

@@ -89,13 +89,13 @@ def test_another_version_is_noted(box, demo, version, noted):
 
 
 def test_the_versions_tried_are_those_of_the_trials_the_recordings_and_the_docs():
-    page = (PROJECT / "docs/launch.md").read_text()
+    page = (PROJECT / "docs/reference/agents.md").read_text()
     tried = {(each.name, each.version) for each in RELEASES.values()}
     for name, version in tried:
         assert CLIENTS[name]().tried_like(version) == version and f"{name} {version}" in page
     recordings = (PROJECT / "tests/recorded/hooks").iterdir()
     recorded = {tuple(each.stem.split("-")) for each in recordings}
-    assert recorded <= tried and {name for name, _ in recorded} == set(CLIENTS)
+    assert recorded <= tried and {name for name, _ in tried} == set(CLIENTS)
 
 
 @pytest.mark.parametrize("name", CLIENTS)

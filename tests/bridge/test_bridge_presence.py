@@ -95,11 +95,15 @@ def test_what_another_machine_says_of_members_may_be_anything(pair, server, lapt
 
         on_server(server, work)
 
-    for odd in ([1], {"worker@demo": 7}, {"worker@demo": {"reason": "new", "agent": []}}):
+    for odd, state in (
+        ([1], "idle"),
+        ({"worker@demo": 7}, "unattended"),
+        ({"worker@demo": {"reason": "new", "agent": []}}, "idle"),
+    ):
         announce({"worker@demo": {"state": "busy", "agent": "a\x1b[2Jb"}})
         assert "\x1b" not in becomes(laptop, "busy").agent
         announce(odd)
-        becomes(laptop, "idle")
+        becomes(laptop, state)
 
 
 def test_steered_mail_stays_steered(pair, laptop, hub):

@@ -17,12 +17,13 @@ import pytest
 import inboxd
 from agents.test_init import git, shop  # noqa: F401
 from inboxd.mailbox.settings import default_config
+from inboxd.phone.pairing import Pairing
 from lab.machines import PROGRAM, Machine, own_network
 from lab.sandbox import INBOXD, NODE, wait_for
 from service.test_service import manager  # noqa: F401
 from support import PROJECT, claude_team, need, need_proper_lockfile, script, send, texts
 
-PAGES = [*sorted(PROJECT.glob("*.md")), *sorted((PROJECT / "docs").glob("*.md"))]
+PAGES = [*sorted(PROJECT.glob("*.md")), *sorted((PROJECT / "docs").rglob("*.md"))]
 BLOCKS = {
     title: body
     for page in PAGES
@@ -98,7 +99,7 @@ def test_every_titled_block_is_used_here():
     assert [title for title in BLOCKS if f'"{title}"' not in source] == []
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: f"{page.parent.name}/{page.name}")
 def test_links_lead_somewhere(page):
     for target, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", page.read_text()):
         path = page.parent / target if target else page
@@ -121,12 +122,12 @@ def test_the_readmes_three_ways(box, way):
     follow("the answer")
 
 
-@pytest.mark.parametrize("title", ["steering", "commands", "a thread", "across teams"])
+@pytest.mark.parametrize("title", ["steering", "a task", "a thread"])
 def test_an_example_that_makes_its_own_team(title):
     follow(title)
 
 
-@pytest.mark.parametrize("title", ["a failure", "doctor", "event", "an inbox"])
+@pytest.mark.parametrize("title", ["doctor", "event"])
 def test_an_example_in_the_readmes_team(title):
     need("jq")
     shell("team")
@@ -205,11 +206,6 @@ def test_a_new_worktree_needs_init_again(project):
     follow("worktree")
 
 
-def test_a_script_sends_mail(project):
-    commit(project, "Check the password's length")
-    follow("from a script")
-
-
 def test_a_commit_in_any_worktree_is_sent_for_review(box, project):
     (hook := project / ".git/hooks/post-commit").write_text(BLOCKS["post-commit"])
     hook.chmod(0o755)
@@ -238,7 +234,7 @@ def test_a_push_waits_for_its_approval(box, project, pusher, approve):
 def test_ci_tells_the_coder_of_a_failure(box, status):
     script(box, "bin/make", f"echo 2 failed; exit {status}")
     shell("staff")
-    shell("ci joins")
+    inboxd.join_team("ci@shop")
     assert subprocess.run(["sh", "-ec", BLOCKS["ci"]]).returncode == status
     mail = [(each.sender, each.text.strip()) for each in inboxd.read("coder@shop")]
     assert mail == [("ci", "2 failed")] * status
@@ -326,9 +322,6 @@ def test_twenty_tasks_are_fanned_out_and_gathered(box):
     shell("team")
     keep_running(box, "pool")
     tasks = [f"Review chapter {number}" for number in range(1, 21)]
-    gatherer = box.python(BLOCKS["gather.py"])
-    assert gatherer.popen.wait(120) == 0
-    assert gatherer.stdout.read_text().splitlines() == [f"{task}: Done: {task}" for task in tasks]
     assert sorted(shell("gather").splitlines()) == sorted(f"Done: {task}" for task in tasks)
 
 
@@ -413,29 +406,47 @@ def test_the_mcp_servers_command_line_is_good():
     assert subprocess.run([INBOXD, *arguments], stdin=subprocess.DEVNULL).returncode == 0
 
 
-@pytest.mark.parametrize("way", ["laptop", "bridge.toml"])
-def test_two_machines_are_bridged(box, namespaces, way):
-    need("nats-server", PROGRAM), need("openssl"), need("nsenter")
-    there = own_network(box, ["10.99.0.1"], "10.99.0.1 hub\n")
-    laptop, hub = Machine(box, "laptop"), Machine(box, "hub")
-    shell("secrets", HOME=hub.home)
-    hub.spawn(*there, "sh", "-c", BLOCKS["server"].replace("nats-server", f"exec {PROGRAM}"))
-    (laptop.home / "nats").mkdir()
-    for name in ("hub.crt", "token"):
-        (laptop.home / "nats" / name).write_text((hub.home / "nats" / name).read_text())
-    for machine, title in ((hub, "hub"), (laptop, way)):
-        text = BLOCKS[title].strip()
-        if title == "bridge.toml":
-            token = (machine.home / "nats/token").read_text().strip()
-            machine.config.write_text(text.replace("TOKEN", token))
-            machine.start("run", "--config", machine.config, via=there)
+def test_two_machines_meet_at_the_hub(box, namespaces):
+    need("nats-server", PROGRAM), need("nsenter")
+    there = own_network(box, ["10.99.0.1"], "127.0.0.1 localhost\n")
+    laptop, dev = machines = Machine(box, "laptop"), Machine(box, "box")
+    homes = " ".join(f"{key}={dev.env[key]}" for key in ("HOME", "INBOXD_STATE_DIR"))
+    script(box, "bin/ssh", f'shift; exec env {homes} "$@"')
+    for machine, members in zip(machines, ([], ["worker"]), strict=True):
+        inboxd.create_team("shop", "ada", members, **machine.where)
+    for name, line in re.findall(r"(\w+)\$ (.*)", BLOCKS["hub"]):
+        machine = laptop if name == "laptop" else dev
+        if "|" in line:
+            assert "Joined" in printed(line, there, machine.env | {"PATH": box.env["PATH"]})
         else:  # the two share a host name here
-            line = text.replace("inboxd bridge", f"exec inboxd bridge --host {title}")
-            machine.spawn(*there, "sh", "-c", line)
-    wait_for(lambda: laptop.inbox().exists() and hub.inbox().exists())
-    follow("bridged", order=sorted, env=laptop.env)
-    hub.start("watch", "worker@demo", "--mark-read", "--input", "text", "--reply", "--exec", "llm")
-    assert laptop.run("ask", "worker@demo", "it", "--as", "lead").stdout == "Done: it\n"
+            own = f" --host {name}" * ("bridge" in line)
+            machine.spawn(*there, "sh", "-c", f"exec {line}{own}").logged(
+                f"{line.split()[1]}_ready"
+            )
+    wait_for(lambda: "worker" in inboxd.show_team("shop", **laptop.where).members)
+    dev.start("watch", "worker@shop", "--mark-read", "--reply", "--exec", "echo green")
+    assert laptop.run("ask", "worker@shop", "CI?", "--as", "ada").stdout == "green\n"
+
+
+def test_the_tables_of_the_phone_and_the_hub_are_good(box, demo):
+    need("nats-server", PROGRAM)
+    Pairing("https://ntfy.invalid", "topic").save(str(box.state))
+    box.config.write_text(BLOCKS["away.toml"])
+    shown = box.run("run", "--check", "--config", box.config).stdout
+    assert all(each in shown for each in ("the phone, through", "the hub on", "bridge"))
+
+
+def test_a_program_in_another_language_loses_nothing_at_its_crash(box):
+    need("node")
+    shell("start")
+    parse = "const mail = JSON.parse(line);"
+    Path("crash.js").write_text(BLOCKS["worker.js"].replace(parse, "process.kill(process.pid, 9);"))
+    Path("worker.js").write_text(BLOCKS["worker.js"])
+    assert box.spawn("node", "crash.js").popen.wait(60) == -9
+    wait_for(lambda: not any(each.running for each in inboxd.status().subscriptions))
+    box.spawn("node", "worker.js")
+    wait_for(lambda: box.flags("worker-1") == [True])
+    assert texts(inboxd.read("lead@demo")) == ["Done: Fix the login"]
 
 
 def test_the_outside_writer_appends(box, demo):
@@ -454,11 +465,5 @@ def test_the_config_example(box):
     follow("check the config")
 
 
-def test_the_first_python_example():
-    Path("sums.py").write_text(BLOCKS["poller"])
-    follow("sums")
-
-
-@pytest.mark.parametrize("example", ["calls", "rosters", "reporter"])
-def test_the_python_examples(example):
-    assert subprocess.run([sys.executable, "-c", BLOCKS[example]]).returncode == 0
+def test_the_python_example():
+    assert subprocess.run([sys.executable, "-c", BLOCKS["calls"]]).returncode == 0

@@ -8,9 +8,11 @@ import click
 
 import inboxd
 from inboxd.bridge.config import BRIDGE_PARSERS
+from inboxd.bridge.hub import HUB_PARSERS
 from inboxd.cli.main import cli
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS
+from inboxd.phone.pairing import PHONE_PARSERS
 from inboxd.values import notices
 from support import PROJECT
 
@@ -41,7 +43,7 @@ def log_events():
 
 
 def page(name):
-    return (PROJECT / "docs" / name).read_text()
+    return (PROJECT / "docs/reference" / name).read_text()
 
 
 def test_each_call_has_an_async_twin():
@@ -64,8 +66,10 @@ def test_each_verb_has_an_example_and_its_flags_are_in_the_reference():
 
 def test_each_key_log_event_and_python_name_is_in_the_reference():
     for name, names in (
-        ("config.md", [*TOP_LEVEL_KEYS, *HOOK_PARSERS]),
-        ("bridge.md", BRIDGE_PARSERS),
+        (
+            "config.md",
+            [*TOP_LEVEL_KEYS, *HOOK_PARSERS, *BRIDGE_PARSERS, *PHONE_PARSERS, *HUB_PARSERS],
+        ),
         ("logs.md", log_events()),
         ("python.md", [n for n in inboxd.__all__ if n[1:] not in inboxd.__all__]),
     ):

@@ -12,6 +12,7 @@ import pytest
 from inboxd.handlers.hooks import HOOK_PARSERS
 from inboxd.mailbox.settings import TOP_LEVEL_KEYS, default_config
 from inboxd.service import units
+from lab.machines import PROGRAM as NATS_SERVER
 from lab.sandbox import BIN, wait_for, whole_lines
 from support import PROJECT, hook_table, linux_only, need, script, send
 
@@ -158,6 +159,7 @@ def test_the_shipped_files_are_what_the_command_generates():
 
 
 def test_the_example_config_is_good_and_has_every_key(box, tmux):
+    need("nats-server", NATS_SERVER)
     text = (PROJECT / "systemd/config.example.toml").read_text()
     uncommented = "\n".join(line.removeprefix("#") if line[1:2].strip() else line
                             for line in text.splitlines())  # fmt: skip
@@ -167,8 +169,9 @@ def test_the_example_config_is_good_and_has_every_key(box, tmux):
     for config in (text, uncommented):
         box.config.write_text(config)
         assert box.json("run", "--check", "--config", box.config)
-    keys = {*TOP_LEVEL_KEYS, *HOOK_PARSERS}
-    assert {key for key in keys if f"\n{key} = " not in uncommented} == {"hook", "bridge"}
+    keys, tables = {*TOP_LEVEL_KEYS, *HOOK_PARSERS}, ("hook", "bridge", "hub", "phone")
+    assert {key for key in keys if f"\n{key} = " not in uncommented} == {*tables}
+    assert all(f"[{each}]" in uncommented for each in tables)
 
 
 def test_with_no_service_manager_it_says_what_to_run(box):

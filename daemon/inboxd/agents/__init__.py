@@ -1,1 +1,1 @@
-"""Carrying mail to and from coding agents. docs/architecture.md follows a message through."""
+"""Carrying mail to and from coding agents. docs/contributing.md says how."""

@@ -8,6 +8,7 @@ import shlex
 import shutil
 import signal
 import subprocess
+import sys
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -23,6 +24,7 @@ from lab.agents.releases import RELEASES
 from lab.agents.rig import Rig, comes_true
 from lab.agents.trials import PRIMER, Trial, heard_once, idle, kill_with_all_of_ours, reply
 from lab.agents.wire import Answer
+from lab.sandbox import wait_for
 
 STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {}
 
@@ -95,6 +97,31 @@ def three_tasks(claude: Rig) -> str:
         assert len(claude.model.hearings("has stalled")) == 2, "it was told again"
         states = [each.state for each in inboxd.tasks(all=True, **claude.where)]
         assert states == ["done", "stalled", "stalled"], states
+    return "ok"
+
+
+@story("The README: a task waits for a closed Codex, and its answer comes back", "claude", "codex")
+def readme(claude: Rig) -> str:
+    def listed(*flags: str) -> str:
+        print(lines := claude.run("inboxd", "tasks", *flags).stdout, end="", file=sys.stderr)
+        return lines
+
+    with _with_codex_in_a_worktree(claude) as codex:
+        say(codex, "take-a-role")
+        codex.prompt("/rename reviewer")
+        assert comes_true(lambda: codex.members() == ["reviewer@demo"], 20), "it has no role"
+        codex.close()
+        task = {"to": "reviewer", "text": "Review the last commit"}
+        claude.prompt(f"CALL send_message {json.dumps(task)}")
+        (sent,) = wait_for(lambda: inboxd.tasks(**claude.where))
+        assert "waiting" in listed()
+        answer = {"id": sent.id, "text": "One fault: an empty password is accepted."}
+        codex.model.prepared[task["text"]] = Answer(
+            codex.model.as_offered(codex.model.mail_tool("reply", answer))
+        )
+        codex.reopen("codex", "resume", "--last")
+        assert claude.heard(answer["text"], 60), "the answer did not wake it"
+        assert "done" in listed("--all")
     return "ok"
 
 

@@ -294,7 +294,7 @@ def _only_for_itself(rig: Service) -> None:
 
 def recipe(rig: Service) -> None:
     """The manual's config as it is written, in the home of Claude Code, with Codex beside it."""
-    page = (Path(__file__).parents[3] / "docs/no-terminal.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/guide/workers.md").read_text()
     blocks = dict(re.findall(r'title="(\w+)"\n(.*?)```', page, re.DOTALL))
     codex = Rig(RELEASES["codex"], beside=rig)
     paths = codex.release.bin, *(each.bin for each in ADAPTERS.values())

@@ -85,7 +85,7 @@ class Copilot(Client):
     )
 
     def __init__(self) -> None:
-        self._dialogs: set[str] = set()
+        self._dialogs: dict[str, Dialog] = {}  # by their request ids
         self._last_words = ""
 
     def is_one_shot(self, args: Sequence[str]) -> bool:
@@ -144,9 +144,12 @@ class Copilot(Client):
     def kind_of(self, row: Json) -> RowKind | None:
         kind, facts = row["type"], row["data"]
         if kind == "permission.requested":
-            self._dialogs.add(facts["requestId"])
-        elif kind in ("permission.completed", "abort"):
-            self._dialogs = set() if kind == "abort" else self._dialogs - {facts["requestId"]}
+            asked = facts.get("permissionRequest") or {}
+            self._dialogs[facts["requestId"]] = Dialog(str(asked.get("kind", "")), asked)
+        elif kind == "permission.completed":
+            self._dialogs.pop(facts["requestId"], None)
+        elif kind == "abort":
+            self._dialogs = {}
         if row.get("agentId"):
             return None
         if kind == "assistant.message":
@@ -154,7 +157,9 @@ class Copilot(Client):
         return _KINDS.get(kind)
 
     def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
-        return (known or {None: Dialog()}) if self._dialogs else {}
+        """Its row may come after its hook has been forgotten, so it too says what is asked."""
+        by_its_row = next(iter([*self._dialogs.values()]), None)
+        return {} if by_its_row is None else known or {None: by_its_row}
 
     def last_words_at(self, call: Call) -> str:
         return self._last_words

@@ -2,6 +2,9 @@
 
 The two have one command and no API in common. The plugin serves both, so that an upgrade needs no
 new set-up. One half of it runs in OpenCode's server, and `tui.js` in each terminal.
+
+Undocumented: that the mode is the first label under its prompt box; and in version 1, that its
+screen and its server share a process.
 """
 
 import json

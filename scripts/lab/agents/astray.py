@@ -104,6 +104,8 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
                 _press(rig, "Enter")
             # Codex's daemon keeps the former conversation open for some seconds.
             assert comes_true(lambda: len(now := rig.members()) == 1 and now != before, 30)
+        if rig.release.name == "pi" and where:  # it starts a new MCP server for each conversation
+            assert comes_true(lambda: len(now := rig.members()) == 1 and now != before, 30)
         if rig.release.name in ("gemini", "copilot", "grok"):  # they may tell us only at a prompt
             say(rig, f"now-{words}")
             time.sleep(3)
@@ -116,7 +118,9 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
     assert "first-talk" in go(steps.back, "going-back"), "it did not go back"
     assert rig.address == first, "it did not get its name back"
     rig.close()
-    assert comes_true(lambda: inboxd.show_team("demo", **rig.where).members == ("peer",), 20), (
+    # Grok kills its MCP server as it closes, so the next session has to take that name off.
+    left = {"peer", first.partition("@")[0]} if rig.release.name == "grok" else {"peer"}
+    assert comes_true(lambda: {*inboxd.show_team("demo", **rig.where).members} <= left, 20), (
         "one stayed"
     )
     rig.reopen(*line)

@@ -53,7 +53,7 @@ _AGENTS = {
 
 def _talk(stop: threading.Event) -> None:
     chance = random.Random(1)
-    inboxd.send("deployer@shop", "deploy to staging", sender="lead")
+    inboxd.send("deployer@shop", "deploy to staging", sender="lead", task=True)
     payload = {"toolName": "bash", "toolInput": "npm run migrate -- --force"}
     inboxd.send(
         "lead@shop", "The schema has changed", sender="migrator", type="permission_request",
@@ -61,7 +61,7 @@ def _talk(stop: threading.Event) -> None:
     )  # fmt: skip
     while not stop.is_set():
         member = chance.choice(["backend", "frontend", "frontend"])
-        inboxd.send(f"{member}@shop", chance.choice(_TASKS[member]), sender="lead")
+        inboxd.send(f"{member}@shop", chance.choice(_TASKS[member]), sender="lead", task=True)
         if answers := inboxd.read("lead@shop", peek=True, kind="plain")[:-1]:
             inboxd.ack(*answers)
         stop.wait(chance.uniform(0.5, 4))

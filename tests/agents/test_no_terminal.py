@@ -11,6 +11,7 @@ import anyio
 import pytest
 
 import inboxd
+from inboxd.agents.clients import program_of
 from inboxd.agents.headless.failures import is_an_outage
 from inboxd.agents.headless.turn import Turn, is_our_tool, request_for
 from inboxd.values.protocol import request_id_of
@@ -488,6 +489,27 @@ def test_urgent_mail_cuts_a_turn_short_for_good(box, start):
     cut_short, second = answers(box, 2)
     assert "cut this turn short" in cut_short and second == "turn 2"
     assert len(prompts()) == 2 and not is_running(child)
+
+
+@pytest.mark.parametrize("work", ["HANG", "ASK"])
+def test_closing_a_task_ends_its_turn_and_its_request(box, start, work):
+    start("--approvals-to", "lead")
+    (sent,) = inboxd.send("worker@demo", "word " * 20 + work, sender="lead", task=True)
+    wait_for(inboxd.requests if work == "ASK" else Path("child").exists)
+    inboxd.close_tasks(sent)
+    wait_for(lambda: not inboxd.requests() and not is_running(prompts()[0]["pid"]))
+    assert ask() == "turn 2" and "has closed this task" in prompts()[1]["text"]
+    assert texts(inboxd.log("lead@demo", kind="plain")) == ["turn 2"]
+
+
+def test_only_grok_is_believed_about_the_tool_in_a_calls_input():
+    def call(name, variant="UseTool"):
+        return {"rawInput": {"variant": variant, "tool_name": name}}
+
+    grok, ours = program_of(["grok"]), "inboxd-member__reply"
+    assert grok.calls_our_tool(call(ours))
+    assert not any(map(grok.calls_our_tool, (call(ours, "Bash"), call(f"{ours}__x"), {})))
+    assert not (is_our_tool(call(ours)) or program_of(["claude"]).calls_our_tool(call(ours)))
 
 
 def test_with_no_interrupt_urgent_mail_waits_for_the_turns_end(box, start):

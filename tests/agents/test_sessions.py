@@ -188,6 +188,13 @@ def test_a_session_has_a_name_of_its_own_and_leaves_nothing_when_it_ends(box, st
     assert (texts(inboxd.log(address)), inboxd.doctor()) == (["hello"], [])
 
 
+def test_a_session_whose_name_its_earlier_host_has_retired_joins_again(start):
+    name = start("one").address.partition("@")[0]
+    rosters = inboxd.Rosters()
+    assert rosters.retire(rosters.read("shop")[0], name)
+    wait_for(lambda: members() == [name])
+
+
 def test_a_session_that_missed_its_start_is_primed_once(start):
     session = start("one")
     name = session.address.partition("@")[0]

@@ -208,6 +208,25 @@ def test_closing_unsends_a_task_that_waits_and_tells_a_member_that_is_at_work():
     assert (inboxd.close_tasks(begun)[0].state, len(peek()), inboxd.tasks()) == ("cancelled", 1, [])
 
 
+def test_a_command_gets_neither_a_closed_task_again_nor_the_word_of_it(box):
+    sent = task("closed")
+    line = "cat >>had; echo >>had; test -e mended"
+    flags = "--mark-read", "--input", "text", "--backoff", "600", "--exec", line
+    box.start("watch", "worker@demo", *flags).logged("delivery_failed")
+    (box.home / "mended").touch()
+    inboxd.close_tasks(sent)
+    task("next")
+    wait_for(lambda: box.flags() == [True] * 3)
+    assert (box.home / "had").read_text().split() == ["closed", "next"]
+
+
+def test_progress_shows_that_a_task_which_was_only_peeked_at_has_been_had():
+    inboxd.reply(sent := task(), "half way", progress=True)
+    assert now(sent).state == "working"
+    assert inboxd.close_tasks(sent)[0].cause == "it was closed"
+    assert [each.type for each in peek()] == ["request_withdrawn"]
+
+
 def test_closing_a_failed_task_troubles_nobody():
     expired, left = task(expires=0.05), task(to="other@demo")
     inboxd.leave_team("other@demo")

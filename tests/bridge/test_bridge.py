@@ -477,10 +477,13 @@ def test_a_tasks_end_reaches_its_sender_on_another_machine(pair, laptop, hub):
     assert set(states().values()) == {"waiting"}
     inboxd.close_tasks(last, **laptop.where)
     wait_for(lambda: len(inboxd.tasks(**hub.where)) == 3)
-    line = "case $(cat) in answered) echo yes;; refused) exit 65;; esac"
+    text = f"$(tee -a {hub.home}/had; echo >>{hub.home}/had)"
+    line = f"case {text} in answered) echo yes;; refused) exit 65;; esac"
     hub.start("watch", "worker@demo", "--mark-read", "--reply", "--input", "text", "--exec", line)
     ends = {"answered": "done", "silent": "done", "refused": "failed", "closed": "cancelled"}
     wait_for(lambda: states() == ends)
     assert "exit 65" in inboxd.tasks(**laptop.where)[0].cause
     types = sorted(each.type for each in inboxd.read("lead@demo", **laptop.where))
     assert types == ["message", "task_handled", "task_unanswered"]
+    wait_for(lambda: hub.flags() == [True, True, False, True, True])
+    assert (hub.home / "had").read_text().split() == ["answered", "silent", "refused"]

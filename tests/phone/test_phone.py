@@ -314,20 +314,31 @@ def test_the_service_runs_it_for_each_projects_person_and_logs_no_topic(box, app
 
 
 def test_forgetting_makes_the_old_topic_powerless(box, app, phone):
-    assert "running already" in box.run("phone", "--forget", code=1).stderr
-    phone.stop()
     old = app.topic
-    box.run("phone", "--forget")
-    assert "name an ntfy server" in box.run("phone", *AS_LEAD, code=2).stderr
-    app.pair(box, *AS_LEAD)
+    assert "shows the new one" in box.run("phone", "--forget").stdout
     app.type("worker: from a thief", topic=old)
+    app.topic = Pairing.load(box.state).topic
     catch_up(app)
     assert (app.topic != old, inboxd.log()) == (True, [])
+    phone.stop()
+    box.run("phone", "--forget")
+    assert "name an ntfy server" in box.run("phone", *AS_LEAD, code=2).stderr
 
 
-def test_a_person_that_no_team_has_is_a_fault(box, app):
-    app.pair(box, "--as", "laed@demo")
-    wait_for(lambda: "no team has the member laed@demo" in faults(), every=0.3)
+def test_an_empty_table_goes_by_the_pairing_even_once_that_is_forgotten(box, app, phone):
+    phone.stop()
+    box.config.write_text("[phone]")
+    box.run("phone", "--forget", "--config", box.config)
+    box.start("run", "--config", box.config).logged("phone_ready")
+    assert faults() == ""
+
+
+def test_a_mistyped_person_is_refused_and_one_with_no_team_is_a_fault(box, app):
+    assert "did you mean 'lead'" in box.run("phone", app.url, "--as", "laed@demo", code=3).stderr
+    box.config.write_text(f'[phone]\nurl = "{app.url}"\nas = "laed@demo"')
+    assert "'lead'" in box.run("run", "--check", "--config", box.config, code=78).stderr
+    app.pair(box, "--as", "lead@dmeo")
+    wait_for(lambda: "no team has the member lead@dmeo" in faults(), every=0.3)
 
 
 @pytest.mark.parametrize(

@@ -136,13 +136,14 @@ def _close(core: Core, standing: Verdict) -> None:
     record, settings = standing.record, core.settings
     task, to = record.event, record.message.inbox
     is_there = not Judge(core).has_gone(to)
-    if is_there and not record.message.revoked and not core.unsend(record.message).consumers:
+    may_be_unseen = is_there and not (record.message.revoked or record.progress)
+    if may_be_unseen and not core.unsend(record.message).consumers:
         return
     if record.failure:
         with suppress(NotFoundError):  # it has been dropped already
             store.drop(core.journal, [record.message], None)
     if is_there and record.message.is_unread:  # or it would be given to its member again
-        core.consume([record.message], "close")
+        core.consume([record.message], store.CLOSER)
     # The withdrawal is the record of the closing, so it is written even if nobody need read it.
     is_news = is_there and (standing.state in UNDER_WAY or record.has_crossed)
     to = to if is_there else inbox_of_sender(task, settings)
@@ -150,6 +151,7 @@ def _close(core: Core, standing: Verdict) -> None:
     keys = word_on(task, to, WITHDRAWN, text, {}) | {PRIORITY: QUIET}
     post(to, compose(senders_inbox(task).member, keys, settings.limits, read=not is_news), settings)
     core.record(to)
+    core.finish_flags(waits_for={to})  # the journal may have found that nobody need read it
 
 
 def owed_by(member: str, settings: Settings) -> list[Verdict]:

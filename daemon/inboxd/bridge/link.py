@@ -263,7 +263,7 @@ class Link:
         elif isinstance(error, errors.SecureConnWantedError) and self.config.needs_protection:
             self._refusal = f"has no TLS; {HOW_TO_PROTECT}"
         elif isinstance(error, ssl.SSLCertVerificationError | errors.SecureConnWantedError):
-            self._refusal = f"cannot be reached safely: {cause}"
+            self._refusal = f"cannot be reached safely: {cause}; if it is a hub, join it again"
         elif "permissions violation" in cause.lower() or "exceeded" in cause.lower():
             self._refusal = f"refuses us: {cause}"
         elif self.client.is_connecting and (said := await self._why_it_hung_up(error)):

@@ -16,6 +16,7 @@ from inboxd.bridge.memory import KnownTeam, Memory
 from inboxd.mailbox import speakers
 from inboxd.runtime import log
 from inboxd.values.address import Address, Inbox, is_glob, literally, name_matches
+from inboxd.values.errors import did_you_mean
 
 MIRROR_MARK = ".inboxd-mirror"
 _CLAUDE_CODE, _AGENT_CLI = "claude-code", "agent-cli"
@@ -237,6 +238,10 @@ class Reconciler:
             try:
                 if name in wanted:
                     if not here.roster.lists(name):
+                        if name in known.mine and (
+                            hint := did_you_mean(name, here.members - {name})
+                        ):
+                            log.warning("member_added", cause=f"{name}@{team} is new here{hint}")
                         self._rosters.make_inbox(here.roster, name, timeout=_PATIENCE)
                         if name in known.guests or name not in here.members:
                             self._rosters.add(here.roster, name, timeout=_PATIENCE)

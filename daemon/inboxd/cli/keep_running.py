@@ -39,9 +39,9 @@ from inboxd.mailbox.settings import (
     read_config,
     resolve,
 )
+from inboxd.phone import pairing as pairings
 from inboxd.phone.pairing import Pairing, Phone
 from inboxd.runtime import log
-from inboxd.runtime.disk import naming
 from inboxd.runtime.network import server_of
 from inboxd.runtime.terminal import Terminal
 from inboxd.runtime.threads import task_group
@@ -106,6 +106,11 @@ def run(check: bool, as_json: bool, launchd: bool, metrics: str | None, where: W
     if check:
         settings, hooks, companions = config.load(where, address)
         rows = backlogs(settings, hooks)
+        try:
+            if paired := pairings.configured_phone(settings):
+                paired.require_people()
+        except (UsageError, NotFoundError) as error:
+            raise ConfigError(f"{settings.config}: phone: {error}") from None
         for row in rows if as_json else ():
             output.say_json(row._asdict())
         if not as_json:
@@ -269,6 +274,7 @@ def phone(
     table = configured(settings, "phone", dict) or {}
     chosen = Phone.of(table | {k: v for k, v in given.items() if v is not None}, settings)
     is_running = locks.is_running(settings.state_dir, Phone.kind)
+    chosen.require_people()
     people, _ = chosen.people()
     pairing = Pairing.load(settings.state_dir) if is_running else chosen.pairing()
     if not pairing or server_of(pairing.url) != server_of(chosen.url):
@@ -288,11 +294,7 @@ def _forget_the_phone(settings: Settings, *, has_other_options: bool) -> None:
         raise UsageError("--forget goes alone")
     if inside := speakers.enclosure(*settings.roots):
         raise RefusedError(f"{inside}, and the phone is a person's: ask your user")
-    with locks.as_the_only(settings.state_dir, Phone.kind):
-        was_paired = os.path.exists(path := Pairing.path_in(settings.state_dir))
-        with naming(path, "remove"), suppress(FileNotFoundError):
-            os.unlink(path)
-    output.say("The old topic does nothing any more." if was_paired else "No phone is paired.")
+    output.say(pairings.forget(settings))
 
 
 def _show_pairing(pairing: Pairing, people: Sequence[Address]) -> None:

@@ -1,4 +1,4 @@
-"""A staged handler's `Staging`: the quiet mail that goes along with a claim, and urgent mail."""
+"""A staged handler's `Staging`: the quiet mail that goes along with a claim, and what stops it."""
 
 import time
 from collections.abc import Awaitable, Callable, Sequence
@@ -70,3 +70,11 @@ class StagedRun:
                 if await in_thread(partial(store.has_urgent_mail, journal, *place, self._began_at)):
                     return
             await anyio.sleep(_LOOK_EVERY)
+
+    async def until_closed(self) -> None:
+        look = partial(store.is_closed_by_its_sender, self._core.journal, self._events[-1].id)
+        while True:
+            await anyio.sleep(5 * _LOOK_EVERY)
+            with suppress(JournalError):
+                if await in_thread(look):
+                    return

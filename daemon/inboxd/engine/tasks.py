@@ -123,8 +123,8 @@ class Judge:
             return _state_in(notice), one_line(str(protocol_fields(notice).get("cause", "")), 300)
         if record.has_crossed:
             return self._state_afar(record), None
-        if record.holder is None:
-            return TaskState.WAITING, None
+        if record.holder is None:  # its member may have peeked at it
+            return TaskState.WORKING if record.progress else TaskState.WAITING, None
         if cause := self._stall_of(record, has_children):
             return TaskState.STALLED, cause
         is_left = not (record.is_settled or self._is_consumed(message.inbox))

@@ -28,7 +28,10 @@ REASONS = {
         " flag or a setting turns hooks off.",
     ),
     "loop": ("it is being slowed, as part of a loop", "End the loop, or: inboxd retry --all"),
-    "away": ("its machine has not been heard from", "Start that machine's bridge."),
+    "away": (
+        "its machine has not been heard from",
+        "Check that the server runs, and the bridge on each machine.",
+    ),
 }
 
 
@@ -119,4 +122,5 @@ def why_no_answer(asked: Inbox, asker: Inbox, state_dir: str) -> str | None:
 
 
 def report_of(bulletin: Bulletin) -> str:
-    return f"the {bulletin.reporter} reports: {'; '.join(each.cause for each in bulletin.faults)}"
+    causes = dict.fromkeys(each.cause for each in bulletin.faults)
+    return f"the {bulletin.reporter} reports: {'; '.join(causes)}"

@@ -31,6 +31,10 @@ def _own_id(*names: str) -> str:
     return str(uuid.uuid5(uuid.NAMESPACE_OID, " ".join(("ntfy", *names))))
 
 
+def _sentence(words: str) -> str:
+    return words if words.endswith("?") else f"{words}."
+
+
 class Deeds:
     """Each deed returns a word for the person, which says why if nothing was done."""
 
@@ -43,7 +47,7 @@ class Deeds:
         try:
             await in_thread(partial(self._tap, posting, id_, word))
         except InboxdError as error:
-            return f"Your tap did nothing: {error}."
+            return _sentence(f"Your tap did nothing: {error}")
         return None
 
     def _tap(self, posting: str, id_: str, word: str) -> None:
@@ -75,7 +79,7 @@ class Deeds:
             id_ = ids.pop() if len(ids) == 1 else lower
             return await in_thread(partial(self._answer_typed, posting, id_, text))
         except InboxdError as error:
-            return f"Nothing was sent: {error}."
+            return _sentence(f"Nothing was sent: {error}")
 
     def _tasks(self) -> str:
         teams = (f"*@{each.team}" for each in self._person.own)

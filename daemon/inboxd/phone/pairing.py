@@ -2,21 +2,29 @@
 
 import json
 import secrets
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import urlsplit
 
+from inboxd.journal import locks
 from inboxd.journal.locks import exclusively
-from inboxd.mailbox import projects, speakers
+from inboxd.mailbox import lookup, projects, speakers
 from inboxd.mailbox.settings import Settings, configured, path_list, projects_file, real_roots
 from inboxd.runtime import disk
 from inboxd.runtime.network import is_on_loopback, server_of
 from inboxd.values import options
 from inboxd.values.address import Address, is_glob
-from inboxd.values.errors import FileError, RefusedError, UsageError, missing_extra
+from inboxd.values.errors import (
+    FileError,
+    RefusedError,
+    TeamNotFoundError,
+    UsageError,
+    missing_extra,
+)
 from inboxd.values.jsontext import decode_as
 from inboxd.values.times import parse_duration
 
@@ -54,6 +62,7 @@ class Pairing:
     heard: dict[str, int] = field(default_factory=dict)  # the server's time of each recent message
     shown: dict[str, str] = field(default_factory=dict)  # by an alert's key, its notification's id
     words: list[tuple[str, str]] = field(default_factory=list)  # the id and text of each yet to go
+    person: str | None = None  # as it was given with `--as`
 
     @property
     def server(self) -> str:
@@ -75,6 +84,44 @@ class Pairing:
     def save(self, state_dir: str) -> None:
         disk.save_private(self.path_in(state_dir), json.dumps(vars(self)).encode())
 
+    def is_current(self, state_dir: str) -> bool:
+        """False once it has been forgotten. A file that has gone or is damaged is written anew."""
+        with suppress(FileError):
+            return (self.load(state_dir) or self).topic == self.topic
+        return True
+
+    def save_if_current(self, state_dir: str) -> None:
+        with _locked(state_dir):
+            if self.is_current(state_dir):
+                self.save(state_dir)
+
+
+@contextmanager
+def _locked(state_dir: str) -> Iterator[None]:
+    with disk.naming(state_dir, "write"):
+        Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
+    with exclusively(f"{state_dir}/phone.lock"):
+        yield
+
+
+def forget(settings: Settings) -> str:
+    """Returns what has happened. A running or configured phone goes on, with a new topic."""
+    state_dir, old = settings.state_dir, None
+    with _locked(state_dir):
+        if not (path := Path(Pairing.path_in(state_dir))).exists():
+            return "No phone is paired."
+        with suppress(FileError):
+            old = Pairing.load(state_dir)
+        is_running = locks.is_running(state_dir, Phone.kind)
+        if old and (is_running or configured(settings, "phone", dict) is not None):
+            Pairing(old.url, secrets.token_hex(16), person=old.person).save(state_dir)
+            return "The old topic does nothing any more. `inboxd phone` shows the new one."
+        if is_running:
+            raise RefusedError(f"{path} is damaged, so stop the phone first; its topic still works")
+        with disk.naming(str(path), "remove"):
+            path.unlink()
+    return "The old topic does nothing any more."
+
 
 @dataclass(frozen=True)
 class Phone:
@@ -89,7 +136,7 @@ class Phone:
 
     @classmethod
     def of(cls, given: Mapping[str, Any], settings: Settings) -> "Phone":
-        """With no `url`, it is that of the last pairing."""
+        """With no `url`, the server and the person are those of the last pairing."""
         keys = options.parse_options(given, PHONE_PARSERS)
         if not all(map(find_spec, ("httpx2", "segno"))):
             raise missing_extra("the phone", "phone")
@@ -102,6 +149,7 @@ class Phone:
                     " text, and can answer for you"
                 )
             url = pairing.url
+            keys.setdefault("as", pairing.person and _person(pairing.person))
         elif url.startswith("http:") and not (keys.get("trusted_network") or is_on_loopback(url)):
             raise RefusedError(
                 "a server on another host needs https, or others on the network can read your mail"
@@ -113,15 +161,12 @@ class Phone:
     def pairing(self) -> Pairing:
         """Another server gets another topic, since the last one's keeper knows the old."""
         state_dir = self.settings.state_dir
-        with disk.naming(state_dir, "write"):
-            Path(state_dir).mkdir(0o700, parents=True, exist_ok=True)
-        with exclusively(f"{state_dir}/phone.lock"):
+        with _locked(state_dir):
             found, new = Pairing.load(state_dir), Pairing(self.url, secrets.token_hex(16))
-            if found and found.server == new.server:
-                found.url = self.url
-                return found
-            new.save(state_dir)
-        return new
+            pairing = found if found and found.server == new.server else new
+            pairing.url, pairing.person = self.url, self.person and str(self.person)
+            pairing.save(state_dir)
+        return pairing
 
     def people(self) -> tuple[list[Address], Settings]:
         """The person in each of their teams, and settings whose roots have those teams."""
@@ -132,8 +177,17 @@ class Phone:
         )
         people = [self.person] if self.person else [Address(t.person, t.team) for t in ties]
         if not people:
-            raise UsageError("there is no project, so say who you are, with --as NAME@TEAM")
+            raise UsageError(
+                "there is no project, so say who you are: --as NAME@TEAM, or `as` in [phone]"
+            )
         return list(dict.fromkeys(people)), settings
+
+    def require_people(self) -> None:
+        """A team that is not there may yet be made, but a member that it lacks is a typo."""
+        people, settings = self.people()
+        for each in people if self.person else ():
+            with suppress(TeamNotFoundError):
+                lookup.require_exists(settings.roots, each)
 
 
 def configured_phone(settings: Settings) -> Phone | None:

@@ -29,11 +29,16 @@ async def run_phone(phone: Phone) -> None:
     """Until it is cancelled."""
     settings = phone.settings
     with settings.applied(), as_the_only(settings.state_dir, phone.kind), ExitStack() as stack:
-        pairing = await in_thread(phone.pairing)
-        line = _Line(phone, pairing, stack.enter_context(Reporter(phone.kind)))
-        async with line.ntfy.http, task_group() as group:
-            for part, work in (("teams", line.look), ("alerts", line.alert), ("taps", line.listen)):
-                group.start_soon(line.keep_up, part, work)
+        reporter = stack.enter_context(Reporter(phone.kind))
+        while True:
+            line = _Line(phone, await in_thread(phone.pairing), reporter)
+            parts = {"teams": line.look, "alerts": line.alert, "taps": line.listen}
+            async with line.ntfy.http, task_group() as group:
+                for part, work in parts.items():
+                    group.start_soon(line.keep_up, part, work)
+                while await line.is_current():
+                    await anyio.sleep(1)
+                group.cancel_scope.cancel()
 
 
 class _Line:
@@ -55,9 +60,12 @@ class _Line:
                 self._reporter.report(part, str(error))
                 await anyio.sleep(wait)
 
+    async def is_current(self) -> bool:
+        return await in_thread(partial(self._pairing.is_current, self._phone.settings.state_dir))
+
     async def _save(self) -> None:
         async with self._saving:
-            await in_thread(partial(self._pairing.save, self._phone.settings.state_dir))
+            await in_thread(partial(self._pairing.save_if_current, self._phone.settings.state_dir))
 
     async def look(self) -> None:
         """Returns when a project has come or gone."""
@@ -89,6 +97,8 @@ class _Line:
         pairing, timetable = self._pairing, self._timetable
         live = {key: id_ for key, id_ in pairing.shown.items() if key in timetable}
         if due := timetable.next(live, time.monotonic()):
+            if not await self.is_current():
+                await anyio.sleep_forever()  # this line is about to be replaced
             alert, keys = due
             await self.ntfy.show(alert)
             # A gathered alert that this replaces is kept under its own id, until it is taken off.
@@ -119,7 +129,7 @@ class _Line:
             log.info("phone_ready", server=self._pairing.server)
             async for each in postings:
                 is_new = each.id not in self._pairing.heard and each.time >= self._since
-                if each.is_the_persons and is_new:
+                if each.is_the_persons and is_new and await self.is_current():
                     await self._act_on(each)
 
     @property

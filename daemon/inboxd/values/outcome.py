@@ -56,6 +56,9 @@ class Staging(Protocol):
     async def until_urgent(self) -> None:
         """Return once urgent mail has come for that inbox."""
 
+    async def until_closed(self) -> None:
+        """Return once the job's mail is a task that its sender has closed."""
+
 
 @dataclass(slots=True)
 class Job:

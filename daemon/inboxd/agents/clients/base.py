@@ -249,6 +249,8 @@ class Program(NamedTuple):
     session_keys: Mapping[str, Any] = {}  # for the `_meta` of a new conversation
     reports_its_jobs: bool = False
     is_notice: Callable[[Json], bool] = lambda _: False  # a chunk that is not the model's words
+    # For an agent that says so where another would put the model's own arguments.
+    calls_our_tool: Callable[[Json], bool] = lambda _: False
     gives_asides_no_id: bool = False  # its own warnings and errors, unlike the model's words
 
     def missing(self, env: Mapping[str, str], cwd: str) -> str | None:

@@ -7,6 +7,7 @@ active_sessions.json, and the rows of chat_history.jsonl.
 
 import json
 import os
+import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -16,6 +17,7 @@ from typing import ClassVar
 from inboxd.agents.calls import Call, Json
 from inboxd.agents.clients.arguments import Arguments
 from inboxd.agents.clients.base import (
+    MEMBER_SERVER_NAME,
     SERVER_NAME,
     Client,
     FileChange,
@@ -29,6 +31,14 @@ from inboxd.agents.parcels import BARE_WAKE_LINE, END_THE_TURN
 from inboxd.agents.terminal.courier import Courier, Decision, Moment, RowKind
 
 _SESSION = "GROK_SESSION_ID"
+
+
+def _calls_our_tool(call: Json) -> bool:
+    """Grok itself sets the `variant`, by the tool that the model has called."""
+    given = call.get("rawInput")
+    is_mcps = isinstance(given, dict) and given.get("variant") == "UseTool"
+    name = str(call["rawInput"].get("tool_name")) if is_mcps else ""
+    return bool(re.fullmatch(f"{MEMBER_SERVER_NAME}__[a-z]+(_[a-z]+)?", name))
 
 
 class GrokCourier(Courier):
@@ -72,7 +82,13 @@ class Grok(Client):
     keys_by_thread = True
     path_variables = ("GROK_HOME",)
     is_set_up_for_the_user = can_be_launched = False
-    acp = Program(name, ["grok", "agent", "stdio"], "@xai-official/grok", "grok login")
+    acp = Program(
+        name,
+        ["grok", "agent", "stdio"],
+        "@xai-official/grok",
+        "grok login",
+        calls_our_tool=_calls_our_tool,
+    )
     advice = "Grok joins once you trust this folder in it, and is woken for mail only inside tmux."
 
     def is_one_shot(self, args: Sequence[str]) -> bool:

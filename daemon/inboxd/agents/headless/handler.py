@@ -3,8 +3,9 @@
 import asyncio
 import shlex
 import time
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import asynccontextmanager, suppress
+from dataclasses import dataclass, field
 from functools import partial
 
 import acp
@@ -58,6 +59,14 @@ _QUIET_REFUSED = (
     "inboxd: your quiet message {id} stays unread, since the agent's turns failed until it was"
     " left out, along with the other quiet mail of that prompt."
 )
+
+
+@dataclass
+class _Stop:
+    """Urgent mail ends a turn early, and so does the closing of its task."""
+
+    asked: anyio.Event = field(default_factory=anyio.Event)
+    answer: str = ""  # for the sender of the turn's mail, unless that has closed it
 
 
 class AgentHandler(ResidentHandler):
@@ -143,7 +152,7 @@ class AgentHandler(ResidentHandler):
             self._reporter = self._reporter or Reporter("agent", **where).__enter__()
             row = MemberRow(address, name, name, self._reporter, self._staffing.cwd)
             self._members[address] = HeadlessMember(
-                row, self._staffing.approvals_to, self._settings
+                row, self._program, self._staffing.approvals_to, self._settings
             )
         return self._members[address]
 
@@ -191,8 +200,8 @@ class AgentHandler(ResidentHandler):
         """Unless the turn ends well, the agent is stopped, and the next starts it afresh."""
         event, keeps_agent = job.event, False
         try:
-            async with self._watching_for_urgent_mail(job) as urgent:
-                await self._let_its_own_turn_end(event, conversation, urgent)
+            async with self._watching_for_a_stop(job) as stop:
+                await self._let_its_own_turn_end(event, conversation, stop)
                 if conversation.agent and not conversation.agent.is_alive:
                     await conversation.agent.stop()
                     conversation.agent = None
@@ -203,10 +212,10 @@ class AgentHandler(ResidentHandler):
                         cause = "as many agents as `concurrency` allows have work in the background"
                         return held(cause)
                     agent = await self._start(event, member, conversation)
-                if urgent.is_set():  # it goes first, and this message has not been begun
+                if stop.asked.is_set():  # this message has not been begun, so it just goes back
                     keeps_agent = not conversation.replaces
                     return Outcome("held", after=0)
-                outcome = await self._run_turn(job, member, conversation, agent, urgent)
+                outcome = await self._run_turn(job, member, conversation, agent, stop)
                 keeps_agent = outcome.kind in ("done", "released") and not conversation.replaces
                 return outcome
         except Exception as error:
@@ -221,14 +230,14 @@ class AgentHandler(ResidentHandler):
                     await agent.stop()
 
     async def _let_its_own_turn_end(
-        self, event: Event, conversation: Conversation, urgent: anyio.Event
+        self, event: Event, conversation: Conversation, stop: _Stop
     ) -> None:
         agent, background = conversation.agent, conversation.background
         if not (agent and background and background.is_at_work):
             return
         interrupts = self._staffing.interrupt and event.priority == URGENT
         with anyio.move_on_after(1 if interrupts else None) as waiting:
-            await background.wait_for_its_turn(unless=urgent)
+            await background.wait_for_its_turn(unless=stop.asked)
         if waiting.cancelled_caught:
             await agent.stop()
             conversation.agent = None
@@ -241,23 +250,26 @@ class AgentHandler(ResidentHandler):
         return await self._conversations.start_agent(conversation, event, member, self._settings())
 
     @asynccontextmanager
-    async def _watching_for_urgent_mail(self, job: Job) -> AsyncIterator[anyio.Event]:
-        urgent = anyio.Event()
+    async def _watching_for_a_stop(self, job: Job) -> AsyncIterator[_Stop]:
+        stop = _Stop()
 
-        async def watch() -> None:
-            assert job.staging
-            await job.staging.until_urgent()
-            urgent.set()
+        async def watch(until: Callable[[], Awaitable[None]], answer: str) -> None:
+            await until()
+            stop.answer = answer
+            stop.asked.set()
 
         async with task_group() as group:
+            assert job.staging
             if self._staffing.interrupt and job.event.priority != URGENT:
-                group.start_soon(watch)
-            yield urgent
+                group.start_soon(watch, job.staging.until_urgent, _CUT_SHORT)
+            if awaits_an_answer(job.event):
+                group.start_soon(watch, job.staging.until_closed, "")
+            yield stop
             group.cancel_scope.cancel()
 
     async def _run_turn(
         self, job: Job, member: HeadlessMember, conversation: Conversation, agent: AgentProcess,
-        urgent: anyio.Event,
+        stop: _Stop,
     ) -> Outcome:  # fmt: skip
         event, turn, settings = job.event, agent.new_turn(), self._settings()
         withheld = conversation.setbacks.withheld.get(event.id, ())
@@ -272,8 +284,8 @@ class AgentHandler(ResidentHandler):
         async with task_group() as group:
             if not (agent.is_primed or conversation.replaces):
                 group.start_soon(self._conversations.remember, agent, event, settings)
-            ending = await self._prompt(job, member, agent, turn, text, urgent)
-        if is_cut_short := urgent.is_set() and ending == "cancelled":
+            ending = await self._prompt(job, member, agent, turn, text, stop)
+        if is_cut_short := stop.asked.is_set() and (ending == "cancelled" or not stop.answer):
             await agent.stop()  # Codex leaves its tool running, and Gemini forgets the prompt
         elif _went_well(turn, ending):
             await job.staging.mark_quiet_read()
@@ -292,13 +304,14 @@ class AgentHandler(ResidentHandler):
             if turn.has_run_a_command:
                 await conversation.background.find_jobs()
         if is_cut_short:
-            return Outcome("done", answer=member.answer_of(_CUT_SHORT, *turn.rejections))
-        words = await self._settle_tasks(job, member, agent, turn, urgent)
+            answer = stop.answer and member.answer_of(stop.answer, *turn.rejections)
+            return Outcome("done", answer=answer)
+        words = await self._settle_tasks(job, member, agent, turn, stop)
         return Outcome("done", answer=member.answer_of(words, *turn.rejections, loss))
 
     async def _settle_tasks(
         self, job: Job, member: HeadlessMember, agent: AgentProcess, turn: Turn,
-        urgent: anyio.Event,
+        stop: _Stop,
     ) -> str:  # fmt: skip
         """Remind the agent, once, of each task that it has left open. Returns the job's answer."""
         event, settings, words = job.event, self._settings(), turn.words.strip()
@@ -319,9 +332,9 @@ class AgentHandler(ResidentHandler):
                 elif is_this and is_ask(task):
                     words = words or ("" if turn.rejections else _SAID_NOTHING)
                 elif is_this and not (words or turn.rejections):
-                    words = await self._words_at_a_reminder(task, job, member, agent, urgent)
+                    words = await self._words_at_a_reminder(task, job, member, agent, stop)
                 elif _is_free_to_answer(each, event) and (
-                    text := await self._words_at_a_reminder(task, job, member, agent, urgent)
+                    text := await self._words_at_a_reminder(task, job, member, agent, stop)
                 ):
                     keys = {"text": member.answer_of(text), AUTO_REPLY: True}
                     await in_thread(partial(post_reply, task, keys, settings))
@@ -329,16 +342,16 @@ class AgentHandler(ResidentHandler):
 
     async def _words_at_a_reminder(
         self, task: Event, job: Job, member: HeadlessMember, agent: AgentProcess,
-        urgent: anyio.Event,
+        stop: _Stop,
     ) -> str:  # fmt: skip
         turn, text = agent.new_turn(), LAST_REMINDER.format(id=task.id)
-        ending = await self._prompt(job, member, agent, turn, text, urgent)
+        ending = await self._prompt(job, member, agent, turn, text, stop)
         is_open = _went_well(turn, ending) and not await self._has_replied(task)
         return turn.words.strip() if is_open else ""
 
     async def _prompt(
         self, job: Job, member: HeadlessMember, agent: AgentProcess, turn: Turn, text: str,
-        urgent: anyio.Event,
+        stop: _Stop,
     ) -> str | Exception:  # fmt: skip
         """Returns the reason that the turn stopped for, or the agent's error."""
         event = job.event
@@ -349,8 +362,8 @@ class AgentHandler(ResidentHandler):
             if turn.has_begun:
                 self._report_obstacle(None)
 
-        async def cancel_at_urgent_mail() -> None:
-            await urgent.wait()
+        async def cancel_at_a_stop() -> None:
+            await stop.asked.wait()
             await agent.cancel_turn()
             await anyio.sleep(_CANCEL_GRACE)
             group.cancel_scope.cancel()
@@ -360,12 +373,12 @@ class AgentHandler(ResidentHandler):
         permit = partial(member.permit, event, turn)
         try:
             async with task_group() as group:
-                group.start_soon(cancel_at_urgent_mail)
+                group.start_soon(cancel_at_a_stop)
                 member.note_doing(event, turn.doing)
                 try:
                     ending = await agent.prompt(text, turn, permit, note_progress)
                 except (acp.RequestError, ConnectionError) as error:
-                    if not urgent.is_set():  # some agents report a cancel as an error
+                    if not stop.asked.is_set():  # some agents report a cancel as an error
                         ending = error
                 group.cancel_scope.cancel()
         finally:

@@ -13,6 +13,7 @@ from inboxd import Event, FileError, InboxdError, Settings
 from inboxd.agents.approvals import Approvals
 from inboxd.agents.calls import Json
 from inboxd.agents.chatter import Chatter
+from inboxd.agents.clients.base import Program
 from inboxd.agents.headless.turn import Turn, is_our_tool, request_for, title_of
 from inboxd.agents.member_row import MemberRow
 from inboxd.mailbox import sending
@@ -31,9 +32,14 @@ _LAST_NOTES_WAIT = 5.0
 
 class HeadlessMember:
     def __init__(
-        self, row: MemberRow, approver: str | None, settings: Callable[[], Settings]
+        self,
+        row: MemberRow,
+        program: Program,
+        approver: str | None,
+        settings: Callable[[], Settings],
     ) -> None:
         self.row, self._approver, self._settings = row, approver, settings
+        self._program = program
         self.chatter = Chatter()
         self.refused_quiet: set[str] = set()  # ids of that which no prompt may have
         self.latest_mail: list[Event] = []  # what the last turn to begin was given
@@ -104,7 +110,7 @@ class HeadlessMember:
 
     async def permit(self, event: Event, turn: Turn, news: Json) -> bool:
         """Whether the agent may make this call, in a turn for `event`."""
-        if is_our_tool(call := turn.call_with(news)):
+        if is_our_tool(call := turn.call_with(news)) or self._program.calls_our_tool(call):
             return True
         if cause := await self._objection_to(call, event):
             turn.rejections.append(f"inboxd: {title_of(call)} was not permitted: {cause}.")

@@ -94,6 +94,8 @@ class Seat:
                 await self._become(tenure.member.me.member, is_role=tenure.is_role)
             elif tenure and (self._former or self._former_roles):
                 await in_thread(partial(self._forward, tenure.member.me))
+            if not self._brief and (tenure := self._tenure):
+                await in_thread(partial(self._team.rejoin_if_retired, tenure.member.me.member))
 
     def _forward(self, to: Address) -> None:
         if self._former:

@@ -53,6 +53,15 @@ class ProjectTeam:
             inboxd.join_team(self._address(name), **self._where)
         self.mark_people()
 
+    def rejoin_if_retired(self, name: str) -> None:
+        """A host that is ending may retire the name just after its successor has joined.
+
+        A member that was told to leave keeps its inbox, and so does not come back.
+        """
+        inbox = self.inbox(name)
+        if os.path.isdir(inbox.team_folder) and not os.path.lexists(inbox.path):
+            inboxd.join_team(self._address(name), **self._where)
+
     def require_free(self, role: str) -> None:
         """An agent that took its approver's name could approve its own requests."""
         holders = {name.lower(): each for name, each in self.names.read().items()}

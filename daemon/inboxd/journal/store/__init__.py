@@ -31,7 +31,14 @@ from inboxd.journal.store.holding import (
     slowed,
     withdrawn,
 )
-from inboxd.journal.store.revoking import Recipients, erase, erase_quotes, unsend
+from inboxd.journal.store.revoking import (
+    CLOSER,
+    Recipients,
+    erase,
+    erase_quotes,
+    is_closed_by_its_sender,
+    unsend,
+)
 from inboxd.journal.store.scans import (
     Copy,
     Recorded,

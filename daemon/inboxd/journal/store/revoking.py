@@ -4,19 +4,23 @@ A handover and a revocation are both transactions, so one of them comes first an
 """
 
 import time
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from inboxd.journal import rows
 from inboxd.journal.closing import reopen_requests
-from inboxd.journal.rows import DELIVERIES, WAS_HAD, Database, Message, Revoked
+from inboxd.journal.rows import DELIVERIES, WAS_HAD, Arrival, Database, Message, Revoked
 from inboxd.journal.transactions import Journal, transaction
+from inboxd.mailbox import remotes
 from inboxd.mailbox.readers import is_known_to_steal
 from inboxd.runtime import cancel
 from inboxd.values.event import erased
 from inboxd.values.jsontext import encode_json
+from inboxd.values.protocol import WITHDRAWN
 from inboxd.values.quotes import Quotes
-from inboxd.values.subscription import Selection
+from inboxd.values.subscription import Action, Selection
 
+CLOSER = "close"  # what has consumed a task that its sender has closed
 ANOTHER_PROGRAM = "another program"
 CLAUDE_CODE = "Claude Code, which reads that inbox itself"
 OUTPUT_ERASED = "inboxd: the output is not kept, since it may have quoted a message that is erased."
@@ -82,6 +86,44 @@ def expire(db: Database, message: Message) -> None:
     if not consumers:
         _revoke(db, message, Revoked.EXPIRED)
     db.execute("UPDATE messages SET expires_at = NULL WHERE seq = ?", (message.seq,))
+
+
+def heed_withdrawals(db: Database, arrivals: Sequence[Arrival]) -> list[int]:
+    """A task that its sender has closed is handed over no more, on whichever machine it is.
+
+    The withdrawal is news only to a member that can stop. A command would take it for more work.
+    Returns the tasks and withdrawals that no consumer is to have.
+    """
+    unwanted: list[int] = []
+    for each in (each for each in arrivals if each.links.request and each.links.answers):
+        closed = db.execute(
+            "SELECT seq FROM messages INDEXED BY messages_requests"
+            " WHERE role = 1 AND closed_by = ? AND request IS NULL",
+            (each.seq,),
+        ).fetchone()
+        if not closed or rows.event_of(db, rows.message(db, each.seq)).type != WITHDRAWN:
+            continue
+        consumers = _recipients(db, task := rows.message(db, closed[0])).consumers
+        if remotes.SUBSCRIPTION in consumers:  # the withdrawal has to follow it
+            continue
+        actions = db.execute(
+            f"SELECT s.action FROM {DELIVERIES} WHERE d.message = ? AND s.consumer AND {WAS_HAD}",
+            closed,
+        ).fetchall()
+        can_stop = any(action not in (Action.COMMAND, Action.CALLBACK) for (action,) in actions)
+        is_news = can_stop or (consumers and not actions)
+        if not consumers:
+            _skip(db, task.seq, "1")
+            _revoke(db, task, Revoked.UNSENT)
+        unwanted += [task.seq] * task.is_unread + [each.seq] * (not (is_news or each.read))
+    return unwanted
+
+
+@transaction
+def is_closed_by_its_sender(db: Database, id_: str) -> bool:
+    found = db.execute("SELECT closed_by FROM messages WHERE id = ? AND closed_by != seq", (id_,))
+    closers = (rows.event_of(db, rows.message(db, seq)) for (seq,) in found.fetchall())
+    return any(each.type == WITHDRAWN for each in closers)
 
 
 def _latest(db: Database, message: Message) -> Message:

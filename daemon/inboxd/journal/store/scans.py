@@ -10,6 +10,8 @@ from typing import NamedTuple
 from inboxd.journal import locks, rows
 from inboxd.journal.closing import close_requests, links_of
 from inboxd.journal.rows import IS_PENDING, Arrival, Database, InboxRow, last_seq, source_of
+from inboxd.journal.store.deliveries import mark_consumed
+from inboxd.journal.store.revoking import CLOSER, heed_withdrawals
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.store.timetable import next_moment, note_steering
 from inboxd.journal.transactions import transaction
@@ -310,6 +312,7 @@ def record_scan(
     queue_arrivals(db, inbox, before, due, work.some_returned)
     _note_activity(db, inbox, work, now)
     close_requests(db, [(each.seq, each.links) for each in due])
+    mark_consumed(db, heed_withdrawals(db, due), CLOSER)
     if after[:-1] == row[:-1]:
         after = row  # a new checksum alone is not worth the write lock
     else:

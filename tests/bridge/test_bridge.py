@@ -487,3 +487,24 @@ def test_a_tasks_end_reaches_its_sender_on_another_machine(pair, laptop, hub):
     assert types == ["message", "task_handled", "task_unanswered"]
     wait_for(lambda: hub.flags() == [True, True, False, True, True])
     assert (hub.home / "had").read_text().split() == ["answered", "silent", "refused"]
+
+
+def test_a_task_that_is_given_up_on_either_machine_is_over_on_both(pair, laptop, hub):
+    def states(machine):
+        return [each.state for each in inboxd.tasks(all=True, **machine.where)]
+
+    dead = post(laptop, "dead", task=True)
+    arrived(hub, 1)
+    hub.run("watch", "worker@demo", "--name=w", "--mark-read", "--once", "--exec=exit 65", code=1)
+    *_, never_had = (post(laptop, text, task=True) for text in ("closed", "unsent", "never had"))
+    _, closed, unsent, _ = wait_for(lambda: len(found := inboxd.tasks(**hub.where)) == 4 and found)
+    for _ in range(2):
+        inboxd.close_tasks(closed, **hub.where), inboxd.unsend(unsent, **hub.where)
+    inboxd.close_tasks(dead, never_had, **laptop.where)
+    wait_for(lambda: states(laptop) == ["cancelled", "failed", "failed", "cancelled"])
+    wait_for(lambda: states(hub) == ["cancelled"] * 4)
+    causes = [each.cause for each in inboxd.tasks(**laptop.where)]
+    assert causes == ["it was unsent on the machine of worker"] * 2
+    assert len(inboxd.log(types="task_unanswered", **hub.where)) == 3
+    (row,) = inboxd.status("worker@demo", **hub.where).inboxes
+    assert (row.unread, row.dead, inboxd.doctor(**hub.where)) == (0, 0, [])

@@ -10,9 +10,18 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, id_of, parse_addresses, warn_if_incomplete
 from inboxd.engine.core import Core
-from inboxd.engine.tasks import UNDER_WAY, Judge, TaskState, Verdict, tell_sender, word_on
+from inboxd.engine.tasks import (
+    UNDER_WAY,
+    Judge,
+    TaskState,
+    Verdict,
+    tell_of_its_removal,
+    tell_sender,
+    word_on,
+)
 from inboxd.journal import reports, store
 from inboxd.journal.reports import TaskRecord
+from inboxd.journal.rows import CLOSER
 from inboxd.mailbox import listing, lookup, speakers
 from inboxd.mailbox.sending import compose, inbox_of_sender, post
 from inboxd.mailbox.settings import Settings, Where, resolve
@@ -112,6 +121,7 @@ def close_tasks(*mail: Event | str, **where: Unpack[Where]) -> list[Task]:
         for each in found.values():
             if each.state is not TaskState.CANCELLED:
                 _close(core, each)
+                tell_of_its_removal(core, each.record.message)
         closed = (Judge(core).one(each.record.message) for each in found.values())
         return [describe(each) for each in closed if each]
 
@@ -143,7 +153,7 @@ def _close(core: Core, standing: Verdict) -> None:
         with suppress(NotFoundError):  # it has been dropped already
             store.drop(core.journal, [record.message], None)
     if is_there and record.message.is_unread:  # or it would be given to its member again
-        core.consume([record.message], store.CLOSER)
+        core.consume([record.message], CLOSER)
     # The withdrawal is the record of the closing, so it is written even if nobody need read it.
     is_news = is_there and (standing.state in UNDER_WAY or record.has_crossed)
     to = to if is_there else inbox_of_sender(task, settings)

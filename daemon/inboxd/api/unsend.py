@@ -11,6 +11,7 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, twin
 from inboxd.api.oneshot import after_scan, find, find_archived, id_of
 from inboxd.engine.core import Core
+from inboxd.engine.tasks import tell_of_its_removal
 from inboxd.journal import Message, reports, store
 from inboxd.mailbox import archive, remotes, speakers
 from inboxd.mailbox.inbox import empty_stagings
@@ -68,6 +69,9 @@ def unsend(*mail: Event | str, erase: bool = False, **where: Unpack[Where]) -> l
             event = each if isinstance(each, Event) else reports.event_of(core.journal, each)
             speakers.require_may_unsend(senders_inbox(event), inbox_of(event))
         results = [_unsend(core, each) for each in found.values()]
+        for each, result in zip(found.values(), results, strict=True):
+            if result.unsent and isinstance(each, Message):
+                tell_of_its_removal(core, each)
         if erase:
             return _erase_all(core, list(found.values()), results)
         for problem in core.faults.unflagged():

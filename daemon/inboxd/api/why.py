@@ -15,7 +15,7 @@ from inboxd.handlers.hooks import configured_hooks
 from inboxd.health.problems import BLOCKED, Problem, problems
 from inboxd.journal import Message, State, Stored, bulletins, reports
 from inboxd.journal.reports import Progress, Trace
-from inboxd.journal.rows import Revoked
+from inboxd.journal.rows import CLOSER, Revoked
 from inboxd.mailbox import remotes
 from inboxd.mailbox.readers import is_known_to_steal, why_not_a_member
 from inboxd.mailbox.settings import Settings, Where, resolve
@@ -148,8 +148,12 @@ def _story(core: Core, prefix: str) -> Story:
     return Story(event, seen_at, state, explanation, command, told, answer)
 
 
+_MARKED_BY = {CLOSER: "It was set aside when the task was closed", "ack": "It was acknowledged"}
+
+
 def _whereabouts(message: Message, error: str | None) -> str:
-    consumed = f"It was consumed by {message.consumed_by}" if message.consumed_by else ""
+    consumer = message.consumed_by and spoken_name(message.consumed_by)
+    consumed = _MARKED_BY.get(consumer or "", consumer and f"It was consumed by {consumer}")
     if error:
         return f"Its inbox cannot be read now: {error}."
     if message.revoked:
@@ -227,6 +231,8 @@ class _Teller:
     def _why_skipped(self) -> str:
         if revoked := self._message.revoked:
             return "It expired first." if revoked == Revoked.EXPIRED else f"It was {revoked} first."
+        if self._message.consumed_by == CLOSER:
+            return "The task was closed first."
         is_late = timing_of(self._event).is_late(time.time())
         if is_late and not (self._message.read or self._message.consumed_by):
             return "It expired first."

@@ -250,7 +250,9 @@ def status(launchd: bool, as_json: bool) -> int:
 @as_option
 @click.option("--delay", metavar="S", help="Alert once a thing has waited so long. Default: 30.")
 @click.option("--trusted-network", is_flag=True, help="Take a server on another host with no TLS.")
-@click.option("--forget", is_flag=True, help="Unpair. The next pairing gets a new topic.")
+@click.option(
+    "--forget", is_flag=True, help="Make the topic useless. A running phone gets another."
+)
 @where_options
 def phone(
     url: str | None, sender: str | None, delay: str | None, trusted_network: bool, forget: bool,

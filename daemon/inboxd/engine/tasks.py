@@ -19,7 +19,7 @@ from inboxd.journal.rows import Revoked
 from inboxd.mailbox import inbox as inbox_file, remotes, speakers
 from inboxd.mailbox.readers import has_gone
 from inboxd.mailbox.roster import read_settled_roster
-from inboxd.mailbox.sending import compose, inbox_of_sender
+from inboxd.mailbox.sending import compose, has_arrived, inbox_of_sender
 from inboxd.mailbox.settings import Settings
 from inboxd.values.address import Inbox
 from inboxd.values.entry import Entry
@@ -201,6 +201,26 @@ def tell_sender(core: Core, task: TaskRecord, stall: str | None = None, words: s
         core.record(sender)  # before its reader can remove it
 
 
+def tell_of_its_removal(core: Core, message: Message) -> None:
+    """A sender on another machine cannot see that its task was closed or unsent on this one."""
+    settings, now = core.settings, Judge(core).one(message)
+    if not (now and now.state is TaskState.CANCELLED and _is_from_afar(now.record.event, settings)):
+        return
+    event, cause = now.record.event, f"{now.cause} on the machine of {now.record.event.member}"
+    with suppress(NotFoundError):
+        text, payload = f"Your task to {event.member} has failed: {cause}.", {"cause": cause}
+        sender, payload["state"] = inbox_of_sender(event, settings), TaskState.FAILED
+        keys = word_on(event, sender, UNANSWERED, text, payload, -1)
+        if not has_arrived(sender, keys[OWN_ID], settings):
+            inbox_file.append(sender, [compose(event.member, keys, settings.limits)], settings)
+
+
+def _is_from_afar(event: Event, settings: Settings) -> bool:
+    visitors = map(str, remotes.read_visitors(settings.state_dir))
+    is_a_guest = remotes.read(settings.state_dir).of(senders_inbox(event))
+    return bool(is_a_guest) or event.sender_address in visitors
+
+
 def word_on(
     task: Event, to: Inbox, type_: str, text: str, payload: dict[str, Any], number: int = 0
 ) -> Entry:
@@ -224,10 +244,8 @@ def _report_the_handled(core: Core) -> None:
     """A sender on another machine cannot see that a handler here has ended its task."""
     settings = core.settings
     while handled := reports.unreported_tasks(core.journal):
-        far = remotes.read(settings.state_dir)
-        visitors = {str(each) for each in remotes.read_visitors(settings.state_dir)}
         for each in handled:
-            if far.of(senders_inbox(each.event)) or each.event.sender_address in visitors:
+            if _is_from_afar(each.event, settings):
                 with suppress(NotFoundError):
                     _report_if_silent(core, each, settings)
         store.note_reported(core.journal, [each.message.seq for each in handled])

@@ -55,6 +55,7 @@ IS_READ_BY_OTHERS = "(m.consumed_by IS NOT NULL OR m.read AND NOT d.attempts AND
 IS_AS_GOOD_AS_SKIPPED = f"(s.consumer AND {IS_IDLE} AND {IS_READ_BY_OTHERS})"
 # A claim sets `started_at`, and `unseen_at` stays the same until a handler is given the message.
 WAS_HAD = "d.started_at IS NOT d.unseen_at"
+CLOSER = "close"  # what has consumed a closed task, and a withdrawal that nobody need read
 IS_IN_ITS_TIME = "m.not_before IS NULL AND m.revoked IS NULL"
 _JOINS = "CROSS JOIN messages m ON m.seq = d.message JOIN subscriptions s ON s.id = d.subscription"
 DELIVERIES = f"deliveries d {_JOINS}"

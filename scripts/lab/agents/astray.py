@@ -118,8 +118,10 @@ def _names_follow_conversations(rig: Rig, steps: Sessions) -> str:
     assert "first-talk" in go(steps.back, "going-back"), "it did not go back"
     assert rig.address == first, "it did not get its name back"
     rig.close()
-    # Grok kills its MCP server as it closes, so the next session has to take that name off.
-    left = {"peer", first.partition("@")[0]} if rig.release.name == "grok" else {"peer"}
+    # These may kill their MCP server as they close, and the next session takes that name off.
+    left = (
+        {"peer", first.partition("@")[0]} if rig.release.name in ("grok", "copilot") else {"peer"}
+    )
     assert comes_true(lambda: {*inboxd.show_team("demo", **rig.where).members} <= left, 20), (
         "one stayed"
     )

@@ -96,8 +96,9 @@ def overview(db: Database, scope: Scope | None = None) -> Overview:
     for inbox, inbox_id in rows.inboxes(db, scope).items() if scope else ():
         total, later[inbox], oldest = db.execute(
             "SELECT count(*), count(not_before), min(CASE WHEN not_before IS NULL THEN dated END)"
-            " FROM messages WHERE inbox = ? AND gone_at IS NULL AND NOT read AND revoked IS NULL",
-            (inbox_id,),
+            " FROM messages WHERE inbox = ? AND gone_at IS NULL AND NOT read AND revoked IS NULL"
+            " AND consumed_by IS NOT ?",
+            (inbox_id, rows.CLOSER),
         ).fetchone()
         if total > later[inbox]:
             unread[inbox] = total - later[inbox], oldest

@@ -32,7 +32,6 @@ from inboxd.journal.store.holding import (
     withdrawn,
 )
 from inboxd.journal.store.revoking import (
-    CLOSER,
     Recipients,
     erase,
     erase_quotes,

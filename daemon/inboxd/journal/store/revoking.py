@@ -20,7 +20,6 @@ from inboxd.values.protocol import WITHDRAWN
 from inboxd.values.quotes import Quotes
 from inboxd.values.subscription import Action, Selection
 
-CLOSER = "close"  # what has consumed a task that its sender has closed
 ANOTHER_PROGRAM = "another program"
 CLAUDE_CODE = "Claude Code, which reads that inbox itself"
 OUTPUT_ERASED = "inboxd: the output is not kept, since it may have quoted a message that is erased."
@@ -112,8 +111,8 @@ def heed_withdrawals(db: Database, arrivals: Sequence[Arrival]) -> list[int]:
         ).fetchall()
         can_stop = any(action not in (Action.COMMAND, Action.CALLBACK) for (action,) in actions)
         is_news = can_stop or (consumers and not actions)
+        _skip(db, task.seq, "state = 'dead'" if consumers else "1")
         if not consumers:
-            _skip(db, task.seq, "1")
             _revoke(db, task, Revoked.UNSENT)
         unwanted += [task.seq] * task.is_unread + [each.seq] * (not (is_news or each.read))
     return unwanted

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from inboxd.journal import locks, rows
 from inboxd.journal.closing import close_requests, links_of
-from inboxd.journal.rows import IS_PENDING, Arrival, Database, InboxRow, last_seq, source_of
+from inboxd.journal.rows import CLOSER, IS_PENDING, Arrival, Database, InboxRow, last_seq, source_of
 from inboxd.journal.store.deliveries import mark_consumed
-from inboxd.journal.store.revoking import CLOSER, heed_withdrawals
+from inboxd.journal.store.revoking import heed_withdrawals
 from inboxd.journal.store.subscriptions import queue_arrivals
 from inboxd.journal.store.timetable import next_moment, note_steering
 from inboxd.journal.transactions import transaction

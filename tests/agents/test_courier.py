@@ -319,7 +319,10 @@ def test_quiet_mail_neither_wakes_nor_prolongs_nor_stalls(name):
     scene.mail("for information", priority="quiet")
     assert (scene.wake_in, scene.hook(Moment.END), scene.wake_in) == (NEVER, Decision(), NEVER)
     assert stall_of(scene) is None
-    assert texts_in(scene.hook(Moment.PROMPT)) == ["for information"]
+    decision = scene.hook(Moment.PROMPT)
+    if name == "grok":  # which takes no text with a prompt
+        decision = scene.hook(Moment.TOOL)
+    assert texts_in(decision) == ["for information"]
 
 
 def test_mail_that_is_withdrawn_at_the_last_moment_is_left_out():

@@ -63,7 +63,6 @@ def test_a_member_that_claude_code_runs_is_refused(box):
         (["qwen", "--as", "w@t"], 3, "'qwen' is not on the PATH"),
         (["codex", "--as", "w"], 2, "member@team"),
         (["codex", "--as", "w@*"], 2, "member@team"),
-        (["codex", "--as", "w@t", "--approvals-to", "lead"], 2, "only with claude"),
         (["claude", "--as", "w@t", "--approvals-to", "w"], 2, "one other member"),
         (["claude", "--as", "w@t", "--approvals-to", "*"], 2, "one other member"),
         (["codex", "--as", "w@t", "--print", "--", "--cloud"], 2, "hooks cannot"),
@@ -98,7 +97,7 @@ def test_the_versions_tried_are_those_of_the_trials_the_recordings_and_the_docs(
     assert recorded <= tried and {name for name, _ in tried} == set(CLIENTS)
 
 
-@pytest.mark.parametrize("name", CLIENTS)
+@pytest.mark.parametrize("name", [name for name in CLIENTS if CLIENTS[name].can_be_launched])
 def test_print_shows_the_command_and_writes_nothing(box, name):
     install(box, name)
     before = set(box.home.rglob("*"))

@@ -72,6 +72,12 @@ def start(box, demo):
     return start
 
 
+def serve(box, agent):
+    """Unlike `watch`, the service starts though the agent is missing."""
+    box.config.write_text(hook_table(agent=agent, cwd=str(box.home)))
+    return box.start("run", "--config", box.config)
+
+
 @pytest.fixture
 def fuller(box):
     (source := box.home / "fuller.py").write_text(FULLER_AGENT)
@@ -124,8 +130,8 @@ def test_an_agent_that_is_named_in_full_joins_its_team(box, demo):
     assert inboxd.show_team("demo").members == ("lead", "worker", "other", "reviewer")
 
 
-def test_a_member_is_described_before_its_first_mail_and_is_not_reached_by_its_kind(box, start):
-    start(agent="codex")
+def test_a_member_is_described_before_its_first_mail_and_is_not_reached_by_its_kind(box, demo):
+    serve(box, "codex")
     wait_for(lambda: (row().state, row().agent, row().folder) == ("idle", "codex", str(box.home)))
     with pytest.raises(inboxd.NotFoundError, match="no member 'codex'"):
         inboxd.send("codex@demo", "hello", sender="lead")
@@ -189,8 +195,8 @@ def test_a_request_says_each_thing_once_and_no_argument_is_hidden():
     assert request_for(call | {"rawInput": forged})[1]["arguments"] == forged
 
 
-def test_a_member_whose_mail_is_held_is_not_shown_as_idle(start):
-    start(agent="no-such-agent")
+def test_a_member_whose_mail_is_held_is_not_shown_as_idle(box, demo):
+    serve(box, "no-such-agent")
     send()
     wait_for(lambda: inboxd.status().errors and row().state == "retrying")
 
@@ -287,8 +293,9 @@ def test_a_mistyped_approver_is_named_everywhere(box, demo, approver, cause):
     assert cause in box.start("run").logged("waiting")["cause"]
 
 
-def test_held_mail_goes_once_the_agent_is_installed(box, start):
-    service = start(agent="./agent")
+def test_held_mail_goes_once_the_agent_is_installed(box, demo):
+    service = serve(box, "./agent")
+    assert "does not exist" in service.logged("waiting")["cause"]
     send(), service.logged("fault"), script(box, "agent", f"exec {shlex.join(AGENT)}")
     assert answers(box) == ["turn 1"]
 

@@ -153,7 +153,7 @@ def test_status_says_who_is_busy_retrying_idle_or_unattended(box):
     }  # fmt: skip
     assert (now["worker"].working_on, now["worker"].busy_for > 0) == ((task.id,), True)
     assert (now["lead"].last_active, now["resting"].last_active) == (latest.timestamp, None)
-    assert re.search(rf"worker .* busy \d+s on {task.id}", shown)
+    assert re.search(rf"worker@demo +busy \d+s on {task.id}", shown)
     assert rows()["worker"].last_active > task.timestamp
 
 

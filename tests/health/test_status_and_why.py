@@ -180,6 +180,7 @@ def test_status_leads_with_members_in_plain_words(box, demo):
     for name in ("launch:worker@demo", "audit"):
         box.run("watch", "lead@demo", "--name", name, "--once")
     lines = [" ".join(each.split()) for each in box.run("status").stdout.splitlines()]
+    lines.remove("other@demo not running -")
     assert lines[:2] == ["MEMBER STATE MAIL", "lead@demo person -"]
     assert re.fullmatch(r"worker@demo not running 1 unread for \d+s, 1 for later", lines[2])
     assert lines[3:] == [
@@ -187,4 +188,4 @@ def test_status_leads_with_members_in_plain_words(box, demo):
         "SUBSCRIPTION STATE INBOXES PENDING DEAD",
         "audit stopped lead@demo 0 0",
     ]
-    assert [row.state for row in inboxd.status().inboxes] == ["unattended"] * 2
+    assert [row.state for row in inboxd.status().inboxes] == ["unattended"] * 3

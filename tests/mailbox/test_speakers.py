@@ -251,6 +251,7 @@ def test_an_agent_with_no_terminal_acts_only_for_itself(box, coder):
     agent = f"{sys.executable} {PROJECT}/scripts/lab/acp_agent.py"
     job = f"(until [ -e go ]; do sleep 0.05; done; sh -c '{tries}' {INBOXD}; touch tried) >&2 &"
     program = script(box, "agent", f"{job}\nexec {agent}")
+    inboxd.join_team("phone@shop")
     service = box.start("watch", "bot@shop", "--agent", program, "--approvals-to", "phone")
     wait_for(lambda: speakers.is_person(Inbox(str(box.root), "shop", "phone")))
     assert coder.is_refused(f"inboxd watch bot@shop --once --agent '{agent}'")

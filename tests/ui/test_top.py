@@ -628,7 +628,7 @@ def test_the_bell_and_the_title_say_when_the_person_is_needed(box, demo):
         wait_for(lambda: titles() == ["inboxd: 1 open request"])
         reporter.describe("worker@demo", state="busy")
         inboxd.reply(first, approve=True)
-        wait_for(lambda: titles()[-1] == "inboxd: 1 unread message" and "busy" in shown())
+        wait_for(lambda: titles()[-1] == "inboxd" and "busy" in shown())
         box.spawn(INBOXD, "ask", "worker@demo", "which it answers itself", "--as", "other")
         wait_for(lambda: "which it answers itself" in shown())
         assert rings() == 0

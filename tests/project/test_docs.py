@@ -430,7 +430,7 @@ def test_two_machines_meet_at_the_hub(box, namespaces):
 
 def test_the_tables_of_the_phone_and_the_hub_are_good(box, demo):
     need("nats-server", PROGRAM)
-    Pairing("https://ntfy.invalid", "topic").save(str(box.state))
+    Pairing("https://ntfy.invalid", "topic", person="lead@demo").save(str(box.state))
     box.config.write_text(BLOCKS["away.toml"])
     shown = box.run("run", "--check", "--config", box.config).stdout
     assert all(each in shown for each in ("the phone, through", "the hub on", "bridge"))

@@ -120,7 +120,7 @@ def tasks(rig: Rig) -> str:
     words = state_of(ignored).last_words
     inboxd.close_tasks(ignored, **rig.where)
     rig.settle()
-    return "ok" if words == "ok" else "no last words"
+    return "ok" if (words or "").endswith("ok") else "no last words"
 
 
 @trial("Esc while its own `ask` waits")

@@ -89,7 +89,8 @@ def configured_hub(settings: Settings) -> "Hub | None":
     def parse(table: Mapping[str, Any]) -> Hub:
         if not (listen := options.parse_options(table, HUB_PARSERS).get("listen")):
             raise UsageError("listen: give the port, such as 4222")
-        return Hub(*listen, settings.state_dir).checked()
+        host, port = listen
+        return Hub(host, port, settings.state_dir).checked()
 
     return configured(settings, "hub", parse)
 

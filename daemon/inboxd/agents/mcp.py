@@ -22,10 +22,10 @@ import inboxd
 from inboxd import Event
 from inboxd.api.ask import StillOpenError
 from inboxd.api.listen import listening
-from inboxd.mailbox import speakers
+from inboxd.api.status import is_a_persons_row
 from inboxd.mailbox.remotes import is_for_a_visitor
 from inboxd.runtime.threads import in_thread, task_group
-from inboxd.values.address import Address, Inbox
+from inboxd.values.address import Address
 from inboxd.values.event import answered_ids, inbox_of, is_ask, is_progress, own_id, shown_sender
 from inboxd.values.lineage import SENT_BY
 from inboxd.values.protocol import gist
@@ -315,7 +315,7 @@ def make_server(
             | {key: getattr(row, key) for key in _IF_KNOWN if getattr(row, key)}
             for row in rows
         }
-        for row in filter(_is_a_person, rows):
+        for row in filter(is_a_persons_row, rows):
             presence[row.member]["state"] = "person"
         for name in presence.keys() - shown.members if shown.members else ():
             presence[name]["is_on_the_roster"] = False
@@ -361,10 +361,6 @@ def _seconds_of(wait: float) -> float:
     if not wait >= 0:
         raise inboxd.UsageError("wait must be 0 or more seconds")
     return min(wait, LONGEST_WAIT)
-
-
-def _is_a_person(row: inboxd.InboxStatus) -> bool:
-    return row.state == "unattended" and speakers.is_person(Inbox(row.root, row.team, row.member))
 
 
 def _brief_task(task: inboxd.Task) -> dict[str, str]:
@@ -539,7 +535,7 @@ def look_at_recipients(
             states[name] = {"state": row.state} | ({"reason": row.reason} if row.reason else {})
             if team and team.members and not team.lists(row.member):
                 notes.append(f"{name} has left the team or never joined it, so may not read this.")
-            elif _is_a_person(row):
+            elif is_a_persons_row(row):
                 states[name] = {"state": "person"}
             elif row.state == "unattended":
                 notes.append(f"Nobody is reading the mail of {name} now, so this waits unread.")

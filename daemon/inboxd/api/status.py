@@ -15,7 +15,7 @@ from inboxd.health.problems import DEAD, problems
 from inboxd.journal import Stored, reports
 from inboxd.journal.bulletins import BulletinWriter, MemberState
 from inboxd.journal.reports import Overview, Presence
-from inboxd.mailbox import lookup, remotes
+from inboxd.mailbox import lookup, remotes, speakers
 from inboxd.mailbox.readers import is_known_to_steal, why_unread
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime import log
@@ -62,6 +62,11 @@ class InboxStatus:
     folder: str | None = None
     branch: str | None = None
     later: int = 0  # messages that wait for their time, and do not count as unread yet
+
+
+def is_a_persons_row(row: InboxStatus) -> bool:
+    """Nothing runs for this member, and that is as it should be."""
+    return row.state == "unattended" and speakers.is_person(Inbox(row.root, row.team, row.member))
 
 
 @dataclass(frozen=True)

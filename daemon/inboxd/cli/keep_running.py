@@ -276,8 +276,7 @@ def phone(
     table = configured(settings, "phone", dict) or {}
     chosen = Phone.of(table | {k: v for k, v in given.items() if v is not None}, settings)
     is_running = locks.is_running(settings.state_dir, Phone.kind)
-    chosen.require_people()
-    people, _ = chosen.people()
+    people = chosen.require_people()
     pairing = Pairing.load(settings.state_dir) if is_running else chosen.pairing()
     if not pairing or server_of(pairing.url) != server_of(chosen.url):
         raise RefusedError("the phone is running with another server; stop that first")

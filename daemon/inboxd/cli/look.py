@@ -8,6 +8,7 @@ import click
 from rich.console import RenderableType
 
 import inboxd
+from inboxd.api.status import is_a_persons_row
 from inboxd.api.why import Attempt
 from inboxd.cli import display, output
 from inboxd.cli.display import indented
@@ -18,12 +19,10 @@ from inboxd.cli.shared import (
     no_teams_hint,
     where_options,
 )
-from inboxd.mailbox import speakers
 from inboxd.mailbox.settings import Where, resolve
 from inboxd.runtime.children import OUTPUT_TAIL
 from inboxd.ui import words
 from inboxd.ui.words import line
-from inboxd.values.address import Inbox
 from inboxd.values.subscription import SESSION_PREFIX, FilterOptions, spoken_name
 
 
@@ -68,7 +67,7 @@ def _show_members(inboxes: list[inboxd.InboxStatus]) -> None:
 
 
 def _doing(row: inboxd.InboxStatus) -> tuple[str, str]:
-    if row.state == "unattended" and speakers.is_person(Inbox(row.root, row.team, row.member)):
+    if is_a_persons_row(row):
         far = f", {words.whereabouts(row.host, row.last_seen)}" if row.host else ""
         return f"person{far}", "cyan"
     return words.doing(row)

@@ -204,21 +204,28 @@ def tell_sender(core: Core, task: TaskRecord, stall: str | None = None, words: s
 def tell_of_its_removal(core: Core, message: Message) -> None:
     """A sender on another machine cannot see that its task was closed or unsent on this one."""
     settings, now = core.settings, Judge(core).one(message)
-    if not (now and now.state is TaskState.CANCELLED and _is_from_afar(now.record.event, settings)):
+    if not (now and now.state is TaskState.CANCELLED and _from_afar([now.record], settings)):
         return
-    event, cause = now.record.event, f"{now.cause} on the machine of {now.record.event.member}"
+    event = now.record.event
+    cause = f"{now.cause} on the machine of {event.member}"
+    text = f"Your task to {event.member} has failed: {cause}."
+    payload = {"cause": cause, "state": TaskState.FAILED}
     with suppress(NotFoundError):
-        text, payload = f"Your task to {event.member} has failed: {cause}.", {"cause": cause}
-        sender, payload["state"] = inbox_of_sender(event, settings), TaskState.FAILED
+        sender = inbox_of_sender(event, settings)
         keys = word_on(event, sender, UNANSWERED, text, payload, -1)
         if not has_arrived(sender, keys[OWN_ID], settings):
             inbox_file.append(sender, [compose(event.member, keys, settings.limits)], settings)
 
 
-def _is_from_afar(event: Event, settings: Settings) -> bool:
-    visitors = map(str, remotes.read_visitors(settings.state_dir))
-    is_a_guest = remotes.read(settings.state_dir).of(senders_inbox(event))
-    return bool(is_a_guest) or event.sender_address in visitors
+def _from_afar(tasks: Sequence[TaskRecord], settings: Settings) -> list[TaskRecord]:
+    """Those whose senders are on other machines."""
+    far = remotes.read(settings.state_dir)
+    visitors = {str(each) for each in remotes.read_visitors(settings.state_dir)}
+    return [
+        each
+        for each in tasks
+        if far.of(senders_inbox(each.event)) or each.event.sender_address in visitors
+    ]
 
 
 def word_on(
@@ -244,10 +251,9 @@ def _report_the_handled(core: Core) -> None:
     """A sender on another machine cannot see that a handler here has ended its task."""
     settings = core.settings
     while handled := reports.unreported_tasks(core.journal):
-        for each in handled:
-            if _is_from_afar(each.event, settings):
-                with suppress(NotFoundError):
-                    _report_if_silent(core, each, settings)
+        for each in _from_afar(handled, settings):
+            with suppress(NotFoundError):
+                _report_if_silent(core, each, settings)
         store.note_reported(core.journal, [each.message.seq for each in handled])
 
 

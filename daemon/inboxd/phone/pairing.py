@@ -182,12 +182,13 @@ class Phone:
             )
         return list(dict.fromkeys(people)), settings
 
-    def require_people(self) -> None:
+    def require_people(self) -> list[Address]:
         """A team that is not there may yet be made, but a member that it lacks is a typo."""
         people, settings = self.people()
         for each in people if self.person else ():
             with suppress(TeamNotFoundError):
                 lookup.require_exists(settings.roots, each)
+        return people
 
 
 def configured_phone(settings: Settings) -> Phone | None:

@@ -3,7 +3,6 @@
 import os
 import time
 from collections.abc import Awaitable, Callable
-from contextlib import ExitStack
 from functools import partial
 
 import anyio
@@ -28,8 +27,11 @@ _OVERLAP = 60  # seconds that a new stream goes back, as postings need not be st
 async def run_phone(phone: Phone) -> None:
     """Until it is cancelled."""
     settings = phone.settings
-    with settings.applied(), as_the_only(settings.state_dir, phone.kind), ExitStack() as stack:
-        reporter = stack.enter_context(Reporter(phone.kind))
+    with (
+        settings.applied(),
+        as_the_only(settings.state_dir, phone.kind),
+        Reporter(phone.kind) as reporter,
+    ):
         while True:
             line = _Line(phone, await in_thread(phone.pairing), reporter)
             parts = {"teams": line.look, "alerts": line.alert, "taps": line.listen}

@@ -25,6 +25,7 @@ from inboxd.values.protocol import note_of
 # We pre-approve this MCP server's tools, so it must not be `inboxd`, which a user may have set up.
 SERVER_NAME = "inboxd-mail"
 TEAM_SERVER_NAME = "inboxd-team"  # where a launch's server and a project's would clash
+# Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
 MEMBER_SERVER_NAME = "inboxd-member"  # for an agent with no terminal
 SOCKET_NAME = "socket"
 HOOK_NEEDS = (sys.executable, str(Path(__file__).parents[1] / "launch/hook.py"))

@@ -12,7 +12,6 @@ from inboxd.agents.clients import program_calling_itself
 from inboxd.agents.clients.base import MEMBER_SERVER_NAME
 from inboxd.values.text import encodable, one_line
 
-# Not the name that `init` uses, since an agent keeps only one of two servers with the same name.
 _OUR_TOOL = re.compile(rf"mcp__{MEMBER_SERVER_NAME}__[a-z]+(_[a-z]+)*")
 _COPILOTS_ERROR = re.compile(
     r"Error: .{0,200}(\b[45]\d\d\b|API|limit|quota|overloaded|fetch failed|connect)", re.IGNORECASE

@@ -1,8 +1,11 @@
 """Dialogs and `--approvals-to`. The calls are as the agents made them in scripts/check-agents."""
 
 import json
+import os
+import signal
 import threading
 
+import psutil
 import pytest
 from websockets.sync.server import unix_serve
 
@@ -154,3 +157,29 @@ def test_codex_is_answered_through_its_server_and_only_for_the_request_that_was_
         assert not codex.answer_dialog((0, "an earlier item"), True)
         assert codex.answer_dialog((1, "exec-2"), False)
     assert answers == [{"id": 1, "result": {"decision": "decline"}}]
+
+
+@pytest.mark.parametrize(("state", "reloads"), [("failed", 1), ("connected", 0)])
+def test_codex_is_told_to_reload_only_when_our_killed_server_is_still_wanted(box, state, reloads):
+    methods, has_hung_up = [], threading.Event()
+
+    def serve(link):
+        for said in map(json.loads, link):
+            methods.append(said["method"])
+            is_of_servers = said["method"] == "mcpServerStatus/list"
+            data = [{"runtimeStatus": state}] if is_of_servers else ["t"]
+            link.send(json.dumps({"id": said.get("id"), "result": {"data": data}}))
+        has_hung_up.set()
+
+    with unix_serve(serve, str(box.home / "codex")) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        host = box.python(
+            "import pathlib, time; from inboxd.agents.clients import CLIENTS\n"
+            "(codex := CLIENTS['codex']()).plan_in_launch(pathlib.Path.home(), False)\n"
+            "codex.guard_the_host(); codex.guard_the_host(); print('up'); time.sleep(600)"
+        )
+        wait_for(host.stdout.read_text)
+        assert len(psutil.Process(host.popen.pid).children()) == 1
+        os.kill(host.popen.pid, signal.SIGKILL)
+        assert has_hung_up.wait(60)
+    assert methods.count("config/mcpServer/reload") == reloads

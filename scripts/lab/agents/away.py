@@ -65,14 +65,18 @@ def from_the_phone(rig: Rig) -> str:
         kill(*after_it)
         app.alert(f"committed-the-{name}", 90)
         rig.settle()
-    assert comes_true(lambda: not app.shown("asks for"), 20), "a request stayed on the phone"
-    assert rig.run("git", "log", "--format=%s").stdout.split() == ["third", "second", "first"]
 
-    # Codex does not start an MCP server again, so the person can only be told.
-    hand_out("fourth")
+    # A new MCP server withdraws the request of the one before, and asks again.
+    first = hand_out("fourth")
     os.kill(rig.launcher(), signal.SIGKILL)
-    app.alert("has stalled", 60)
-    return "ok; with Codex's MCP server killed, the phone is told that its task has stalled"
+    assert comes_true(lambda: app.shown("-m fourth") not in ([], [first]), 60), "it asks no more"
+    assert comes_true(lambda: first not in app.shown(), 20), "a dead request stayed on the phone"
+    app.tap(app.alert("-m fourth"), "Approve")
+    app.alert("committed-the-fourth", 90)
+    assert comes_true(lambda: not app.shown("asks for"), 20), "a request stayed on the phone"
+    commits = rig.run("git", "log", "--reverse", "--format=%s").stdout.split()
+    assert commits == ["first", "second", "third", "fourth"]
+    return "ok"
 
 
 STORIES: dict[str, tuple[tuple[str, ...], Trial]] = {

@@ -268,12 +268,9 @@ def _choose(rig: Rig, item: str) -> None:
 
 
 def _reconnect(rig: Rig) -> None:
-    """As the person does it. Codex has no way, and so is resumed."""
+    """As the person does it."""
     name = rig.release.name
-    if name == "codex":
-        rig.close()
-        rig.reopen("codex", "resume", "--last")
-    elif name in ("gemini", "copilot"):
+    if name in ("gemini", "copilot"):
         rig.prompt("/mcp reload")
     elif name == "opencode":
         rig.prompt("/mcps")
@@ -304,24 +301,22 @@ def reconnected(rig: Rig) -> str:
     rig.settle()
     address, name = rig.address, rig.release.name
     os.kill(rig.launcher(), signal.SIGKILL)
-    if name == "grok":
-        rig.send("sent-meanwhile")
+    if name in ("grok", "codex"):
+        inboxd.send(address, "sent-meanwhile", sender="peer", **rig.where)
         heard_once(rig, "sent-meanwhile")
         return reply(rig) and "it starts another by itself"
     assert comes_true(lambda: not rig.members(), 10)
     rig.send("sent-meanwhile")
-    state = "unattended" if CLIENTS[name].keys_by_thread else "blocked"
-    assert comes_true(lambda: rig.state() == state, 10), rig.row()
+    assert comes_true(lambda: rig.state() == "blocked", 10), rig.row()
     _reconnect(rig)
     heard_once(rig, "sent-meanwhile")
     assert rig.members() == [address]
     reply(rig)
-    if name != "codex":  # a server that is well can be reconnected too
-        rig.settle()
-        earlier = rig.launcher()
-        _reconnect(rig)
-        assert comes_true(has_another_host, 60), "it left"
-        idle(rig)
+    rig.settle()
+    earlier = rig.launcher()  # a server that is well can be reconnected too
+    _reconnect(rig)
+    assert comes_true(has_another_host, 60), "it left"
+    idle(rig)
     return "ok"
 
 

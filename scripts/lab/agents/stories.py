@@ -4,6 +4,7 @@ import json
 import os
 import pty
 import select
+import signal
 import subprocess
 import termios
 import time
@@ -12,7 +13,7 @@ from collections.abc import Callable
 import inboxd
 from lab.agents.releases import INSTALLS, RELEASES
 from lab.agents.rig import Rig, comes_true
-from lab.agents.trials import Trial, heard_once, idle, mid_turn
+from lab.agents.trials import Trial, heard_once, idle, mid_turn, reply
 from lab.machines import Machine, Server
 from lab.sandbox import INBOXD, Sandbox
 
@@ -171,3 +172,15 @@ def closed_terminal(rig: Rig) -> str:
 
 for _name in ("claude", "codex"):
     story(f"A launch of {_name} ends when its terminal is closed", _name)(closed_terminal)
+
+
+@story("Codex starts our MCP server again after each kill", "codex")
+def host_killed(rig: Rig) -> str:
+    rig.open(*rig.launch_line())
+    for words in ("after-one-kill", "after-two-kills"):
+        rig.settle()
+        os.kill(rig.launcher(), signal.SIGKILL)
+        rig.send(words)
+        assert rig.heard(words, 60), "not heard"
+    rig.settle()
+    return reply(rig)

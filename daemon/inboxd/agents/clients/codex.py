@@ -14,12 +14,10 @@ import shlex
 import subprocess
 import tempfile
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from importlib.metadata import version
-from itertools import count
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import ClassVar
 
 from inboxd import InboxdError, RefusedError, UsageError
 from inboxd.agents.calls import Call, Json
@@ -41,6 +39,14 @@ from inboxd.agents.clients.base import (
     hooks_for,
     hooks_turned_off,
     table_at,
+)
+from inboxd.agents.clients.codex_server import (
+    PATIENCE,
+    AppServer,
+    connected,
+    guard_our_mcp_server,
+    loaded_threads,
+    open_threads,
 )
 from inboxd.agents.clients.toml_text import BOM, Statement, parsed, statements
 from inboxd.agents.parcels import NOT_RUN
@@ -269,12 +275,11 @@ class Codex(Client):
         """
         if "--managed-daemon" not in (arguments_of_process(os.getppid()) or ()):
             return None
-        with _connected(_daemons_socket(), _PATIENCE) as app:
-            here = [t for t in _open_threads(app) if t["cwd"] == folder and not t.get("ephemeral")]
+        with connected(_daemons_socket(), PATIENCE) as app:
+            here = [t for t in open_threads(app) if t["cwd"] == folder and not t.get("ephemeral")]
             for id_ in {each["id"] for each in here} - self._has_our_server.keys():
                 # A thread that was loaded before `init` lists our server too, but does not run it.
-                listed = app.call("mcpServerStatus/list", threadId=id_, serverName=SERVER_NAME)
-                self._has_our_server[id_] = any(each["runtimeStatus"] for each in listed["data"])
+                self._has_our_server[id_] = any(app.states_of_our_server(id_))
         self._has_our_server = {each["id"]: self._has_our_server[each["id"]] for each in here}
         return [
             OpenSession(each["id"], each["name"] if each["name"] != each["preview"] else None)
@@ -300,9 +305,9 @@ class Codex(Client):
     def resumes_the_latest(self, args: Sequence[str]) -> bool:
         return "resume" in args and "--last" in args
 
-    def _maybe_on_screen(self, app: "_AppServer") -> list[Json]:
+    def _maybe_on_screen(self, app: AppServer) -> list[Json]:
         """On the daemon, a terminal holds our thread and any that were forked from or to it."""
-        threads = _open_threads(app)
+        threads = open_threads(app)
         if not (own := self._own_thread):
             return threads
         origin = next((each.get("forkedFromId") for each in threads if each["id"] == own), None)
@@ -347,9 +352,9 @@ class Codex(Client):
     def is_on_screen(self, call: Call) -> bool:
         if not self._socket:
             return True
-        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+        with suppress(OSError), connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
             # A turn runs on when its terminal closes, and the daemon does not say which did.
-            lasting = [each for each in _open_threads(app) if not each.get("ephemeral")]
+            lasting = [each for each in open_threads(app) if not each.get("ephemeral")]
             if self._own_thread and len(lasting) > _count_terminals():
                 return False
             kept = [each["id"] for each in self._maybe_on_screen(app) if not each.get("ephemeral")]
@@ -358,11 +363,11 @@ class Codex(Client):
 
     def dialogs_now(self, known: Mapping[object, Dialog]) -> Mapping[object, Dialog]:
         """Its server is asked, since Codex shows no dialog for as long as a hook runs."""
-        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+        with suppress(OSError), connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
             return {_key_of(each): self._dialog_in(each) for each in self._open_requests(app)}
         return known
 
-    def _open_requests(self, app: "_AppServer") -> list[Json]:
+    def _open_requests(self, app: AppServer) -> list[Json]:
         """The server repeats a thread's open requests to whoever joins it."""
         for thread in [each for each in self._ours(app) if each["status"].get("activeFlags")]:
             app.join(thread["id"])
@@ -380,31 +385,35 @@ class Codex(Client):
         return Dialog(request["method"], terms)
 
     def answer_dialog(self, key: object, is_approved: bool) -> bool:
-        with suppress(OSError), _connected(self._socket, _PATIENCE) as app:
+        with suppress(OSError), connected(self._socket, PATIENCE) as app:
             for each in self._open_requests(app):
                 if _key_of(each) == key:
                     app.answer(each, decision="accept" if is_approved else "decline")
                     return True
         return False
 
+    def guard_the_host(self) -> None:
+        if self._socket:
+            guard_our_mcp_server(self._socket)
+
     def is_at_work(self) -> bool | None:
         if not self._socket:
             return None
-        with suppress(OSError), _connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
+        with suppress(OSError), connected(self._socket, _PATIENCE_IN_A_HOOK) as app:
             return any(each["status"]["type"] == "active" for each in self._ours(app))
         return False
 
-    def _ours(self, app: "_AppServer") -> Iterator[Json]:
+    def _ours(self, app: AppServer) -> Iterator[Json]:
         """The member's threads, with those of its subagents."""
         own = self._own_thread
-        return (t for t in _loaded_threads(app) if not own or own in (t["id"], t["parentThreadId"]))
+        return (t for t in loaded_threads(app) if not own or own in (t["id"], t["parentThreadId"]))
 
     def kind_of(self, row: Json) -> RowKind | None:
         return self._rollout.kind_of(row)
 
     def wake(self, text: str, title: str | None) -> bool:
         """`codex queue` cannot do this, since after an Esc its message would wait for ever."""
-        with _connected(self._socket, _PATIENCE) as app:
+        with connected(self._socket, PATIENCE) as app:
             threads = self._maybe_on_screen(app)
             if not threads or any(each.get("ephemeral") for each in threads):
                 return False
@@ -419,47 +428,12 @@ class Codex(Client):
         return True
 
 
-_PATIENCE, _PATIENCE_IN_A_HOOK = 30.0, 2.0
+_PATIENCE_IN_A_HOOK = 2.0
 _NOT_FOR_A_PERSON = (
     "kind", "threadId", "turnId", "itemId", "approvalId", "startedAtMs", "environmentId",
     "commandActions", "proposedExecpolicyAmendment", "availableDecisions",
 )  # fmt: skip
 _AGAIN = "Run this in the project again: inboxd init"
-
-
-class _AppServer:
-    """A connection to Codex's app server, which speaks JSON-RPC."""
-
-    def __init__(self, send: Callable[[str], object], receive: Callable[[], str | bytes]) -> None:
-        self._send, self._receive, self._ids = send, receive, count()
-        self.requests: list[Json] = []  # those that the server has made of us
-        self.call("initialize", clientInfo={"name": "inboxd", "version": version("inboxd")})
-        send(json.dumps({"method": "initialized"}))
-
-    def call(self, method: str, **params: object) -> Any:
-        """Raises LookupError if the server answers with an error."""
-        self._send(json.dumps({"id": (id_ := next(self._ids)), "method": method, "params": params}))
-        while (answer := self._next()).get("id") != id_ or "method" in answer:
-            pass
-        return answer["result"]
-
-    def _next(self) -> Any:
-        if "method" in (message := json.loads(self._receive())) and "id" in message:
-            self.requests.append(message)
-        return message
-
-    def join(self, thread: str) -> None:
-        """Returns once the thread's open requests have come, which follow the answer."""
-        known = len(self.requests)
-        self.call("thread/resume", threadId=thread, excludeTurns=True)
-        while len(self.requests) == known:
-            self._next()
-        self.call("thread/read", threadId=thread)
-
-    def answer(self, request: Json, **result: object) -> None:
-        """Returns once the server has had it."""
-        self._send(json.dumps({"id": request["id"], "result": result}))
-        self.call("thread/loaded/list")
 
 
 def _key_of(request: Json) -> tuple[object, object]:
@@ -538,9 +512,9 @@ def _hooks_listed(
         )  # fmt: skip
     with server:
         assert server.stdin and server.stdout
-        (watchdog := threading.Timer(_PATIENCE, server.terminate)).start()
+        (watchdog := threading.Timer(PATIENCE, server.terminate)).start()
         try:
-            app = _AppServer(
+            app = AppServer(
                 lambda line: print(line, file=server.stdin, flush=True), server.stdout.readline
             )
             return [place["hooks"] for place in app.call("hooks/list", cwds=list(folders))["data"]]
@@ -550,29 +524,6 @@ def _hooks_listed(
         finally:
             watchdog.cancel()
             server.terminate()
-
-
-@contextmanager
-def _connected(socket: str, patience: float) -> Iterator[_AppServer]:
-    """Raises OSError if the server does not answer as it should."""
-    from websockets.exceptions import WebSocketException  # the list of agents needs no extra
-    from websockets.sync.client import unix_connect
-
-    try:
-        with unix_connect(socket, compression=None, max_size=None, open_timeout=patience) as link:
-            yield _AppServer(link.send, lambda: link.recv(patience))
-    except (WebSocketException, ValueError, LookupError) as error:
-        raise ConnectionError(str(error)) from None
-
-
-def _loaded_threads(app: _AppServer) -> list[Json]:
-    loaded = app.call("thread/loaded/list")["data"]
-    return [app.call("thread/read", threadId=each)["thread"] for each in loaded]
-
-
-def _open_threads(app: _AppServer) -> list[Json]:
-    """The conversations that the screen holds on to, one of which it shows."""
-    return [each for each in _loaded_threads(app) if each["threadSource"] == "user"]
 
 
 _CALLS = ("function_call", "custom_tool_call")

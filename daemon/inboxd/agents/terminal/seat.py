@@ -77,6 +77,8 @@ class Seat:
                 self._group.start_soon(self._folder.serve, self._serve)
                 task_status.started()
                 while True:
+                    with suppress(OSError):  # the machine has no room for a process just now
+                        self._client.guard_the_host()
                     await anyio.sleep(_LOOK_EVERY)
                     with suppress(inboxd.InboxdError):
                         await self._keep_up()

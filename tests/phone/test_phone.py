@@ -4,6 +4,7 @@ import base64
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -197,6 +198,19 @@ def test_a_line_is_acted_on_once_though_a_kill_came_before_it_was_noted(box, app
     app.pair(box, *AS_LEAD)
     wait_for(lambda: len(box.entries()) >= 3)
     assert texts(box.entries()) == ["once", "only once", "while it was down"]
+
+
+def test_lines_that_were_typed_while_it_was_down_keep_their_order(box, app, phone):
+    phone.kill()
+    for _ in range(10):
+        app.type("no button's", f"{app.topic}-taps")
+    second = int(time.time())
+    wait_for(lambda: int(time.time()) > second)  # with older taps, the server has to sort
+    for each in (lines := [f"line {number}" for number in range(20)]):
+        app.type(f"worker: {each}")
+    app.pair(box, *AS_LEAD)
+    wait_for(lambda: len(inboxd.log("worker@demo", limit=None)) == len(lines))
+    assert texts(inboxd.read("worker@demo")) == lines
 
 
 def test_a_restart_repeats_no_alert(box, app, phone):

@@ -97,20 +97,33 @@ class Ntfy:
 
     @asynccontextmanager
     async def postings(self, since: int) -> AsyncIterator[AsyncIterator[Posting]]:
-        """By time, since for an id that it has forgotten the server sends all that it has."""
+        """By time, since for an id that it has forgotten the server sends all that it has.
 
-        async def parsed(lines: AsyncIterator[str]) -> AsyncIterator[Posting]:
-            pending = ""
-            async for text in lines:
-                # Only a newline ends a line here, and not every character that Unicode says does.
-                *whole, pending = (pending + text).split("\n")
-                for line in whole:
-                    with suppress(ValueError):
-                        yield decode_as(Posting, line.encode())
+        A posting may come twice.
+        """
+
+        async def in_order(answer: httpx2.Response, typed: list[Posting]) -> AsyncIterator[Posting]:
+            async for each in _postings_in(answer):
+                while each in typed[1:]:
+                    yield typed.pop(0)
+                yield each
             raise httpx2.ReadError("it has ended the stream")
 
         path, timeout = f"/{self._topic},{self.taps}/json", httpx2.Timeout(_PATIENCE, read=_SILENCE)
         with self._explained():
             terms = {"since": since or "all"}
+            # The server shuffles the stored postings of one second, if it is asked for two topics.
+            stored = await self.http.get(f"/{self._topic}/json", params=terms | {"poll": 1})
+            typed = [each async for each in _postings_in(stored) if each.is_the_persons]
             async with self.http.stream("GET", path, params=terms, timeout=timeout) as answer:
-                yield parsed(answer.raise_for_status().aiter_text())
+                yield in_order(answer.raise_for_status(), typed)
+
+
+async def _postings_in(answer: httpx2.Response) -> AsyncIterator[Posting]:
+    pending = ""
+    async for text in answer.raise_for_status().aiter_text():
+        # Only a newline ends a line here, and not every character that Unicode says does.
+        *whole, pending = (pending + text).split("\n")
+        for line in whole:
+            with suppress(ValueError):
+                yield decode_as(Posting, line.encode())

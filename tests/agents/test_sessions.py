@@ -81,7 +81,7 @@ def test_an_ignored_task_gets_one_reminder_and_then_its_sender_is_told(start):
     assert "reason" not in session.call("Stop", last_assistant_message="for my person's eyes")
     (word,) = wait_for(words_on_tasks)
     assert word.endswith("has stalled: its agent went idle with no answer.")
-    assert "As a task it is stalled" in inboxd.why(sent).explanation
+    assert "As a task it has stalled" in inboxd.why(sent).explanation
     session.use("reply", id=sent.id, text="Added")
     assert (state_of_task(sent).state, len(words_on_tasks())) == ("done", 1)
 

@@ -164,7 +164,7 @@ def test_a_sender_that_only_reads_its_mail_learns_of_a_failure(mishap, cause):
     assert (notice.type, notice.sender, notice.thread) == ("task_unanswered", "worker", sent.thread)
     assert cause in notice.payload["payload"]["cause"]
     assert cause in now(sent).cause
-    assert f"As a task it is failed: {cause}" in inboxd.why(sent).explanation
+    assert f"As a task it has failed: {cause}" in inboxd.why(sent).explanation
     inboxd.compact("*@demo")
     assert inboxd.read("lead@demo") == []
 
@@ -286,3 +286,13 @@ def test_another_programs_odd_value_under_our_keys_is_ignored(box, odd):
     answer = entry("Done", "worker", reply_to=sent.id, progress=odd, typed=odd)
     (box.root / "demo/inboxes/lead.json").write_text(json.dumps([answer, entry(task=odd)]))
     assert [(each.id, each.state) for each in inboxd.tasks(all=True)] == [(sent.id, "done")]
+
+
+def test_a_failure_under_another_journal_shows_here_until_it_is_answered(box):
+    (sent,) = inboxd.send("worker@demo", "Do it", sender="lead", task=True)
+    worker = "watch", "worker@demo", "--mark-read", "--state-dir", box.home / "container"
+    box.start(*worker, "--exec", "exit 65")
+    wait_for(lambda: inboxd.read("lead@demo", peek=True))
+    assert [each.state for each in inboxd.tasks()] == ["failed"]
+    inboxd.reply(sent, "Done after all")
+    assert not inboxd.tasks()

@@ -116,7 +116,8 @@ def _story(core: Core, prefix: str) -> Story:
     command = next((each.command for each in told if each.command), None)
     task = Judge(core).one(message) if event.is_task else None
     if task:
-        sentences.append(f"As a task it is {task.state}{f': {task.cause}' if task.cause else ''}.")
+        stands = f"{'has' if task.state in STUCK else 'is'} {task.state}"
+        sentences.append(f"As a task it {stands}{f': {task.cause}' if task.cause else ''}.")
         sentences += (f"It waits for {e.id}, a task to {e.member}." for e in task.waits_for)
         command = command or (f"inboxd tasks --close {event.id}" if task.state in STUCK else None)
     if answer := trace.answer:

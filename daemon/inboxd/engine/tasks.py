@@ -44,6 +44,7 @@ from inboxd.values.times import format_timestamp
 
 WENT_IDLE = "its agent went idle with no answer"
 _ENDED = "its agent ended with no answer"
+_LEFT = "has left the team"
 _MOST_WORDS = 2000  # characters, from the end of a turn's last words
 
 
@@ -119,8 +120,12 @@ class Judge:
         # The member's own machine knows best, so its word stands even when that member has left.
         if not (notice and record.has_crossed) and (cause := self._failure_of(record)):
             return TaskState.FAILED, cause
-        if notice and (record.has_crossed or _state_in(notice) is TaskState.STALLED):
-            return _state_in(notice), one_line(str(protocol_fields(notice).get("cause", "")), 300)
+        if notice:
+            cause = one_line(str(protocol_fields(notice).get("cause", "")), 300)
+            # A worker in a container has a journal of its own, so only its word shows a failure.
+            is_anothers = record.holder is None and not (record.is_queued or cause.endswith(_LEFT))
+            if record.has_crossed or is_anothers or _state_in(notice) is TaskState.STALLED:
+                return _state_in(notice), cause
         if record.has_crossed:
             return self._state_afar(record), None
         if record.holder is None:  # its member may have peeked at it
@@ -135,7 +140,7 @@ class Judge:
             return "it expired unread"
         # A session that has had it may be resumed, and is a member again then.
         if record.holder != Action.SESSION and self.has_gone(record.message.inbox):
-            return f"{record.event.member} has left the team"
+            return f"{record.event.member} {_LEFT}"
         return record.failure
 
     def _stall_of(self, record: TaskRecord, has_children: bool) -> str | None:

@@ -76,7 +76,7 @@ def text(
 def _news_of(sent: list[Event], person: Person) -> tuple[str, bool]:
     rows = filter(None, (person.members.get(each.address) for each in sent))
     stalled = [
-        f" {row.member} is {words.state(row)[0] if row.reason else row.state}."
+        f" {row.member} is {words.state(row)[0] if row.reason else words.state_name(row.state)}."
         for row in rows
         if row.state in ("blocked", "unattended") and not person.reads(row)
     ]

@@ -30,6 +30,7 @@ class TaskRecord(NamedTuple):
     closed_at: float | None
     holder: str | None  # the action of the consumer that has had it, or "" for any other reader
     is_settled: bool  # its holder's work on the delivery has ended
+    is_queued: bool  # for some subscription of this journal's
     failure: str | None
     progress: Event | None  # the latest
     notice: Event | None  # the `task_unanswered` that nothing has outdated
@@ -149,7 +150,7 @@ def _record(db: Database, seq: int, longest: int | None) -> TaskRecord:
         notice = None
     return TaskRecord(
         message, event, event_of(closer), closer and max(closer.seen_at, started_at or 0), action,
-        state == State.DONE or not message.is_unread,
+        state == State.DONE or not message.is_unread, bool(rows.deliveries_of(db, seq)),
         None if closer else why_undeliverable(db, seq, (State.DEAD, State.DROPPED)),
         event_of(progress), event_of(notice), len(reports[Role.UNANSWERED]),
         _parent_of(db, message, event),

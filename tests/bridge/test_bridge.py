@@ -65,6 +65,13 @@ def test_a_bridge_with_no_peer_says_what_it_waits_for(server, laptop, hub):
     assert (row.name, row.inboxes) == ("bridge", ())
 
 
+def test_a_bridge_warns_of_a_new_member_whose_name_looks_mistyped(server, laptop, hub):
+    inboxd.create_team("demo", "lead", **laptop.where)
+    hub.bridge(server.url, "worker@demo")
+    said = laptop.bridge(server.url, "laed@demo").logged("member_added")
+    assert said["cause"] == "laed@demo is new here; did you mean 'lead'?"
+
+
 def test_check_names_what_would_run_beside_the_hooks(box):
     box.config.write_text('metrics = 9464\n[bridge]\nmembers = "a@b"\nurl = "u:s3cret@10.1.2.3"')
     assert box.run("run", "--check", "--config", box.config).stdout.splitlines()[1:] == [

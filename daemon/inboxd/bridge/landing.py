@@ -20,6 +20,7 @@ from inboxd.bridge import envelope
 from inboxd.bridge.directory import Directory
 from inboxd.bridge.envelope import Label
 from inboxd.bridge.visitors import return_address_of
+from inboxd.engine.tasks import TaskState, unanswered
 from inboxd.mailbox import remotes
 from inboxd.runtime import disk, log
 from inboxd.values.address import Address, Inbox, is_glob, is_our_name, literally, name_matches
@@ -274,9 +275,8 @@ class Landing:
             PRIORITY: QUIET if event.priority == QUIET else None,
         }  # fmt: skip
         if event.is_task:
-            text = f"Your task to {label.member} has stalled: {cause}."
+            text, payload = unanswered(event, TaskState.STALLED, cause)
             head = {"requestId": its_id, "from": label.member, "timestamp": stamp}
-            payload = {"state": "stalled", "cause": cause}
             keys |= protocol_entry(Dialect.CLAUDE_CODE, UNANSWERED, text, payload, head)
             keys[REPLY_TO_OWN_ID] = own_id(event)
         return {key: value for key, value in keys.items() if value is not None}

@@ -1,6 +1,7 @@
 """The async shell around the core, which the service, `watch` and embedded use all run."""
 
 import threading
+import time
 from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import dataclass, field
@@ -40,6 +41,8 @@ from inboxd.values.subscription import Subscription
 _FLAGS_WHEN_CANCELLED = 0.05
 _FLAGS_WHEN_STOPPED = 2.0
 _LONGEST_STEP = 15.0  # slow handlers are announced between steps
+_TELL_EVERY = 2.0
+_REST_WITH_NO_TASK = 8.0  # looking is a fifth of an idle process's cost, and our own mail ends this
 
 
 @dataclass
@@ -95,7 +98,7 @@ class Engine:
         self._group: TaskGroup | None = None
         self._grace: float | None = None
         self._stop = anyio.Event()
-        self._changed = Bell()
+        self._changed, self._had_mail = Bell(), Bell()
 
     async def run(self, *, task_status: TaskStatus[None] = anyio.TASK_STATUS_IGNORED) -> None:
         # In a child task, whose clean-up asyncio's own `Task.cancel()` cannot cut short.
@@ -216,6 +219,7 @@ class Engine:
                 runner = self._runners.get(taker)
                 if taker.is_woken:
                     (runner.bell if runner else self.mail).ring()
+                    self._had_mail.ring()
                 if runner:
                     runner.announce_slow_handlers()
 
@@ -225,10 +229,15 @@ class Engine:
         return self._is_service or any(each.subscription.mark_read for each in self.core.takers)
 
     async def _keep_telling(self) -> None:
-        rest = 0.0
+        def tell() -> tuple[bool, float]:
+            started = time.thread_time()
+            return tell_senders(self.core), time.thread_time() - started
+
         while self._tells_senders:
-            await anyio.sleep(rest)
-            rest = await self.workers.run(partial(tell_senders, self.core))
+            is_pressing, cost = await self.workers.run(tell)
+            if not is_pressing:
+                await self._had_mail.wait(_REST_WITH_NO_TASK)
+            await anyio.sleep(max(_TELL_EVERY, 100 * cost))
 
     def _start_runners(self) -> None:
         for taker in self.core.takers:

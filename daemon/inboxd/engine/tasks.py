@@ -173,17 +173,24 @@ class Judge:
         return bulletins.described(self._state_dir, self._roots)
 
 
-def tell_senders(core: Core) -> float:
-    """Of every task in our roots that has stalled or failed. Returns when to do this again."""
-    started = time.thread_time()
+def tell_senders(core: Core) -> bool:
+    """Of each task in our roots that has stalled or failed. Returns whether to look again soon."""
+    may_have_tasks = True
     with suppress(InboxdError):  # `status` shows what is wrong with the journal
-        for each in Judge(core).in_motion() if reports.inboxes_with_tasks(core.journal) else ():
+        may_have_tasks = bool(reports.inboxes_with_tasks(core.journal))
+        for each in Judge(core).in_motion() if may_have_tasks else ():
             if each.is_untold and each.record.event.root in core.settings.roots:
                 with suppress(InboxdError):  # one sender's inbox must not hold up the others
                     tell_sender(core, each.record)
         if remotes.SUBSCRIPTION in core.labels:
             _report_the_handled(core)
-    return max(2, 100 * (time.thread_time() - started))
+            return True  # a task from afar can come and be handled between two looks
+    return may_have_tasks
+
+
+def unanswered(task: Event, state: TaskState, cause: str | None) -> tuple[str, dict[str, Any]]:
+    """The text and the payload of a `task_unanswered`."""
+    return f"Your task to {task.member} has {state}: {cause}.", {"state": state, "cause": cause}
 
 
 def tell_sender(core: Core, task: TaskRecord, stall: str | None = None, words: str = "") -> None:
@@ -198,8 +205,7 @@ def tell_sender(core: Core, task: TaskRecord, stall: str | None = None, words: s
             now = now._replace(state=TaskState.STALLED, cause=stall)
         if not (now and now.is_untold):
             return
-        text = f"Your task to {event.member} has {now.state}: {now.cause}."
-        payload = {"state": now.state, "cause": now.cause}
+        text, payload = unanswered(event, now.state, now.cause)
         payload |= {"last_words": words[-_MOST_WORDS:]} if words else {}
         keys = word_on(event, sender, UNANSWERED, text, payload, now.record.notices)
         inbox_file.append(sender, [compose(event.member, keys, settings.limits)], settings)
@@ -213,8 +219,7 @@ def tell_of_its_removal(core: Core, message: Message) -> None:
         return
     event = now.record.event
     cause = f"{now.cause} on the machine of {event.member}"
-    text = f"Your task to {event.member} has failed: {cause}."
-    payload = {"cause": cause, "state": TaskState.FAILED}
+    text, payload = unanswered(event, TaskState.FAILED, cause)
     with suppress(NotFoundError):
         sender = inbox_of_sender(event, settings)
         keys = word_on(event, sender, UNANSWERED, text, payload, -1)

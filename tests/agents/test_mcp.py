@@ -1,6 +1,7 @@
 """The MCP server, through the SDK's own client over stdio."""
 
 import json
+import subprocess
 import sys
 from contextlib import asynccontextmanager
 
@@ -46,6 +47,22 @@ async def test_mail_is_sent_read_and_answered(box, demo):
         with watching("other@demo", lambda event: inboxd.reply(event, "42"), since="now"):
             assert (await call("ask", to="other", text="?"))["text"] == "42"
     assert (texts(box.entries("lead")), texts(box.entries("other"))) == (["hi"], ["answer", "?"])
+
+
+async def test_a_client_that_gave_up_its_probe_can_still_shake_hands(box, demo):
+    client = {"name": "copilot", "version": "1"}
+    envelope = {"protocolVersion": "2026-07-28", "clientInfo": client, "clientCapabilities": {}}
+    probe = {"_meta": {f"io.modelcontextprotocol/{key}": its for key, its in envelope.items()}}
+    hello = {"protocolVersion": "2025-11-25", "clientInfo": client, "capabilities": {}}
+    line = INBOXD, "mcp", "--as", "worker@demo"
+    with subprocess.Popen(line, env=box.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as mcp:
+        for id_, (method, params) in enumerate([("server/discover", probe), ("initialize", hello)]):
+            request = {"jsonrpc": "2.0", "id": id_, "method": method, "params": params}
+            mcp.stdin.write(json.dumps(request).encode() + b"\n")
+        mcp.stdin.flush()
+        answers = [json.loads(mcp.stdout.readline()) for _ in range(2)]
+    assert [each.get("error") for each in answers] == [None, None]
+    assert mcp.returncode == 0
 
 
 async def test_teams_are_made_listed_and_deleted_and_errors_say_why(box, demo):

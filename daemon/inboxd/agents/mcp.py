@@ -13,9 +13,11 @@ from typing import Any, Literal, TypeVar
 
 import anyio
 import anyio.lowlevel
+from anyio.streams.memory import MemoryObjectSendStream
 from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
+from mcp.server.stdio import stdio_server
 from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
 
 import inboxd
@@ -63,10 +65,29 @@ Who = Callable[[Mapping[str, Any]], Awaitable[Address]]
 _ME: ContextVar[Address] = ContextVar("inboxd_member")
 
 
-class _TerseServer(MCPServer):
-    """Our tools are in every request to the model, so their schemas say nothing twice."""
+class AgentsServer(MCPServer):
+    async def run_stdio_async(self) -> None:
+        """A client's probe for the newer protocol has a connection of its own.
+
+        The SDK holds a connection to the protocol of its first request. But Copilot gives its probe
+        up when we are slow to start, and its handshake in the older protocol would then be refused.
+        """
+        server = self._lowlevel_server
+        async with stdio_server() as (incoming, outgoing), outgoing, task_group() as group:
+
+            def connect() -> MemoryObjectSendStream[Any]:
+                ours, its = anyio.create_memory_object_stream[Any]()
+                options = server.create_initialization_options()
+                group.start_soon(server.run, its, outgoing.clone(), options)
+                return ours
+
+            with connect() as probes, connect() as the_rest:
+                async for each in incoming:
+                    method = getattr(getattr(each, "message", None), "method", None)
+                    await (probes if method == "server/discover" else the_rest).send(each)
 
     async def list_tools(self) -> list[Tool]:
+        """Our tools are in every request to the model, so their schemas say nothing twice."""
         tools = await super().list_tools()
         for tool in tools:
             tool.description = " ".join((tool.description or "").split())
@@ -101,7 +122,7 @@ def make_server(
     """
     fixed = member if isinstance(member, Address) else None
     you = f"You are {fixed.member} in the team {fixed.team}. " if fixed else ""
-    server = _TerseServer(
+    server = AgentsServer(
         "inboxd",
         version=version("inboxd"),
         instructions=f"{you}These tools carry your mail.",

@@ -307,6 +307,15 @@ def copilot_extension(rig: Rig) -> str:
     return reply(rig) and f"woken in {delay}"
 
 
+@story("Copilot, whose probe of a slow MCP server times out", "copilot")
+def copilot_slow_server(rig: Rig) -> str:
+    pause = "import sys, time\ntime.sleep(15 * ('--brief' in sys.orig_argv))"
+    rig.env["PYTHONPATH"] = str(rig.write(rig.home / "slow/sitecustomize.py", pause).parent)
+    rig.open(*rig.launch_line())
+    assert comes_true(rig.members, 90), "it did not join"
+    return reply(rig)
+
+
 @story("Gemini CLI with `GITHUB_SHA` set", "gemini")
 def github_sha(rig: Rig) -> str:
     rig.env["GITHUB_SHA"] = "0" * 40

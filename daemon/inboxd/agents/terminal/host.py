@@ -16,7 +16,6 @@ from typing import Any
 
 import anyio
 from anyio.abc import TaskGroup
-from mcp.server import MCPServer
 
 import inboxd
 from inboxd.agents.calls import Call
@@ -24,7 +23,7 @@ from inboxd.agents.clients import CLIENTS
 from inboxd.agents.clients.arguments import arguments_of_process
 from inboxd.agents.clients.base import OpenSession
 from inboxd.agents.launch.brief import STARTING, Brief
-from inboxd.agents.mcp import make_server
+from inboxd.agents.mcp import AgentsServer, make_server
 from inboxd.agents.terminal.folder import SessionFolder
 from inboxd.agents.terminal.seat import Seat
 from inboxd.agents.terminal.team import ProjectTeam
@@ -65,7 +64,7 @@ async def serve(
         ties = projects.read(projects_file)
         # A launched agent has a host already.
         if os.environ.get(CLIENTS[agent].launch_variable) or not (tie := ties.of(".")):
-            await MCPServer("inboxd", log_level="ERROR").run_stdio_async()
+            await AgentsServer("inboxd", log_level="ERROR").run_stdio_async()
             return
         os.environ.update(tie.variables | {"INBOXD_THREAD": ""})
         speakers.become_a_host()

@@ -179,7 +179,9 @@ def test_codex_is_told_to_reload_only_when_our_killed_server_is_still_wanted(box
             "codex.guard_the_host(); codex.guard_the_host(); print('up'); time.sleep(600)"
         )
         wait_for(host.stdout.read_text)
-        assert len(psutil.Process(host.popen.pid).children()) == 1
+        (guard,) = psutil.Process(host.popen.pid).children()
         os.kill(host.popen.pid, signal.SIGKILL)
         assert has_hung_up.wait(60)
     assert methods.count("config/mcpServer/reload") == reloads
+    if reloads:  # it stays while the next server starts
+        guard.kill()

@@ -25,7 +25,7 @@ _HOST_STARTS_WITHIN = 15.0
 class SeatNote:
     member: str  # its address
     title: str  # what a sentence calls the agent
-    agent_pid: int
+    agent_pid: int  # for Codex in a project, this and `host_pid` are those of its server's guard
     agent_birth: str | None
     host_pid: int  # 0 until a launched agent has started its MCP server
     env: dict[str, str]  # this and `facts` are those of a hook's call at the session's start
@@ -81,6 +81,7 @@ def running_members(state_dir: str) -> set[str]:
 def remove_the_ended(sessions: Path) -> None:
     """A launch's note is filed under its first process, which may start the agent again."""
     for path, note in _all(sessions):
-        may_start_again = path.stem != str(note.agent_pid) and birth_of(int(path.stem))
+        is_a_launchs = path.stem.isdecimal() and path.stem != str(note.agent_pid)
+        may_start_again = is_a_launchs and birth_of(int(path.stem))
         if not (note.has_its_agent or may_start_again):
             path.unlink(missing_ok=True)

@@ -73,6 +73,7 @@ def from_the_phone(rig: Rig) -> str:
     assert comes_true(lambda: first not in app.shown(), 20), "a dead request stayed on the phone"
     app.tap(app.alert("-m fourth"), "Approve")
     app.alert("committed-the-fourth", 90)
+    assert "has stalled" not in str(app.history()), "its agent was taken to have ended"
     assert comes_true(lambda: not app.shown("asks for"), 20), "a request stayed on the phone"
     commits = rig.run("git", "log", "--reverse", "--format=%s").stdout.split()
     assert commits == ["first", "second", "third", "fourth"]

@@ -423,8 +423,9 @@ class Client:
         """Returns False if that must be tried again. Runs in a thread."""
         raise NotImplementedError
 
-    def guard_the_host(self) -> None:
-        """For an agent whose person cannot reconnect our MCP server. It is called now and then."""
+    def guard_the_host(self) -> int | None:
+        """Keep a process that restarts our MCP server, if no person can, and return its id."""
+        return None
 
     def is_at_work(self) -> bool | None:
         """Whether a turn is running. None leaves that to its screen. Runs in a thread."""

@@ -392,9 +392,8 @@ class Codex(Client):
                     return True
         return False
 
-    def guard_the_host(self) -> None:
-        if self._socket:
-            guard_our_mcp_server(self._socket)
+    def guard_the_host(self) -> int | None:
+        return guard_our_mcp_server(self._socket) if self._socket else None
 
     def is_at_work(self) -> bool | None:
         if not self._socket:

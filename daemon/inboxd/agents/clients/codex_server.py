@@ -82,17 +82,21 @@ def open_threads(app: AppServer) -> list[Json]:
     return [each for each in loaded_threads(app) if each["threadSource"] == "user"]
 
 
-def guard_our_mcp_server(socket: str) -> None:
-    """Codex never restarts an MCP server by itself, and gives its person no command for that."""
+def guard_our_mcp_server(socket: str) -> int:
+    """Codex never restarts an MCP server by itself, and gives its person no command for that.
+
+    Returns the id of the process that will have it do so.
+    """
     if (guard := _guards.get(socket)) is None or guard.poll() is not None:
         _guards[socket] = subprocess.Popen(
             ["/bin/sh", "-c", _GUARD, "sh", sys.executable, "-P", "-m", __name__, socket],
             stdin=subprocess.PIPE, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL,
             start_new_session=True,  # Codex ends the process group of a server that has died
         )  # fmt: skip
+    return _guards[socket].pid
 
 
-def _restart_if_failed(socket: str) -> None:
+def _restart_if_failed(socket: str) -> bool:
     """A reload leaves the servers that run alone. Ours has not failed if Codex itself ended it."""
     deadline = time.monotonic() + _NOTICED_WITHIN
     with suppress(OSError), connected(socket, PATIENCE) as app:
@@ -101,9 +105,10 @@ def _restart_if_failed(socket: str) -> None:
                 with suppress(LookupError):  # it has closed since
                     if "failed" in app.states_of_our_server(thread):
                         app.call("config/mcpServer/reload")
-                        return
+                        return True
             time.sleep(0.2)
+    return False
 
 
-if __name__ == "__main__":
-    _restart_if_failed(sys.argv[1])
+if __name__ == "__main__" and _restart_if_failed(sys.argv[1]):
+    time.sleep(PATIENCE)  # the session counts as running for as long as its guard does

@@ -55,6 +55,7 @@ class Seat:
         self._client, self._team, self._names = client, team, team.names
         self._folder, self._waker = folder, Waker(client, plan, pane)
         self._tenure: _Tenure | None = None
+        self._guard_note: SeatNote | None = None
         self._session = ""
         self._title: str | None = None
         self._last_call: Call | None = None
@@ -77,12 +78,25 @@ class Seat:
                 self._group.start_soon(self._folder.serve, self._serve)
                 task_status.started()
                 while True:
-                    with suppress(OSError):  # the machine has no room for a process just now
-                        self._client.guard_the_host()
+                    with suppress(OSError, inboxd.InboxdError):  # it is tried again
+                        await self._keep_guarded()
                     await anyio.sleep(_LOOK_EVERY)
                     with suppress(inboxd.InboxdError):
                         await self._keep_up()
+        if self._guard_note:
+            seat_notes.remove(self._place_of_the_note)
         self.has_ended = True
+
+    async def _keep_guarded(self) -> None:
+        """In a project, the guard's note keeps the session's tasks from stalling at a restart."""
+        if (guard := self._client.guard_the_host()) and self._tenure and not self._brief:
+            me = self._tenure.member.me
+            if not (note := self._guard_note) or (note.member, note.host_pid) != (str(me), guard):
+                root = (await in_thread(partial(self._team.inbox, me.member))).root
+                title, birth = self._client.title, birth_of(guard)
+                note = SeatNote(str(me), title, guard, birth, guard, {}, {}, root)
+                await in_thread(partial(note.save, self._place_of_the_note))
+                self._guard_note = note
 
     async def _keep_up(self) -> None:
         """Mail may still come for the former name, and the state folder may have been removed."""

@@ -254,14 +254,20 @@ def test_nothing_is_sent_within_the_delay_or_of_quiet_mail(box, app):
     assert app.shown("hush") == []
 
 
-def test_a_blocked_member_and_a_failed_task_are_shown(app, phone):
+def test_a_blocked_member_and_a_failed_task_are_shown(box, app, phone):
     with inboxd.Reporter("session") as reporter:
         reporter.describe("worker@demo", reason="dialog", detail="Grok waits in its window")
         assert app.alert("worker@demo is blocked")["message"] == "Grok waits in its window"
-    inboxd.send("other@demo", "Add /orders", sender="lead", task=True)
+    (task,) = inboxd.send("other@demo", "Add /orders", sender="lead", task=True)
     inboxd.leave_team("other@demo")
     assert "other has left the team" in app.alert("has failed")["message"]
     wait_for(lambda: not app.shown("is blocked"), every=0.1)
+    box.start("watch", "worker@demo", "--mark-read")  # a consumer tells the sender
+    wait_for(lambda: inboxd.read("lead@demo", peek=True))
+    inboxd.close_tasks(task)
+    to_lead("later mail")
+    app.alert("later mail")
+    wait_for(lambda: not app.shown("has failed"), every=0.1)
 
 
 def test_with_the_server_away_doctor_says_so_and_nothing_is_lost(box, app, phone):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from inboxd import Event, InboxStatus, Request, Snapshot, Task
 from inboxd.api.person import Person
 from inboxd.engine.tasks import STUCK, UNDER_WAY
-from inboxd.values.event import QUIET, URGENT, answered_id, own_id
+from inboxd.values.event import QUIET, URGENT
 from inboxd.values.protocol import UNANSWERED, WITHDRAWN, needs_verdict
 from inboxd.values.steering import timing_of
 from inboxd.values.text import counted, one_line
@@ -47,13 +47,12 @@ class Needs(NamedTuple):
         ]
         listed = {each.id for each in stuck}
         asked = {each.id for each in (*snapshot.requests, *given)}
-        told_of = {own_id(each) for each in stuck}
         unread = [
             each
             for each in snapshot.unread
             if each.id not in asked and person.reads(person.members.get(each.address))
             if not (each.is_request or each.type == WITHDRAWN)  # those need nobody any more
-            if not (each.type == UNANSWERED and answered_id(each) in told_of)
+            if each.type != UNANSWERED  # its task is listed, for as long as that is stuck
         ]
         return cls(
             [row for row in snapshot.status.inboxes if row.state == "blocked"],

@@ -229,6 +229,7 @@ def test_an_agent_that_has_lost_its_server_is_blocked_until_the_next_takes_over(
     (found,) = inboxd.doctor()
     assert "MCP server in it has ended" in found.problem
     assert "MCP server in it has ended" in inboxd.why(sent).explanation
+    assert "The agent runs" in inboxd.why(sent).deliveries[0].explanation
     crash.unlink()
     gets(session, "meanwhile")
     assert (session.address, members(), inboxd.doctor()) == (address, [address[:-5]], [])
@@ -423,6 +424,12 @@ def test_outside_the_project_our_plugin_is_off_and_would_do_nothing(box, start):
     assert json.loads(manifest.read_text())["defaultEnabled"] is False
     with Session(box, box.home, "one") as elsewhere:
         assert (elsewhere.tools(), elsewhere.prompt(), members()) == ([], "", [])
+
+
+def test_a_launch_in_a_project_has_the_projects_approver(box, start):
+    line = INBOXD, "launch", "claude", "--as", "coder", "--print"
+    said = subprocess.run(line, env=box.env, cwd=box.home / "shop", capture_output=True, text=True)
+    assert "Its dialogs are copied to phone" in said.stdout + said.stderr
 
 
 def test_launch_resumes_the_members_own_session_and_not_the_latest(box, demo):

@@ -13,7 +13,7 @@ from inboxd.engine.core import Core
 from inboxd.engine.tasks import STUCK, Judge
 from inboxd.handlers.hooks import configured_hooks
 from inboxd.health.problems import BLOCKED, Problem, problems
-from inboxd.journal import Message, State, Stored, bulletins, reports
+from inboxd.journal import Message, State, Stored, bulletins, reports, seat_notes
 from inboxd.journal.reports import Progress, Trace
 from inboxd.journal.rows import CLOSER, Revoked
 from inboxd.mailbox import remotes
@@ -202,6 +202,7 @@ class _Teller:
     def __init__(self, trace: Trace, settings: Settings) -> None:
         self._message, self._event, self._progress, _ = trace
         self._hooks = configured_hooks(settings)
+        self._sessions = seat_notes.running_members(settings.state_dir)
         told = bulletins.described(settings.state_dir, settings.roots).get(self._message.inbox)
         self._doing = told.doing if told else None
 
@@ -274,6 +275,8 @@ class _Teller:
         if not progress.running:
             is_cut_short = row.state is State.RUNNING and row.attempts
             died = "Its process died during an attempt. " if is_cut_short else ""
+            if stored.action == Action.SESSION and str(message.inbox) in self._sessions:
+                return f"{died}The agent runs, but inboxd's MCP server in it does not.", None, None
             if stored.action == Action.SESSION:
                 member = shlex.quote(str(message.inbox))
                 again = f"Resume its agent, as with `inboxd launch AGENT --as {member} --resume`"

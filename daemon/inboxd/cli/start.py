@@ -328,6 +328,8 @@ def launch(
     me, settings = own_address(_who(agent, sender, resume, only_print, where), where)
     if approvals_to is not None:
         approvals_to = _approver(approvals_to, me)
+    elif team_here() == me.team and (tie := projects.read(projects_file()).of(".")):
+        approvals_to = tie.approvals_to
     if not (find_spec("mcp") and find_spec("websockets")):
         raise missing_extra("inboxd launch", "mcp")
     from inboxd.agents.clients import CLIENTS

@@ -90,8 +90,13 @@ def _held(overview: Overview, path: str) -> Iterator[Problem]:
 
 
 def _of_processes(state_dir: str, overview: Overview, path: str) -> Iterator[Problem]:
-    running = (overview.subscriptions[id_] for id_ in overview.running)
-    names = {each.pid: f"process {each.pid}, which runs {each.label!r}," for each in running}
+    labels: dict[int, list[str]] = {}
+    for stored in (overview.subscriptions[id_] for id_ in sorted(overview.running)):
+        labels.setdefault(stored.pid, []).append(repr(stored.label))
+    names = {
+        pid: f"process {pid}, which runs {', '.join(its[:3])}{' and more' * bool(its[3:])},"
+        for pid, its in labels.items()
+    }
     for pid in filter(is_stopped, names):
         remedy = f"Run `fg` in its terminal, or else: kill -CONT {pid}"
         yield Problem("process_stopped", path, f"{names[pid]} is stopped, as by Ctrl-Z", remedy)

@@ -63,7 +63,8 @@ adoctor = twin(doctor)
 def _sentence(cause: str) -> str:
     """A cause may begin with an address or a path, whose case must stay."""
     starts_with_a_word = cause.partition(" ")[0].isalpha()
-    return (cause[0].upper() + cause[1:] if starts_with_a_word else cause).removesuffix(".") + "."
+    sentence = cause[0].upper() + cause[1:] if starts_with_a_word else cause
+    return sentence if sentence.endswith((".", "?")) else f"{sentence}."
 
 
 def _all_problems(where: Where) -> Iterator[Problem]:

@@ -208,7 +208,10 @@ class Rig:
         return inboxd.status(self.address, **self.where).inboxes[0]
 
     def state(self) -> str:
-        return self.row().state
+        try:
+            return self.row().state
+        except inboxd.NotFoundError:  # the session took another name between two of our looks
+            return "renamed"
 
     def escape(self) -> None:
         time.sleep(1)

@@ -139,8 +139,9 @@ def test_mail_waits_while_a_restarted_server_is_open(laptop, hub, there, serve, 
     post(laptop, "for-no-stranger")
     named(laptop, lack)
     server.process.stop()
-    assert "inboxd.mail" not in server.process.stderr.read_text()
-    serve(TLS + LOGIN)
+    assert "PUB inboxd.mail" not in server.process.stderr.read_text()
+    server = serve(TLS + LOGIN)
+    wait_for(lambda: "PUB inboxd.mail" in server.process.stderr.read_text())
     assert texts(arrived(hub, 1)) == ["for-no-stranger"]
 
 

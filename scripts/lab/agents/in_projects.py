@@ -307,7 +307,8 @@ def reconnected(rig: Rig) -> str:
         return reply(rig) and "it starts another by itself"
     assert comes_true(lambda: not rig.members(), 10)
     rig.send("sent-meanwhile")
-    assert comes_true(lambda: rig.state() == "blocked", 10), rig.row()
+    state = "unattended" if CLIENTS[name].keys_by_thread else "blocked"
+    assert comes_true(lambda: rig.state() == state, 10), rig.row()
     _reconnect(rig)
     heard_once(rig, "sent-meanwhile")
     assert rig.members() == [address]

@@ -63,6 +63,7 @@ def permission(rig: Rig) -> str:
 @story("`--approvals-to`: Codex's change to a file outside its sandbox", "codex")
 def patch(rig: Rig) -> str:
     rig.open(*rig.launch_line("--approvals-to", "peer"))
+    assert comes_true(rig.members, 60), "it did not join"  # only a hook tells us of the patch
     change = json.dumps("*** Begin Patch\n*** Add File: /srv/new.txt\n+a-new-line\n*** End Patch")
     rig.model.prepared["patch-it"] = Answer([Call("exec", f"await tools.apply_patch({change})")])
     rig.prompt("patch-it")

@@ -91,6 +91,9 @@ _SESSIONS = {
 
 def _press(rig: Rig, *steps: str) -> None:
     for step in steps:
+        if step == "Down":  # a list of conversations takes no keys while it loads
+            comes_true(lambda: "first-talk" in rig.screen(), 20)
+            time.sleep(1)
         rig.prompt(step) if step.startswith("/") else rig.keys(step)
         time.sleep(1 if step == "Down" else 3)
 

@@ -133,6 +133,11 @@ class ProjectTeam:
                 # A launch has marked its name before its host has started.
                 if speakers.is_run_elsewhere(self.inbox(name)):
                     continue
+                # Most stay, and this look spares each of those a `status`, which scans every inbox.
+                if name in with_mail and name not in overdue:
+                    seen = inboxd.read(self._address(name), peek=True, **self._where)
+                    if any(each.priority != QUIET for each in seen):
+                        continue
                 unread = self._waiting_for(name) if name in with_mail else []
                 if name not in overdue and any(each.priority != QUIET for each in unread):
                     continue

@@ -129,15 +129,16 @@ class ProjectTeam:
             rows = inboxd.status(self._address("*"), **self._where).inboxes if names else []
             running = {row.member for row in rows if row.state != "unattended"}
             with_mail = {row.member for row in rows if row.unread or row.later}
-            for name in {*names} - running:
+            # Most stay, and one look spares each of those a `status`, which scans every inbox.
+            seen: list[Event] = []
+            with suppress(inboxd.InboxdError):  # each is then looked at by itself
+                if len(with_mail.intersection(names)) > 1:
+                    seen = inboxd.read(self._address("*"), peek=True, **self._where)
+            staying = {e.member for e in seen if e.priority != QUIET and e.member not in overdue}
+            for name in {*names} - running - staying:
                 # A launch has marked its name before its host has started.
                 if speakers.is_run_elsewhere(self.inbox(name)):
                     continue
-                # Most stay, and this look spares each of those a `status`, which scans every inbox.
-                if name in with_mail and name not in overdue:
-                    seen = inboxd.read(self._address(name), peek=True, **self._where)
-                    if any(each.priority != QUIET for each in seen):
-                        continue
                 unread = self._waiting_for(name) if name in with_mail else []
                 if name not in overdue and any(each.priority != QUIET for each in unread):
                     continue

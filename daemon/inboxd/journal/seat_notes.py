@@ -38,7 +38,8 @@ class SeatNote:
 
     def save(self, folder: Path) -> None:
         """Beside the session's folder, which goes when its server ends."""
-        save_private(f"{folder}{_SUFFIX}", json.dumps(vars(self)).encode())
+        if of(folder) != self:
+            save_private(f"{folder}{_SUFFIX}", json.dumps(vars(self)).encode())
 
 
 def folder_in(state_dir: str) -> Path:

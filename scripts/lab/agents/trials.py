@@ -16,6 +16,7 @@ import psutil
 import inboxd
 from inboxd.agents.clients import CLIENTS
 from inboxd.agents.names import Names
+from inboxd.journal.seat_notes import running_members
 from inboxd.values.text import counted
 from lab.agents.rig import Rig, comes_true
 
@@ -163,6 +164,8 @@ def state_removed(rig: Rig) -> str:
     # In one step, since our processes write there while a removal is under way.
     shutil.rmtree((rig.home / "state").rename(rig.home / "removed"), ignore_errors=True)
     assert not rig.is_in_a_project or comes_true(lambda: address in rig.members(), 20), "it left"
+    if rig.is_in_a_project and rig.release.name == "codex":  # or a restart would stall its tasks
+        assert comes_true(lambda: address in running_members(str(rig.home / "state")), 20)
     _timed(rig, "mail-after-removal")
     assert len(rig.model.requests) == before + 1 + rig.extra_requests, (
         "the model was given an empty turn"

@@ -55,7 +55,6 @@ class Seat:
         self._client, self._team, self._names = client, team, team.names
         self._folder, self._waker = folder, Waker(client, plan, pane)
         self._tenure: _Tenure | None = None
-        self._guard_note: SeatNote | None = None
         self._session = ""
         self._title: str | None = None
         self._last_call: Call | None = None
@@ -83,20 +82,19 @@ class Seat:
                     await anyio.sleep(_LOOK_EVERY)
                     with suppress(inboxd.InboxdError):
                         await self._keep_up()
-        if self._guard_note:
+        if not self._agent_is_the_sessions_own:
             seat_notes.remove(self._place_of_the_note)
         self.has_ended = True
 
     async def _keep_guarded(self) -> None:
         """In a project, the guard's note keeps the session's tasks from stalling at a restart."""
         if (guard := self._client.guard_the_host()) and self._tenure and not self._brief:
-            me = self._tenure.member.me
-            if not (note := self._guard_note) or (note.member, note.host_pid) != (str(me), guard):
-                root = (await in_thread(partial(self._team.inbox, me.member))).root
-                title, birth = self._client.title, birth_of(guard)
-                note = SeatNote(str(me), title, guard, birth, guard, {}, {}, root)
-                await in_thread(partial(note.save, self._place_of_the_note))
-                self._guard_note = note
+            await in_thread(partial(self._leave_the_guards_note, self._tenure.member.me, guard))
+
+    def _leave_the_guards_note(self, me: Address, guard: int) -> None:
+        root, title = self._team.inbox(me.member).root, self._client.title
+        note = SeatNote(str(me), title, guard, birth_of(guard), guard, {}, {}, root)
+        note.save(self._place_of_the_note)
 
     async def _keep_up(self) -> None:
         """Mail may still come for the former name, and the state folder may have been removed."""
@@ -245,9 +243,13 @@ class Seat:
         else:
             is_shared = self._folder.path.name != str(pid)
             member.runs_as(Ancestor(inbox, pid, birth_of(pid), self._session, receipt, is_shared))
-        # Codex's daemon outlives a conversation, so that it runs proves nothing of one.
-        if brief or not self._client.keys_by_thread:
+        if self._agent_is_the_sessions_own:
             await in_thread(partial(self._leave_a_note, inbox))
+
+    @property
+    def _agent_is_the_sessions_own(self) -> bool:
+        """Codex's daemon outlives a conversation, so that it runs proves nothing of one."""
+        return bool(self._brief) or not self._client.keys_by_thread
 
     @property
     def _place_of_the_note(self) -> Path:
@@ -264,8 +266,7 @@ class Seat:
             str(inbox), self._client.title, pid, birth_of(pid), os.getpid(),
             {**call.env} if call else {}, facts or {}, inbox.root,
         )  # fmt: skip
-        if seat_notes.of(self._place_of_the_note) != note:
-            note.save(self._place_of_the_note)
+        note.save(self._place_of_the_note)
 
     async def _be(self, name: str, is_role: bool, *, task_status: TaskStatus[_Tenure]) -> None:
         client, team, has_ended = self._client, self._team, anyio.Event()

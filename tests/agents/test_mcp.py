@@ -150,7 +150,7 @@ async def test_a_parallel_call_does_not_end_an_ask(box, demo):
 
 
 async def test_an_ask_that_the_client_gave_up_is_ended_by_a_later_read(box, demo):
-    hasty = "from inboxd.agents import mcp; mcp.PARALLEL_WITHIN = 0; import sys; del sys.argv[1]"
+    hasty = "import sys, inboxd.agents.mcp_reading as it; it.PARALLEL_WITHIN = 0; del sys.argv[1]"
     via = [sys.executable, "-c", f"{hasty}; from inboxd.__main__ import main; main()"]
     async with tools(box, via=via) as call:
         async with anyio.create_task_group() as group:

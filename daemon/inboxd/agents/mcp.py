@@ -2,13 +2,11 @@
 
 import json
 import re
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
-from contextvars import ContextVar
-from dataclasses import asdict, replace
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import asdict
 from functools import partial, wraps
 from importlib.metadata import version
-from itertools import count
 from typing import Any, Literal, TypeVar
 
 import anyio
@@ -22,16 +20,23 @@ from mcp.types import CallToolResult, TextContent, Tool, ToolAnnotations
 
 import inboxd
 from inboxd import Event
+from inboxd.agents.mcp_reading import (
+    CALLER,
+    MORE_THAN_A_PAGE,
+    PageReader,
+    Waits,
+    notes_on_cuts,
+    page_entry,
+    page_of,
+)
 from inboxd.api.ask import StillOpenError
-from inboxd.api.listen import listening
 from inboxd.api.status import is_a_persons_row
 from inboxd.mailbox.remotes import is_for_a_visitor
 from inboxd.runtime.threads import in_thread, task_group
 from inboxd.values.address import Address
-from inboxd.values.event import answered_ids, inbox_of, is_ask, is_progress, own_id, shown_sender
+from inboxd.values.event import inbox_of, own_id, shown_sender
 from inboxd.values.lineage import SENT_BY
 from inboxd.values.protocol import gist
-from inboxd.values.subscription import make_subscription
 from inboxd.values.text import counted, encodable, json_line
 
 T = TypeVar("T", bound=Callable[..., Awaitable[CallToolResult]])
@@ -50,19 +55,13 @@ _STILL_OPEN = (
     " other work, or end your turn."
 )
 LONGEST_WAIT = 50.0  # clients commonly give up after 60 s
-PROGRESS_EVERY = 5.0
-# Codex is reported to cut a result at 10 KiB, and Claude Code turns a large one into a file's path.
-PAGE_BYTES = 8000
 _MOST_NOTES, _MOST_TASKS = 10, 20
-PARALLEL_WITHIN = 10.0  # the calls that a model makes in one answer reach us this close together
 _IF_KNOWN = ("reason", "detail", "agent", "folder", "branch", "host")
 Priority = Literal["urgent", "quiet"]
-_MORE_THAN_A_PAGE = PAGE_BYTES // 64  # messages; even an empty one takes more than 64 bytes
 
 
 # For a call's `_meta`: the member that makes it. It may also set the variables of the call's task.
 Who = Callable[[Mapping[str, Any]], Awaitable[Address]]
-_ME: ContextVar[Address] = ContextVar("inboxd_member")
 
 
 class AgentsServer(MCPServer):
@@ -142,7 +141,7 @@ def make_server(
             async def run(**arguments: Any) -> CallToolResult:
                 try:
                     meta = _meta_of(arguments["context"])
-                    _ME.set(member if isinstance(member, Address) else await member(meta))
+                    CALLER.set(member if isinstance(member, Address) else await member(meta))
                     SENT_BY.set("agent")
                     waits.end_earlier(call.__name__)
                     return await call(**arguments)
@@ -161,7 +160,7 @@ def make_server(
 
     async def owed_to(address: str) -> list[inboxd.Task]:
         with suppress(inboxd.InboxdError):
-            me, found = str(_ME.get()), await inboxd.atasks(str(_ME.get()), **where)
+            me, found = str(CALLER.get()), await inboxd.atasks(str(CALLER.get()), **where)
             had = (each for each in found if each.state in ("working", "stalled"))
             return [each for each in had if (each.address, each.sender_address) == (me, address)]
         return []
@@ -179,7 +178,7 @@ def make_server(
         `expires` it is dropped if unread. Give each as 20m or 14:30.
         """
         events = await inboxd.asend(
-            to, text, sender=str(_ME.get()), task=task, priority=priority, after=after,
+            to, text, sender=str(CALLER.get()), task=task, priority=priority, after=after,
             expires=expires, **where,
         )  # fmt: skip
         sent, notes = await report_on(events)
@@ -194,7 +193,7 @@ def make_server(
         closed even then. With `erase`, the text is also removed from what is stored.
         """
         message = await inboxd.ashow(id, **where)
-        if message.sender_address != str(_ME.get()):
+        if message.sender_address != str(CALLER.get()):
             raise inboxd.RefusedError(
                 f"{message.id} is from {message.sender_address}, not from you"
             )
@@ -224,7 +223,7 @@ def make_server(
         """Wait up to `wait` seconds, and 50 at most, for mail. It then arrives by itself."""
         # A subagent has this tool too, and must not take the mail with it.
         async with waits.waiting("read_messages", context):
-            await inboxd.aread(str(_ME.get()), peek=True, wait=_seconds_of(wait), **where)
+            await inboxd.aread(str(CALLER.get()), peek=True, wait=_seconds_of(wait), **where)
         return result([], {"messages": [], "more": 0}, [_ARRIVES_BY_ITSELF])
 
     if not launched:
@@ -246,13 +245,13 @@ def make_server(
         if offset < 0:
             raise inboxd.UsageError("offset must be 0 or more")
         if id and not thread:
-            page, more = [brief(await inboxd.ashow(id, **where), offset)], 0
+            page, more = [page_entry(await inboxd.ashow(id, **where), offset)], 0
         else:
             if id:
                 events = (await inboxd.alog(thread=id, limit=None, **where))[offset:]
             else:
-                limit = offset + _MORE_THAN_A_PAGE
-                events = (await inboxd.alog(str(_ME.get()), limit=limit, **where))[::-1][offset:]
+                limit = offset + MORE_THAN_A_PAGE
+                events = (await inboxd.alog(str(CALLER.get()), limit=limit, **where))[::-1][offset:]
             page = page_of(events)
             more = len(events) - len(page)
         notes = notes_on_cuts(page)
@@ -270,9 +269,9 @@ def make_server(
         The wait ends after `timeout` seconds, and 50 at most, or when a question or urgent mail
         comes for you. The question then stays open, and its answer comes as mail.
         """
-        address, seconds = Address.parse(to, _ME.get().team), min(timeout, LONGEST_WAIT)
+        address, seconds = Address.parse(to, CALLER.get().team), min(timeout, LONGEST_WAIT)
         terms: Any = {
-            "sender": str(_ME.get()),
+            "sender": str(CALLER.get()),
             "timeout": seconds,
             "priority": priority,
             "expires": expires,
@@ -295,7 +294,7 @@ def make_server(
         if not answers:
             raise inboxd.TimedOutError("\n".join(notes))
         if not address.is_glob:
-            return result(message := brief(answers[0]), notes=notes_on_cuts([message]))
+            return result(message := page_entry(answers[0]), notes=notes_on_cuts([message]))
         page = page_of(answers)
         notes += (f"Call fetch_messages for the answer {each.id}." for each in answers[len(page) :])
         return result(page, {"answers": page}, [*notes, *notes_on_cuts(page)])
@@ -311,7 +310,7 @@ def make_server(
         Approve or reject answers a permission, plan or shutdown request. The other options are
         those of send_message.
         """
-        message, me = await inboxd.ashow(id, **where), _ME.get()
+        message, me = await inboxd.ashow(id, **where), CALLER.get()
         if not me.matches(inbox_of(message)):  # an agent must not approve its own request
             # A task follows its conversation to a new name, where it has another id.
             mine = await inboxd.alog(str(me), thread=message, limit=None, **where)
@@ -329,7 +328,7 @@ def make_server(
     @tool(read_only=True)
     async def list_members(context: Context, team: str | None = None) -> CallToolResult:
         """List the members of your team or another, what each is doing, and your open tasks."""
-        shown = await inboxd.ashow_team(team or _ME.get().team, **where)
+        shown = await inboxd.ashow_team(team or CALLER.get().team, **where)
         rows = (await inboxd.astatus(f"*@{shown.name}", **where)).inboxes
         presence = {
             row.member: {"state": row.state, "unread": row.unread, "last_active": row.last_active}
@@ -342,7 +341,7 @@ def make_server(
             presence[name]["is_on_the_roster"] = False
         mine = []
         with suppress(inboxd.NotFoundError):  # it is on no roster
-            mine = await inboxd.atasks(str(_ME.get()), **where)
+            mine = await inboxd.atasks(str(CALLER.get()), **where)
         roster = {"leader": shown.leader, "members": shown.members or tuple(shown.unread)}
         tasks = {"tasks": [_brief_task(each) for each in mine[-_MOST_TASKS:]]} if mine else {}
         return result({"team": shown.name, **roster, "presence": presence, **tasks})
@@ -366,7 +365,7 @@ def make_server(
         context: Context, name: str, members: list[str] | None = None
     ) -> CallToolResult:
         """Create a team with you as its leader."""
-        made = await inboxd.acreate_team(name, _ME.get().member, members or (), **where)
+        made = await inboxd.acreate_team(name, CALLER.get().member, members or (), **where)
         return result({"team": made.name, "leader": made.leader, "members": made.members})
 
     @tool(destructive=True)
@@ -396,141 +395,6 @@ def _brief_task(task: inboxd.Task) -> dict[str, str]:
 
 def _meta_of(context: Context) -> Mapping[str, Any]:
     return context.request_context.meta or {}
-
-
-class Waits:
-    """The tool calls that are waiting for mail.
-
-    A client may give a call up without saying so. Its wait would then take mail and hand it to
-    nobody, so the client's next call ends it. An ask is meant to run beside other calls, and is
-    ended only by a later `read_messages`, which shows that the model looks for the answer there.
-    """
-
-    def __init__(self) -> None:
-        self._waits: dict[anyio.CancelScope, tuple[Address, str, float]] = {}  # who, what, since
-
-    def end_earlier(self, tool: str) -> None:
-        """End the waits from before this call of `tool`."""
-        for scope, (who, waiting, since) in list(self._waits.items()):
-            is_later = anyio.current_time() > since + PARALLEL_WITHIN
-            if who == _ME.get() and (waiting != "ask" or (tool == "read_messages" and is_later)):
-                scope.cancel()
-
-    @asynccontextmanager
-    async def waiting(self, tool: str, context: Context) -> AsyncIterator[anyio.CancelScope]:
-        """The block is cancelled by a later call. It sends progress."""
-        async with task_group() as group:
-            self._waits[group.cancel_scope] = _ME.get(), tool, anyio.current_time()
-            group.start_soon(_send_progress, context)
-            try:
-                yield group.cancel_scope
-            finally:
-                del self._waits[group.cancel_scope]
-                group.cancel_scope.cancel()
-
-
-async def _send_progress(context: Context) -> None:
-    for beat in count(1):
-        await anyio.sleep(PROGRESS_EVERY)
-        await context.report_progress(beat * PROGRESS_EVERY, message="waiting for mail")
-
-
-class PageReader:
-    """Takes unread mail a page at a time, so that a call that is cancelled loses none."""
-
-    def __init__(self, address: str, where: inboxd.Where, waits: Waits) -> None:
-        self._address, self._where, self._waits = address, where, waits
-        self._undelivered: list[dict[str, Any]] = []
-        self._one_at_a_time = anyio.Lock()
-
-    async def take(self, wait: float, context: Context) -> tuple[list[dict[str, Any]], int]:
-        """A page, which is now marked read, and how many more messages wait."""
-        async with self._one_at_a_time:
-            try:
-                unread = await self._count_unread()
-            except inboxd.NotFoundError:
-                if not wait:  # Claude Code makes an inbox only with its first message
-                    raise
-                unread = 0
-            if not self._undelivered and (unread or wait):
-                unread = await self._fill_page(unread, wait, context)
-            # A page that is marked read as the call is cancelled stays here, for the next call.
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            page, self._undelivered = self._undelivered, []
-            return page, unread
-
-    async def _count_unread(self) -> int:
-        return len(await inboxd.aread(self._address, peek=True, **self._where))
-
-    async def _fill_page(self, unread: int, wait: float, context: Context) -> int:
-        """Returns how many messages are left. Those that were taken and do not fit go back."""
-        # This is no `listen`, whose acknowledgement would say that a task is done.
-        reading = make_subscription("mcp", {"inboxes": self._address, "mark_read": True})
-        async with listening(
-            inboxd.settings(**self._where), replace(reading, staged=True)
-        ) as inbox:
-            batch = await inbox.take(_MORE_THAN_A_PAGE)
-            if wait and not batch:
-                async with self._waits.waiting("read_messages", context) as scope:
-                    scope.deadline = anyio.current_time() + wait
-                    batch = [await anext(inbox)]
-                if batch:
-                    batch += await inbox.take(_MORE_THAN_A_PAGE - 1)
-            # A short batch is all that we can have, and `unread` includes what others hold.
-            if len(batch) < _MORE_THAN_A_PAGE:
-                unread = len(batch)
-            elif unread < len(batch):  # mail has come since it was counted
-                unread = max(len(batch), await self._count_unread())
-            await anyio.lowlevel.checkpoint_if_cancelled()
-            fitting = batch[: len(page_of(batch))]
-            with anyio.CancelScope(shield=True):
-                self._undelivered = page_of(begun := await inbox.begin(*fitting))
-            await inbox.ack(*begun)
-        return unread - len(fitting)
-
-
-def _size(value: object) -> int:
-    return len(json_line(value).encode())
-
-
-def brief(event: Event, offset: int = 0) -> dict[str, Any]:
-    """A text that is too long for a page is cut, and `next_offset` says where its rest begins."""
-    message: dict[str, Any] = {
-        "id": event.id,
-        "from": shown_sender(event)[:300],
-        "text": "",
-        "timestamp": event.timestamp and event.timestamp[:100],
-        "type": event.type,
-        **({"priority": event.priority} if event.priority else {}),
-        **({"awaits": "reply"} if is_ask(event) or event.is_task else {}),
-        **({"progress": True} if is_progress(event) else {}),
-        **({"re": answered_ids(event)[-1]} if answered_ids(event) else {}),
-    }
-    room, text = PAGE_BYTES - _size(message) - 100, event.text[offset : offset + PAGE_BYTES]
-    while _size(text) > room:
-        text = text[: min(len(text) - 1, len(text) * room // _size(text))]
-    if offset + len(text) < len(event.text):
-        message |= {"next_offset": offset + len(text), "length": len(event.text)}
-    return message | {"text": text}
-
-
-def page_of(events: Iterable[Event]) -> list[dict[str, Any]]:
-    """As many messages as fit a page, from the front of `events`, and at least one."""
-    page: list[dict[str, Any]] = []
-    for event in events:
-        if _size([*page, message := brief(event)]) > PAGE_BYTES and page:
-            break
-        page.append(message)
-    return page
-
-
-def notes_on_cuts(messages: Iterable[dict[str, Any]]) -> list[str]:
-    return [
-        f"The text of {each['id']} goes on: call fetch_messages with that id and"
-        f" offset={each['next_offset']}."
-        for each in messages
-        if "next_offset" in each
-    ]
 
 
 def _recipients_here(events: Sequence[Event], where: inboxd.Where) -> list[str]:

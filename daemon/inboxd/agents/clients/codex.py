@@ -9,7 +9,6 @@ Undocumented: `hooks.state`, which holds the trust in a hook, and the rows of it
 import json
 import math
 import os
-import re
 import shlex
 import subprocess
 import tempfile
@@ -40,6 +39,7 @@ from inboxd.agents.clients.base import (
     hooks_turned_off,
     table_at,
 )
+from inboxd.agents.clients.codex_repair import with_swallowed_keys_freed
 from inboxd.agents.clients.codex_server import (
     PATIENCE,
     AppServer,
@@ -48,7 +48,6 @@ from inboxd.agents.clients.codex_server import (
     loaded_threads,
     open_threads,
 )
-from inboxd.agents.clients.toml_text import BOM, Statement, parsed, statements
 from inboxd.agents.parcels import NOT_RUN
 from inboxd.agents.terminal.courier import Courier, Moment, RowKind
 from inboxd.mailbox.projects import git_folder
@@ -211,7 +210,7 @@ class Codex(Client):
         return changes
 
     def repaired(self, path: Path, text: str) -> str:
-        return _with_swallowed_keys_freed(text) if path.suffix == ".toml" else text
+        return with_swallowed_keys_freed(text) if path.suffix == ".toml" else text
 
     def trust_project(self, site: Site, home: Path) -> list[FileChange]:
         config, ours = home / "config.toml", {}
@@ -585,71 +584,3 @@ class _Rollout:
             return RowKind.REFUSAL
         is_unreported = event["turn_id"] == self._turn and not self.is_end_reported
         return RowKind.INTERRUPTION if is_unreported else None
-
-
-_TRUST_KEYS = {"enabled", "trusted_content_hash", "trusted_hash"}
-
-
-_SERVER_KEYS = {
-    "args", "auth", "bearer_token", "bearer_token_env_var", "command", "cwd",
-    "default_tools_approval_mode", "disabled_tools", "enabled", "enabled_tools", "env",
-    "env_http_headers", "env_vars", "environment_id", "http_headers", "http_headers_helper",
-    "http_headers_helper_env_vars", "name", "oauth", "oauth_resource", "omit_tools_from",
-    "required", "scopes", "startup_readiness", "startup_timeout_ms", "startup_timeout_sec",
-    "supports_parallel_tool_calls", "tool_input_schema_max_bytes", "tool_timeout_sec", "tools",
-    "url",
-}  # fmt: skip
-
-
-def _keys_allowed_in(table: tuple[str, ...]) -> set[str]:
-    """None, for a table of a kind that we never write."""
-    if table == ("mcp_servers", SERVER_NAME):
-        return _SERVER_KEYS
-    return _TRUST_KEYS if table[:-1] == ("hooks", "state") else set()
-
-
-def _is_swallowed(statement: Statement) -> bool:
-    """`tools` is also a key of the top level. A server's has a table for each tool."""
-    key = statement.key
-    if key[:1] == ("tools",):
-        return "approval_mode" not in statement.text
-    return bool(key) and key[0] not in _keys_allowed_in(statement.table)
-
-
-def _with_swallowed_keys_freed(text: str) -> str:
-    """Our tables move to the end, so that the keys in them fall back to where they were.
-
-    Where a file had a dotted key such as `mcp_servers.docs.command`, release 0.3 put its table
-    right below it. Codex then ignored the keys after that, such as `sandbox_mode`.
-    """
-    body = text.removeprefix(BOM)
-    if parsed(body) is None:
-        return text
-    newline = "\r\n" if "\r\n" in body else "\n"
-    staying: list[Statement] = []
-    moving: list[Statement] = []
-    dotted: set[str] = set()  # the parents that have a dotted key in the user's latest table
-    is_damaged = False
-    for each in statements(body if body.endswith("\n") else body + newline):
-        if not (_keys_allowed_in(each.table) and each.table[0] in dotted):
-            dotted = (
-                set() if each.is_header else dotted | set(each.path[:1] if each.key[1:] else ())
-            )
-            staying.append(each)
-        elif each.path and not _is_swallowed(each):
-            moving.append(each)
-            if each.is_header and staying[-1].text == newline:
-                staying.pop()
-        else:
-            is_damaged |= bool(each.key)
-            staying.append(each)
-    if not is_damaged:
-        return text
-    result = ""
-    for each in staying:
-        # The user may have missed a swallowed key, and set it again above. That one counts.
-        is_a_repeat = each.key and _keys_allowed_in(each.table) and not parsed(result + each.text)
-        result += re.sub(r"(?m)^(?=.)", "# ", each.text) if is_a_repeat else each.text
-    with_keys = {each.table for each in moving if each.key}
-    result += "".join(newline * e.is_header + e.text for e in moving if e.table in with_keys)
-    return text.removesuffix(body) + result if parsed(result) is not None else text

@@ -27,7 +27,7 @@ from inboxd.values.event import (
     shown_sender,
 )
 from inboxd.values.notices import Notices
-from inboxd.values.protocol import gist, is_word_on_a_task, plain_text
+from inboxd.values.protocol import gist, text_to_read
 from inboxd.values.text import encodable, escape_xml, one_line
 from inboxd.values.times import parse_timestamp
 
@@ -188,8 +188,7 @@ def _attributes(event: Event, annex: Annex, **more: str) -> str:
 def _texts(event: Event, attributes: str) -> list[str]:
     """The text, cut to fit beside these attributes. It stops once there are too many."""
     room = PARCEL_BYTES - _WRAPPING_BYTES - len(attributes.encode()) - _TAGS_BYTES
-    text = plain_text(event) if is_word_on_a_task(event) else event.text
-    escaped = escape_xml(text[: (MOST_PARTS + 1) * PARCEL_BYTES]).encode()
+    escaped = escape_xml(text_to_read(event)[: (MOST_PARTS + 1) * PARCEL_BYTES]).encode()
     return list(_cut(escaped, room)) or [""]
 
 

@@ -16,7 +16,7 @@ from inboxd.ui import words
 from inboxd.ui.words import branch, brief, heading, kind, line, parts_of
 from inboxd.values.event import Event
 from inboxd.values.lineage import as_tree
-from inboxd.values.protocol import gist, needs_verdict
+from inboxd.values.protocol import gist, needs_verdict, text_to_read
 
 if TYPE_CHECKING:
     from inboxd import Task
@@ -103,7 +103,7 @@ def show_tree(events: Sequence[Event], *, whole: bool) -> None:
 
 def show_whole(event: Event) -> None:
     show(Text.assemble(heading(event), "  ", line(kind(event))))
-    output.say(event.text.removesuffix("\n") + "\n")
+    output.say(text_to_read(event).removesuffix("\n") + "\n")
 
 
 def show_tasks(tasks: Sequence["Task"]) -> None:

@@ -78,21 +78,21 @@ def state_after(answer: Event | None) -> str:
     return {True: "approved", False: "rejected", None: "answered"}[answer.approved]
 
 
-def is_word_on_a_task(event: Event) -> bool:
-    return event.type in (UNANSWERED, HANDLED, WITHDRAWN) and is_an_answer(event)
+def text_to_read(event: Event) -> str:
+    """The text; for inboxd's own word on a task, what it says and not the JSON around it."""
+    is_ours = event.type in (UNANSWERED, HANDLED, WITHDRAWN) and is_an_answer(event)
+    fields = protocol_fields(event) if is_ours else {}
+    said, words = _words(fields.get("message")), _words(fields.get("last_words"))
+    return said + (words and f" Its last words were:\n{words}") if said else event.text
 
 
 def plain_text(event: Event) -> str:
-    """The text; for an assignment or a word on a task, what it says and not the JSON around it."""
-    if is_word_on_a_task(event):
-        fields = protocol_fields(event)
-        words = _words(fields.get("last_words"))
-        return _words(fields.get("message")) + (words and f" Its last words were:\n{words}")
+    """As `text_to_read`, and an assignment is unwrapped too."""
     fields = protocol_fields(event) if event.type == "task_assignment" else {}
     subject, description = _words(fields.get("subject")), _words(fields.get("description"))
     if not description.startswith(subject):
         description = f"{subject}\n\n{description}".rstrip()
-    return description or event.text
+    return description or text_to_read(event)
 
 
 def choices_of(event: Event) -> list[str]:

@@ -10,6 +10,7 @@ import pytest
 import inboxd
 from inboxd.mailbox import speakers
 from inboxd.values.address import Inbox
+from inboxd.values.steering import timing_of
 from lab.sandbox import INBOXD, wait_for
 from support import claude_team, entry, on_terminal, peek, send, watching
 
@@ -23,6 +24,11 @@ def task(text="Add /orders", to="worker@demo", sender="lead", **options):
 
 def now(event):
     return next(each for each in inboxd.tasks(all=True) if each.id == event.id)
+
+
+def until_expired(event):
+    """It looks at no inbox, since that would bring the task into the journal."""
+    wait_for(lambda: time.time() > timing_of(event).expires_at)
 
 
 def notices(address="lead@demo"):
@@ -153,13 +159,12 @@ def test_the_sender_is_told_once_each_time_that_its_delivery_dies(box):
 @pytest.mark.parametrize(
     ("mishap", "cause"),
     [
-        (lambda _: wait_for(lambda: not peek()), "it expired"),
+        (until_expired, "it expired"),
         (lambda _: inboxd.leave_team("worker@demo"), "worker has left"),
     ],
 )
 def test_a_sender_that_only_reads_its_mail_learns_of_a_failure(mishap, cause):
     mishap(sent := task(expires=0.2 if "expired" in cause else None))
-    inboxd.status()
     (notice,) = inboxd.read("lead@demo")
     assert (notice.type, notice.sender, notice.thread) == ("task_unanswered", "worker", sent.thread)
     assert cause in notice.payload["payload"]["cause"]
@@ -167,6 +172,54 @@ def test_a_sender_that_only_reads_its_mail_learns_of_a_failure(mishap, cause):
     assert f"As a task it has failed: {cause}" in inboxd.why(sent).explanation
     inboxd.compact("*@demo")
     assert inboxd.read("lead@demo") == []
+
+
+def test_a_sender_that_waits_is_told_though_nothing_runs_for_the_member(box):
+    reader = box.spawn(INBOXD, "read", "lead@demo", "--wait", "60", "--json")
+    wait_for(lambda: list(box.state.glob("bells/*")))
+    task(expires=0.5)
+    assert reader.popen.wait(90) == 0
+    assert [each["type"] for each in reader.events()] == ["task_unanswered"]
+    worker = box.start("watch", "lead@demo", "--mark-read", "--json")
+    task(to="other@demo")
+    inboxd.leave_team("other@demo")
+    assert "other has left" in wait_for(worker.events)[0]["text"]
+
+
+def test_a_task_that_another_program_has_read_in_time_does_not_expire(box):
+    sent = task(expires="1h")
+    assert inboxd.read("lead@demo") == []
+    box.put([each | {"read": True} for each in box.entries()])
+    with mock.patch("time.time", return_value=time.time() + 7200):
+        assert inboxd.read("lead@demo") == []
+        assert now(sent).state == "working"
+
+
+def test_a_sender_is_told_when_its_members_team_is_deleted():
+    inboxd.create_team("ops", "boss")
+    task(sender="boss@ops")
+    inboxd.delete_team("demo", force=True)
+    assert [each.type for each in inboxd.read("boss@ops")] == ["task_unanswered"]
+
+
+def test_a_task_is_sent_though_its_card_cannot_be_left_and_a_spoilt_card_harms_nothing(box):
+    (cards := box.state / "cards").parent.mkdir(parents=True, exist_ok=True)
+    cards.write_text("")
+    assert task().is_task
+    cards.unlink()
+    task(to="other@demo")
+    (cards / "1").write_bytes(b"\xff\0")
+    inboxd.leave_team("other@demo")
+    assert [each.sender for each in inboxd.read("lead@demo")] == ["other"]
+    assert list(cards.iterdir()) == []
+
+
+def test_read_prints_the_word_on_a_task_as_a_sentence(box):
+    task()
+    inboxd.leave_team("worker@demo")
+    printed = cli(box, "read", "lead@demo").stdout
+    assert "\nYour task to worker has failed: worker has left the team.\n" in printed
+    assert "{" not in printed
 
 
 def test_a_sender_in_another_team_is_told_there():

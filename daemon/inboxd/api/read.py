@@ -12,7 +12,7 @@ from inboxd.api import calls
 from inboxd.api.calls import mail_settings, split_where, twin
 from inboxd.api.oneshot import FilterAndWhere, after_scan, find, for_waiting, id_of
 from inboxd.engine.core import Core
-from inboxd.engine.tasks import tell_senders
+from inboxd.engine.tasks import TELL_EVERY, tell_senders
 from inboxd.health.problems import journal_trouble
 from inboxd.journal import reports
 from inboxd.mailbox import lookup, speakers
@@ -77,8 +77,7 @@ class Reading:
         with Core(settings, inboxes, watches=bool(self.wait)) as core:
             # Looking needs no write lock, so a subscription is made only to take or to wait.
             core.start([self.subscription] if self.wait else [])
-            if self.subscription.mark_read:  # the reader may be a sender whom nobody else can tell
-                tell_senders(core)
+            tell_at = self._tell(core)
             selection = self.subscription.selection(())._replace(scope=core.scope_of(inboxes))
             shown: dict[int, Event] = {}
             if self.all or not (selection.mark_read or self.wait):
@@ -100,12 +99,20 @@ class Reading:
             deadline = time.monotonic() + (self.wait or 0)
             while not count and (left := deadline - time.monotonic()) > 0:
                 core.step(min(left, cancel.SLICE))
+                if time.monotonic() >= tell_at:
+                    tell_at = self._tell(core)
                 count = self._take(core, {}, hand_over, at_once)
             while any(each.awaits_a_roster for each in core.takers):
                 cancel.pause(cancel.SLICE)
                 count += self._take(core, shown, hand_over, at_once)
             core.finish_flags()
             return count, core.faults.unreadable() + core.faults.unflagged()
+
+    def _tell(self, core: Core) -> float:
+        """The reader may be a sender whom nobody else can tell. Returns when to look again."""
+        if self.subscription.mark_read:
+            tell_senders(core)
+        return time.monotonic() + TELL_EVERY
 
     def _take(
         self, core: Core, shown: Container[int], hand_over: Callable[[Event], None], at_once: float

@@ -11,8 +11,10 @@ from typing import Unpack
 from inboxd.api import calls
 from inboxd.api.calls import twin
 from inboxd.api.oneshot import after_scan
+from inboxd.engine.tasks import record_new_tasks
 from inboxd.journal import store
 from inboxd.mailbox import (
+    doorbell,
     inbox,
     inbox as inbox_file,
     listing,
@@ -69,6 +71,9 @@ def delete_team(name: str, *, force: bool = False, **where: Unpack[Where]) -> No
     """
     root, folder = lookup.find_team((settings := resolve(where)).roots, name)
     speakers.require_for_each(speakers.Deed.REMOVE, [root], Address("*", folder))
+    if force and doorbell.cards(settings.state_dir):  # a sender in another team is owed word
+        with suppress(FileError):
+            after_scan(settings, (), record_new_tasks)
     teams.delete(settings, name, force)
     if os.path.exists(f"{settings.state_dir}/{JOURNAL}"):
         with suppress(FileError):  # the team has gone, whatever the journal does

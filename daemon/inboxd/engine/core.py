@@ -20,7 +20,7 @@ from inboxd.engine.maintenance import Maintenance, compact_batch, erase_entry, m
 from inboxd.engine.schedule import Window as Window
 from inboxd.engine.subscriptions import Subscriptions
 from inboxd.engine.taking import Taker as Taker
-from inboxd.journal import Journal, Message, store
+from inboxd.journal import Journal, Message, reports, store
 from inboxd.journal.store import Recipients, Recorded
 from inboxd.mailbox import doorbell
 from inboxd.mailbox.files import when_settled
@@ -31,7 +31,7 @@ from inboxd.mailbox.stillness import SETTLED_BY
 from inboxd.runtime import cancel, log
 from inboxd.runtime.ownership import Guard
 from inboxd.values.address import Address, Inbox, Scope
-from inboxd.values.errors import JournalBusyError, JournalError, JournalReplacedError
+from inboxd.values.errors import FileError, JournalBusyError, JournalError, JournalReplacedError
 from inboxd.values.event import Event
 from inboxd.values.notices import Notices
 from inboxd.values.subscription import Subscription
@@ -372,7 +372,7 @@ class Core:
             if self._scope() == ingest.detector.scope:
                 break
         with nullcontext() if self._subscriptions.wanted else suppress(JournalBusyError):
-            self._next_moment = store.keep_time(journal)
+            self._keep_time(journal)
         if self._subscriptions.wanted:
             if ingest.obstacle:
                 raise ingest.obstacle
@@ -385,6 +385,14 @@ class Core:
         self._follow_teams()
         self._maintenance.do_chores()
         self._wake.set()
+
+    def _keep_time(self, journal: Journal) -> None:
+        """Mail in an inbox that we do not watch may have been read since the journal saw it."""
+        for inbox in reports.inboxes_with_expiring(journal, time.time()):
+            if inbox.root in self.settings.roots and not self._ingest.detector.scope.covers(inbox):
+                with suppress(FileError):
+                    self._ingest.record(inbox, journal)
+        self._next_moment = store.keep_time(journal)
 
     def _scope(self) -> Scope:
         self._subscriptions.follow_names(aliases := self._ingest.aliases)
@@ -419,7 +427,7 @@ class Core:
             self.write_flags()
             # Another process may have been first to keep the time, so all are woken either way.
             if self._next_moment <= time.time() or (is_tick and journal.changed_elsewhere()):
-                self._next_moment = store.keep_time(journal)
+                self._keep_time(journal)
                 self._flags.adopt(self.journal, self._consumed)
                 for taker in self._subscriptions:
                     taker.wake_all()

@@ -13,7 +13,7 @@ from anyio.abc import TaskGroup, TaskStatus
 from inboxd.engine.core import TICK, Core
 from inboxd.engine.runner import Runner
 from inboxd.engine.taking import Taker
-from inboxd.engine.tasks import tell_senders
+from inboxd.engine.tasks import TELL_EVERY, tell_senders
 from inboxd.journal.bulletins import BulletinWriter
 from inboxd.journal.store import Claim
 from inboxd.mailbox.lock import PATIENCE
@@ -41,7 +41,6 @@ from inboxd.values.subscription import Subscription
 _FLAGS_WHEN_CANCELLED = 0.05
 _FLAGS_WHEN_STOPPED = 2.0
 _LONGEST_STEP = 15.0  # slow handlers are announced between steps
-_TELL_EVERY = 2.0
 _REST_WITH_NO_TASK = 8.0  # looking is a fifth of an idle process's cost, and our own mail ends this
 
 
@@ -237,7 +236,7 @@ class Engine:
             is_pressing, cost = await self.workers.run(tell)
             if not is_pressing:
                 await self._had_mail.wait(_REST_WITH_NO_TASK)
-            await anyio.sleep(max(_TELL_EVERY, 100 * cost))
+            await anyio.sleep(max(TELL_EVERY, 100 * cost))
 
     def _start_runners(self) -> None:
         for taker in self.core.takers:

@@ -7,7 +7,7 @@ sender has been told. So any process can tell, a kill repeats nothing, and the b
 import time
 import uuid
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from enum import StrEnum
 from functools import cache, cached_property, partial
 from typing import Any, NamedTuple
@@ -16,7 +16,7 @@ from inboxd.engine.core import Core
 from inboxd.journal import Message, bulletins, locks, reports, seat_notes, store
 from inboxd.journal.reports import TaskRecord
 from inboxd.journal.rows import Revoked
-from inboxd.mailbox import inbox as inbox_file, remotes, speakers
+from inboxd.mailbox import doorbell, inbox as inbox_file, remotes, speakers
 from inboxd.mailbox.readers import has_gone
 from inboxd.mailbox.roster import read_settled_roster
 from inboxd.mailbox.sending import compose, has_arrived, inbox_of_sender
@@ -42,6 +42,7 @@ from inboxd.values.subscription import Action
 from inboxd.values.text import one_line
 from inboxd.values.times import format_timestamp
 
+TELL_EVERY = 2.0
 WENT_IDLE = "its agent went idle with no answer"
 _ENDED = "its agent ended with no answer"
 _LEFT = "has left the team"
@@ -177,6 +178,7 @@ def tell_senders(core: Core) -> bool:
     """Of each task in our roots that has stalled or failed. Returns whether to look again soon."""
     may_have_tasks = True
     with suppress(InboxdError):  # `status` shows what is wrong with the journal
+        record_new_tasks(core)
         may_have_tasks = bool(reports.inboxes_with_tasks(core.journal))
         for each in Judge(core).in_motion() if may_have_tasks else ():
             if each.is_untold and each.record.event.root in core.settings.roots:
@@ -186,6 +188,16 @@ def tell_senders(core: Core) -> bool:
             _report_the_handled(core)
             return True  # a task from afar can come and be handled between two looks
     return may_have_tasks
+
+
+def record_new_tasks(core: Core) -> None:
+    state_dir = core.settings.state_dir
+    for inbox in doorbell.take_cards(state_dir, core.settings.roots):
+        with suppress(InboxdError), ExitStack() as unless_recorded:
+            unless_recorded.callback(doorbell.leave_card, state_dir, inbox)
+            core.record(inbox)
+            unless_recorded.pop_all()
+            store.keep_time(core.journal)  # it may have expired already
 
 
 def unanswered(task: Event, state: TaskState, cause: str | None) -> tuple[str, dict[str, Any]]:

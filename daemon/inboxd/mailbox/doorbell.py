@@ -2,18 +2,25 @@
 
 Each process that waits has a named pipe in the state folder. A ring is only a hint, so it never
 waits and never fails: file events and the sweep find whatever a lost one was about.
+
+A task also leaves a card with its inbox's path. No process may be watching that inbox, and the task
+could then expire, or lose its member, without being in the journal that its sender is told from.
 """
 
 import errno
+import glob
 import os
 import stat
 import threading
-from collections.abc import Callable
+import zlib
+from collections.abc import Callable, Container, Iterator
 from contextlib import suppress
 
-from inboxd.runtime import critical
+from inboxd.runtime import critical, disk
+from inboxd.values.address import Inbox, inbox_at
+from inboxd.values.errors import FileError
 
-FOLDER = "bells"
+FOLDER, _CARDS = "bells", "cards"
 JOURNAL = ""  # a ring about the journal, and not about an inbox's path
 _ATOMIC_BYTES = 512  # a longer write to a pipe might be mixed with another's
 
@@ -44,6 +51,25 @@ def _ring(path: str, message: bytes) -> None:
             os.close(reader)
     finally:
         os.close(pipe)
+
+
+def leave_card(state_dir: str, inbox: Inbox) -> None:
+    path = os.fsencode(inbox.path)
+    with suppress(FileError):  # the mail has been sent, and any scan of that inbox finds it
+        disk.save_private(f"{state_dir}/{_CARDS}/{zlib.crc32(path)}", path, is_synced=False)
+
+
+def cards(state_dir: str) -> list[str]:
+    return glob.glob(f"{glob.escape(state_dir)}/{_CARDS}/*")
+
+
+def take_cards(state_dir: str, roots: Container[str]) -> Iterator[Inbox]:
+    """A card is removed before its inbox is looked at, so that a later task leaves another."""
+    for card in cards(state_dir):
+        with suppress(OSError), open(card, "rb") as file:
+            if (inbox := inbox_at(os.fsdecode(file.read()))) is None or inbox.root in roots:
+                os.unlink(card)
+                yield from filter(None, [inbox])
 
 
 class Door:

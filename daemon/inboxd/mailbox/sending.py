@@ -3,7 +3,7 @@
 import time
 import uuid
 
-from inboxd.mailbox import inbox, listing, lookup, receipts, speakers
+from inboxd.mailbox import doorbell, inbox, listing, lookup, receipts, speakers
 from inboxd.mailbox.aliases import Aliases
 from inboxd.mailbox.document import decode_entry
 from inboxd.mailbox.inbox import load_settled
@@ -56,7 +56,9 @@ def compose(sender: str, keys: Entry, limits: Limits, *, read: bool = False) -> 
 def post(recipient: Inbox, source: bytes, settings: Settings) -> Event:
     inbox.append(recipient, [source], settings)
     receipts.note_sent()
-    return event_for(recipient, source)
+    if (event := event_for(recipient, source)).is_task:
+        doorbell.leave_card(settings.state_dir, recipient)
+    return event
 
 
 def event_for(recipient: Inbox, source: bytes) -> Event:

@@ -151,8 +151,8 @@ class Host:
     async def _keep_tidy(self) -> None:
         while True:
             await in_thread(self._tidy)
-            # Mail to a member that nothing runs is in no journal until somebody looks. A task
-            # among it could otherwise expire, or lose its member, with no word to its sender.
+            # A task that another program wrote leaves no card, so only a scan brings it into the
+            # journal. It could otherwise expire, or lose its member, with no word to its sender.
             with suppress(inboxd.InboxdError):
                 await inboxd.atasks(**self._team.settings.where)
             await anyio.sleep(_TIDY_EVERY)

@@ -24,6 +24,7 @@ from inboxd.journal.reports.mail import (
     imported,
     in_files,
     inboxes_owed_flags,
+    inboxes_with_expiring,
     inboxes_with_pending,
     is_recorded,
     known_inboxes,

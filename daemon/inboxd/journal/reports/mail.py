@@ -138,6 +138,16 @@ def inboxes_with_pending(db: Database, stored: Stored) -> dict[Inbox, int]:
 
 
 @transaction
+def inboxes_with_expiring(db: Database, now: float) -> list[Inbox]:
+    found = db.execute(
+        "SELECT root, team, member FROM inboxes WHERE id IN"
+        " (SELECT inbox FROM messages WHERE expires_at <= ?)",
+        (now,),
+    )
+    return [rows.decode_inbox(*names) for names in found]
+
+
+@transaction
 def flags_owed(db: Database, inbox: Inbox) -> tuple[InboxRow | None, set[int]]:
     """The inbox's row, and its consumed messages that lack their read flag."""
     row = rows.find_inbox(db, inbox)

@@ -23,7 +23,7 @@ from inboxd.values.protocol import needs_verdict
 
 _LONGEST_SHOWN = 100_000  # characters; wrapping more would hold up the screen
 _MOST_IN_A_THREAD = 200
-_BLANK = Paragraph(Text())
+_BLANK = Paragraph("")
 _UNSEEN = "There is more of it: scroll through to its end before you can approve."
 
 
@@ -34,7 +34,7 @@ def _paragraphs(event: Event) -> tuple[list[Paragraph], bool]:
         if label:
             paragraphs.append(Paragraph(line((f"{label}:", "bold"))))
         shown = text[:room].expandtabs(4).split("\n")
-        paragraphs += (Paragraph(Text(each), "│ ") for each in shown)
+        paragraphs += (Paragraph(each, "│ ") for each in shown)
         if (room := room - len(label) - len(text) - 1) < 0:
             return paragraphs, False
     return paragraphs, True

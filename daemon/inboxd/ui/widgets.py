@@ -148,7 +148,7 @@ class Rows(ScrollView, can_focus=True):
 
 
 class Paragraph(NamedTuple):
-    text: Text  # with no newline
+    text: Text | str  # with no newline; a string costs far less, and is never read as markup
     margin: str = ""  # goes before each of its lines, so that no text can pass for a label
     wraps: bool = True
 
@@ -162,7 +162,7 @@ class Page(ScrollView, can_focus=True):
     def __init__(self) -> None:
         super().__init__()
         self._paragraphs: Sequence[Paragraph] = ()
-        self._lines: list[tuple[str, Text]] = []
+        self._lines: list[tuple[str, Text | str]] = []
         self._ends: list[int] = []  # for each paragraph, the number of lines up to its end
         self._width = 0
         self._lines_seen = 0
@@ -171,8 +171,9 @@ class Page(ScrollView, can_focus=True):
         self._paragraphs, self._lines, self._ends = paragraphs, [], []
         for text, margin, wraps in paragraphs if self._width else ():
             room = max(self._width - len(margin), 2)
-            if wraps and text.cell_len > room:
-                self._lines += ((margin, each) for each in text.wrap(self.app.console, room))
+            may_overflow = wraps and 2 * len(text) > room  # a character takes two cells at most
+            if may_overflow and (styled := Text.assemble(text)).cell_len > room:
+                self._lines += ((margin, each) for each in styled.wrap(self.app.console, room))
             else:
                 self._lines.append((margin, text))
             self._ends.append(len(self._lines))

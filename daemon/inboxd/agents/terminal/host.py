@@ -151,10 +151,6 @@ class Host:
     async def _keep_tidy(self) -> None:
         while True:
             await in_thread(self._tidy)
-            # A task that another program wrote leaves no card, so only a scan brings it into the
-            # journal. It could otherwise expire, or lose its member, with no word to its sender.
-            with suppress(inboxd.InboxdError):
-                await inboxd.atasks(**self._team.settings.where)
             await anyio.sleep(_TIDY_EVERY)
 
     async def _look(self, group: TaskGroup) -> None:

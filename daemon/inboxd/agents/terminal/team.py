@@ -4,12 +4,13 @@ import os
 import time
 from collections.abc import Container, Sequence
 from contextlib import suppress
+from functools import partial
 
 import inboxd
 from inboxd.agents.names import Names
 from inboxd.agents.terminal.member import subscription_of
 from inboxd.api.tasks import owed_by
-from inboxd.mailbox import lookup, speakers
+from inboxd.mailbox import listing, lookup, speakers
 from inboxd.mailbox.readers import has_gone
 from inboxd.mailbox.sending import post_note
 from inboxd.values.address import Address, Inbox, literally
@@ -19,6 +20,7 @@ from inboxd.values.steering import timing_of
 
 KEPT_FOR = 86400.0  # an ended conversation's name, while mail waits for it
 _MOST_READ = 200
+_SMALLEST_ENTRY = 20  # bytes
 
 
 class ProjectTeam:
@@ -126,7 +128,8 @@ class ProjectTeam:
         """
         rosters = inboxd.Rosters(**self._where)
         with suppress(inboxd.InboxdError):  # any session tries again
-            rows = inboxd.status(self._address("*"), **self._where).inboxes if names else []
+            # This scan also brings into the journal any task that has left no card.
+            rows = inboxd.status(self._address("*"), **self._where).inboxes
             running = {row.member for row in rows if row.state != "unattended"}
             with_mail = {row.member for row in rows if row.unread or row.later}
             # Most stay, and one look spares each of those a `status`, which scans every inbox.
@@ -170,6 +173,13 @@ class ProjectTeam:
         with suppress(inboxd.InboxdError):
             for team in inboxd.Rosters(**self._where).read(self.name):
                 self.retire(*ended.keys() & team.members, overdue=overdue)
-            for each in inboxd.compact(self._address("*"), dry_run=True, **self._where):
-                if each.moved >= (self.settings.compact_after or _MOST_READ):
-                    inboxd.compact(self._address(literally(each.member)), **self._where)
+                for inbox in listing.listed_inboxes(f"{team.root}/{team.team}"):
+                    with suppress(OSError, inboxd.InboxdError):
+                        self._compact_if_long(inbox)
+
+    def _compact_if_long(self, inbox: Inbox) -> None:
+        most = self.settings.compact_after or _MOST_READ
+        if os.path.getsize(inbox.path) >= most * _SMALLEST_ENTRY:  # the others need no reading
+            compact = partial(inboxd.compact, self._address(literally(inbox.member)), **self._where)
+            if any(each.moved >= most for each in compact(dry_run=True)):
+                compact()

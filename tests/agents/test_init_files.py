@@ -18,7 +18,7 @@ import pytest
 from hypothesis import assume, given, strategies as st
 
 import inboxd
-from inboxd.agents.clients.codex import _with_swallowed_keys_freed as with_swallowed_keys_freed
+from inboxd.agents.clients.codex_repair import with_swallowed_keys_freed
 from inboxd.agents.project.documents import meaning, rewritten, with_ours, without_ours
 from lab.sandbox import INBOXD
 from support import PROJECT, script
